@@ -4,7 +4,7 @@ import random
 
 import pytest
 from core.machine import Machine
-from core.programs import CONTEXT, compute, free, hold, sleep, take, tie, work
+from core.programs import CONTEXT, compute, free, hold, probe, sleep, take, tie, work
 from core.simulation import simulate
 from core.sweeps import CARD_BYTES, run_sweep, training
 
@@ -91,6 +91,16 @@ def test_an_idle_holder_is_left_alone_if_parking_it_would_not_be_enough():
     machine.run(1)
     machine.submit(hold(12 * GIB, 1), vram=13 * GIB)
     assert (machine.finish(), idle.parks) == (["finished"] * 3, 0)
+
+
+def test_a_hopeless_request_fails_at_once_while_room_is_made_for_an_older_one():
+    idle = [CONTEXT, take(10 * GIB), sleep(100)]
+    hopeless = [CONTEXT, take(GIB), work(3), probe(2 * CARD), work(60)]
+    machine, _ = run_all(idle, grows(1, 6), hopeless, idle_after=1)
+    machine.run(4)
+    leaver, _, asker = machine.processes
+    assert (leaver.place, len(asker.refused)) == (Place.LEAVING, 1)
+    assert machine.finish() == ["finished"] * 3
 
 
 def test_a_restore_waits_for_a_foreign_process_to_stop_growing_and_leaves_it_its_peak():

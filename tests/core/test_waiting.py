@@ -97,6 +97,16 @@ def test_ballast_beyond_a_set_capacity_is_gone_for_good(nvml):
     assert most_at_once(runs) == 1
 
 
+@pytest.mark.parametrize("nvml", ["plain", "hidden"])
+def test_ballast_beyond_a_set_capacity_is_not_blamed_for_a_wait(nvml):
+    machine = Machine(80 * GIB, capacity=CARD, nvml=nvml)
+    machine.outsider(64 * GIB + 10 * MIB)
+    for _ in range(2):
+        machine.submit(hold(9 * GIB, 5), vram=MIB)
+    machine.run(2)
+    assert machine.state.running[2].reason.count(" holds ") == 1
+
+
 def test_a_set_capacity_limits_admission_without_ballast():
     machine = Machine(80 * GIB, capacity=CARD)
     runs = [machine.submit(hold(9 * GIB, 2), vram=10 * GIB) for _ in range(2)]

@@ -168,6 +168,11 @@ class Card:
     def total_bytes(self) -> int:
         return self.size_bytes if self.gone_bytes else self.reading.total_bytes
 
+    @property
+    def has_only_ballast(self) -> bool:
+        """All that foreign processes hold is beyond a set capacity."""
+        return bool(self.gone_bytes) and not self.releasable_bytes
+
 
 @dataclass
 class Wait:

@@ -177,7 +177,9 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
             continue
         if request.kind != Kind.FAILED or request.answered:
             continue
-        if is_clearing and unserved and not verdicts.is_overdue(state, process, request):
+        others_bytes = deadlock.releasable(state, process, card)
+        is_hopeless = request.bytes > really_free + others_bytes
+        if is_clearing and unserved and not (is_hopeless or verdicts.is_overdue(state, process, request)):
             unserved.append((process, request))  # the room that is being made is for an older one
             continue
         kept = sum(
@@ -192,7 +194,6 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
         # A try on the off chance would look like progress, and so hide a deadlock for ever.
         is_due = wait.tried_at == NEVER or (state.now - wait.tried_at >= RETRY_SECONDS and not state.deadlock)
         worth_trying = ample or is_due or really_free > wait.lowest_free_bytes
-        others_bytes = deadlock.releasable(state, process, card)
         if wait.strikes >= STRIKES:  # it is not a lack of room: a limit of the process's own, perhaps
             why = reasons.refused_with_room(state, request) if others_bytes else None
             verdicts.refuse(state, process, request, why, actions)
@@ -201,7 +202,7 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
             wait.strikes += ample
             free -= min(free, request.bytes or SIZELESS_BYTES)
             actions.append(verdicts.answer(process, request, go=True))
-        elif request.bytes > really_free + others_bytes or (not others_bytes and free == really_free):
+        elif is_hopeless or (not others_bytes and free == really_free):
             blames = _would_fit_but_for_services(state, process, request, card, others_bytes)
             why = reasons.beside_service(state, process, request) if blames else None
             verdicts.refuse(state, process, request, why, actions)

@@ -63,9 +63,10 @@ def holders(state: State, card: Card, waiter: Process | None = None) -> str:
         else:
             name = title(job) + ", which is stopped," * (job.id in state.stopped)
         shares[name] = shares.get(name, 0) + process.held(card.uuid)
-    shares.update((stranger(foreign), foreign.bytes) for foreign in card.foreign.values())
-    if card.unlisted_bytes > card.size_bytes // 64:
-        shares["something that NVML does not list"] = card.unlisted_bytes
+    if not card.has_only_ballast:
+        shares.update((stranger(foreign), foreign.bytes) for foreign in card.foreign.values())
+        if card.unlisted_bytes > card.size_bytes // 64:
+            shares["something that NVML does not list"] = card.unlisted_bytes
     largest = sorted((item for item in shares.items() if item[1]), key=lambda item: -item[1])
     parts = [f"{name} holds {size(held)}" for name, held in largest[:NAMED_HOLDERS]]
     if rest := largest[NAMED_HOLDERS:]:

@@ -20,8 +20,7 @@ def neighbours(state: State, job: Job, card: Card) -> list[Job]:
 
 
 def foreigners(card: Card) -> list[Foreign]:
-    """Foreign processes, unless all that they hold is beyond a set capacity."""
-    if card.gone_bytes and not card.releasable_bytes:
+    if card.has_only_ballast:
         return []
     return [foreign for foreign in card.foreign.values() if not foreign.listed.display]
 

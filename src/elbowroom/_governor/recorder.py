@@ -219,7 +219,8 @@ def _sample(job: Job, card: Card, shares: dict[Job, int], now: float) -> Sample:
 
 def _note_company(own: Job, card: Card, shares: dict[Job, int], flight: _Flight, now: float) -> None:
     named = {reasons.title(job): held for job, held in shares.items() if job is not own}
-    named |= {reasons.stranger(foreign): foreign.bytes for foreign in card.foreign.values()}
+    if not card.has_only_ballast:
+        named |= {reasons.stranger(foreign): foreign.bytes for foreign in card.foreign.values()}
     largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
     if frozenset(largest) != flight.company.get(card.uuid, frozenset()):
         flight.company[card.uuid] = frozenset(largest)
