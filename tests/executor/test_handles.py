@@ -220,6 +220,25 @@ def test_a_snapshot_neither_waits_nor_tears(make, budget_bytes):
     assert (handle.get() == 2).all()
 
 
+def test_a_snapshot_taken_as_one_version_replaces_another_does_not_wait_for_later_writers(make, monkeypatch):
+    ex, gate, seen = make(), Gate(), []
+    handle, [lane] = ex.put(block(1)), ex._desk.engine.lanes
+    reader = threading.Thread(target=lambda: seen.append(handle.snapshot()[0]))
+
+    def drop(version, drop=lane.drop):
+        """Freeing a tensor lets go of the GIL."""
+        if not reader.ident:
+            reader.start()
+            reader.join(0.05)
+        drop(version)
+
+    monkeypatch.setattr(lane, "drop", drop)
+    ex.submit(lambda a: (gate(), add(a, 1)), handle.write)
+    ex.submit(lambda a: (until(lambda: seen), add(a, 1)), handle.write)
+    gate.open()
+    assert (handle.get()[0], seen) == (3, [2])
+
+
 def test_snapshots_under_stress(make):
     ex = make(memory=3 * 64 * KIB)
     handle, other = ex.put(block()), ex.put(block(size_bytes=128 * KIB))

@@ -106,14 +106,13 @@ class Scheduler:
         for use in task.uses:
             array, use.array = use.array, None
             if array is not None and not failure:
-                self._discard(use.record)
-                use.record.version = Version(use.record, {lane: array})
-                lane.data.keep(use.record.version)
+                self._replace(use.record, version := Version(use.record, {lane: array}))
+                lane.data.keep(version)
         for later in graph.unlink(task):
             self._enqueue(later)
         for use in task.uses:
             if use.record.is_freed and not use.record.users:
-                self._discard(use.record)
+                self._replace(use.record, None)
         task.uses = ()
 
     def retry(self, task: Task, rung: Rung, crowd: int, seen_bytes: int) -> None:
@@ -187,7 +186,7 @@ class Scheduler:
             if record.home:
                 record.home.homed_bytes -= record.size_bytes
             if not record.users:
-                self._discard(record)
+                self._replace(record, None)
 
     def tick(self, now: float) -> None:
         for lane in self.lanes:
@@ -202,9 +201,11 @@ class Scheduler:
                     self._hurry(task)
                     break
 
-    def _discard(self, record: Record) -> None:
-        if version := record.version:
-            version.is_dead, version.stored, record.version = True, None, None
+    def _replace(self, record: Record, successor: Version | None) -> None:
+        """In one step: `snapshot` looks without the lock, and would take a gap for an unfilled handle."""
+        version, record.version = record.version, successor
+        if version:
+            version.is_dead, version.stored = True, None
             for lane in self.lanes:
                 lane.drop(version)
 
