@@ -29,7 +29,7 @@ class Call(Task):
     name: str = ""
     arrays: list[tuple[Framework, Any]] | tuple[()] = ()
     targets: dict[int, Use] | None = None  # by the id of each Access among its arguments
-    marks: list[Mark] | tuple[()] = ()  # the caller's streams, as they were at `submit`
+    marks: tuple[Mark, ...] = ()  # the caller's streams, as they were at `submit`
     streams: dict[tuple[Framework, int], Any] | None = None
 
     is_ours: bool = False  # a merge or a copy, which the statistics leave out

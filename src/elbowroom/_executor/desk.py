@@ -58,7 +58,7 @@ class Desk:
         footprint = engine.footprints.find(key, size_bytes, contents.number)
         call = Call(footprint, options=options, function=function, positional=positional, named=named)
         call.future = Future(engine, call)
-        call.name, call.arrays = name.rpartition("<locals>.")[2], contents.arrays
+        call.name, call.arrays = name.rpartition("<locals>.")[2], contents.arrays or ()
         if (worker := this_thread.worker) and worker.engine is engine:
             call.parent = worker.call
         merges = self._bind(call, contents.accesses) if contents.accesses else []
@@ -69,14 +69,13 @@ class Desk:
                 ancestor.has_written = True
         if len(engine.lanes) > 1:
             call.place = self._place(call)
+        on_gpus = frameworks.on_gpus() if self._cards else ()
         if options.memory is not None:
             self._declare(call, options.memory)
-        elif (
-            self._has_budget or not options.retry or (self._cards and frameworks.JAX in frameworks.on_gpus())
-        ):
+        elif self._has_budget or not options.retry or frameworks.JAX in on_gpus:
             call.is_careful = True
         if self._cards and not engine.refusal:
-            mark_callers_streams(call, self._cards)
+            mark_callers_streams(call, self._cards, on_gpus)
         return [call, *merges]
 
     def copy(self, source: Handle, lane: Lane) -> Handle:

@@ -44,7 +44,7 @@ class Seat:
 class GpuSeat(Seat):
     def __init__(self, venue: Venue, card: Card) -> None:
         self._venue, self._card = venue, card
-        self._bound: list[Framework] = []
+        self._bound: tuple[Framework, ...] = ()
         self._is_warm = False
         self._undo = contextlib.ExitStack()
 
@@ -97,15 +97,16 @@ class GpuSeat(Seat):
     def leave(self, call: Call, result: Any) -> None:
         """A task has ended when its stream has. It may have changed streams, or imported a framework."""
         card, own, on_gpus = self._card, self.route.stream, frameworks.on_gpus()
-        card.use()
         streams = [LEGACY_STREAM, own] if frameworks.uses_legacy_stream(on_gpus) else [own]
         for framework in on_gpus:
             if framework.has_streams and (stream := framework.current_stream(card.ordinal)[1]) != own:
                 streams.append(stream)
-                self._bound = [each for each in self._bound if each is not framework]
-        for stream in filter(card.is_busy, streams):
-            call.is_inside = True
-            card.drain(stream)
+                self._bound = tuple(each for each in self._bound if each is not framework)
+        card.use()
+        for stream in streams:
+            if card.is_busy(stream):
+                call.is_inside = True
+                card.drain(stream)
         if frameworks.JAX in on_gpus:
             call.is_inside = True
             frameworks.JAX.await_result(result)
@@ -134,9 +135,9 @@ class GpuSeat(Seat):
             self._bound = on_gpus
 
 
-def mark_callers_streams(call: Call, cards: list[Card]) -> None:
+def mark_callers_streams(call: Call, cards: list[Card], on_gpus: tuple[Framework, ...]) -> None:
     """On the thread that submits: whatever it has launched so far comes before the task."""
-    on_gpus, marks, call.streams = frameworks.on_gpus(), [], {}
+    call.streams = {}
     for card in cards:
         streams = {0} if frameworks.uses_legacy_stream(on_gpus) else set()
         with card:
@@ -144,5 +145,6 @@ def mark_callers_streams(call: Call, cards: list[Card]) -> None:
                 if framework.has_streams:
                     call.streams[framework, card.ordinal], stream = framework.current_stream(card.ordinal)
                     streams.add(stream)
-            marks += [mark for stream in streams if (mark := card.mark(stream))]
-    call.marks = marks
+            for stream in streams:
+                if mark := card.mark(stream):
+                    call.marks += (mark,)

@@ -265,6 +265,7 @@ def install_torch():
         strided="strided",
         float32="f4",
         cuda=inner,
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: Stream.current(ordinal).ptr),
         inference_mode=contextlib.nullcontext,
         empty=lambda shape, dtype, device: Tensor(shape, dtype),
         eye=lambda size, dtype, device: Tensor((size, size), dtype),

@@ -14,7 +14,9 @@ from elbowroom._executor.frameworks.torch import Torch
 NUMPY, TORCH, CUPY, JAX, BARE = NumPy(), Torch(), CuPy(), Jax(), Bare()
 
 _MOST_TYPES = 4096
+_FOR_GPUS = (CUPY, TORCH, JAX)
 _by_type: dict[type, Framework | None] = {}
+_on_gpus: tuple[Framework, ...] = ()
 
 
 def of(value: object) -> Framework | None:
@@ -30,14 +32,15 @@ def of(value: object) -> Framework | None:
     return found
 
 
-def on_gpus() -> list[Framework]:
-    return [
-        each
-        for each in (CUPY, TORCH, JAX)
-        if each.name in sys.modules and each.is_loaded() and each.uses_gpus()
-    ]
+def on_gpus() -> tuple[Framework, ...]:
+    """It is asked several times for each task, so those that have been found are not looked at again."""
+    global _on_gpus
+    for each in _FOR_GPUS:
+        if each.name in sys.modules and each not in _on_gpus and each.is_loaded() and each.uses_gpus():
+            _on_gpus = tuple(other for other in _FOR_GPUS if other is each or other in _on_gpus)
+    return _on_gpus
 
 
-def uses_legacy_stream(on_gpus: list[Framework]) -> bool:
+def uses_legacy_stream(on_gpus: tuple[Framework, ...]) -> bool:
     """Whether the program may be working on the default stream, through something that we cannot redirect."""
     return not on_gpus or "numba.cuda" in sys.modules

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -29,7 +30,7 @@ class Framework:
     has_streams = False
     has_handles = True
 
-    @property
+    @functools.cached_property
     def module(self) -> Any:
         return sys.modules[self.name]
 

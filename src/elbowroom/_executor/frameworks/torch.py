@@ -19,6 +19,7 @@ class Torch(Framework):
 
     def __init__(self) -> None:
         self._streams: dict[int, Any] = {}
+        self._seen_streams: dict[tuple[int, int], Any] = {}
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, self.module.Tensor)
@@ -85,8 +86,11 @@ class Torch(Framework):
         return bool(self.module.cuda.is_available())
 
     def current_stream(self, ordinal: int) -> tuple[Any, int]:
-        stream = self.module.cuda.current_stream(ordinal)
-        return stream, stream.cuda_stream
+        """Making the object takes ten times as long as asking for the handle, so it is made once."""
+        handle = self.module._C._cuda_getCurrentRawStream(ordinal)
+        if (stream := self._seen_streams.get((ordinal, handle))) is None:
+            stream = self._seen_streams[ordinal, handle] = self.module.cuda.current_stream(ordinal)
+        return stream, handle
 
     def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
         self.module.cuda.set_device(card.ordinal)
