@@ -105,6 +105,40 @@ def test_a_footprint_is_learned_and_workers_are_counted(machine, install):
     assert 24 <= cost <= 28 and count == 4
 
 
+def test_no_task_waits_for_a_worker_that_is_slow_to_make_its_handles(machine):
+    text = """
+        install_cupy()
+        ex, gate = elbowroom.Executor(4), Gate()
+        first = ex.submit(threading.get_ident).result()
+        sys.modules["cupy"].cuda.device.get_cublas_handle = gate
+        futures = [ex.submit(lambda: (gate.reached(), threading.get_ident())[1]) for _ in range(8)]
+        print({each.result(PATIENCE / 2) for each in futures} == {first})
+        gate.open()
+    """
+    assert evaluate(machine, text)
+
+
+@each_framework
+@pytest.mark.parametrize(("memory", "made"), [("1G", 2), ("90M", 0)])
+def test_in_little_room_only_the_first_worker_makes_handles_in_advance(machine, install, memory, made):
+    text = f"""
+        {install}
+        ex, barrier = elbowroom.Executor(3, memory="{memory}").options(memory=0), threading.Barrier(3)
+        print(sorted(ex.map(lambda _: (barrier.wait(), len(this.handles))[1], range(3))))
+    """
+    assert evaluate(machine, text) == [made, made, 2]
+
+
+def test_handles_that_pytorch_hands_on_do_not_make_workers_seem_free(machine):
+    text = """
+        install_torch()
+        sys.modules["torch"].linalg.cholesky_ex = lambda _: None
+        (ex := elbowroom.Executor()).submit(int).result()
+        print(ex._desk.engine.lanes[0].worker_cost_bytes // MIB)
+    """
+    assert evaluate(machine, text) == 256
+
+
 def test_a_task_that_needs_the_whole_card_gets_the_workers_share_too(machine):
     text = """
         Kind = install_cupy()

@@ -231,6 +231,32 @@ def test_workers_leave_room_for_a_task_of_unknown_size():
     assert world.lanes[0].worker_bytes == 1000
 
 
+def test_what_workers_do_not_spend_goes_to_tasks_and_never_to_more_workers_than_would_fit():
+    world = World([1000], 16, worker_bytes=200)
+    [lane] = world.lanes
+    for _ in range(16):
+        world.submit(150, declares=True)
+    running = []
+    for is_audited in (False, True):
+        for tick in range(100):
+            for job in world.scheduler.dispatch(world.now):
+                job.is_inside, lane.is_warming = True, False
+            if is_audited:
+                lane.audit_workers(10 * (lane.workers - 1))
+            world.scheduler.tick(tick * TICK + is_audited)
+        running.append(lane.busy)
+    assert running == [3, 5]
+
+
+def test_the_first_worker_is_paid_for_although_its_task_has_been_admitted():
+    lane = Lane(0, 1000, 4)
+    lane.survey(1000, 0)
+    lane.admit(Job(None, 300, 0, declares=True))
+    lane.price_workers(200, 200, 0)
+    lane.survey(800, 0)
+    assert lane.capacity_bytes == 800
+
+
 def test_the_room_follows_other_users_of_the_device():
     lane = Lane(0, 1000, 4)
     lane.survey(800, 0)

@@ -17,10 +17,10 @@ _IS_MANAGED, _SET_PREFERRED_LOCATION = 8, 3
 class Mark:
     """A point in a stream. Its event goes back to the pool with the last reference to it."""
 
-    __slots__ = ("card", "event")
+    __slots__ = ("card", "event", "stream")
 
-    def __init__(self, card: Card, event: int) -> None:
-        self.card, self.event = card, event
+    def __init__(self, card: Card, stream: int, event: int) -> None:
+        self.card, self.stream, self.event = card, stream, event
 
     def __del__(self) -> None:
         self.card.spare_events.append(self.event)
@@ -41,7 +41,7 @@ class Card:
         self.context = self.cuda.create("cuDevicePrimaryCtxRetain", ordinal)
         self.spare_events: list[int] = []
         self.spare_streams: list[int] = []
-        self.worker_bytes, self.has_had_worker = 0, False
+        self.worker_bytes = 0  # what one of PyTorch's was last seen to cost
         self._popped = byref(c_void_p())
         with self:
             self.total_bytes = self.memory()[1]
@@ -77,7 +77,7 @@ class Card:
             event = self.spare_events.pop()
         except IndexError:
             event = self.cuda.create("cuEventCreate", _DISABLE_TIMING)
-        mark = Mark(self, event)
+        mark = Mark(self, stream, event)
         self.cuda.call("cuEventRecord", event, stream)
         return mark
 

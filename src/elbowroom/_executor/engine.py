@@ -14,6 +14,7 @@ from typing import cast
 
 from elbowroom._executor import reports
 from elbowroom._executor.call import Call
+from elbowroom._executor.crew import Crew
 from elbowroom._executor.mailbox import Mailbox
 from elbowroom._executor.monitor import Monitor
 from elbowroom._executor.policy.footprints import Footprints
@@ -22,6 +23,7 @@ from elbowroom._executor.policy.lane import Lane
 from elbowroom._executor.policy.model import Failure, Record
 from elbowroom._executor.policy.scheduler import Scheduler
 from elbowroom._executor.results import Found, Results
+from elbowroom._executor.seat import Cost
 from elbowroom._executor.traffic import Traffic
 from elbowroom._executor.venues import Venue
 from elbowroom._executor.worker import Worker, this_thread
@@ -43,12 +45,11 @@ class Engine:
         self.mailbox = Mailbox()
         self.counts: dict[str, int] = defaultdict(int)
         self.refusal: Callable[[], BaseException] | None = None  # of further tasks
-        self.workers: set[Worker] = set()
+        self.crews = [Crew(lane) for lane in self.lanes]
         # With no cycle, pinned memory and the spill file go as soon as the last handle does.
         self.traffic = Traffic(weakref.proxy(self))
         self.monitor = Monitor(weakref.ref(self))
         self._results = Results(self.mailbox)
-        self._idle: list[list[Worker]] = [[] for _ in venues]
         self.is_broken = False
 
     # From the program's threads.
@@ -184,12 +185,16 @@ class Engine:
             self.scheduler.staged(call)
             self.dispatch(time.monotonic())
 
-    def warmed(self, lane: Lane, cost_bytes: int) -> None:
+    def warmed(self, worker: Worker, cost: Cost | None) -> None:
+        """The first worker brings its cost."""
+        lane = worker.lane
+        if cost:
+            with self.lock:
+                lane.price_workers(*cost)
+            self.monitor.freshen(always=True)
         with self.lock:
-            lane.worker_cost_bytes = cost_bytes
-        self.monitor.freshen(always=True)
-        with self.lock:
-            lane.is_warming = False
+            lane.is_warming &= not cost
+            self.crews[lane.index].warmed(worker)
             self.dispatch(time.monotonic())
 
     def destroy(self, cause: BaseException) -> str:
@@ -221,43 +226,37 @@ class Engine:
         admitted = (cast(Call, task) for lane in self.lanes for task in lane.admitted)
         return sum(call.phase == "running" and not call.is_ours for call in admitted)
 
-    def retire(self, lane: Lane, keeping: int = 0) -> list[threading.Thread]:
-        """The idle workers. CuPy destroys a thread's handles with it."""
-        idle = self._idle[lane.index]
-        leaving, idle[:] = idle[keeping:], idle[:keeping]
-        for worker in leaving:
-            worker.inbox.put(None)
-            self.workers.remove(worker)
-        lane.workers -= len(leaving)
-        return [worker.thread for worker in leaving]
-
     def _hand_over(self, call: Call) -> None:
         lane = call.lane
         assert lane
-        idle = self._idle[lane.index]
-        if (worker := idle.pop() if idle else self._hire(lane, call)) is None:
+        crew, worker = self.crews[lane.index], None
+        # Where room is short, a handle that the tasks never use would keep one of them out.
+        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.options.retry))
+        if crew.is_short and (worker := self._hire(lane, call, warms=warms)) is None:
             return
         if call.declared_bytes is None:
             call.is_measured = call.rung <= Rung.ALONE if call.rung else call.footprint.count_run()
         needs_all = call.crowd_limit == 1 or (lane.worker_cost_bytes and lane.room_bytes < 0)
-        if needs_all and len(lane.admitted) == 1 + lane.blocked and lane.workers - len(idle) >= lane.busy:
-            call.leavers = self.retire(lane)
-        worker.inbox.put(call)
+        if needs_all and len(lane.admitted) == 1 + lane.blocked:
+            call.leavers = crew.retire()
+        if worker:
+            crew.add(worker, call, is_warming=warms)
+        else:
+            crew.give(call)
 
-    def _hire(self, lane: Lane, call: Call) -> Worker | None:
-        worker = Worker(self, lane, self.venues[lane.index])
+    def _hire(self, lane: Lane, call: Call, *, warms: bool) -> Worker | None:
+        worker = Worker(self, lane, self.venues[lane.index], call, warms=warms)
         try:
             worker.thread.start()
         except RuntimeError:  # at a limit on threads, or as Python 3.12 exits: it waits for one that there is
             self.scheduler.unstart(call)
             return None
-        self.workers.add(worker)
         return worker
 
     def _rest(self, worker: Worker, call: Call) -> None:
         worker.call = None
         self.scheduler.rest(call)
-        self._idle[worker.lane.index].append(worker)
+        self.crews[worker.lane.index].rest(worker)
         if self.scheduler.is_closed and not self.scheduler.unfinished:
             self.mailbox.ring()
 

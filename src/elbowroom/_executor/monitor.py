@@ -85,7 +85,7 @@ class Monitor:
                 has_work = bool(scheduler.unfinished or scheduler.busy or engine.traffic.arriving)
                 if scheduler.is_closed and not has_work:
                     self.is_over = True
-                    leaving = [thread for lane in engine.lanes for thread in engine.retire(lane)]
+                    leaving = [thread for crew in engine.crews for thread in crew.retire()]
                     break
                 seconds = self._pause(now, has_work)
         for thread in (*leaving, *engine.traffic.stop()):
@@ -133,7 +133,7 @@ class Monitor:
             self._surveyed_at = now
             if lane.is_yielding:
                 with engine.lock:
-                    engine.retire(lane, keeping=0 if lane.busy else 1)
+                    engine.crews[lane.index].retire(keeping=0 if lane.busy else 1)
                     engine.traffic.send_off(lane, lane.make_room(everything=True))
             if reading := self._survey(lane, venue):
                 self._trim(lane, venue, reading)
@@ -162,5 +162,7 @@ class Monitor:
         with self._engine.lock:
             self._engine.mailbox.empty()
             self._first_cached_bytes.setdefault(lane, reading.cached_bytes)
+            if self._engine.crews[lane.index].is_settled:
+                lane.audit_workers(reading.outside_pools_bytes)
             lane.survey(reading.available_bytes, venue.margin)
         return reading

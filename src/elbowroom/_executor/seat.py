@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from elbowroom._executor import frameworks
 from elbowroom._executor.call import Call
@@ -15,6 +15,13 @@ from elbowroom._executor.shelves import Route
 from elbowroom._executor.venues import Venue
 
 _MOST_WORKER_BYTES = 256 << 20  # more than that is the libraries' own code, or somebody else's doing
+_LEAST_HANDLE_BYTES = 4 << 20
+
+
+class Cost(NamedTuple):
+    worker_bytes: int
+    taken_bytes: int  # by this one
+    outside_pools_bytes: int  # the level afterwards
 
 
 class Seat:
@@ -22,8 +29,8 @@ class Seat:
 
     route = Route()
 
-    def warm(self, call: Call) -> int:
-        return 0
+    def set_up(self, *, warms: bool, finds_cost: bool) -> Cost | None:
+        return None
 
     def enter(self, call: Call) -> None:
         pass
@@ -42,48 +49,54 @@ class Seat:
 
 
 class GpuSeat(Seat):
-    def __init__(self, venue: Venue, card: Card) -> None:
+    def __init__(self, venue: Venue, card: Card, first_call: Call) -> None:
         self._venue, self._card = venue, card
+        self._used = {framework for framework, _ in first_call.arrays}
+        self._used.update(use.record.layout.framework for use in first_call.uses)
         self._bound: tuple[Framework, ...] = ()
-        self._is_warm = False
         self._undo = contextlib.ExitStack()
 
-    def warm(self, call: Call) -> int:
-        """Returns what a worker costs. The first's figure includes the libraries' code, and is not kept.
-
-        The most of the later ones is: PyTorch hands on an ended thread's handles, which then seem free.
-        """
-        card, cost_bytes = self._card, _MOST_WORKER_BYTES
+    def set_up(self, *, warms: bool, finds_cost: bool) -> Cost | None:
+        """For the frameworks that the first call seems to use. If this fails so will that, and retry."""
         with contextlib.suppress(Exception):
-            before = self._venue.read()
             self._bind()
-            meters = self.meters()
-            self._make_handles(call)
-            workspace_bytes = sum(meter.stop()[0] for meter in meters)
-            outside_bytes = self._venue.read().outside_pools_bytes - before.outside_pools_bytes
-            cost_bytes = min(cost_bytes, max(0, outside_bytes) + workspace_bytes)
-            if card.has_had_worker:
-                card.worker_bytes = max(card.worker_bytes, cost_bytes)
-        card.has_had_worker = True
-        return max(card.worker_bytes, cost_bytes)
-
-    def _make_handles(self, call: Call) -> None:
-        """For the frameworks that the call seems to use. If that fails so will the call, which retries."""
-        self._is_warm = True
-        with contextlib.suppress(Exception):
             if (reading := self._venue.read()).free_bytes < _MOST_WORKER_BYTES < reading.available_bytes:
                 self._venue.trim()
-            used = {framework for framework, _ in call.arrays}
-            used.update(use.record.layout.framework for use in call.uses)
             holding = [each for each in self._bound if each.pool(self._card.ordinal).held_bytes]
-            for framework in [each for each in self._bound if each in used] or holding or self._bound:
-                framework.warm(self._card)
-            self._card.drain(self.route.stream)
+            chosen = [each for each in self._bound if each in self._used] or holding or list(self._bound)
+            for framework in chosen:
+                framework.prime()
+            if finds_cost:
+                return self._find_cost(chosen)
+            for framework in chosen if warms else ():
+                for make in framework.handle_makers(self._card):
+                    make()
+        return Cost(_MOST_WORKER_BYTES, 0, -self._card.total_bytes) if finds_cost else None
+
+    def _find_cost(self, chosen: list[Framework]) -> Cost:
+        """PyTorch hands on an ended thread's handles. They seem free, which the next worker's may not be."""
+        card, is_hidden = self._card, False
+        before = level = self._venue.read().outside_pools_bytes
+        meters = self.meters()
+        try:
+            for framework in chosen:
+                for make in framework.handle_makers(card):
+                    make()
+                    card.drain(self.route.stream)
+                    last, level = level, self._venue.read().outside_pools_bytes
+                    is_hidden |= framework is frameworks.TORCH and level - last < _LEAST_HANDLE_BYTES
+        finally:
+            workspace_bytes = sum(meter.stop()[0] for meter in meters)
+        taken_bytes = max(0, level - before) + workspace_bytes
+        if is_hidden:
+            return Cost(card.worker_bytes or _MOST_WORKER_BYTES, taken_bytes, level)
+        cost_bytes = min(_MOST_WORKER_BYTES, taken_bytes)
+        if frameworks.TORCH in chosen:
+            card.worker_bytes = cost_bytes
+        return Cost(cost_bytes, taken_bytes, level)
 
     def enter(self, call: Call) -> None:
         self._bind()
-        if not self._is_warm:
-            self._make_handles(call)
         for mark in call.marks:
             mark.wait()
         for framework, array in call.arrays:

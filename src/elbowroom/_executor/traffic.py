@@ -86,7 +86,12 @@ class Traffic:
         if self.arriving:
             with self._engine.lock:
                 arriving = [(version, version.ready) for version in self.arriving]
-            arrived = [version for version, ready in arriving if ready.is_passed()]
+            arrived, held_up = [], set()
+            for version, ready in arriving:  # oldest first, so one that is held up speaks for its stream
+                if (ready.card, ready.stream) not in held_up and ready.is_passed():
+                    arrived.append(version)
+                else:
+                    held_up.add((ready.card, ready.stream))
             with self._engine.lock:
                 for version in arrived:
                     if lane := self.arriving.pop(version, None):

@@ -93,12 +93,14 @@ class Gpu(Venue):
         self._loaded = loaded_driver.LoadedDriver(self.card.cuda.library)
 
     def read(self) -> Reading:
+        """The driver is asked twice, or what moves to or from a pool meanwhile would be counted in both."""
         ordinal, pools = self.card.ordinal, {}
         with self.card:
+            free_bytes, pooled_bytes = self.card.memory()[0], self._loaded.idle_pool_bytes(ordinal)
             for framework in frameworks.on_gpus():
                 with contextlib.suppress(Exception):  # unlike any that we know: the others still count
                     pools[framework] = framework.pool(ordinal)
-            free_bytes, pooled_bytes = self.card.memory()[0], self._loaded.idle_pool_bytes(ordinal)
+            free_bytes = min(free_bytes, self.card.memory()[0])
         jax = pools.pop(frameworks.JAX, None)
         if jax and jax.most_bytes is not None and not any(pool.held_bytes for pool in pools.values()):
             return Reading(min(jax.most_bytes, free_bytes + jax.idle_bytes))

@@ -40,8 +40,9 @@ this_thread = _ThisThread()
 
 
 class Worker:
-    def __init__(self, engine: Engine, lane: Lane, venue: Venue) -> None:
+    def __init__(self, engine: Engine, lane: Lane, venue: Venue, first_call: Call, *, warms: bool) -> None:
         self.engine, self.lane = engine, lane
+        self._warms, self._finds_cost = warms, lane.is_warming
         self.call: Call | None = None
         self.inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         # A daemon, so that Ctrl-C need not wait for it. Any other exit does: see lifetime.py.
@@ -49,18 +50,18 @@ class Worker:
             target=self._serve, name=f"elbowroom-worker-{next(_numbers)}", daemon=True
         )
         self._venue = venue
-        self._seat = GpuSeat(venue, venue.card) if venue.card else Seat()
+        self._seat = GpuSeat(venue, venue.card, first_call) if venue.card else Seat()
         self._bounds: tuple[int, int] | None = None
         self._had_bytes = 0
 
     def _serve(self) -> None:
         this_thread.worker = self
         with contextlib.closing(self._seat):
+            cost = self._seat.set_up(warms=self._warms, finds_cost=self._finds_cost)
+            if self._warms:
+                self.engine.warmed(self, cost)
             while (call := self.inbox.get()) is not None:
                 self.call = call
-                if call.finds_cost:
-                    call.finds_cost = False
-                    self.engine.warmed(self.lane, self._seat.warm(call))
                 if self._run(call):
                     self.engine.rest(self, call)
 

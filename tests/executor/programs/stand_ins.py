@@ -1,7 +1,6 @@
 """As much of CuPy and PyTorch as the adapters use, on the simulated GPU, whose memory the host can reach."""
 
 import collections
-import contextlib
 import ctypes
 import math
 import sys
@@ -60,7 +59,7 @@ def view(array):
 
 class Thread(threading.local):
     def __init__(self):
-        self.streams, self.hooks, self.handle = {}, [], None
+        self.streams, self.hooks, self.handles = {}, [], {}
 
 
 this = Thread()
@@ -145,8 +144,7 @@ class Array:
 
 class Tensor(Array):
     layout, is_cuda, is_quantized, is_nested = "strided", True, False, False
-    device = SimpleNamespace(type="cuda")
-    detach = resolve_conj = resolve_neg = contiguous = Array.view
+    detach = Array.view
     clone, fill_ = Array.copy, Array.fill
 
     def numel(self):
@@ -168,16 +166,33 @@ class Tensor(Array):
     def record_stream(self, stream):
         self.data.recorded = stream.ptr
 
+    def is_contiguous(self):
+        return True
+
+    def is_conj(self):
+        return False
+
+    is_neg = is_conj
+
     def __matmul__(self, other):
+        blas()
         return other
 
 
-def warm(*_):
-    """A thread's library handle."""
+def need_handle(library):
     hooks, this.hooks = this.hooks, []
-    this.handle = this.handle or Memory(24 * MIB)
-    live.discard(this.handle)
+    if library not in this.handles:
+        this.handles[library] = Memory(12 * MIB)
+        live.discard(this.handles[library])
     this.hooks = hooks
+
+
+def blas():
+    need_handle("cuBLAS")
+
+
+def solver(*_):
+    need_handle("cuSOLVER")
 
 
 def held_bytes(ordinal):
@@ -215,7 +230,7 @@ def install_cupy():
         MemoryPool=MemoryPool,
         MemoryHook=MemoryHook,
         Device=lambda ordinal: SimpleNamespace(use=lambda: use(ordinal)),
-        device=SimpleNamespace(get_cublas_handle=warm, get_cusolver_handle=warm),
+        device=SimpleNamespace(get_cublas_handle=blas, get_cusolver_handle=solver),
         get_allocator=lambda: pool.malloc,
         get_current_stream=Stream.current,
     )
@@ -226,13 +241,6 @@ def install_cupy():
 
 
 def install_torch():
-    @contextlib.contextmanager
-    def on_stream(stream):
-        previous = Stream.current()
-        stream.use()
-        yield
-        previous.use()
-
     def counts(ordinal):
         held = {"all": {"current": held_bytes(ordinal), "allocated": handed_out[ordinal]}}
         held["all"]["freed"] = handed_out[ordinal] - held_bytes(ordinal)
@@ -247,7 +255,7 @@ def install_torch():
         ExternalStream=Stream,
         set_device=use,
         set_stream=Stream.use,
-        stream=on_stream,
+        current_device=current,
         get_allocator_backend=lambda: "native",
         memory_stats_as_nested_dict=counts,
         memory_snapshot=lambda: [
@@ -266,10 +274,10 @@ def install_torch():
         float32="f4",
         cuda=inner,
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: Stream.current(ordinal).ptr),
-        inference_mode=contextlib.nullcontext,
+        is_inference_mode_enabled=lambda: False,
         empty=lambda shape, dtype, device: Tensor(shape, dtype),
         eye=lambda size, dtype, device: Tensor((size, size), dtype),
-        linalg=SimpleNamespace(cholesky_ex=warm),
+        linalg=SimpleNamespace(cholesky_ex=solver),
         from_numpy=lambda array: array,
         **UFUNCS,
     )

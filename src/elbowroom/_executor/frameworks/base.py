@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -123,8 +123,12 @@ class Framework:
     def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
         """Make them this thread's."""
 
-    def warm(self, card: Card) -> None:
-        """Make this thread's cuBLAS and cuSOLVER handles."""
+    def prime(self) -> None:
+        """Ready the cache of this thread's stream."""
+
+    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+        """Each makes one of this thread's library handles: cuBLAS's, or cuSOLVER's."""
+        return []
 
     def pool(self, ordinal: int) -> Pool:
         return Pool()

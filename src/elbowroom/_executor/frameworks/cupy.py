@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
 
 if TYPE_CHECKING:
     from elbowroom._executor.card import Card
+
+_SMALL_BLOCK_BYTES = 1 << 20
 
 
 class _Foreign:
@@ -68,9 +71,12 @@ class CuPy(Framework):
         self.module.cuda.Device(card.ordinal).use()
         self._wrap(stream).__enter__()
 
-    def warm(self, card: Card) -> None:
-        self.module.cuda.device.get_cublas_handle()
-        self.module.cuda.device.get_cusolver_handle()
+    def prime(self) -> None:
+        """With no small free block, a small result is cut from a large one, which no task can reuse."""
+        self.module.empty(_SMALL_BLOCK_BYTES, "u1")
+
+    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+        return [self.module.cuda.device.get_cublas_handle, self.module.cuda.device.get_cusolver_handle]
 
     def pool(self, ordinal: int) -> Pool:
         pool = self._pool()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
@@ -42,8 +42,10 @@ class Torch(Framework):
 
     def packed(self, array: Any) -> Any:
         is_plain = array.layout is self.module.strided and not (array.is_quantized or array.is_nested)
-        if not is_plain or array.device.type not in ("cpu", "cuda"):
+        if not is_plain or not (array.is_cuda or array.is_cpu):
             raise TypeError("put() takes a dense tensor on the CPU or a GPU, and this one is not")
+        if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return array
         return array.detach().resolve_conj().resolve_neg().contiguous()
 
     def address(self, array: Any) -> int:
@@ -51,11 +53,20 @@ class Torch(Framework):
 
     def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
         torch = self.module
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(torch.inference_mode(False))  # or no worker could write to it
-            if card is not None and stream is not None:
-                undo.enter_context(torch.cuda.stream(self._wrap(card, stream)))
+        if torch.is_inference_mode_enabled():  # no worker could write to it
+            with torch.inference_mode(False):
+                return self.empty(shape, dtype, card, stream)
+        if card is None or stream is None:
             return torch.empty(shape, dtype=dtype, device=f"cuda:{card.ordinal}" if card else "cpu")
+        # Not `torch.cuda.stream`, which takes several times as long. Setting a stream also sets its device.
+        ordinals = dict.fromkeys((card.ordinal, torch.cuda.current_device()))
+        previous = [self.current_stream(ordinal)[0] for ordinal in ordinals]
+        torch.cuda.set_stream(self._wrap(card, stream))
+        try:
+            return self.empty(shape, dtype, card)
+        finally:
+            for each in previous:
+                torch.cuda.set_stream(each)
 
     def dtype_for(self, numpy_dtype: Any) -> Any:
         import numpy
@@ -96,11 +107,11 @@ class Torch(Framework):
         self.module.cuda.set_device(card.ordinal)
         self.module.cuda.set_stream(self._wrap(card, stream))
 
-    def warm(self, card: Card) -> None:
-        """The first use of linalg loads a library, and fails if two threads are at it at once."""
+    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+        """The first use of linalg also loads a library, and fails if two threads are at it at once."""
         torch = self.module
         square = torch.eye(2, dtype=torch.float32, device=f"cuda:{card.ordinal}")
-        torch.linalg.cholesky_ex(square @ square)
+        return [lambda: square @ square, lambda: torch.linalg.cholesky_ex(square)]
 
     def pool(self, ordinal: int) -> Pool:
         if not (counts := self._counts(ordinal)):
@@ -146,7 +157,11 @@ class _StreamMeter:
         self._before = self._read()
 
     def stop(self) -> tuple[int, int]:
-        before, after = self._before, self._read()
+        before = self._before
+        handed_out = self._framework._counts(self._ordinal)["allocated_bytes"]["all"]["allocated"]
+        if handed_out == before.ever_handed_out:  # which saves a snapshot, of about a millisecond
+            return 0, 0
+        after = self._read()
         least_bytes = max(0, after.held - before.held, after.live - before.live)
         most_bytes = after.ever_handed_out - before.ever_handed_out
         if after.ever_released == before.ever_released:  # or the cache no longer shows the mark

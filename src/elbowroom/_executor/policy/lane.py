@@ -8,6 +8,8 @@ from elbowroom._executor.policy.model import Mode, Task, Version
 from elbowroom._executor.policy.residency import Residency
 from elbowroom._executor.policy.width import Width
 
+_ROOMY_WORKERS = 4
+
 
 class Lane:
     def __init__(
@@ -28,15 +30,21 @@ class Lane:
 
         self.width = Width(most_workers)
         self.workers = self.busy = self.blocked = self.starts = 0
-        self.worker_cost_bytes = 0
-        self.is_warming = False  # no other worker is added until it is seen what this one costs
+        self.worker_cost_bytes = 0  # of one that has made every handle
+        self.unspent_bytes = 0  # what the workers are seen not to have taken of that
+        self._outside_pools_bytes = 0  # its level with only the first worker there
+        self.is_warming = False  # no other worker is added until it is seen what the first one costs
         self.is_yielding = False  # another process is waiting for this card
         self.evictions = 0
 
     @property
     def worker_bytes(self) -> int:
         """The first worker is free: without it nothing would run at all."""
-        return max(0, self.workers - 1) * self.worker_cost_bytes
+        return max(0, self.workers - 1) * self.worker_cost_bytes - self.unspent_bytes
+
+    @property
+    def is_tight(self) -> bool:
+        return self.room_bytes < _ROOMY_WORKERS * self.worker_cost_bytes
 
     @property
     def ceiling_bytes(self) -> int:
@@ -58,6 +66,18 @@ class Lane:
         most = least + self.reserved_bytes + data.pinned_bytes
         self._expected_bytes = max(self._expected_bytes, least) if self.admitted else most
         self.capacity_bytes = min(self.limit_bytes, int(min(self._expected_bytes, most) * (1 - margin)))
+
+    def price_workers(self, cost_bytes: int, taken_bytes: int, outside_pools_bytes: int) -> None:
+        self.worker_cost_bytes, self._outside_pools_bytes = cost_bytes, outside_pools_bytes
+        self._expected_bytes -= taken_bytes
+
+    def audit_workers(self, outside_pools_bytes: int) -> None:
+        most_bytes = self.worker_bytes + self.unspent_bytes
+        spent_bytes = max(0, outside_pools_bytes - self._outside_pools_bytes)
+        self.unspent_bytes = max(0, most_bytes - spent_bytes)
+
+    def dismiss(self) -> None:
+        self.workers, self.unspent_bytes = self.workers - 1, 0
 
     def count_fitting(self, need_bytes: int) -> int:
         """Of tasks that each need so much, and a worker."""

@@ -99,7 +99,6 @@ class Task:
     crowd_limit: int = 0  # the most tasks that may be admitted with it, itself included; 0 for any number
     crowd: int = 0  # how many there were when it began
     start_count: int = 0
-    finds_cost: bool = False  # its worker is new, and is to report what it has cost
     is_inside: bool = False  # its function, or the wait for its stream
     seconds: float = 0.0  # that its last attempt took
     awaits_room: tuple[Version, ...] = ()

@@ -41,11 +41,12 @@ class Outlook:
         """Where handles could use the room, or a task may be of any size, they get a share only.
 
         That does not hold when nothing finishes, since the tasks may be waiting for each other.
+        Workers count in full here: any of them may yet make the handles that it has done without.
         """
         spare_bytes = lane.ceiling_bytes - max(self._declared_bytes, self._expected_bytes)
         if (self._has_data or self._has_unknowns) and not is_stalled:
-            return min(spare_bytes, int(_CAUTIOUS_SHARE * lane.capacity_bytes) - lane.worker_bytes)
-        return spare_bytes
+            spare_bytes = min(spare_bytes, int(_CAUTIOUS_SHARE * lane.capacity_bytes) - lane.worker_bytes)
+        return spare_bytes - lane.unspent_bytes
 
     def _consider(self, footprint: Footprint) -> None:
         family = footprint.family

@@ -20,7 +20,6 @@ PILOT_SECONDS = 0.25  # for which the first call of a function may keep the othe
 CONSUMER_SECONDS = 30.0  # for which a map waits for earlier results to be let go
 STALL_SECONDS = 1.0  # after which tasks are taken to be waiting for others, in some way that we cannot see
 _WINDOW = 32
-_ROOMY_WORKERS = 4
 
 _number = attrgetter("number")
 
@@ -83,7 +82,7 @@ class Scheduler:
         assert task.lane
         self.rest(task)
         task.lane.workers -= 1
-        task.lane.is_warming = task.finds_cost = False
+        task.lane.is_warming = False
         task.lane.ahead += 1
         self.staged(task)
 
@@ -259,8 +258,7 @@ class Scheduler:
         self.busy += 1
         if lane.busy > lane.workers:
             lane.workers += 1
-            is_tight = lane.room_bytes < _ROOMY_WORKERS * lane.worker_cost_bytes
-            lane.is_warming = task.finds_cost = lane.has_costly_workers and (lane.workers <= 2 or is_tight)
+            lane.is_warming = lane.has_costly_workers and lane.workers == 1
         task.phase, task.crowd = "running", len(lane.admitted) - lane.blocked
         task.start_count = lane.starts = lane.starts + 1
         if self.busy > self.peak_running:  # a worker is still busy for a moment after its task

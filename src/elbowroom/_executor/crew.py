@@ -1,0 +1,71 @@
+"""One device's workers, and which of them gets a task. It is all done under the engine's lock."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+
+from elbowroom._executor.call import Call
+from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.worker import Worker
+
+
+class Crew:
+    """On a busy GPU, making a library's handle can take seconds. So a task does not wait for the worker that
+    was added for it: it goes to the first one that is free."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.size = 0
+        self._lane = lane
+        self._idle: list[Worker] = []
+        self._warming: list[Worker] = []
+        self._untried: set[Worker] = set()  # cold, and on their first task
+        self._unclaimed: deque[Call] = deque()
+
+    @property
+    def is_short(self) -> bool:
+        """Whether one more task needs one more worker."""
+        return not self._idle and len(self._unclaimed) >= len(self._warming)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether each worker has made the handles that it is going to."""
+        return not (self._warming or self._untried)
+
+    def add(self, worker: Worker, call: Call, *, is_warming: bool) -> None:
+        self.size += 1
+        if is_warming:
+            self._warming.append(worker)
+            self.give(call)
+        else:
+            self._untried.add(worker)
+            worker.inbox.put(call)
+
+    def give(self, call: Call) -> None:
+        if self._idle:
+            self._idle.pop().inbox.put(call)
+        else:
+            self._unclaimed.append(call)
+
+    def warmed(self, worker: Worker) -> None:
+        if worker in self._warming:  # or it has been retired meanwhile
+            self._warming.remove(worker)
+            self.rest(worker)
+
+    def rest(self, worker: Worker) -> None:
+        self._untried.discard(worker)
+        if self._unclaimed:
+            worker.inbox.put(self._unclaimed.popleft())
+        else:
+            self._idle.append(worker)
+
+    def retire(self, keeping: int = 0) -> list[threading.Thread]:
+        """Those that no task needs. CuPy destroys a thread's handles with it."""
+        lane, threads = self._lane, []
+        for _ in range(lane.workers - lane.busy - keeping):
+            worker = (self._warming or self._idle).pop()
+            worker.inbox.put(None)
+            threads.append(worker.thread)
+            self.size -= 1
+            lane.dismiss()
+        return threads
