@@ -119,13 +119,16 @@ def add(part: Any, values: Any) -> None:
 
 
 def latency(library: NumPy) -> None:
-    """The kernel is on the caller's own stream, so the copies and tasks are all queued behind it."""
+    """The kernel is on the caller's own stream, so the copies and tasks are all queued behind it.
+
+    A pause lets the core sleep, and the next calls find its caches cold.
+    """
     array = library.zeros(MIB)
     with elbowroom.Executor(device=library.device) as ex:
         total = ex.put(library.zeros(1))
-        for _ in range(2):  # the first round starts the threads, and fills the pools
+        for way, pause_s in ((None, 0.005), ("in a row", 0), ("5 ms apart", 0.005)):
             library.spin(0.5)
-            began, worst = time.perf_counter(), dict.fromkeys(("put", "submit", "free"), 0.0)
+            began, rounds = time.perf_counter(), []
             for _ in range(20):
                 times = [time.perf_counter()]
                 handle = ex.put(array)
@@ -134,19 +137,17 @@ def latency(library: NumPy) -> None:
                 times.append(time.perf_counter())
                 handle.free()
                 times.append(time.perf_counter())
-                for name, (start, end) in zip(worst, itertools.pairwise(times), strict=True):
-                    worst[name] = max(worst[name], end - start)
-                time.sleep(0.005)
+                rounds.append(numpy.diff(times) * 1e3)
+                if pause_s:
+                    time.sleep(pause_s)
             library.drain()
             kernel_s = time.perf_counter() - began
             total.get()
-    figures = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in worst.items())
-    report(
-        library,
-        f"worst of 20, beside {kernel_s:.2f} s",
-        figures,
-        judge_on_gpu(library, True, max(worst.values()) < 1e-3),
-    )
+            if way:  # the first round starts the threads, and fills the pools
+                calls = zip(("put", "submit", "free"), numpy.transpose(rounds), strict=True)
+                figures = ", ".join(f"{name} {numpy.median(ms):.2f} ({max(ms):.2f})" for name, ms in calls)
+                is_met = judge_on_gpu(library, True, numpy.max(rounds) < 1)
+                report(library, f"20 {way}, beside {kernel_s:.2f} s", f"median (worst) ms: {figures}", is_met)
 
 
 def cycles(library: NumPy) -> None:

@@ -212,13 +212,13 @@ def measure_idle(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
     start_quiet_job(stage)
     governor = psutil.Process(stage.status()["governor_pid"])
     time.sleep(1)  # let the job's start-up pass
-    before, started = governor.cpu_times(), time.monotonic()
+    clock = ~governor.pid << 3 | 2  # Linux's id for a process's CPU clock; /proc counts only in ticks
+    before_s, started = time.clock_gettime(clock), time.monotonic()
     time.sleep(options.idle_seconds)
-    after, elapsed_s = governor.cpu_times(), time.monotonic() - started
-    share = (after.user + after.system - before.user - before.system) / elapsed_s
-    tick = 1 / os.sysconf("SC_CLK_TCK") / elapsed_s
+    elapsed_s = time.monotonic() - started
+    share = (time.clock_gettime(clock) - before_s) / elapsed_s
     yield Row("idle governor, memory", "-", f"{governor.memory_info().rss / MIB:.1f} MiB", "RSS", "60 MiB")
-    result = f"of a core, +/- {tick:.2%}, over {elapsed_s:.0f} s"
+    result = f"of a core, over {elapsed_s:.0f} s"
     yield Row("idle governor, CPU", "-", f"{share:.2%}", result, "0.5%")
 
 

@@ -92,7 +92,7 @@ class Recorder:
             self._take_vitals(state, now)
             # Some cards are slow to answer, and a blocked job waits while we ask.
             spent_seconds = time.time() - now
-            self._vitals_at = state.now + min(max(_VITALS_SECONDS, 1000 * spent_seconds), _HEARTBEAT_SECONDS)
+            self._vitals_at = state.now + min(max(_VITALS_SECONDS, 2000 * spent_seconds), _HEARTBEAT_SECONDS)
         for number, entry in found:
             if number in self._flights:
                 self._flights[number].due.append(entry)

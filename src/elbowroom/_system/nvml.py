@@ -162,7 +162,8 @@ def _optional(query: Callable[[Any], Any], handle: Any, default: Any) -> Any:
 
 
 def _refresh(card: _Card, now: float, job_of: Callable[[int], int | None], relist: bool) -> None:
-    if _optional(pynvml.nvmlDeviceGetMigMode, card.handle, [0])[0]:
+    may_be_split = relist or card.reading.mode == "mig" or not card.reading.total_bytes
+    if may_be_split and _optional(pynvml.nvmlDeviceGetMigMode, card.handle, [0])[0]:
         card.reading = replace(card.reading, mode="mig")
         return
     memory = _memory(card.handle)
