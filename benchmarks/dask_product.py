@@ -38,8 +38,11 @@ def to_host(tile: Any) -> Any:
     return tile if isinstance(tile, numpy.ndarray) else tile.get()
 
 
-def multiply(a: Tiles, b: Tiles, device: str, budget_bytes: int) -> tuple[float, Tiles]:
-    """The seconds from when the worker has both inputs until it has the product, and that product."""
+def multiply(a: Tiles, b: Tiles, device: str, budget_bytes: int, most_s: float) -> tuple[float, Tiles]:
+    """The seconds from when the worker has both inputs until it has the product, and that product's corners.
+
+    There are none if it was stopped after `most_s`.
+    """
     rows, sample = range(max(a)[0] + 1), a[0, 0]
     meta = to_device(sample[:0, :0], device)
     with open_cluster(device, budget_bytes) as cluster, Client(cluster) as client:
@@ -55,7 +58,10 @@ def multiply(a: Tiles, b: Tiles, device: str, budget_bytes: int) -> tuple[float,
         wait((left.blocks[0, :2] @ right.blocks[:2, 0]).persist())  # loads cuBLAS and the kernels
 
         began = time.perf_counter()
-        wait(product := (left @ right).persist())
+        try:
+            wait(product := (left @ right).persist(), timeout=most_s)
+        except TimeoutError:
+            return most_s, {}
         seconds = time.perf_counter() - began
         tiles = product.map_blocks(to_host, meta=sample[:0, :0]).blocks
-        return seconds, {at: tiles[at].compute() for at in a}
+        return seconds, {at: tiles[at].compute() for at in (min(a), max(a))}
