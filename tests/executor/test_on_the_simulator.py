@@ -175,6 +175,25 @@ def test_a_task_waits_for_the_callers_stream_and_ends_with_its_own(machine, inst
     assert evaluate(machine, text, fail=BUSY)
 
 
+def test_one_worker_spins_for_a_stream_and_does_not_hold_up_one_whose_mark_has_passed(machine):
+    text = """
+        install_cupy()
+        use(0)
+        ex, barrier, gate = elbowroom.Executor(2), threading.Barrier(2), Gate()
+        list(ex.map(lambda _: barrier.wait(), range(2)))
+        loaded, spinning, asked, passed = driver.load(), [], [], set()
+        loaded.cuEventQuery = lambda event: 0 if event in passed else asked.append(event) or 600
+        loaded.cuEventSynchronize = lambda event: event not in passed and (spinning.append(event) or gate())
+        first = ex.submit(int)
+        gate.reached()
+        second = ex.options(memory=0).submit(int)
+        passed.update(until(lambda: len(asked) > 2 and set(asked) - set(spinning)))
+        print((second.result(PATIENCE / 2), first.done(), len(spinning)))
+        gate.open()
+    """
+    assert evaluate(machine, text, fail=BUSY) == (0, False, 1)
+
+
 def test_a_handle_is_kept_until_its_copy_has_ended(machine):
     text = """
         Kind = install_cupy()

@@ -6,11 +6,13 @@ The frameworks key their caches and workspaces by stream, so a stream is used ag
 from __future__ import annotations
 
 import functools
+import threading
 from ctypes import byref, c_size_t, c_uint, c_void_p
 
 from elbowroom._executor import driver
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
+_TURN_SECONDS = 0.02
 _IS_MANAGED, _SET_PREFERRED_LOCATION = 8, 3
 
 
@@ -29,8 +31,19 @@ class Mark:
         return self.card.cuda.cuEventQuery(self.event) != driver.NOT_READY
 
     def wait(self) -> None:
-        with self.card:
-            self.card.cuda.call("cuEventSynchronize", self.event)
+        """The driver's wait spins, so those who wait for one stream take turns, and look up now and then.
+
+        Events that let the waiter sleep are no answer: with some 56 of them pending, recording one blocks.
+        """
+        turn, has_turn = self.card.turns.setdefault(self.stream, threading.Lock()), False
+        try:
+            with self.card:
+                while not (has_turn or self.is_passed()):
+                    has_turn = turn.acquire(timeout=_TURN_SECONDS)
+                self.card.cuda.call("cuEventSynchronize", self.event)
+        finally:
+            if has_turn:
+                turn.release()
 
 
 class Card:
@@ -41,6 +54,7 @@ class Card:
         self.context = self.cuda.create("cuDevicePrimaryCtxRetain", ordinal)
         self.spare_events: list[int] = []
         self.spare_streams: list[int] = []
+        self.turns: dict[int, threading.Lock] = {}  # by stream
         self.worker_bytes = 0  # what one of PyTorch's was last seen to cost
         self._popped = byref(c_void_p())
         with self:
