@@ -20,7 +20,7 @@ from statistics import median
 from typing import Any
 
 import numpy
-from libraries import GIB, MIB, NumPy, judge_on_gpu, main, report, report_growth
+from libraries import GIB, MIB, NumPy, judge_on_gpu, main, report, watch_growth
 
 import elbowroom
 
@@ -126,11 +126,12 @@ def flat(library: NumPy) -> None:
     with elbowroom.Executor(device=library.device) as ex:
         sizes = (1 + number * 7919 % 50_000 for number in itertools.count())
         results = ex.map(library.zeros, sizes, buffersize=64)
-        for count in (10_000, 100_000):
-            before = library.levels()
+
+        def advance(count: int) -> None:
             for _ in itertools.islice(results, count):
                 pass
-        report_growth(library, "100,000 tasks, after 10,000", before)
+
+        watch_growth(library, "tasks", advance)
         results.close()
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-from libraries import MIB, NumPy, cuda, judge_on_gpu, main, report, report_growth
+from libraries import MIB, NumPy, cuda, judge_on_gpu, main, report, watch_growth
 
 import elbowroom
 
@@ -155,8 +155,9 @@ def cycles(library: NumPy) -> None:
     rng, pending, ones = random.Random(0), deque(), library.zeros(1 << 18) + 1
     with elbowroom.Executor(device=library.device, memory="64M") as ex:
         total, wanted = ex.put(numpy.zeros(1)), 0
-        for count in (10_000, 100_000):
-            before = library.levels()
+
+        def advance(count: int) -> None:
+            nonlocal wanted
             for _ in range(count):
                 handle = ex.put(ones[: (length := int(len(ones) ** rng.random()))])
                 pending.append(ex.submit(add, total.reduce(), handle.read))
@@ -165,7 +166,8 @@ def cycles(library: NumPy) -> None:
                 if len(pending) > 32:
                     pending.popleft().result()
             assert total.get()[0] == wanted, "the sum is WRONG"
-        report_growth(library, "100,000 cycles, after 10,000", before)
+
+        watch_growth(library, "cycles", advance)
 
 
 if __name__ == "__main__":

@@ -164,9 +164,15 @@ def judge_on_gpu(library: NumPy, is_right: bool, is_fast: bool) -> bool | None:
     return is_right and (None if library.device == "cpu" else is_fast)
 
 
-def report_growth(library: NumPy, measure: str, before: tuple[int, int]) -> None:
-    host, device = ((after - level) / MIB for after, level in zip(library.levels(), before, strict=True))
-    report(library, measure, f"host {host:+.1f} MiB, device {device:+.1f} MiB", max(host, device) < 32)
+def watch_growth(library: NumPy, unit: str, advance: Callable[[int], None]) -> None:
+    """Over 100,000 of them, once 10,000 have filled the caches."""
+    advance(10_000)
+    before = library.levels()
+    for count in range(25_000, 100_001, 25_000):
+        advance(25_000)
+        host, device = ((after - level) / MIB for after, level in zip(library.levels(), before, strict=True))
+        is_met = max(host, device) < 32 if count == 100_000 else None
+        report(library, f"{count:,} {unit}", f"host {host:+.1f} MiB, device {device:+.1f} MiB", is_met)
 
 
 def main(about: str | None, parts: Mapping[str, Callable[[NumPy], None]], usual: list[str]) -> None:

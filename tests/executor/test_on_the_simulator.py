@@ -118,6 +118,34 @@ def test_no_task_waits_for_a_worker_that_is_slow_to_make_its_handles(machine):
     assert evaluate(machine, text)
 
 
+def test_a_task_whose_worker_is_still_warming_can_be_cancelled(machine):
+    text = """
+        install_cupy()
+        gate = sys.modules["cupy"].cuda.device.get_cublas_handle = Gate()
+        future = (ex := elbowroom.Executor()).submit(int)
+        gate.reached()
+        running = ex.stats()["running"]
+        ex.shutdown(wait=False, cancel_futures=True)
+        gate.open()
+        print((running, future.cancelled()))
+    """
+    assert evaluate(machine, text) == (0, True)
+
+
+@pytest.mark.parametrize("before", ["None", "install_cupy(); sys.modules['cupy'].empty = None"])
+def test_a_workers_cost_is_measured_again_if_the_first_could_not_tell(machine, before):
+    text = f"""
+        {before}
+        (ex := elbowroom.Executor(2)).submit(int).result()
+        install_cupy()
+        vars(sys.modules["elbowroom._executor.frameworks"].CUPY).pop("module", None)
+        barrier = threading.Barrier(2)
+        list(ex.options(memory=0).map(lambda _: barrier.wait(), range(2)))
+        print(ex._desk.engine.lanes[0].worker_cost_bytes // MIB)
+    """
+    assert 24 <= evaluate(machine, text) <= 28
+
+
 @each_framework
 @pytest.mark.parametrize(("memory", "made"), [("1G", 2), ("90M", 0)])
 def test_in_little_room_only_the_first_worker_makes_handles_in_advance(machine, install, memory, made):

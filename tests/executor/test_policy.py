@@ -10,7 +10,7 @@ from elbowroom._executor.extents import Extents, rounded
 from elbowroom._executor.policy import ladder
 from elbowroom._executor.policy.footprints import Footprints
 from elbowroom._executor.policy.ladder import Rung
-from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.lane import Cost, Lane
 from elbowroom._executor.policy.model import Mode, Record, Task, Use, Version
 from elbowroom._executor.policy.scheduler import Scheduler
 
@@ -31,7 +31,8 @@ class World:
     def __init__(self, capacities, max_workers, worker_bytes=0, slowdown=lambda count: 1):
         self.lanes = [Lane(index, each, max_workers) for index, each in enumerate(capacities)]
         for lane in self.lanes:
-            lane.worker_cost_bytes, lane.has_costly_workers = worker_bytes, bool(worker_bytes)
+            lane.has_costly_workers = bool(worker_bytes)
+            lane.price_workers(Cost(worker_bytes, 0, 0))
         self.scheduler, self.footprints = Scheduler(self.lanes, max_workers), Footprints()
         self.now, self.failures, self.fetches, self.ended = 0.0, 0, 0, []
         self._slowdown, self._events, self._count = slowdown, [], itertools.count()
@@ -242,17 +243,38 @@ def test_what_workers_do_not_spend_goes_to_tasks_and_never_to_more_workers_than_
             for job in world.scheduler.dispatch(world.now):
                 job.is_inside, lane.is_warming = True, False
             if is_audited:
-                lane.audit_workers(10 * (lane.workers - 1))
+                lane.audit_workers(-10_000, lane.workers - 1)
             world.scheduler.tick(tick * TICK + is_audited)
         running.append(lane.busy)
-    assert running == [3, 5]
+    assert running == [3, 4]
+
+
+@pytest.mark.parametrize(("made_bytes", "unspent_bytes"), [(0, 100), (120, 40), (150, 0), (900, 0)])
+def test_a_cold_workers_workspace_is_counted_with_its_handles(made_bytes, unspent_bytes):
+    lane = Lane(0, 1000, 4)
+    lane.price_workers(Cost(200, 200, 0, outside_share=0.75))
+    lane.workers = 2
+    lane.audit_workers(made_bytes, 1)
+    assert lane.unspent_bytes == unspent_bytes
+
+
+def test_a_task_that_is_to_run_alone_waits_for_a_worker_that_is_in_a_callback():
+    world = World([1000], 4)
+    scheduler, world.lanes[0].width.value = world.scheduler, 4
+    first, alone = world.submit(), world.submit()
+    alone.crowd_limit = 1
+    assert scheduler.dispatch(0) == [first]
+    scheduler.finish(first, 0, None)
+    assert scheduler.dispatch(0) == []
+    scheduler.rest(first)
+    assert scheduler.dispatch(0) == [alone]
 
 
 def test_the_first_worker_is_paid_for_although_its_task_has_been_admitted():
     lane = Lane(0, 1000, 4)
     lane.survey(1000, 0)
     lane.admit(Job(None, 300, 0, declares=True))
-    lane.price_workers(200, 200, 0)
+    lane.price_workers(Cost(200, 200, 0))
     lane.survey(800, 0)
     assert lane.capacity_bytes == 800
 

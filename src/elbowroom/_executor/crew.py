@@ -16,16 +16,17 @@ class Crew:
 
     def __init__(self, lane: Lane) -> None:
         self.size = 0
+        self.cold: set[Worker] = set()  # they made no handles in advance
         self._lane = lane
         self._idle: list[Worker] = []
         self._warming: list[Worker] = []
         self._untried: set[Worker] = set()  # cold, and on their first task
-        self._unclaimed: deque[Call] = deque()
+        self.unclaimed: deque[Call] = deque()
 
     @property
     def is_short(self) -> bool:
         """Whether one more task needs one more worker."""
-        return not self._idle and len(self._unclaimed) >= len(self._warming)
+        return not self._idle and len(self.unclaimed) >= len(self._warming)
 
     @property
     def is_settled(self) -> bool:
@@ -38,6 +39,7 @@ class Crew:
             self._warming.append(worker)
             self.give(call)
         else:
+            self.cold.add(worker)
             self._untried.add(worker)
             worker.inbox.put(call)
 
@@ -45,7 +47,7 @@ class Crew:
         if self._idle:
             self._idle.pop().inbox.put(call)
         else:
-            self._unclaimed.append(call)
+            self.unclaimed.append(call)
 
     def warmed(self, worker: Worker) -> None:
         if worker in self._warming:  # or it has been retired meanwhile
@@ -54,8 +56,8 @@ class Crew:
 
     def rest(self, worker: Worker) -> None:
         self._untried.discard(worker)
-        if self._unclaimed:
-            worker.inbox.put(self._unclaimed.popleft())
+        if self.unclaimed:
+            worker.inbox.put(self.unclaimed.popleft())
         else:
             self._idle.append(worker)
 
@@ -67,5 +69,6 @@ class Crew:
             worker.inbox.put(None)
             threads.append(worker.thread)
             self.size -= 1
+            self.cold.discard(worker)
             lane.dismiss()
         return threads

@@ -19,11 +19,10 @@ from elbowroom._executor.mailbox import Mailbox
 from elbowroom._executor.monitor import Monitor
 from elbowroom._executor.policy.footprints import Footprints
 from elbowroom._executor.policy.ladder import Rung
-from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.lane import Cost, Lane
 from elbowroom._executor.policy.model import Failure, Record
 from elbowroom._executor.policy.scheduler import Scheduler
 from elbowroom._executor.results import Found, Results
-from elbowroom._executor.seat import Cost
 from elbowroom._executor.traffic import Traffic
 from elbowroom._executor.venues import Venue
 from elbowroom._executor.worker import Worker, this_thread
@@ -130,7 +129,7 @@ class Engine:
 
     def cancel(self) -> None:
         with self.lock:
-            queued = (call for call in self._unfinished() if call.phase != "running")
+            queued = (call for call in self._unfinished() if not self._is_running(call))
             futures = [call.future for call in queued if not call.is_ours]
         for future in futures:
             future.cancel()
@@ -186,11 +185,11 @@ class Engine:
             self.dispatch(time.monotonic())
 
     def warmed(self, worker: Worker, cost: Cost | None) -> None:
-        """The first worker brings its cost."""
+        """`cost` comes from one that was to measure it."""
         lane = worker.lane
         if cost:
             with self.lock:
-                lane.price_workers(*cost)
+                lane.price_workers(cost)
             self.monitor.freshen(always=True)
         with self.lock:
             lane.is_warming &= not cost
@@ -200,7 +199,7 @@ class Engine:
     def destroy(self, cause: BaseException) -> str:
         """The context has gone. Returns what to say of it."""
         with self.lock:
-            names = [call.name for call in self._unfinished() if call.phase == "running" and not call.is_void]
+            names = [call.name for call in self._unfinished() if self._is_running(call) and not call.is_void]
             if self.is_broken and self.refusal:
                 return str(self.refusal())
             self.refusal = refusal = functools.partial(reports.broken, names, cause)
@@ -224,7 +223,10 @@ class Engine:
 
     def count_running(self) -> int:
         admitted = (cast(Call, task) for lane in self.lanes for task in lane.admitted)
-        return sum(call.phase == "running" and not call.is_ours for call in admitted)
+        return sum(self._is_running(call) and not call.is_ours for call in admitted)
+
+    def _is_running(self, call: Call) -> bool:
+        return call.phase == "running" and not any(call in crew.unclaimed for crew in self.crews)
 
     def _hand_over(self, call: Call) -> None:
         lane = call.lane
@@ -269,7 +271,7 @@ class Engine:
             self.is_broken = True
             pending = []
             for call in self._unfinished():
-                if call.phase != "running" and not call.is_settled:
+                if not (self._is_running(call) or call.is_settled):
                     call.is_void = call.is_settled = True
                     call.cause = Failure(call.name, make_error())
                     pending.append((call.future, call.has_begun, call.cause.error))

@@ -162,7 +162,7 @@ class Monitor:
         with self._engine.lock:
             self._engine.mailbox.empty()
             self._first_cached_bytes.setdefault(lane, reading.cached_bytes)
-            if self._engine.crews[lane.index].is_settled:
-                lane.audit_workers(reading.outside_pools_bytes)
+            if (crew := self._engine.crews[lane.index]).is_settled:
+                lane.audit_workers(reading.outside_pools_bytes, len(crew.cold))
             lane.survey(reading.available_bytes, venue.margin)
         return reading

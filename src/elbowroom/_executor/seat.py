@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 from elbowroom._executor import frameworks
 from elbowroom._executor.call import Call
 from elbowroom._executor.card import Card
 from elbowroom._executor.driver import LEGACY_STREAM
 from elbowroom._executor.frameworks.base import Framework, Meter
+from elbowroom._executor.policy.lane import Cost
 from elbowroom._executor.results import Found
 from elbowroom._executor.shelves import Route
 from elbowroom._executor.venues import Venue
 
 _MOST_WORKER_BYTES = 256 << 20  # more than that is the libraries' own code, or somebody else's doing
 _LEAST_HANDLE_BYTES = 4 << 20
-
-
-class Cost(NamedTuple):
-    worker_bytes: int
-    taken_bytes: int  # by this one
-    outside_pools_bytes: int  # the level afterwards
 
 
 class Seat:
@@ -67,11 +62,11 @@ class GpuSeat(Seat):
             for framework in chosen:
                 framework.prime()
             if finds_cost:
-                return self._find_cost(chosen)
+                return self._find_cost(chosen) if chosen else Cost(0)
             for framework in chosen if warms else ():
                 for make in framework.handle_makers(self._card):
                     make()
-        return Cost(_MOST_WORKER_BYTES, 0, -self._card.total_bytes) if finds_cost else None
+        return Cost(_MOST_WORKER_BYTES) if finds_cost else None
 
     def _find_cost(self, chosen: list[Framework]) -> Cost:
         """PyTorch hands on an ended thread's handles. They seem free, which the next worker's may not be."""
@@ -88,12 +83,12 @@ class GpuSeat(Seat):
         finally:
             workspace_bytes = sum(meter.stop()[0] for meter in meters)
         taken_bytes = max(0, level - before) + workspace_bytes
-        if is_hidden:
-            return Cost(card.worker_bytes or _MOST_WORKER_BYTES, taken_bytes, level)
         cost_bytes = min(_MOST_WORKER_BYTES, taken_bytes)
-        if frameworks.TORCH in chosen:
+        if is_hidden:
+            cost_bytes = card.worker_bytes or _MOST_WORKER_BYTES
+        elif frameworks.TORCH in chosen:
             card.worker_bytes = cost_bytes
-        return Cost(cost_bytes, taken_bytes, level)
+        return Cost(cost_bytes, taken_bytes, level, max(0.1, 1 - workspace_bytes / max(1, cost_bytes)))
 
     def enter(self, call: Call) -> None:
         self._bind()

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import NamedTuple
 
 from elbowroom._executor.policy.model import Mode, Task, Version
 from elbowroom._executor.policy.residency import Residency
 from elbowroom._executor.policy.width import Width
 
 _ROOMY_WORKERS = 4
+
+
+class Cost(NamedTuple):
+    """Of a worker that has made every handle."""
+
+    worker_bytes: int
+    taken_bytes: int = 0  # by the one that was measured
+    outside_pools_bytes: int | None = None  # the level afterwards. None if it is a guess, to be made again
+    outside_share: float = 1.0  # of the cost; the rest is workspace, which comes from a pool with its handle
 
 
 class Lane:
@@ -30,10 +40,11 @@ class Lane:
 
         self.width = Width(most_workers)
         self.workers = self.busy = self.blocked = self.starts = 0
-        self.worker_cost_bytes = 0  # of one that has made every handle
+        self.worker_cost_bytes, self.is_priced = 0, False
         self.unspent_bytes = 0  # what the workers are seen not to have taken of that
-        self._outside_pools_bytes = 0  # its level with only the first worker there
-        self.is_warming = False  # no other worker is added until it is seen what the first one costs
+        self._outside_pools_bytes = 0.0  # its level with only the first worker there
+        self._outside_share = 1.0
+        self.is_warming = False  # no other worker is added until it is seen what this one costs
         self.is_yielding = False  # another process is waiting for this card
         self.evictions = 0
 
@@ -67,14 +78,21 @@ class Lane:
         self._expected_bytes = max(self._expected_bytes, least) if self.admitted else most
         self.capacity_bytes = min(self.limit_bytes, int(min(self._expected_bytes, most) * (1 - margin)))
 
-    def price_workers(self, cost_bytes: int, taken_bytes: int, outside_pools_bytes: int) -> None:
-        self.worker_cost_bytes, self._outside_pools_bytes = cost_bytes, outside_pools_bytes
-        self._expected_bytes -= taken_bytes
+    def price_workers(self, cost: Cost) -> None:
+        self.worker_cost_bytes, self.unspent_bytes = cost.worker_bytes, 0
+        self.is_priced = cost.outside_pools_bytes is not None
+        self._outside_share = cost.outside_share
+        self._outside_pools_bytes = (cost.outside_pools_bytes or 0) - self.worker_bytes * cost.outside_share
+        if self.workers <= 1:
+            self._expected_bytes -= cost.taken_bytes
 
-    def audit_workers(self, outside_pools_bytes: int) -> None:
-        most_bytes = self.worker_bytes + self.unspent_bytes
-        spent_bytes = max(0, outside_pools_bytes - self._outside_pools_bytes)
-        self.unspent_bytes = max(0, most_bytes - spent_bytes)
+    def audit_workers(self, outside_pools_bytes: int, cold_workers: int) -> None:
+        """That level also moves with what others free, so a cold worker is believed to save half at most."""
+        if self.is_priced:
+            most_bytes = self.worker_bytes + self.unspent_bytes
+            spent_bytes = int(max(0, outside_pools_bytes - self._outside_pools_bytes) / self._outside_share)
+            most_saved_bytes = cold_workers * self.worker_cost_bytes // 2
+            self.unspent_bytes = max(0, min(most_bytes - spent_bytes, most_saved_bytes))
 
     def dismiss(self) -> None:
         self.workers, self.unspent_bytes = self.workers - 1, 0

@@ -258,7 +258,7 @@ class Scheduler:
         self.busy += 1
         if lane.busy > lane.workers:
             lane.workers += 1
-            lane.is_warming = lane.has_costly_workers and lane.workers == 1
+            lane.is_warming = lane.has_costly_workers and (lane.workers == 1 or not lane.is_priced)
         task.phase, task.crowd = "running", len(lane.admitted) - lane.blocked
         task.start_count = lane.starts = lane.starts + 1
         if self.busy > self.peak_running:  # a worker is still busy for a moment after its task
@@ -292,6 +292,8 @@ class Scheduler:
             return self.busy - self.blocked < self.max_workers
         if not self._has_worker(lane, need_bytes, lends=True):
             return False
+        if task.crowd_limit == 1 and lane.busy > lane.blocked:
+            return False
         return active <= 0 or (need_bytes <= lane.room_bytes and not self._is_crowded(lane, task))
 
     def _choose(self, lane: Lane, queued: Iterable[Task], now: float) -> Task | None:
@@ -299,6 +301,8 @@ class Scheduler:
         later = iter(queued)
         head = next(later)
         if not self._has_place(lane, head, 0):
+            return None
+        if head.crowd_limit == 1 and lane.busy > lane.blocked:  # if only in a callback, and with its handles
             return None
         if head.is_void or not (lane.admitted or lane.result_bytes):
             return head
