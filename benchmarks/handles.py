@@ -10,6 +10,7 @@ With `--library numpy` it runs on the CPU, where the first three are shrunk and 
 
 from __future__ import annotations
 
+import gc
 import itertools
 import random
 import sys
@@ -119,6 +120,10 @@ def add(part: Any, values: Any) -> None:
     part += values.sum()
 
 
+def count_collections() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats())
+
+
 def latency(library: NumPy) -> None:
     """The kernel is on the caller's own stream, so the copies and tasks are all queued behind it.
 
@@ -128,10 +133,11 @@ def latency(library: NumPy) -> None:
     with elbowroom.Executor(device=library.device) as ex:
         total = ex.put(library.zeros(1))
         for way, pause_s in ((None, 0.005), ("in a row", 0), ("5 ms apart", 0.005)):
+            gc.collect()  # or one that is due for earlier objects falls on some call
             library.spin(0.5)
-            began, rounds = time.perf_counter(), []
+            began, rounds, collected = time.perf_counter(), [], []
             for _ in range(20):
-                times = [time.perf_counter()]
+                collections, times = count_collections(), [time.perf_counter()]
                 handle = ex.put(array)
                 times.append(time.perf_counter())
                 ex.submit(add, total.reduce(), handle.read)
@@ -139,6 +145,7 @@ def latency(library: NumPy) -> None:
                 handle.free()
                 times.append(time.perf_counter())
                 rounds.append(numpy.diff(times) * 1e3)
+                collected.append(count_collections() > collections)
                 if pause_s:
                     time.sleep(pause_s)
             library.drain()
@@ -147,6 +154,8 @@ def latency(library: NumPy) -> None:
             if way:  # the first round starts the threads, and fills the pools
                 calls = zip(("put", "submit", "free"), numpy.transpose(rounds), strict=True)
                 figures = ", ".join(f"{name} {numpy.median(ms):.2f} ({max(ms):.2f})" for name, ms in calls)
+                if collected[numpy.max(rounds, axis=1).argmax()]:
+                    figures += "; the worst had a garbage collection in its round"
                 is_met = judge_on_gpu(library, True, numpy.max(rounds) < 1)
                 report(library, f"20 {way}, beside {kernel_s:.2f} s", f"median (worst) ms: {figures}", is_met)
 

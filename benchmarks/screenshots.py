@@ -4,8 +4,8 @@ On a real GPU, which ballast cuts to 24 GiB, the jobs are PyTorch trainings besi
 torchvision and CuPy too. With no GPU, or with ELBOWROOM_SIMULATE set, stand-ins run on a simulated one, and
 the pictures and their names say so.
 
-It writes top.svg and report.html, and report.png if Chromium and Playwright are there. It exits with 1 if the
-report lacks one of the four.
+It writes top.svg and report.html, and report.png of its charts if Chromium and Playwright are there. It exits
+with 1 if the report lacks one of the four.
 """
 
 from __future__ import annotations
@@ -125,9 +125,9 @@ def photograph(page: Path) -> None:
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        tab = browser.new_page(viewport={"width": 1200, "height": 800}, device_scale_factor=1.5)
+        tab = browser.new_page(viewport={"width": 1200, "height": 910}, device_scale_factor=1.5)
         tab.goto(page.resolve().as_uri())
-        tab.screenshot(path=page.with_suffix(".png"), full_page=True)
+        tab.screenshot(path=page.with_suffix(".png"))
     print(f"Wrote {page.with_suffix('.png')}")
 
 
