@@ -174,6 +174,13 @@ def test_known_jobs_are_packed_by_their_usual_size_only_if_they_can_be_parked(fi
     assert set(machine.finish()) == {"finished"}
 
 
+def test_a_short_jobs_evaluation_and_exit_are_not_taken_for_its_usual_size():
+    machine = Machine(CARD, parking=True)
+    machine.submit([CONTEXT, take(2 * GIB), work(4), take(6 * GIB), work(0.5), sleep(1.5)], command="a")
+    machine.finish()
+    assert {run.usual_bytes // GIB for runs in machine.history.values() for run in runs} == {2}
+
+
 @pytest.mark.parametrize(("seconds", "overlaps"), [(10, True), (1000, False)])
 def test_the_next_job_of_a_batch_gets_ready_early_unless_jobs_are_long(seconds, overlaps):
     machine, script = Machine(CARD, parking=True, tick=1), [compute(5), *hold(10 * GIB, seconds)]

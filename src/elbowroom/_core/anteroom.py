@@ -28,11 +28,11 @@ def card_for(state: State, job: Job) -> Card | None:
         return None
 
     def vacancies(card: Card) -> int:
-        """As many as will leave the card in the time that one takes to get ready."""
+        """Twice as many as leave the card while one gets ready, since they leave in bursts."""
         mates = [other for other in state.jobs_on(card) if other.spec.batch == spec.batch]
         early = [other for other in mates if other.early and other.entered_at is None]
         ready = sum(other.at_gate for other in early)
-        return 0 if ready > 1 else math.ceil(share * (len(mates) - len(early))) - len(early)
+        return 0 if ready > 1 else math.ceil(2 * share * (len(mates) - len(early))) - len(early)
 
     cards = [
         card

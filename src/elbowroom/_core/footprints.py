@@ -18,7 +18,7 @@ PROVEN_SECONDS = 30.0  # no growth for this long, and it keeps no room for a lat
 STARTING_SECONDS = 60.0
 ARRIVING_SECONDS = 5.0  # a job that may never use its card keeps room for no longer; the gate is behind it
 FORGOTTEN_SECONDS = 300.0  # idle for this long, and it keeps no room for a peak that it once had
-USUAL_SHARE = 0.75  # for this much of its time, a job holds no more than its usual size
+USUAL_SHARE = 0.5  # for this much of its time, a job holds no more than its usual size
 
 Basis = Literal["declared", "exact", "family", "none"]
 
