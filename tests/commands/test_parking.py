@@ -245,6 +245,14 @@ def test_a_failed_restore_is_reported_even_if_the_job_dies_of_it_at_once(machine
     machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
 
 
+def test_a_failed_restore_is_reported_although_another_process_of_the_job_lives_on(machine):
+    unlucky = f"_ELBOWROOM_SIM_FAIL=cuCheckpointProcessRestore:1 {acting('need:300', 'say:one', 'work:60')}"
+    line = f"{unlucky} & {acting('need:200', 'say:two', 'sleep:60')}"
+    machine.run(*AT_ONCE, "bash", "-c", line).prints("one").prints("two")
+    park(machine)
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+
+
 def test_a_failed_restore_is_reported_after_its_process_has_gone_and_before_its_job_has(machine):
     line = f"{acting('need:700', 'work:60')}; {held_until('end')}"
     failing = {"_ELBOWROOM_SIM_FAIL": "cuCheckpointProcessRestore:1"}

@@ -24,4 +24,7 @@ def move(kind: str, job: int) -> tuple[bool, Message]:
     """Whether the job was away before, and its whereabouts once it has stopped moving."""
     client = Client(*options.load({}))
     first = client.ask(kind, job=job)
-    return first["was_away"], until_still(lambda: [client.ask("whereabouts", job=job)])[0]
+    [last] = until_still(lambda: [client.ask("whereabouts", job=job)])
+    if last.get("has_lost_data") and not first.get("had_lost_data"):  # its process may have gone already
+        last["stranded"] = True
+    return first["was_away"], last

@@ -22,10 +22,11 @@ def handle(jobs: Jobs, kind: str, number: int) -> Message:
     was_away = job.paused or any(
         process.reading.place != Place.RESIDENT for process in jobs.state.members(job)
     )
+    had_lost_data = job.failure == reasons.STRANDED
     if kind != "whereabouts":
         step(jobs.state, ParkAsked(number) if kind == "park" else UnparkAsked(number))
         jobs.look()
-    return _whereabouts(jobs.state, job) | {"was_away": was_away}
+    return _whereabouts(jobs.state, job) | {"was_away": was_away, "had_lost_data": had_lost_data}
 
 
 def summon_all(jobs: Jobs) -> Message:
@@ -53,13 +54,15 @@ def _running(jobs: Jobs, number: int) -> Job:
 def _whereabouts(state: State, job: Job) -> Message:
     members = state.members(job)
     parked = [process for process in members if process.reading.place == Place.PARKED]
-    has_died_of_it = job.failure == reasons.STRANDED and not members  # the job itself ends later
+    has_lost_data = job.failure == reasons.STRANDED
+    has_died_of_it = has_lost_data and not members  # the job itself ends later
     return {
         "title": reasons.title(job),
         "reason": job.reason,
         "unparkable": job.unparkable,
         "parked": bool(parked) or job.paused,
         "stranded": has_died_of_it or any(process.reading.place == Place.STRANDED for process in members),
+        "has_lost_data": has_lost_data,
         "in_motion": any(
             process.is_moving
             or (process in parked and process.fitted_at != NEVER)
