@@ -7,7 +7,7 @@ import json
 import os
 import signal
 
-from elbowroom._governor.jobs import Jobs
+from elbowroom._governor.jobs import LEFT_THE_QUEUE, Jobs
 from elbowroom._governor.live import Live, over
 from elbowroom._governor.peer import Peer
 from elbowroom._governor.wire import Message
@@ -99,7 +99,7 @@ def find_deserted(jobs: Jobs, *, watched: bool = True) -> list[int]:
             elif live.has_tree or os.path.exists(jobs.places.exit_file(record.id)):
                 _end_without_keeper(jobs, live, watched=watched)
             else:
-                jobs.end(record.id, "cancelled", None, "its command ended while it was queued")
+                jobs.end(record.id, "cancelled", None, LEFT_THE_QUEUE)
     return sorted(
         live.record.id for live in deserted if (live.record.kind, live.record.reason) == ("job", RESTARTED)
     )

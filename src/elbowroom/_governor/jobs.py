@@ -40,6 +40,7 @@ from elbowroom._governor.store import Record, Store
 from elbowroom._system import processes
 
 _STOPS_SECONDS = 0.25
+LEFT_THE_QUEUE = "its command ended while it was queued"
 
 
 class _Ending(NamedTuple):
@@ -345,6 +346,9 @@ class Jobs:
 
     def _start(self, live: Live, cards: tuple[str, ...]) -> None:
         record = live.record
+        if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
+            self.end(record.id, "cancelled", None, LEFT_THE_QUEUE)  # since we last read its socket
+            return
         self.lineup.dequeue(record.id)
         record.cards = {uuid: self.state.cards[uuid].reading.index for uuid in cards}
         live.shown = ("running", False)
