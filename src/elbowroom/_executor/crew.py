@@ -33,9 +33,9 @@ class Crew:
         """Whether each worker has made the handles that it is going to."""
         return not (self._warming or self._untried)
 
-    def add(self, worker: Worker, call: Call, *, is_warming: bool) -> None:
+    def add(self, worker: Worker, call: Call) -> None:
         self.size += 1
-        if is_warming:
+        if worker.warms:
             self._warming.append(worker)
             self.give(call)
         else:

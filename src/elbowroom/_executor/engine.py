@@ -232,9 +232,7 @@ class Engine:
         lane = call.lane
         assert lane
         crew, worker = self.crews[lane.index], None
-        # Where room is short, a handle that the tasks never use would keep one of them out.
-        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.options.retry))
-        if crew.is_short and (worker := self._hire(lane, call, warms=warms)) is None:
+        if crew.is_short and (worker := self._hire(lane, call)) is None:
             return
         if call.declared_bytes is None:
             call.is_measured = call.rung <= Rung.ALONE if call.rung else call.footprint.count_run()
@@ -242,11 +240,13 @@ class Engine:
         if needs_all and len(lane.admitted) == 1 + lane.blocked:
             call.leavers = crew.retire()
         if worker:
-            crew.add(worker, call, is_warming=warms)
+            crew.add(worker, call)
         else:
             crew.give(call)
 
-    def _hire(self, lane: Lane, call: Call, *, warms: bool) -> Worker | None:
+    def _hire(self, lane: Lane, call: Call) -> Worker | None:
+        # Where room is short, a handle that the tasks never use would keep one of them out.
+        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.options.retry))
         worker = Worker(self, lane, self.venues[lane.index], call, warms=warms)
         try:
             worker.thread.start()

@@ -42,7 +42,7 @@ this_thread = _ThisThread()
 class Worker:
     def __init__(self, engine: Engine, lane: Lane, venue: Venue, first_call: Call, *, warms: bool) -> None:
         self.engine, self.lane = engine, lane
-        self._warms, self._finds_cost = warms, lane.is_warming
+        self.warms, self._finds_cost = warms, lane.is_warming
         self.call: Call | None = None
         self.inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         # A daemon, so that Ctrl-C need not wait for it. Any other exit does: see lifetime.py.
@@ -57,8 +57,8 @@ class Worker:
     def _serve(self) -> None:
         this_thread.worker = self
         with contextlib.closing(self._seat):
-            cost = self._seat.set_up(warms=self._warms, finds_cost=self._finds_cost)
-            if self._warms:
+            cost = self._seat.set_up(warms=self.warms, finds_cost=self._finds_cost)
+            if self.warms:
                 self.engine.warmed(self, cost)
             while (call := self.inbox.get()) is not None:
                 self.call = call

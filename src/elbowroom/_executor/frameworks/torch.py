@@ -58,7 +58,7 @@ class Torch(Framework):
                 return self.empty(shape, dtype, card, stream)
         if card is None or stream is None:
             return torch.empty(shape, dtype=dtype, device=f"cuda:{card.ordinal}" if card else "cpu")
-        # Not `torch.cuda.stream`, which takes several times as long. Setting a stream also sets its device.
+        # Not `torch.cuda.stream`, which makes stream objects. Setting a stream also sets its device.
         ordinals = dict.fromkeys((card.ordinal, torch.cuda.current_device()))
         previous = [self.current_stream(ordinal)[0] for ordinal in ordinals]
         torch.cuda.set_stream(self._wrap(card, stream))
@@ -97,7 +97,7 @@ class Torch(Framework):
         return bool(self.module.cuda.is_available())
 
     def current_stream(self, ordinal: int) -> tuple[Any, int]:
-        """Making the object takes ten times as long as asking for the handle, so it is made once."""
+        """Making the object is slower than asking for the handle, so it is made once."""
         handle = self.module._C._cuda_getCurrentRawStream(ordinal)
         if (stream := self._seen_streams.get((ordinal, handle))) is None:
             stream = self._seen_streams[ordinal, handle] = self.module.cuda.current_stream(ordinal)
