@@ -39,9 +39,9 @@ def to_host(tile: Any) -> Any:
 
 
 def multiply(a: Tiles, b: Tiles, device: str, budget_bytes: int, most_s: float) -> tuple[float, Tiles]:
-    """The seconds from when the worker has both inputs until it has the product, and that product's corners.
+    """The seconds from when the worker has both inputs until it has the product, and that product.
 
-    There are none if it was stopped after `most_s`.
+    It is empty if it was stopped after `most_s`.
     """
     rows, sample = range(max(a)[0] + 1), a[0, 0]
     meta = to_device(sample[:0, :0], device)
@@ -64,4 +64,4 @@ def multiply(a: Tiles, b: Tiles, device: str, budget_bytes: int, most_s: float) 
             return most_s, {}
         seconds = time.perf_counter() - began
         tiles = product.map_blocks(to_host, meta=sample[:0, :0]).blocks
-        return seconds, {at: tiles[at].compute() for at in (min(a), max(a))}
+        return seconds, {at: tiles[at].compute() for at in a}

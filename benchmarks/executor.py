@@ -116,10 +116,7 @@ def cost(library: NumPy) -> None:
         peer_us, own_us = map(median, samples.values())
         figures = f"{own_us:.0f} us; thread pool {peer_us:.0f} us; {own_us / peer_us:.1f} times"
         is_met = own_us <= 4 * peer_us if library.device == "cpu" else own_us < 100
-        if way is queued:
-            report(library, "cost per task", figures, is_met)
-        else:  # much of this is the time that two sleeping threads take to wake
-            report(library, "round trip of one task", figures)
+        report(library, f"cost per task, {way.__name__.replace('_', ' ')}", figures, is_met)
 
 
 def flat(library: NumPy) -> None:

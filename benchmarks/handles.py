@@ -108,12 +108,12 @@ def product(library: NumPy) -> None:
         return report(library, "tiled product in Dask", f"not run: {error}; install '.[benchmarks]'")
     dask_s, theirs = dask_product.multiply(a, b, library.device, budget_bytes, max(20, 10 * own_s))
     figures = f"{dask_s:.2f} s, without put and get" if theirs else f"stopped after {dask_s:.0f} s"
-    figures += "" if agree(theirs, wanted) else "; WRONG"
+    figures += "" if not theirs or agree(theirs, wanted) else "; WRONG"
     report(library, "tiled product in Dask", figures, judge_on_gpu(library, is_right, own_s < dask_s))
 
 
 def agree(got: dict[Any, Any], wanted: dict[Any, Any]) -> bool:
-    return all(numpy.allclose(got[at][::97], wanted[at][::97], rtol=1e-3, atol=0.1) for at in got)
+    return all(numpy.allclose(got[at][::97], wanted[at][::97], rtol=1e-3, atol=0.1) for at in wanted)
 
 
 def add(part: Any, values: Any) -> None:
