@@ -78,7 +78,7 @@ struct ledger {
     uint64_t magic;
     uint64_t job;          /* 0 for a guest, which called elbowroom.guard() and has no keeper */
     _Atomic uint32_t bell; /* a futex: whoever has news changes it */
-    uint32_t padding;
+    _Atomic uint32_t is_ending; /* its Python has begun to shut down */
     cell worked; /* set by GPU work, cleared by the governor */
     cell ties;
     cell place;

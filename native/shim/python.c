@@ -14,6 +14,7 @@ __asm__(".pushsection .rodata\n"
 extern const char helper_source[] __attribute__((visibility("hidden")));
 
 #define PY_FILE_INPUT 257
+#define PY_METH_NOARGS 4
 
 static struct {
     int (*Py_IsInitialized)(void), (*PyGILState_Ensure)(void);
@@ -24,6 +25,7 @@ static struct {
     void *(*PyRun_StringFlags)(const char *, int, void *, void *, void *);
     void *(*PyObject_CallFunction)(void *, const char *, ...);
     char *(*PyBytes_AsString)(void *);
+    void *(*PyCFunction_NewEx)(void *, void *, void *), *(*Py_BuildValue)(const char *, ...);
 } py;
 static bool found;
 atomic_bool torch_unlocks, torch_in_private_pool;
@@ -39,7 +41,7 @@ void python_find(void) {
             FIND(PyGILState_Release) && FIND(PyGILState_GetThisThreadState) && FIND(PyEval_SaveThread) &&
             FIND(PyEval_RestoreThread) && FIND(Py_DecRef) && FIND(PyErr_Clear) && FIND(PyDict_New) &&
             FIND(PyDict_GetItemString) && FIND(PyRun_StringFlags) && FIND(PyObject_CallFunction) &&
-            FIND(PyBytes_AsString);
+            FIND(PyBytes_AsString) && FIND(PyCFunction_NewEx) && FIND(Py_BuildValue);
     stacks_find();
     dlerror();
 }
@@ -56,12 +58,35 @@ void *python_release_gil(void) { return py.PyEval_SaveThread(); }
 
 void python_restore_gil(void *state) { py.PyEval_RestoreThread(state); }
 
+static void *note_ending(void *self, void *arguments) {
+    (void)self, (void)arguments;
+    if (process_is_attached()) { /* a forked child has the same exit handlers */
+        ledger->is_ending = 1;
+        process_ring_governor();
+    }
+    return py.Py_BuildValue("");
+}
+
+/* C's own exit handlers would be too late: most of the time goes on taking Python's modules apart. */
+static void watch_for_ending(void *globals) {
+    static struct { /* PyMethodDef, of the stable ABI */
+        const char *name;
+        void *(*function)(void *, void *);
+        int flags;
+        const char *doc;
+    } method = {"elbowroom_ending", note_ending, PY_METH_NOARGS, NULL};
+    py.Py_DecRef(py.PyObject_CallFunction(py.PyDict_GetItemString(globals, "call_at_exit"), "N",
+                                          py.PyCFunction_NewEx(&method, NULL, NULL)));
+    py.PyErr_Clear();
+}
+
 static void *load(void) {
     void *globals = py.PyDict_New(); /* kept for good */
     void *result =
         globals ? py.PyRun_StringFlags(helper_source, PY_FILE_INPUT, globals, globals, NULL) : NULL;
     if (!result) return NULL;
     py.Py_DecRef(result);
+    watch_for_ending(globals);
     return py.PyDict_GetItemString(globals, "serve");
 }
 

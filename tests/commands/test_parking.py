@@ -48,6 +48,15 @@ def test_a_deadlock_parks_the_younger_and_both_finish_with_their_data(machine):
     assert "parked" not in older.err
 
 
+def test_a_batchs_next_job_makes_its_context_while_the_last_is_exiting(machine):
+    first = acting("linger:opened", "await:began", "need:950", "touch:full", "await:done")
+    batch = machine.batch([first, acting("touch:began", "await:full", "open", "touch:opened", "need:500")])
+    machine.job(3, "blocked", "has room for")
+    assert not (machine.work / "opened").exists()
+    (machine.work / "done").touch()
+    assert "parked" not in batch.succeeds().err
+
+
 def test_the_older_is_parked_if_the_younger_cannot_be(machine):
     older, younger = machine.holder(400), machine.holder(400).tell("managed").prints("managed")
     for job in (younger, older):

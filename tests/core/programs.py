@@ -7,6 +7,7 @@ from elbowroom._core.model import GIB
 
 CONTEXT = ("context",)
 FLUSH = ("flush",)
+ENDING = ("ending",)  # its interpreter begins to shut down
 # Seconds for a move, and for each GiB of it, much as on an H200.
 LEAVING_SECONDS, RETURNING_SECONDS = (0.25, 0.5), (0.4, 0.15)
 
@@ -81,7 +82,7 @@ class Process:
         self.cores = 0.0
         self.reclaimed = (0, 0)
         self.request = self.verdict = self.since = None
-        self.worked = self.reclaiming = self.crashed = False
+        self.worked = self.reclaiming = self.crashed = self.is_ending = False
         self.alive = True
         self.refused = []
         self.waited = False
@@ -168,6 +169,7 @@ class Process:
             alive=self.alive,
             worked=worked,
             reclaiming=self.reclaiming,
+            is_ending=self.is_ending,
             ancestors=self.ancestors,
         )
 
@@ -275,6 +277,9 @@ class Process:
     def _flush(self):
         yield from self._pass_gate()
         self.cache = []
+
+    def _ending(self):
+        self.is_ending = True
 
     def _ram(self, size):
         self.ram_bytes = size

@@ -11,7 +11,7 @@ import sys
 import traceback
 
 from core.machine import Machine
-from core.programs import CONTEXT, compute, drop, free, inside, launch, probe, sleep, take, tie, work
+from core.programs import CONTEXT, ENDING, compute, drop, free, inside, launch, probe, sleep, take, tie, work
 
 from elbowroom._core.events import Answer, ParkAsked, Place, Tie, UnparkAsked
 from elbowroom._core.model import GIB, MIB
@@ -47,7 +47,7 @@ class Checked(Machine):
         return self._root(run.spec.parent) if run.spec.parent else run
 
 
-def random_script(rng, *, tied):
+def random_script(rng, *, tied, lingers):
     script, held = [rng.choice([sleep, compute])(rng.uniform(0, 3)), CONTEXT], 0
     if tied:
         script.append(tie(rng.choice([Tie.MANAGED, Tie.NCCL, Tie.UNSUPPORTED])))
@@ -65,12 +65,15 @@ def random_script(rng, *, tied):
                 script.append(probe(CARD))
             case 3:
                 script += [sleep(rng.uniform(2, 12)), work(0.5)]
+    if lingers and rng.random() < 0.5:  # an exit handler may be slow, or have more to do on the GPU
+        script += [ENDING, sleep(rng.choice([1, 2, 8])), take(rng.choice([0, 0.5]) * (OWN_LIMIT - held) + 1)]
     return script
 
 
-def submit(machine, rng):
+def submit(machine, rng, *, lingers):
     tied = rng.random() < 0.2
-    scripts = [random_script(rng, tied=tied) for _ in range(1 if tied else rng.choice([1, 1, 1, 2]))]
+    count = 1 if tied else rng.choice([1, 1, 1, 2])
+    scripts = [random_script(rng, tied=tied, lingers=lingers) for _ in range(count)]
     if not tied and rng.random() < 0.1:
         scripts = [[inside(script, idle_after=2.0)] for script in scripts]
     run = machine.submit(
@@ -111,14 +114,14 @@ def make_trouble(machine, rng, outsider):
                 assert "park" in str(refusal)
 
 
-def simulate(seed, *, verbose=False):
+def simulate(seed, *, lingers=True, verbose=False):
     rng = random.Random(seed)
     nvml = rng.choice(["plain", "plain", "plain", "other namespace", "no sizes", "hidden"])
     machine = Checked(*[CARD] * rng.choice([1, 1, 1, 2]), nvml=nvml, cores=16, tick=0.5, parking=True)
     machine.is_verbose = verbose
     outsider = machine.outsider(0, user=rng.choice(["me", "someone"]))
     for _ in range(rng.randint(2, 6)):
-        submit(machine, rng)
+        submit(machine, rng, lingers=lingers)
         machine.run(rng.choice([0, 0, 1]))
     for _ in range(rng.randint(0, 10)):
         make_trouble(machine, rng, outsider)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from core.machine import Machine
-from core.programs import CONTEXT, compute, free, hold, probe, sleep, take, tie, work
+from core.programs import CONTEXT, ENDING, compute, free, hold, probe, sleep, take, tie, work
 from core.simulation import simulate
 from core.sweeps import CARD_BYTES, run_sweep, training
 
@@ -25,9 +25,14 @@ def run_all(*scripts, machine=None, **options):
     return machine, runs
 
 
-@pytest.mark.parametrize("seed", [*range(150), *ONCE_FAILED])
+@pytest.mark.parametrize("seed", range(150))
 def test_the_seeded_simulation(seed):
     assert not simulate(seed).live
+
+
+@pytest.mark.parametrize("seed", ONCE_FAILED)
+def test_hard_seeds_of_jobs_that_exit_at_once(seed):
+    assert not simulate(seed, lingers=False).live
 
 
 def test_a_seed_replays_exactly():
@@ -189,6 +194,33 @@ def test_the_next_job_of_a_batch_gets_ready_early_unless_jobs_are_long(seconds, 
     first, second = (machine.submit(script, command="a", batch=1) for _ in range(2))
     machine.finish(within=3000)
     assert (second.started_at < first.ended_at, second.waited) == (overlaps, False)
+
+
+def hand_over(*, seconds=10, exit_seconds=2, batch=1):
+    """Two jobs that cannot share the card. The second has been started, and waits at the gate."""
+    machine = Machine(CARD, parking=True)
+    first = machine.submit([*hold(15 * GIB, seconds), ENDING, sleep(exit_seconds)], batch=1)
+    second = machine.submit([compute(2), *hold(10 * GIB, 1)], batch=batch)
+    machine.finish(within=2000)
+    assert (first.outcome, second.outcome) == ("finished", "finished")
+    return first.ended_at - second.processes[0].entered_at
+
+
+def test_the_next_job_of_a_batch_enters_as_the_last_begins_to_exit():
+    assert 1.5 <= hand_over() <= 2.5
+
+
+@pytest.mark.parametrize("case", [{"seconds": 400}, {"batch": 2}, {"batch": None}], ids=str)
+def test_no_other_job_counts_on_an_exit(case):
+    assert hand_over(**case) <= 0
+
+
+def test_an_exit_that_drags_on_is_not_counted_on():
+    machine = Machine(CARD, parking=True)
+    first = machine.submit([*hold(15 * GIB, 2), ENDING, sleep(30)], batch=1)
+    second = machine.submit([compute(10), *hold(10 * GIB, 1)], batch=1)
+    machine.finish()
+    assert second.processes[0].entered_at >= first.ended_at
 
 
 @pytest.mark.parametrize("seed", range(3))

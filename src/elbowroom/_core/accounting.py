@@ -52,6 +52,8 @@ def _update_process(state: State, process: Process | None, reading: ProcessReadi
     process.estimated.clear()
     if reading.worked:
         process.worked_at = state.now
+    if reading.is_ending and process.ending_since == NEVER:
+        process.ending_since = state.now
     return process
 
 

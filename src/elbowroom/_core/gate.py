@@ -9,6 +9,9 @@ from __future__ import annotations
 from elbowroom._core import footprints, reasons, room
 from elbowroom._core.model import Card, Job, State
 
+ENDING_SECONDS = 4.0  # an exit that takes longer may be hanging
+SHORT_JOB_SECONDS = 300.0  # after a longer one, the seconds to be gained are not worth that risk
+
 
 def hold(state: State, job: Job, card: Card) -> tuple[str, bool] | None:
     """Why it may not enter yet, and whether that is a real lack of room. None if it may."""
@@ -29,17 +32,32 @@ def hold(state: State, job: Job, card: Card) -> tuple[str, bool] | None:
         return f"another job is waiting for memory on {reasons.gpu(card)}, and goes first", True
     if all(other.spec.service for other in others):
         return None
+    ending = [other for other in others if _is_making_way(state, other, job, card)]
+    others = [other for other in others if other not in ending]
+    coming_bytes = sum(other.held.get(card.uuid, 0) for other in ending)
     estimate = footprints.vram(state, job, card)
     need = min(footprints.vram_to_start(estimate, card), room.ever(state, job, card))
     whole_need, need = need, need - room.in_common(state, job, card, others, footprints.likely_claim, need)
-    available = room.now(state, card, others, footprints.likely_claim)
+    available = room.now(state, card, others, footprints.likely_claim) + coming_bytes
     if need > max(available, 0):
         job.lacks[card.uuid] = min(need - available, card.total_bytes - 1)
         return reasons.no_room(state, card, estimate, need, available), True
     need = whole_need - room.in_common(state, job, card, others, footprints.growth_claim, whole_need)
-    if need > max(room.now(state, card, others, footprints.growth_claim), 0):
+    if need > max(room.now(state, card, others, footprints.growth_claim) + coming_bytes, 0):
         return f"the jobs before it on {reasons.gpu(card)} are still showing their size", False
     return None
+
+
+def _is_making_way(state: State, other: Job, job: Job, card: Card) -> bool:
+    """PyTorch takes about as long to exit as to get going on a card, so a batch's jobs do both at once."""
+    if job.spec.batch is None or other.spec.batch != job.spec.batch or other.entered_at is None:
+        return False
+    if state.now - other.entered_at > SHORT_JOB_SECONDS or other.wants_whole(card):
+        return False
+    holders = [process for process in state.members(other) if process.held(card.uuid)]
+    if not holders or any(state.now - each.ending_since > ENDING_SECONDS for each in holders):
+        return False
+    return footprints.can_park(state, job, card)
 
 
 def _successor(state: State, job: Job, card: Card) -> Job | None:

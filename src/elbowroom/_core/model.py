@@ -103,6 +103,7 @@ class Process:
     estimated: set[str] = field(default_factory=set)  # cards on which NVML gives no figure for it
     nvml_pid: int | None = None
     worked_at: float = NEVER
+    ending_since: float = NEVER
     reclaim_asked_at: float = NEVER
     may_regrow_until: float = NEVER
     before_reclaim: Mapping[str, Holding] = field(default_factory=dict)

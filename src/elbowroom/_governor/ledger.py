@@ -53,7 +53,7 @@ class Page(ctypes.Structure):
     _fields_ = (
         *_cells("magic job"),
         ("bell", ctypes.c_uint32),
-        ("padding", ctypes.c_uint32),
+        ("is_ending", ctypes.c_uint32),
         *_cells("worked ties place order_done changes_begun changes_ended reclaims_done rescues"),
         *_cells("reclaims_asked sizes_asked rescues_read heard_ns order order_until_ns motive has_notice"),
         ("notice", ctypes.c_char * _NOTICE_BYTES),
@@ -144,6 +144,7 @@ class Ledger:
             place=place,
             motive=Motive(min(page.motive, Motive.SUMMONED)),
             reclaiming=reclaiming,
+            is_ending=bool(page.is_ending),
             ancestors=self._ancestors,
         )
 

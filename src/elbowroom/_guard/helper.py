@@ -44,6 +44,7 @@ _SECRET_NAMES = (
 # An interpreter that shut down while we were inside a framework would abort the process.
 _serving = _thread.allocate_lock()
 atexit.register(_serving.acquire, True, 5)
+call_at_exit = atexit.register  # for python.c
 _torch_unlocks: bool | None = None
 
 

@@ -10,11 +10,13 @@ write:TEXT   into the first block; `read` says what is there
 work:SECONDS keeps the GPU busy
 managed      takes some managed memory
 handle       survives SIGTERM from now on
+linger:FILE  awaits that in an exit handler
 touch:FILE   await:FILE   sleep:SECONDS   exit:STATUS   say:TEXT
 
 It uses the standard library alone, and suits Python 3.8.
 """
 
+import atexit
 import ctypes
 import os
 import signal
@@ -113,6 +115,8 @@ def act(step):
     elif verb == "await":
         while not os.path.exists(value):
             time.sleep(0.02)
+    elif verb == "linger":
+        atexit.register(act, f"await:{value}")
     elif verb == "sleep":
         time.sleep(float(value))
     elif verb == "exit":
