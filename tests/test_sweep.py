@@ -62,14 +62,18 @@ def test_the_best_peer_is_not_beaten_until_every_peer_has_run(total_s: float, ve
     assert rows[-1][-1] == verdict
 
 
-def test_a_saved_result_lends_its_sizes_to_any_card_and_its_times_to_the_same(tmp_path: Path) -> None:
+def test_a_saved_result_lends_its_sizes_to_any_card_and_its_times_and_losses_to_the_same(
+    tmp_path: Path,
+) -> None:
     full().save(tmp_path / "mixed.json")
     saved = Report.load(tmp_path / "mixed.json")
     assert saved == full()
     same, other = report(), report(card="Another")
     for later in (same, other):
         later.inherit(saved, ["cold", "warm"])
-        assert later.alone == saved.alone
+        assert [each.peak_bytes for each in later.alone] == [each.peak_bytes for each in saved.alone]
+    assert same.alone == saved.alone
+    assert same.beside_alone(saved.runs[0]) and not other.beside_alone(saved.runs[0])
     assert [each.launcher for each in same.runs if each.earlier] == ["serial", "together", "peaks", "usual"]
     assert not other.runs
 

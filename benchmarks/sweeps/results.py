@@ -93,14 +93,18 @@ class Report:
             self.alone = run.finished
 
     def inherit(self, earlier: Report, chosen: list[str]) -> None:
-        """Take a saved result's sizes and losses, and the comparable times of the launchers not chosen."""
-        self.alone = earlier.alone
+        """Take a saved result's sizes, and its losses and the other launchers' times where they compare.
+
+        On another card, cuDNN may choose other algorithms, which round differently.
+        """
+        is_alike = earlier.card == self.card
+        self.alone = [outcome if is_alike else replace(outcome, loss=None) for outcome in earlier.alone]
         if (earlier.card, earlier.bytecode) == (self.card, self.bytecode):
             self.runs = [replace(run, earlier=True) for run in earlier.runs if run.launcher not in chosen]
 
     def beside_alone(self, run: Run) -> list[tuple[Outcome, Outcome]]:
         """Each finished job with the same job alone, where that is known."""
-        alone = {outcome.name: outcome for outcome in self.alone}
+        alone = {outcome.name: outcome for outcome in self.alone if outcome.loss is not None}
         return [(outcome, alone[outcome.name]) for outcome in run.finished if outcome.name in alone]
 
     def differences(self, run: Run) -> list[tuple[Outcome, Outcome]]:
