@@ -348,3 +348,20 @@ def test_under_the_governor_it_narrows_for_a_neighbour_and_widens_again(machine)
     program.prints("narrow")
     neighbour.succeeds()
     program.prints("wide again").succeeds()
+
+
+def test_a_small_task_does_not_get_to_cut_up_a_large_ones_cached_block(machine):
+    text = """
+        install_cupy()
+        ex, both = elbowroom.Executor(2), threading.Barrier(2)
+        list(ex.options(memory="1M").map(lambda _: both.wait(30), range(2)))
+        def look():
+            return emptied.count(Stream.current().ptr)
+        counts = []
+        for memory in ("600M", "590M", "1M", "1M"):
+            counts.append(ex.options(memory=memory).submit(look).result())
+            while ex._desk.engine.scheduler.busy:  # so that the same worker is next
+                time.sleep(0.001)
+        print(counts)
+    """
+    assert evaluate(machine, text, cards="1G") == [0, 0, 1, 1]

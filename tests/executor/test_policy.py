@@ -214,6 +214,33 @@ def test_a_worker_is_added_only_if_its_own_cost_fits():
     assert (world.run().lanes[0].workers, world.failures) == (5, 0)
 
 
+@pytest.mark.parametrize(("largest_bytes", "workers"), [(24, range(16, 17)), (2400, range(4, 9))])
+def test_small_tasks_get_no_workers_that_would_crowd_out_the_large_ones(largest_bytes, workers):
+    world, rng = World([6000], 16, worker_bytes=160), random.Random(0)
+    for _ in range(300):
+        world.submit(int(24 * (largest_bytes / 24) ** rng.random()), 0.1, declares=True)
+    assert world.run().lanes[0].workers in workers
+    assert not world.failures
+
+
+@pytest.mark.parametrize(
+    ("capacity_bytes", "need_bytes", "has_handles", "is_freed"),
+    [
+        (6000, 100, False, True),
+        (6000, 1900, False, False),
+        (9000, 100, False, False),
+        (6000, 100, True, False),
+    ],
+)
+def test_a_cache_is_freed_only_if_it_is_far_too_large_and_room_is_short(
+    capacity_bytes, need_bytes, has_handles, is_freed
+):
+    lane, task = Lane(0, capacity_bytes, 4), Job(None, need_bytes, 0, declares=True)
+    lane.workers, task.reserved_bytes = 4, need_bytes
+    task.uses = (Use(Record(1), Mode.READ),) if has_handles else ()
+    assert lane.would_waste(2000, task) == is_freed
+
+
 def test_an_index_is_not_taken_for_a_size_for_long():
     world = World([10_000], 16, worker_bytes=200)
     for index in range(2000):

@@ -33,6 +33,9 @@ class Seat:
     def meters(self) -> list[Meter]:
         return []
 
+    def empty_cache(self) -> None:
+        pass
+
     def leave(self, call: Call, result: Any) -> None:
         """If there is a wait, the call is marked as being inside again."""
 
@@ -101,6 +104,10 @@ class GpuSeat(Seat):
     def meters(self) -> list[Meter]:
         meters = (each.meter(self._card.ordinal, self.route.stream) for each in self._bound)
         return [each for each in meters if each]
+
+    def empty_cache(self) -> None:
+        for framework in self._bound:
+            framework.empty_cache(self.route.stream)
 
     def leave(self, call: Call, result: Any) -> None:
         """A task has ended when its stream has. It may have changed streams, or imported a framework."""

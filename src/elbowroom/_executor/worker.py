@@ -53,6 +53,7 @@ class Worker:
         self._seat = GpuSeat(venue, venue.card, first_call) if venue.card else Seat()
         self._bounds: tuple[int, int] | None = None
         self._had_bytes = 0
+        self._cached_bytes = 0  # the most that a task has left in its stream's cache
 
     def _serve(self) -> None:
         this_thread.worker = self
@@ -114,6 +115,9 @@ class Worker:
         if call.leavers or call.awaits_room or call.staging_error or call.rung:
             self._clear_the_way(call)
         seat.enter(call)
+        if self._cached_bytes > call.reserved_bytes and self.lane.would_waste(self._cached_bytes, call):
+            self._cached_bytes = 0
+            seat.empty_cache()
         result, began_at = None, 0.0
         try:
             positional, named = call.positional, call.named
@@ -133,6 +137,8 @@ class Worker:
                 result = traffic.unshared(result, call)
         finally:
             call.is_inside, ended_at = False, time.monotonic()
+            if call.reserved_bytes > self._cached_bytes and not call.uses:
+                self._cached_bytes = call.reserved_bytes
             try:
                 seat.leave(call, result)
                 if call.is_inside:

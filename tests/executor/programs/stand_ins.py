@@ -65,6 +65,7 @@ class Thread(threading.local):
 this = Thread()
 live = weakref.WeakSet()
 handed_out = collections.Counter()
+emptied = []  # the streams whose caches CuPy was told to free; None is all of them
 
 
 class Memory:
@@ -208,7 +209,9 @@ UFUNCS = {
 def install_cupy():
     class MemoryPool:
         def malloc(self): ...
-        def free_all_blocks(self): ...
+
+        def free_all_blocks(self, stream=None):
+            emptied.append(stream and stream.ptr)
 
         def total_bytes(self):
             return held_bytes(current())

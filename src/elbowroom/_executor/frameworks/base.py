@@ -133,6 +133,9 @@ class Framework:
     def pool(self, ordinal: int) -> Pool:
         return Pool()
 
+    def empty_cache(self, stream: int) -> None:
+        """That stream's alone. PyTorch can only empty them all, which costs as much time as it saves."""
+
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return None
 

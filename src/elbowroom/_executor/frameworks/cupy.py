@@ -82,6 +82,10 @@ class CuPy(Framework):
         pool = self._pool()
         return Pool(pool.total_bytes(), pool.free_bytes()) if pool else Pool()
 
+    def empty_cache(self, stream: int) -> None:
+        if pool := self._pool():
+            pool.free_all_blocks(self._wrap(stream))
+
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return self._hook_type().__enter__() if self._pool() else None
 

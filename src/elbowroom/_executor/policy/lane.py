@@ -10,6 +10,7 @@ from elbowroom._executor.policy.residency import Residency
 from elbowroom._executor.policy.width import Width
 
 _ROOMY_WORKERS = 4
+_TOLERATED_WASTE = 1 / 16
 
 
 class Cost(NamedTuple):
@@ -101,6 +102,17 @@ class Lane:
         """Of tasks that each need so much, and a worker."""
         cost_bytes = self.worker_cost_bytes
         return max(0, self.capacity_bytes - self.result_bytes + cost_bytes) // max(1, need_bytes + cost_bytes)
+
+    def would_waste(self, cached_bytes: int, task: Task) -> bool:
+        """A small task cuts up a large block in its stream's cache, and none of that can then be freed.
+
+        Freeing it first waits for every kernel, so it is left where every worker could keep one like it.
+        """
+        return (
+            cached_bytes - task.reserved_bytes > _TOLERATED_WASTE * self.capacity_bytes
+            and self.workers * cached_bytes > self.ceiling_bytes
+            and not task.uses
+        )
 
     def need(self, task: Task) -> int:
         if task.is_void:

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+
 from elbowroom._executor.policy.footprints import Footprint
-from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.lane import Lane, own_bytes
 from elbowroom._executor.policy.model import Task
 
 _CAUTIOUS_SHARE = 0.25
+
+
+def would_stay_busy(lane: Lane, tasks: Iterable[Task]) -> bool:
+    """Whether one more worker would find room for tasks like these, and not only for the small ones.
+
+    Their root mean square stands for them, since it is the large ones that wait for room.
+    """
+    sizes = [own_bytes(task) for task in tasks]
+    typical_bytes = math.hypot(*sizes) / math.sqrt(len(sizes) or 1)
+    return (lane.workers + 1) * typical_bytes + lane.worker_cost_bytes <= lane.ceiling_bytes
 
 
 class Outlook:

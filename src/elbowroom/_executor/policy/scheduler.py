@@ -13,7 +13,7 @@ from elbowroom._executor.policy import graph, ladder
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Lane, own_bytes
 from elbowroom._executor.policy.model import Failure, Record, Task, Version
-from elbowroom._executor.policy.outlook import Outlook
+from elbowroom._executor.policy.outlook import Outlook, would_stay_busy
 
 MOST_AHEAD = 3  # tasks whose data is fetched before there is a worker for them
 PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, to show its size
@@ -358,7 +358,12 @@ class Scheduler:
         if not lane.worker_cost_bytes:
             return True
         spare_bytes = self._outlook.spare_bytes(lane, is_stalled=self._is_stalled)
-        return lane.worker_cost_bytes <= min(spare_bytes, lane.room_bytes - need_bytes)
+        if lane.worker_cost_bytes > min(spare_bytes, lane.room_bytes - need_bytes):
+            return False
+        if lends or self._is_stalled:
+            return True
+        queued = itertools.islice(itertools.chain(lane.ready, self._anywhere), _WINDOW)
+        return would_stay_busy(lane, itertools.chain(lane.admitted, queued))
 
     def _awaits_consumer(self, lane: Lane, now: float) -> bool:
         """Only results stand in its way, and nobody is waiting for anything."""
