@@ -222,6 +222,17 @@ def test_one_worker_spins_for_a_stream_and_does_not_hold_up_one_whose_mark_has_p
     assert evaluate(machine, text, fail=BUSY) == (0, False, 1)
 
 
+def test_tasks_that_come_one_by_one_all_use_the_oldest_workers_stream(machine):
+    text = """
+        install_cupy()
+        ex, barrier = elbowroom.Executor(4), threading.Barrier(4)
+        names = list(ex.map(lambda _: (barrier.wait(), threading.current_thread().name)[1], range(4)))
+        until(lambda: not ex._desk.engine.scheduler.busy)
+        print(ex.submit(lambda: threading.current_thread().name).result() == min(names))
+    """
+    assert evaluate(machine, text)
+
+
 def test_a_handle_is_kept_until_its_copy_has_ended(machine):
     text = """
         Kind = install_cupy()

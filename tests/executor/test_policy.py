@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import statistics
 
 import pytest
 
@@ -12,7 +13,8 @@ from elbowroom._executor.policy.footprints import Footprints
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Cost, Lane
 from elbowroom._executor.policy.model import Mode, Record, Task, Use, Version
-from elbowroom._executor.policy.scheduler import Scheduler
+from elbowroom._executor.policy.scheduler import STALL_SECONDS, Scheduler
+from elbowroom._executor.policy.width import Width
 
 TICK = 0.004
 
@@ -198,6 +200,42 @@ def test_long_tasks_that_hinder_each_other_are_given_fewer_workers():
     for _ in range(1000):
         world.submit(0, 0.1)
     assert world.run().now < 70  # it is 50 with two workers, and 141 with sixteen
+
+
+@pytest.mark.parametrize("useful", [1, 4, 16])
+def test_a_short_queue_that_is_fed_as_it_drains_keeps_only_the_workers_that_help(useful):
+    width, values = Width(16), []
+    for tick in range(50):  # the first task is slow
+        width.tick(tick * TICK, 64)
+    assert width.value == 16
+    for tick in range(50, 2000):
+        for _ in range(min(width.value, useful)):
+            width.finish(tick * TICK, TICK)
+        width.tick(tick * TICK, 0 if tick % 3 == 0 else 10)
+        values.append(width.value)
+    assert statistics.mode(values) == useful
+
+
+def test_no_worker_is_added_beside_one_that_waits_for_its_callers_stream():
+    world = World([1000], 16)
+    world.lanes[0].width.value = 16
+    first, *later = jobs = [world.submit(0) for _ in range(4)]
+    for job in jobs:
+        job.is_behind = True
+    assert world.scheduler.dispatch(0) == [first]
+    for job in jobs:
+        job.is_behind = False
+    assert world.scheduler.dispatch(0) == later
+
+
+def test_a_stream_that_stays_busy_does_not_keep_other_tasks_from_a_worker():
+    world = World([1000], 16)
+    world.lanes[0].width.value = 16
+    world.submit(0).is_behind = True
+    other = world.submit(0)
+    assert other not in world.scheduler.dispatch(0)
+    world.scheduler.tick(STALL_SECONDS)
+    assert world.scheduler.dispatch(STALL_SECONDS) == [other]
 
 
 def test_tiny_tasks_stay_on_one_worker():

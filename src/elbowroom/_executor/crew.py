@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import bisect
 import threading
 from collections import deque
+from operator import attrgetter
 
 from elbowroom._executor.call import Call
 from elbowroom._executor.policy.lane import Lane
 from elbowroom._executor.worker import Worker
 
+_number = attrgetter("number")
+
 
 class Crew:
     """On a busy GPU, making a library's handle can take seconds. So a task does not wait for the worker that
-    was added for it: it goes to the first one that is free."""
+    was added for it: it goes to the first one that is free.
+
+    Of those that are idle the oldest is chosen, since each stream that is used fills a cache of its own.
+    """
 
     def __init__(self, lane: Lane) -> None:
-        self.size = 0
         self.cold: set[Worker] = set()  # they made no handles in advance
         self._lane = lane
         self._idle: list[Worker] = []
@@ -34,7 +40,6 @@ class Crew:
         return not (self._warming or self._untried)
 
     def add(self, worker: Worker, call: Call) -> None:
-        self.size += 1
         if worker.warms:
             self._warming.append(worker)
             self.give(call)
@@ -45,7 +50,7 @@ class Crew:
 
     def give(self, call: Call) -> None:
         if self._idle:
-            self._idle.pop().inbox.put(call)
+            self._idle.pop(0).inbox.put(call)
         else:
             self.unclaimed.append(call)
 
@@ -59,7 +64,7 @@ class Crew:
         if self.unclaimed:
             worker.inbox.put(self.unclaimed.popleft())
         else:
-            self._idle.append(worker)
+            bisect.insort(self._idle, worker, key=_number)
 
     def retire(self, keeping: int = 0) -> list[threading.Thread]:
         """Those that no task needs. CuPy destroys a thread's handles with it."""
@@ -68,7 +73,6 @@ class Crew:
             worker = (self._warming or self._idle).pop()
             worker.inbox.put(None)
             threads.append(worker.thread)
-            self.size -= 1
             self.cold.discard(worker)
             lane.dismiss()
         return threads

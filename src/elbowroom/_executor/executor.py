@@ -136,7 +136,7 @@ class Submitter(concurrent.futures.Executor):
                 "running": running,
                 "queued": counts["submitted"] - sum(counts[name] for name in _COUNTS[1:4]) - running,
                 "peak_running": scheduler.peak_running,
-                "workers": sum(crew.size for crew in engine.crews),
+                "workers": sum(lane.workers for lane in lanes),
                 "budget_bytes": sum(lane.capacity_bytes for lane in lanes),
                 "reserved_bytes": sum(lane.reserved_bytes for lane in lanes),
                 "result_bytes": sum(lane.result_bytes for lane in lanes),

@@ -97,6 +97,7 @@ class GpuSeat(Seat):
         self._bind()
         for mark in call.marks:
             mark.wait()
+        call.is_behind = False
         for framework, array in call.arrays:
             if span := framework.span(array):
                 self._card.attract(*span, self.route.stream)
@@ -163,3 +164,4 @@ def mark_callers_streams(call: Call, cards: list[Card], on_gpus: tuple[Framework
             for stream in streams:
                 if mark := card.mark(stream):
                     call.marks += (mark,)
+                    call.is_behind = True

@@ -41,13 +41,13 @@ this_thread = _ThisThread()
 
 class Worker:
     def __init__(self, engine: Engine, lane: Lane, venue: Venue, first_call: Call, *, warms: bool) -> None:
-        self.engine, self.lane = engine, lane
+        self.engine, self.lane, self.number = engine, lane, next(_numbers)
         self.warms, self._finds_cost = warms, lane.is_warming
         self.call: Call | None = None
         self.inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         # A daemon, so that Ctrl-C need not wait for it. Any other exit does: see lifetime.py.
         self.thread = threading.Thread(
-            target=self._serve, name=f"elbowroom-worker-{next(_numbers)}", daemon=True
+            target=self._serve, name=f"elbowroom-worker-{self.number}", daemon=True
         )
         self._venue = venue
         self._seat = GpuSeat(venue, venue.card, first_call) if venue.card else Seat()

@@ -59,6 +59,11 @@ class Lane:
         return self.room_bytes < _ROOMY_WORKERS * self.worker_cost_bytes
 
     @property
+    def awaits_a_caller(self) -> bool:
+        """One more worker would most likely wait as well, and making it would hold up that caller's calls."""
+        return any(task.is_behind and task.phase == "running" for task in self.admitted)
+
+    @property
     def ceiling_bytes(self) -> int:
         """What a task could have once the others had ended."""
         return self.capacity_bytes - self.result_bytes - self.worker_bytes

@@ -355,6 +355,8 @@ class Scheduler:
             return True
         if lane.is_warming or lane.is_yielding:
             return False
+        if lane.awaits_a_caller and not self._is_stalled:
+            return False
         if not lane.worker_cost_bytes:
             return True
         spare_bytes = self._outlook.spare_bytes(lane, is_stalled=self._is_stalled)

@@ -9,25 +9,28 @@ _TINY_SECONDS = 30e-6  # handing out such a task takes as long as running it, an
 _FIRST_REST_WINDOWS, _LONGEST_REST_WINDOWS = 2, 256
 _SUCCESSES_PER_PLACE = 8
 _ROUNDS_WORTH_A_TRIAL = 4
+_SHARE_TO_COME = 0.25  # of the tasks so far: a queue that is fed as it drains never looks long
 
 
 class Width:
     """It doubles when nothing finishes, since the tasks may be waiting for each other. Otherwise it doubles
-    or halves on trial, and goes back unless more tasks then finish each second."""
+    or halves on trial, and keeps the wider of the two only if clearly more tasks finish each second."""
 
     def __init__(self, most: int) -> None:
         self.most, self.value = most, 1
         self._wanted, self._ceiling, self._successes = 1, most, 0
         self._typical_seconds, self._stall_seconds = 0.0, _FIRST_STALL_SECONDS
         self._progress_at = self._window_at = 0.0
-        self._finished, self._spent_seconds = 0, 0.0
-        self._was_backed_up = self._tries_fewer = False
+        self._backed_up_at = -_WINDOW_SECONDS
+        self._finished, self._spent_seconds, self._ever_finished = 0, 0.0, 0
+        self._was_backed_up = self._has_run_dry = self._tries_fewer = False
         self._leftovers = 0  # tasks that began when it was wider, and say nothing of the present
         self._trial_from, self._rate = 0, 0.0
         self._rest_windows, self._next_rest_windows = 0, _FIRST_REST_WINDOWS
 
     def finish(self, now: float, seconds: float) -> None:
         self._finished += 1
+        self._ever_finished += 1
         self._spent_seconds += seconds
         if self._leftovers:
             self._leftovers -= 1
@@ -52,10 +55,14 @@ class Width:
             self._set_ceiling(min(self._ceiling, max(crowd * 3 // 4, 1)))
 
     def tick(self, now: float, queued: int) -> None:
-        is_backed_up = queued > 0
-        was_backed_up, self._was_backed_up = self._was_backed_up, is_backed_up
-        if not (is_backed_up and was_backed_up):
-            self._progress_at = now
+        """A queue that empties now and then, as a bounded map's does, calls for fewer and never for more."""
+        was_backed_up, self._was_backed_up = self._was_backed_up, queued > 0
+        is_flowing = was_backed_up or now - self._backed_up_at < _WINDOW_SECONDS
+        if queued:
+            self._backed_up_at = now
+        if not (queued and was_backed_up):
+            self._progress_at, self._has_run_dry = now, True
+        if not is_flowing:
             self._open_window(now)
         elif now - self._progress_at >= self._patience_seconds():
             self._unstall(now)
@@ -79,7 +86,9 @@ class Width:
         before, self._trial_from = self._trial_from, 0
         if self._spent_seconds < _TINY_SECONDS * self._finished:
             self._want(max(1, self.value // 2))
-        elif before and rate < _WORTHWHILE_GAIN * self._rate:
+        elif before and rate < self._rate * (
+            _WORTHWHILE_GAIN if self.value > before else 1 / _WORTHWHILE_GAIN
+        ):
             self._tries_fewer = self.value > before
             if not self._tries_fewer and before >= self._ceiling:  # only fewer can be tried, at a cost
                 self._next_rest_windows *= 8
@@ -94,8 +103,9 @@ class Width:
 
     def _try_another(self, rate: float, queued: int, *, has_gained: bool) -> None:
         """After a gain it goes on the same way, or rests. Fewer are tried only if the queue will repay it."""
-        may_add = self.value < self._ceiling
-        may_drop = self.value > 1 and queued >= _ROUNDS_WORTH_A_TRIAL * self.value
+        may_add = self.value < self._ceiling and not self._has_run_dry
+        to_come = max(queued, _SHARE_TO_COME * self._ever_finished)
+        may_drop = self.value > 1 and to_come >= _ROUNDS_WORTH_A_TRIAL * self.value
         if has_gained:
             may_add, may_drop = may_add and not self._tries_fewer, may_drop and self._tries_fewer
         self._rate = rate
@@ -111,7 +121,7 @@ class Width:
         self._next_rest_windows = 4 * self._rest_windows
 
     def _open_window(self, now: float) -> None:
-        self._window_at, self._finished, self._spent_seconds = now, 0, 0.0
+        self._window_at, self._finished, self._spent_seconds, self._has_run_dry = now, 0, 0.0, False
 
     def _want(self, value: int) -> None:
         self._wanted = min(value, self.most)
