@@ -105,7 +105,7 @@ def test_a_footprint_is_learned_and_workers_are_counted(machine, install):
     assert 24 <= cost <= 28 and count == 4
 
 
-def test_no_task_waits_for_a_worker_that_is_slow_to_make_its_handles(machine):
+def test_no_task_waits_long_for_a_worker_that_is_slow_to_make_its_handles(machine):
     text = """
         install_cupy()
         ex, gate = elbowroom.Executor(4), Gate()
@@ -116,6 +116,24 @@ def test_no_task_waits_for_a_worker_that_is_slow_to_make_its_handles(machine):
         gate.open()
     """
     assert evaluate(machine, text)
+
+
+def test_new_workers_get_a_quiet_gpu_on_which_to_make_their_handles(machine):
+    """Here a handle needs 30 ms with no task running, and the first worker alone would leave no such gap."""
+    text = """
+        install_cupy()
+        ex, ended_at = elbowroom.Executor(4), [0]
+        def task(_):
+            ended_at[0] = time.monotonic() + 0.1
+            time.sleep(0.1)
+            return threading.get_ident()
+        def make_handle():
+            until(lambda: time.monotonic() > ended_at[0] + 0.03)
+        ex.submit(int).result()
+        sys.modules["cupy"].cuda.device.get_cublas_handle = make_handle
+        print(len(set(ex.map(task, range(16)))))
+    """
+    assert evaluate(machine, text) == 4
 
 
 def test_a_task_whose_worker_is_still_warming_can_be_cancelled(machine):

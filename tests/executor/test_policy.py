@@ -12,6 +12,7 @@ from elbowroom._executor.policy import ladder
 from elbowroom._executor.policy.footprints import Footprints
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Cost, Lane
+from elbowroom._executor.policy.lull import HEAD_START_SECONDS, LONGEST_SECONDS, Lull
 from elbowroom._executor.policy.model import Mode, Record, Task, Use, Version
 from elbowroom._executor.policy.scheduler import STALL_SECONDS, Scheduler
 from elbowroom._executor.policy.width import Width
@@ -236,6 +237,27 @@ def test_a_stream_that_stays_busy_does_not_keep_other_tasks_from_a_worker():
     assert other not in world.scheduler.dispatch(0)
     world.scheduler.tick(STALL_SECONDS)
     assert world.scheduler.dispatch(STALL_SECONDS) == [other]
+
+
+@pytest.mark.parametrize(
+    ("busy_seconds", "held_seconds"),
+    [(0, HEAD_START_SECONDS), (0.4, 0.4 + HEAD_START_SECONDS), (60, LONGEST_SECONDS)],
+)
+def test_a_lull_ends_soon_after_the_gpu_is_quiet_or_else_at_its_limit(busy_seconds, held_seconds):
+    lull, moments = Lull(), [tick * TICK for tick in range(1000)]
+    held = [moment for moment in moments if lull.holds(7 + moment, is_busy=moment < busy_seconds)]
+    assert held == moments[: len(held)]
+    assert held[-1] == pytest.approx(held_seconds, abs=3 * TICK)
+    assert not lull.holds(7 + moments[-1], is_busy=True)
+
+
+@pytest.mark.parametrize(("seconds", "value"), [(0.3, 2), (0.001, 1)])
+def test_a_long_first_task_counts_as_a_stall_although_no_tick_saw_it(seconds, value):
+    width = Width(16)
+    width.tick(0, 50)
+    width.finish(0.3, seconds)
+    width.finish(9, 8)
+    assert width.value == value
 
 
 def test_tiny_tasks_stay_on_one_worker():

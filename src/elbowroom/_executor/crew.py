@@ -9,21 +9,21 @@ from operator import attrgetter
 
 from elbowroom._executor.call import Call
 from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.lull import Lull
 from elbowroom._executor.worker import Worker
 
 _number = attrgetter("number")
 
 
 class Crew:
-    """On a busy GPU, making a library's handle can take seconds. So a task does not wait for the worker that
-    was added for it: it goes to the first one that is free.
+    """A task does not belong to the worker that was added for it, which may be slow to warm: any may take it.
 
     Of those that are idle the oldest is chosen, since each stream that is used fills a cache of its own.
     """
 
     def __init__(self, lane: Lane) -> None:
         self.cold: set[Worker] = set()  # they made no handles in advance
-        self._lane = lane
+        self._lane, self._lull = lane, Lull()
         self._idle: list[Worker] = []
         self._warming: list[Worker] = []
         self._untried: set[Worker] = set()  # cold, and on their first task
@@ -32,7 +32,7 @@ class Crew:
     @property
     def is_short(self) -> bool:
         """Whether one more task needs one more worker."""
-        return not self._idle and len(self.unclaimed) >= len(self._warming)
+        return len(self.unclaimed) >= len(self._idle) + len(self._warming)
 
     @property
     def is_settled(self) -> bool:
@@ -40,19 +40,21 @@ class Crew:
         return not (self._warming or self._untried)
 
     def add(self, worker: Worker, call: Call) -> None:
+        self._lull = Lull()
         if worker.warms:
             self._warming.append(worker)
-            self.give(call)
+            self.unclaimed.append(call)
         else:
             self.cold.add(worker)
             self._untried.add(worker)
             worker.inbox.put(call)
 
-    def give(self, call: Call) -> None:
-        if self._idle:
-            self._idle.pop(0).inbox.put(call)
-        else:
-            self.unclaimed.append(call)
+    def deal(self, now: float) -> None:
+        while self.unclaimed and self._idle:
+            if (self._warming or self._untried) and self._makes_way(now):
+                self._lane.width.suspend(now)
+                return
+            self._idle.pop(0).inbox.put(self.unclaimed.popleft())
 
     def warmed(self, worker: Worker) -> None:
         if worker in self._warming:  # or it has been retired meanwhile
@@ -61,10 +63,7 @@ class Crew:
 
     def rest(self, worker: Worker) -> None:
         self._untried.discard(worker)
-        if self.unclaimed:
-            worker.inbox.put(self.unclaimed.popleft())
-        else:
-            bisect.insort(self._idle, worker, key=_number)
+        bisect.insort(self._idle, worker, key=_number)
 
     def retire(self, keeping: int = 0) -> list[threading.Thread]:
         """Those that no task needs. CuPy destroys a thread's handles with it."""
@@ -76,3 +75,9 @@ class Crew:
             self.cold.discard(worker)
             lane.dismiss()
         return threads
+
+    def _makes_way(self, now: float) -> bool:
+        """Not while a task waits for another, which may be among those that would be kept back."""
+        lane = self._lane
+        is_busy = lane.workers > len(self._idle) + len(self._untried)
+        return lane.has_costly_workers and not lane.blocked and self._lull.holds(now, is_busy=is_busy)

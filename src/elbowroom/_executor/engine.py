@@ -220,6 +220,9 @@ class Engine:
                 elif call.crowd_limit == 1 or not self.traffic.bring(call):  # then its worker will
                     self.scheduler.staged(call)
                     is_settled = False
+        for crew in self.crews:
+            if crew.unclaimed:
+                crew.deal(now)
 
     def count_running(self) -> int:
         admitted = (cast(Call, task) for lane in self.lanes for task in lane.admitted)
@@ -242,7 +245,7 @@ class Engine:
         if worker:
             crew.add(worker, call)
         else:
-            crew.give(call)
+            crew.unclaimed.append(call)
 
     def _hire(self, lane: Lane, call: Call) -> Worker | None:
         # Where room is short, a handle that the tasks never use would keep one of them out.

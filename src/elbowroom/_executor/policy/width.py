@@ -29,6 +29,11 @@ class Width:
         self._rest_windows, self._next_rest_windows = 0, _FIRST_REST_WINDOWS
 
     def finish(self, now: float, seconds: float) -> None:
+        is_first = self._was_backed_up and not self._typical_seconds
+        if is_first and min(seconds, now - self._progress_at) >= self._patience_seconds():
+            self._unstall(
+                now
+            )  # no tick saw it: a first call's allocations can hold up whoever reads the memory
         self._finished += 1
         self._ever_finished += 1
         self._spent_seconds += seconds
@@ -45,6 +50,11 @@ class Width:
     def excuse(self, now: float) -> None:
         """The workers are warming up, or waiting for the GIL. That is no stall: more would not help."""
         self._progress_at = now
+
+    def suspend(self, now: float) -> None:
+        """Tasks are being kept back on purpose, so their rate says nothing."""
+        self.excuse(now)
+        self._open_window(now)
 
     def meet_new_work(self) -> None:
         self._typical_seconds, self._rest_windows = 0.0, 0
