@@ -4,7 +4,7 @@ import random
 
 import pytest
 from core.machine import Machine
-from core.programs import CONTEXT, ENDING, compute, free, hold, probe, sleep, take, tie, work
+from core.programs import CONTEXT, ENDING, compute, free, hold, launch, probe, sleep, take, tie, work
 from core.simulation import simulate
 from core.sweeps import CARD_BYTES, run_sweep, training
 
@@ -33,6 +33,20 @@ def test_the_seeded_simulation(seed):
 @pytest.mark.parametrize("seed", ONCE_FAILED)
 def test_hard_seeds_of_jobs_that_exit_at_once(seed):
     assert not simulate(seed, lingers=False).live
+
+
+@pytest.mark.parametrize("seed", [9197, 17692, 41849])
+def test_hard_seeds_in_which_nvml_gives_no_sizes(seed):
+    assert not simulate(seed).live
+
+
+def test_a_job_does_not_come_straight_back_into_the_room_that_it_left_for_another():
+    """Its call seems to fit on its return and does not, and the other job cannot be parked."""
+    older = [CONTEXT, take(14.5 * GIB), work(2), launch(0.6 * GIB), work(1)]
+    younger = [CONTEXT, tie(Tie.MANAGED), take(0.5 * GIB), work(3), take(4 * GIB), work(1)]
+    machine, runs = run_all(older, younger)
+    assert machine.finish() == ["finished"] * 2
+    assert [run.parks for run in runs] == [1, 0]
 
 
 def test_a_seed_replays_exactly():

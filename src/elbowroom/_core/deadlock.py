@@ -32,6 +32,9 @@ def releasable(state: State, waiter: Process, card: Card, stalled: Container[Pro
         ours = sum(process.held(card.uuid) for process in state.processes.values())
         displays = sum(foreign.bytes for foreign in card.foreign.values() if foreign.listed.display)
         doubtful = card.reading.used_bytes - card.gone_bytes - ours - displays
+    if card.releasable_bytes > 0:  # if an outsider grew as a context was made, a part was put down to that
+        guessed = (each for each in state.processes.values() if card.uuid in each.estimated)
+        counted += sum(each.implicit.get(card.uuid, 0) for each in guessed if each not in holders)
     return counted + max(card.releasable_bytes, doubtful)
 
 

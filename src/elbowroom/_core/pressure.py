@@ -123,6 +123,14 @@ def _goes_first(state: State, card: Card, process: Process, request: Request) ->
     return not returning.waits_for_outsiders(state, process, card, request)
 
 
+def _was_parked_for(state: State, parked: Process, process: Process, request: Request, free: int) -> bool:
+    """Such a call has one try at the room, or an older job could come back into it again and again."""
+    if parked.motive != Motive.DEADLOCK or request.kind != Kind.FAILED or request.answered:
+        return False
+    tried_at = state.waits[_key(process, request)].tried_at
+    return request.since <= parked.moved_at and tried_at < parked.moved_at and max(request.bytes, 1) <= free
+
+
 def _serve_parked(
     state: State, card: Card, process: Process, wish: Request, free: int, actions: list[Action]
 ) -> int | None:
@@ -170,7 +178,10 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
     )
     for process, request in here:
         if request.kind in (Kind.RETURN, Kind.URGENT):
-            yields = request.kind == Kind.RETURN and any(_goes_first(state, card, *each) for each in unserved)
+            yields = request.kind == Kind.RETURN and (
+                any(_goes_first(state, card, *each) for each in unserved)
+                or any(_was_parked_for(state, process, *each, free) for each in here)
+            )
             held = _serve_parked(state, card, process, request, 0 if yields else free, actions)
             free -= held or 0
             unserved += [(process, request)] * (held is None)

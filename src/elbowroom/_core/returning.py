@@ -54,7 +54,7 @@ def need(state: State, process: Process, card: Card, wanted: Request) -> int:
     at_large = any(not any(each.kind == Kind.FAILED for each in other.reading.requests) for other in others)
     margin = _margin(card) if at_large or card.releasable_bytes > 0 else 0
     margin += process.doubtful_bytes + room.foreign_headroom(card)
-    padded = max(wanted.bytes, mobility.footprint(process, card) + margin)
+    padded = max(wanted.bytes + process.doubtful_bytes, mobility.footprint(process, card) + margin)
     # A margin must not keep it from a card that has all that it ever will.
     mortal = sum(other.held(card.uuid) for other in others if not state.is_service(other))
     return max(wanted.bytes, min(padded, card.reading.free_bytes + mortal + max(0, card.releasable_bytes)))
