@@ -136,6 +136,19 @@ def test_new_workers_get_a_quiet_gpu_on_which_to_make_their_handles(machine):
     assert evaluate(machine, text) == 4
 
 
+def test_workers_are_added_together_once_the_callers_stream_has_passed(machine):
+    text = """
+        install_cupy()
+        use(0)
+        ex, warming, running = elbowroom.Executor(4), threading.Barrier(3), threading.Barrier(4)
+        ex.submit(int).result()
+        sys.modules["elbowroom._executor.policy.scheduler"].STALL_SECONDS = 2 * PATIENCE
+        sys.modules["cupy"].cuda.device.get_cublas_handle = lambda: warming.wait(PATIENCE / 2)
+        print(sorted(ex.map(lambda _: running.wait(PATIENCE / 2), range(4))))
+    """
+    assert evaluate(machine, text, fail=BUSY) == [0, 1, 2, 3]
+
+
 def test_a_task_whose_worker_is_still_warming_can_be_cancelled(machine):
     text = """
         install_cupy()

@@ -220,12 +220,10 @@ def test_a_short_queue_that_is_fed_as_it_drains_keeps_only_the_workers_that_help
 def test_no_worker_is_added_beside_one_that_waits_for_its_callers_stream():
     world = World([1000], 16)
     world.lanes[0].width.value = 16
-    first, *later = jobs = [world.submit(0) for _ in range(4)]
-    for job in jobs:
-        job.is_behind = True
+    first, *later = [world.submit(0) for _ in range(4)]
+    first.is_behind = True
     assert world.scheduler.dispatch(0) == [first]
-    for job in jobs:
-        job.is_behind = False
+    first.is_behind = False
     assert world.scheduler.dispatch(0) == later
 
 
@@ -245,10 +243,42 @@ def test_a_stream_that_stays_busy_does_not_keep_other_tasks_from_a_worker():
 )
 def test_a_lull_ends_soon_after_the_gpu_is_quiet_or_else_at_its_limit(busy_seconds, held_seconds):
     lull, moments = Lull(), [tick * TICK for tick in range(1000)]
-    held = [moment for moment in moments if lull.holds(7 + moment, is_busy=moment < busy_seconds)]
+    lull.begin(7)
+    held = [each for each in moments if lull.holds(7 + each, is_wanted=True, is_busy=each < busy_seconds)]
     assert held == moments[: len(held)]
     assert held[-1] == pytest.approx(held_seconds, abs=3 * TICK)
-    assert not lull.holds(7 + moments[-1], is_busy=True)
+    assert not lull.holds(7 + moments[-1], is_wanted=True, is_busy=True)
+
+
+def test_lulls_do_not_begin_late_and_take_a_second_in_all():
+    lull, held = Lull(), 0
+    lull.begin(0)
+    assert not lull.holds(LONGEST_SECONDS, is_wanted=True, is_busy=True)
+    for start in range(10, 100, 10):
+        lull.begin(start)
+        held += sum(lull.holds(start + tick * TICK, is_wanted=tick < 75, is_busy=True) for tick in range(200))
+    assert held * TICK == pytest.approx(LONGEST_SECONDS, abs=3 * TICK)
+
+
+def test_work_that_comes_in_rounds_reaches_every_worker():
+    width, left = Width(16), 0
+    for tick in range(500):
+        done = min(left := left or 32, width.value)
+        for _ in range(done):
+            width.finish(tick * TICK, TICK)
+        width.tick(tick * TICK, left := left - done)
+        if width.value == 16:
+            break
+    assert width.value == 16
+
+
+def test_a_large_task_that_is_running_keeps_no_worker_from_small_ones():
+    world = World([8000], 16, worker_bytes=100)
+    world.lanes[0].width.value = 16
+    jobs = [world.submit(size, declares=True) for size in (6000, *[1] * 15)]
+    begun = world.scheduler.dispatch(0)
+    world.lanes[0].is_warming = False
+    assert begun + world.scheduler.dispatch(0) == jobs
 
 
 @pytest.mark.parametrize(("seconds", "value"), [(0.3, 2), (0.001, 1)])

@@ -39,8 +39,8 @@ class Crew:
         """Whether each worker has made the handles that it is going to."""
         return not (self._warming or self._untried)
 
-    def add(self, worker: Worker, call: Call) -> None:
-        self._lull = Lull()
+    def add(self, worker: Worker, call: Call, now: float) -> None:
+        self._lull.begin(now)
         if worker.warms:
             self._warming.append(worker)
             self.unclaimed.append(call)
@@ -51,10 +51,12 @@ class Crew:
 
     def deal(self, now: float) -> None:
         while self.unclaimed and self._idle:
-            if (self._warming or self._untried) and self._makes_way(now):
+            if (self._warming or self._untried or self._lull.is_on) and self._makes_way(now):
                 self._lane.width.suspend(now)
                 return
-            self._idle.pop(0).inbox.put(self.unclaimed.popleft())
+            call = self.unclaimed.popleft()
+            call.is_behind = bool(call.marks)
+            self._idle.pop(0).inbox.put(call)
 
     def warmed(self, worker: Worker) -> None:
         if worker in self._warming:  # or it has been retired meanwhile
@@ -80,4 +82,5 @@ class Crew:
         """Not while a task waits for another, which may be among those that would be kept back."""
         lane = self._lane
         is_busy = lane.workers > len(self._idle) + len(self._untried)
-        return lane.has_costly_workers and not lane.blocked and self._lull.holds(now, is_busy=is_busy)
+        is_wanted = lane.has_costly_workers and not (self.is_settled or lane.blocked)
+        return self._lull.holds(now, is_wanted=is_wanted, is_busy=is_busy)

@@ -216,7 +216,7 @@ class Engine:
             is_settled = True
             for call in cast("list[Call]", self.scheduler.dispatch(now)):
                 if call.phase == "running":
-                    self._hand_over(call)
+                    self._hand_over(call, now)
                 elif call.crowd_limit == 1 or not self.traffic.bring(call):  # then its worker will
                     self.scheduler.staged(call)
                     is_settled = False
@@ -231,7 +231,7 @@ class Engine:
     def _is_running(self, call: Call) -> bool:
         return call.phase == "running" and not any(call in crew.unclaimed for crew in self.crews)
 
-    def _hand_over(self, call: Call) -> None:
+    def _hand_over(self, call: Call, now: float) -> None:
         lane = call.lane
         assert lane
         crew, worker = self.crews[lane.index], None
@@ -243,7 +243,7 @@ class Engine:
         if needs_all and len(lane.admitted) == 1 + lane.blocked:
             call.leavers = crew.retire()
         if worker:
-            crew.add(worker, call)
+            crew.add(worker, call, now)
         else:
             crew.unclaimed.append(call)
 

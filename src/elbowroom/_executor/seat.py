@@ -164,4 +164,3 @@ def mark_callers_streams(call: Call, cards: list[Card], on_gpus: tuple[Framework
             for stream in streams:
                 if mark := card.mark(stream):
                     call.marks += (mark,)
-                    call.is_behind = True

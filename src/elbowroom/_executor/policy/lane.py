@@ -61,7 +61,7 @@ class Lane:
     @property
     def awaits_a_caller(self) -> bool:
         """One more worker would most likely wait as well, and making it would hold up that caller's calls."""
-        return any(task.is_behind and task.phase == "running" for task in self.admitted)
+        return any(task.is_behind for task in self.admitted)
 
     @property
     def ceiling_bytes(self) -> int:

@@ -6,22 +6,30 @@ on only in the gaps between them. It then takes seconds in place of milliseconds
 
 from __future__ import annotations
 
-LONGEST_SECONDS = 1.0
+LONGEST_SECONDS = 1.0  # after a worker is added; and of all the waits together, since they may not help
 HEAD_START_SECONDS = 0.05  # for a worker that makes its handles inside its first task, where we cannot see it
 
 
 class Lull:
-    """It counts from when it first keeps a task back, and does not come again once it is over."""
-
     def __init__(self) -> None:
-        self._began_at: float | None = None
-        self._busy_at, self._is_over = 0.0, False
+        self._left_seconds, self._until, self._busy_at = LONGEST_SECONDS, 0.0, 0.0
+        self._held_at: float | None = None
 
-    def holds(self, now: float, *, is_busy: bool) -> bool:
+    @property
+    def is_on(self) -> bool:
+        return self._held_at is not None
+
+    def begin(self, now: float) -> None:
+        """A worker has been added."""
+        self._until, self._busy_at = now + LONGEST_SECONDS, now
+
+    def holds(self, now: float, *, is_wanted: bool, is_busy: bool) -> bool:
         """`is_busy` while a worker is seen to be warming, or one of the older ones is still in a task."""
-        if self._began_at is None:
-            self._began_at = self._busy_at = now
-        if is_busy:
+        if self._held_at is not None:
+            self._left_seconds -= now - self._held_at
+        if is_busy or self._held_at is None:
             self._busy_at = now
-        self._is_over |= now - self._began_at >= LONGEST_SECONDS or now - self._busy_at >= HEAD_START_SECONDS
-        return not self._is_over
+        elif now - self._busy_at >= HEAD_START_SECONDS:
+            self._until = now
+        self._held_at = now if is_wanted and now < self._until and self._left_seconds > 0 else None
+        return self.is_on

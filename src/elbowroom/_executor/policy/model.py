@@ -99,7 +99,7 @@ class Task:
     crowd_limit: int = 0  # the most tasks that may be admitted with it, itself included; 0 for any number
     crowd: int = 0  # how many there were when it began
     start_count: int = 0
-    is_behind: bool = False  # the work that its caller had launched before it
+    is_behind: bool = False  # a worker has it, and may be waiting for its caller's stream
     is_inside: bool = False  # its function, or the wait for its stream
     seconds: float = 0.0  # that its last attempt took
     awaits_room: tuple[Version, ...] = ()

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from elbowroom._executor.policy.footprints import Footprint
 from elbowroom._executor.policy.lane import Lane, own_bytes
 from elbowroom._executor.policy.model import Task
 
-_CAUTIOUS_SHARE = 0.25
+_CAUTIOUS_SHARE, _SLIGHT_SHARE = 0.25, 1 / 16
 
 
-def would_stay_busy(lane: Lane, tasks: Iterable[Task]) -> bool:
-    """Whether one more worker would find room for tasks like these, and not only for the small ones.
+def would_stay_busy(lane: Lane, queued: list[Task]) -> bool:
+    """Whether one more worker would find room for tasks like these, and not only for the small ones."""
+    count, cost_bytes = lane.workers + 1, lane.worker_cost_bytes
+    return (
+        lane.worker_bytes + cost_bytes <= _SLIGHT_SHARE * lane.capacity_bytes
+        or count * _typical_bytes(queued) + cost_bytes <= lane.room_bytes
+        or count * _typical_bytes([*lane.admitted, *queued]) + cost_bytes <= lane.ceiling_bytes
+    )
 
-    Their root mean square stands for them, since it is the large ones that wait for room.
-    """
-    sizes = [own_bytes(task) for task in tasks]
-    typical_bytes = math.hypot(*sizes) / math.sqrt(len(sizes) or 1)
-    return (lane.workers + 1) * typical_bytes + lane.worker_cost_bytes <= lane.ceiling_bytes
+
+def _typical_bytes(tasks: list[Task]) -> float:
+    """The root mean square, since it is the large ones that wait for room."""
+    return math.hypot(*map(own_bytes, tasks)) / math.sqrt(len(tasks) or 1)
 
 
 class Outlook:

@@ -365,7 +365,7 @@ class Scheduler:
         if lends or self._is_stalled:
             return True
         queued = itertools.islice(itertools.chain(lane.ready, self._anywhere), _WINDOW)
-        return would_stay_busy(lane, itertools.chain(lane.admitted, queued))
+        return would_stay_busy(lane, list(queued))
 
     def _awaits_consumer(self, lane: Lane, now: float) -> bool:
         """Only results stand in its way, and nobody is waiting for anything."""

@@ -21,7 +21,7 @@ class Width:
         self._wanted, self._ceiling, self._successes = 1, most, 0
         self._typical_seconds, self._stall_seconds = 0.0, _FIRST_STALL_SECONDS
         self._progress_at = self._window_at = 0.0
-        self._backed_up_at = -_WINDOW_SECONDS
+        self._backed_up_at, self._most_queued = -_WINDOW_SECONDS, 0
         self._finished, self._spent_seconds, self._ever_finished = 0, 0.0, 0
         self._was_backed_up = self._has_run_dry = self._tries_fewer = False
         self._leftovers = 0  # tasks that began when it was wider, and say nothing of the present
@@ -65,11 +65,11 @@ class Width:
             self._set_ceiling(min(self._ceiling, max(crowd * 3 // 4, 1)))
 
     def tick(self, now: float, queued: int) -> None:
-        """A queue that empties now and then, as a bounded map's does, calls for fewer and never for more."""
+        """A queue that empties now and then, as a bounded map's does, is no stall. Its rate still counts."""
         was_backed_up, self._was_backed_up = self._was_backed_up, queued > 0
         is_flowing = was_backed_up or now - self._backed_up_at < _WINDOW_SECONDS
         if queued:
-            self._backed_up_at = now
+            self._backed_up_at, self._most_queued = now, max(self._most_queued, queued)
         if not (queued and was_backed_up):
             self._progress_at, self._has_run_dry = now, True
         if not is_flowing:
@@ -113,7 +113,7 @@ class Width:
 
     def _try_another(self, rate: float, queued: int, *, has_gained: bool) -> None:
         """After a gain it goes on the same way, or rests. Fewer are tried only if the queue will repay it."""
-        may_add = self.value < self._ceiling and not self._has_run_dry
+        may_add = self.value < self._ceiling and (self._most_queued >= self.value or not self._has_run_dry)
         to_come = max(queued, _SHARE_TO_COME * self._ever_finished)
         may_drop = self.value > 1 and to_come >= _ROUNDS_WORTH_A_TRIAL * self.value
         if has_gained:
@@ -131,7 +131,8 @@ class Width:
         self._next_rest_windows = 4 * self._rest_windows
 
     def _open_window(self, now: float) -> None:
-        self._window_at, self._finished, self._spent_seconds, self._has_run_dry = now, 0, 0.0, False
+        self._window_at, self._finished, self._spent_seconds = now, 0, 0.0
+        self._has_run_dry, self._most_queued = False, 0
 
     def _want(self, value: int) -> None:
         self._wanted = min(value, self.most)
