@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -55,6 +56,18 @@ def test_a_batchs_next_job_makes_its_context_while_the_last_is_exiting(machine):
     assert not (machine.work / "opened").exists()
     (machine.work / "done").touch()
     assert "parked" not in batch.succeeds().err
+
+
+def test_the_exit_of_a_step_is_not_taken_for_the_end_of_its_job(machine):
+    step = acting("linger:released", "await:began", "need:950", "touch:full", "await:done")
+    later = acting("touch:began", "await:full", "open", "touch:opened")
+    batch = machine.batch([f"{step} && {acting('need:950')}", later])
+    machine.job(3, "blocked", "has room for")
+    (machine.work / "done").touch()
+    time.sleep(1)
+    assert not (machine.work / "opened").exists()
+    (machine.work / "released").touch()
+    batch.succeeds()
 
 
 def test_the_older_is_parked_if_the_younger_cannot_be(machine):

@@ -169,7 +169,7 @@ class ProcessReading:
     place: Place = Place.RESIDENT  # an order that it may yet obey counts as begun
     motive: Motive = Motive.NONE  # as a governor last noted it
     reclaiming: bool = False
-    is_ending: bool = False  # its program is over, and its interpreter is shutting down
+    is_ending: bool = False  # it is its job's command, and its interpreter is shutting down
     ancestors: frozenset[int] = frozenset()
 
     @property

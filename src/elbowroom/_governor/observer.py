@@ -8,9 +8,10 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from elbowroom._core.ceiling import ceiling
-from elbowroom._core.events import HostReading, Observed
+from elbowroom._core.events import HostReading, Observed, ProcessReading
 from elbowroom._core.model import State
 from elbowroom._governor.ledger import Changes, Ledger, Rescued
 from elbowroom._system import trees
@@ -49,13 +50,19 @@ class Observer:
         self._free_bytes = self.cards.free_bytes()
         before, self._changes = self._changes, {key: ledger.changes() for key, ledger in self.ledgers.items()}
         cards = self.cards.read(now, self.trees.job_of, relist=self._changes != before)
-        processes = tuple(ledger.read(self._changes[key]) for key, ledger in self.ledgers.items())
+        processes = tuple(self._read(ledger) for ledger in self.ledgers.values())
         self.rescues = [(each.job, found) for each in self.ledgers.values() for found in each.take_rescues()]
         if dead := {reading.key for reading in processes if not reading.alive}:
             self._by_inode = {inode: key for inode, key in self._by_inode.items() if key not in dead}
             for key in dead:
                 self.ledgers.pop(key).close()
         return Observed(time.monotonic(), cards, processes, host)
+
+    def _read(self, ledger: Ledger) -> ProcessReading:
+        reading = ledger.read(self._changes[ledger.key])
+        if reading.is_ending and not self.trees.is_command(ledger.job, ledger.pid):
+            return replace(reading, is_ending=False)
+        return reading
 
     def post(self, state: State) -> None:
         """Leave each process what it needs to know until our next look, or if there is none."""

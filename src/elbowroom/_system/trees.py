@@ -61,6 +61,12 @@ class Trees:
                     self._jobs[pid], self._trees[job].members[pid] = job, process
         return self._jobs[pid]
 
+    def is_command(self, job: int, pid: int) -> bool:
+        """Whether it is the job's own command, and not a step of a script that may have others."""
+        with contextlib.suppress(psutil.Error, KeyError):
+            return psutil.Process(pid).ppid() == self._trees[job].keeper.pid
+        return False
+
     def measure(self, now: float) -> dict[int, TreeUse]:
         if not self._trees:
             self._jobs.clear()
