@@ -149,6 +149,33 @@ def test_workers_are_added_together_once_the_callers_stream_has_passed(machine):
     assert evaluate(machine, text, fail=BUSY) == [0, 1, 2, 3]
 
 
+@each_framework
+@pytest.mark.parametrize("pause_s", [0, 0.005])
+def test_calls_beside_a_long_kernel_start_no_thread(machine, install, pause_s):
+    text = f"""
+        Kind = {install}
+        use(0)
+        ex, kernel, loaded = elbowroom.Executor(), threading.Event(), driver.load()
+        sys.modules["elbowroom._executor.policy.scheduler"].STALL_SECONDS = 2 * PATIENCE
+        loaded.cuEventQuery = lambda _: 0 if kernel.is_set() else 600
+        loaded.cuEventSynchronize = lambda _: 0 if kernel.wait(PATIENCE) else 999
+        array, added = Kind(MIB), []
+        for _ in range(3):
+            kernel.clear()
+            before, futures = set(threading.enumerate()), []
+            for _ in range(20):
+                futures.append(ex.submit(id, (handle := ex.put(array)).read))
+                handle.free()
+                time.sleep({pause_s})
+            added.append(len(set(threading.enumerate()) - before))
+            assert not any(each.done() for each in futures)
+            kernel.set()
+            [each.result(PATIENCE) for each in futures]
+        print(added[1:])
+    """
+    assert evaluate(machine, text, fail=BUSY) == [0, 0]
+
+
 def test_a_task_whose_worker_is_still_warming_can_be_cancelled(machine):
     text = """
         install_cupy()
