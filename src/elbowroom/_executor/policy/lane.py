@@ -73,6 +73,10 @@ class Lane:
         """What a task could have now, if idle data left."""
         return self.ceiling_bytes - self.reserved_bytes - self.data.pinned_bytes
 
+    def must_clear_for(self, task: Task) -> bool:
+        """It is to run alone, and a worker is busy, if only in a callback that keeps its handles."""
+        return task.crowd_limit == 1 and self.busy > self.blocked
+
     def survey(self, available_bytes: int, margin: float) -> None:
         """Admitted tasks have taken somewhere between none and all of what they were promised.
 

@@ -290,9 +290,7 @@ class Scheduler:
         need_bytes, active = lane.need(task), len(lane.admitted) - lane.blocked
         if task.is_forced:
             return self.busy - self.blocked < self.max_workers
-        if not self._has_worker(lane, need_bytes, lends=True):
-            return False
-        if task.crowd_limit == 1 and lane.busy > lane.blocked:
+        if not self._has_worker(lane, need_bytes, lends=True) or lane.must_clear_for(task):
             return False
         return active <= 0 or (need_bytes <= lane.room_bytes and not self._is_crowded(lane, task))
 
@@ -300,9 +298,7 @@ class Scheduler:
         """The oldest; or a later one, if the oldest would still fit beside all that have overtaken it."""
         later = iter(queued)
         head = next(later)
-        if not self._has_place(lane, head, 0):
-            return None
-        if head.crowd_limit == 1 and lane.busy > lane.blocked:  # if only in a callback, and with its handles
+        if not self._has_place(lane, head, 0) or lane.must_clear_for(head):
             return None
         if head.is_void or not (lane.admitted or lane.result_bytes):
             return head
