@@ -4,10 +4,10 @@ import asyncio
 import concurrent.futures as futures
 import gc
 import itertools
-import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import weakref
@@ -211,11 +211,12 @@ def test_a_forked_child_is_told_to_make_its_own():
     assert program.communicate(timeout=PATIENCE)[0].endswith("make a new Executor in the child 7\n")
 
 
-@pytest.mark.skipif(
-    not (find_spec("test") and find_spec("test.test_concurrent_futures")),
-    reason="this interpreter was installed without CPython's executor tests",
-)
 def test_cpythons_own_tests():
+    # Many interpreters are installed without them. Debian's, for the same version, serve as well.
+    libraries = sysconfig.get_path("stdlib"), f"/usr/lib/python{sysconfig.get_python_version()}"
+    found = [each for library in libraries for each in Path(library, "test").glob("test_concurrent_futures*")]
+    if not (found and find_spec("test")):
+        pytest.skip("CPython's executor tests are not installed for this version")
     program = Path(__file__).parent / "programs" / "cpython.py"
-    done = subprocess.run([sys.executable, program], capture_output=True, text=True, env=os.environ)
+    done = subprocess.run([sys.executable, program, found[0].parent], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

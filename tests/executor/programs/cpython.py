@@ -1,4 +1,4 @@
-"""Runs CPython's tests of ThreadPoolExecutor on elbowroom.Executor."""
+"""Runs CPython's tests of ThreadPoolExecutor on elbowroom.Executor. The argument is their folder."""
 
 import concurrent.futures
 import concurrent.futures.process
@@ -35,6 +35,7 @@ def cases(suite):
 
 
 concurrent.futures.ThreadPoolExecutor = OnTheCpu
+importlib.import_module("test").__path__.append(sys.argv[1])
 package = importlib.import_module("test.test_concurrent_futures")
 modules = [package]
 if hasattr(package, "__path__"):
