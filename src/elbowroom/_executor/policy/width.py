@@ -31,9 +31,8 @@ class Width:
     def finish(self, now: float, seconds: float) -> None:
         is_first = self._was_backed_up and not self._typical_seconds
         if is_first and min(seconds, now - self._progress_at) >= self._patience_seconds():
-            self._unstall(
-                now
-            )  # no tick saw it: a first call's allocations can hold up whoever reads the memory
+            # No tick saw this stall: a first call's allocations can hold up whoever reads the memory.
+            self._unstall(now)
         self._finished += 1
         self._ever_finished += 1
         self._spent_seconds += seconds
