@@ -21,6 +21,12 @@ def add(target, amount):
     target += amount
 
 
+def bump_two(values):
+    if len(values) > 2:
+        raise MemoryError
+    values += 1
+
+
 def block(value=0, size_bytes=64 * KIB):
     return numpy.full(size_bytes // 8, value, "i8")
 
@@ -195,6 +201,82 @@ def test_a_split_writer_starts_again_from_the_old_contents(make, reclaims):
     assert (handle.get() == 1).all()
 
 
+@pytest.mark.parametrize("mode", ["write", "reduce"])
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda a: (a[[0, 1, 2, 3]], a[[4, 5, 6, 7]]),
+        lambda a: (a[:4], a[4:].copy()),
+        lambda a: (a[:2], a[2:4]),
+        lambda a: (a[:4], a[4:]) if len(a) == 8 else (a[:2].copy(), a[2:].copy()),
+    ],
+    ids=["copies", "one copy", "only some", "copies further down"],
+)
+@pytest.mark.filterwarnings("ignore:this reduction lacks")
+def test_a_split_that_would_lose_writes_is_refused(make, reclaims, mode, divide):
+    ex = make()
+    handle = ex.put(numpy.arange(8))
+    future = ex.options(split=divide).submit(bump_two, handle.write if mode == "write" else handle.reduce())
+    with pytest.raises(ValueError, match=r"bump_two\(\).*slices"):
+        future.result(PATIENCE)
+    assert handle.snapshot().tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_split_may_copy_what_is_read_and_share_out_what_is_written(make, reclaims, library):
+    def task(targets, total, values):
+        if len(values) > 1:
+            raise MemoryError
+        add(targets[0], values[0])
+        add(total, values[0])
+
+    def divide(targets, total, values):
+        return [([target[:]], total, values[[n]]) for n, target in enumerate(targets)]
+
+    ex, arrays = make(), pytest.importorskip(library)
+    targets, total, values = (
+        [ex.put(arrays.zeros(2)) for _ in range(3)],
+        ex.put(arrays.zeros(1)),
+        ex.put(arrays.arange(3)),
+    )
+    ex.options(split=divide).submit(task, [each.write for each in targets], total.reduce(), values.read)
+    assert [each.get().tolist() for each in (*targets, total)] == [[0, 0], [1, 1], [2, 2], [3]]
+
+
+def test_a_strided_window_on_a_handle_is_copied_like_any_view(make):
+    ex = make()
+    handle = ex.put(numpy.arange(4))
+    ex.submit(numpy.lib.stride_tricks.as_strided, handle.write, (2,)).result()[:] = 9
+    assert handle.get().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("merge", "words"),
+    [
+        (lambda total, part: (total + part).max(), r"shape \(2, 2\), and not \(\)"),
+        (lambda total, part: (total + part)[0], r"and not \(2,\)"),
+        (lambda *_: 7, r"and not \(\)"),
+        (lambda total, part: total + part / 2, "float.*int64 cannot hold"),
+    ],
+)
+def test_a_merge_is_neither_broadcast_nor_truncated(make, library, merge, words):
+    ex = make()
+    total = ex.put(pytest.importorskip(library).arange(4).reshape(2, 2))
+    ex.submit(add, total.reduce(merge, 0), 1)
+    with pytest.raises(RuntimeError, match=words):
+        total.get()
+    assert total.snapshot().tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_merge_may_return_a_number_for_one_element_or_a_wider_type_of_the_same_kind(make):
+    ex = make()
+    one, narrow = ex.put(numpy.ones(1)), ex.put(numpy.ones(2, "f4"))
+    ex.submit(add, one.reduce(lambda total, part: int(total[0] + part[0]), 0), 2)
+    ex.submit(add, narrow.reduce(lambda total, part: total.astype("f8") + part, 0), 2)
+    assert (one.get().tolist(), narrow.get().tolist()) == ([3], [3, 3])
+
+
 def test_scratch_is_admitted_like_other_memory(make):
     ex, levels = make(8, memory=4 * 64 * KIB), []
     total = ex.put(block())
@@ -296,6 +378,13 @@ def test_a_task_cannot_wait_for_a_handle_that_it_holds(make):
         (lambda ex, h: type(ex)(device="cpu").submit(len, h.read), ValueError, "another executor's"),
         (lambda _, h: h.reduce("mean"), ValueError, '"sum", "min", "max"'),
         (lambda _, h: h.reduce(numpy.multiply), TypeError, "identity"),
+        (lambda _, h: h.reduce("sum", 5), TypeError, "its own identity"),
+        (lambda ex, h: ex.submit(len, [h.reduce]), TypeError, "has to be called"),
+        (lambda ex, h: ex.submit(add, h.reduce(), 1), MemoryError, r"^add\(\) .* its buffer, takes 2 MiB"),
+        (lambda ex, h: ex.submit(add, h, 1).result(), TypeError, "pass its read, write"),
+        (lambda _, h: h[0], TypeError, "pass its read, write"),
+        (lambda _, h: h.read(), TypeError, "no parentheses"),
+        (lambda _, h: 2 * h.read, TypeError, "argument of submit"),
         (lambda _, h: h.to("cuda:0"), ValueError, "runs on cpu"),
         (lambda _, h: copy.copy(h), TypeError, "get"),
         (lambda _, h: h.read.sum(), AttributeError, "argument of submit"),
@@ -336,3 +425,14 @@ input()
         assert (stat.S_IMODE(file.stat().st_mode), file.stat().st_nlink) == (0o600, 0)
         program.kill()
     assert not list(tmp_path.iterdir())
+
+
+def test_the_spill_file_brings_no_warning_at_exit():
+    text = """
+import elbowroom, numpy
+with elbowroom.Executor(device="cpu", memory="1M") as ex:
+    handles = [ex.put(numpy.ones(1 << 17)) for _ in range(3)]
+print(ex.stats()["disk_bytes"])
+"""
+    done = subprocess.run([sys.executable, "-X", "dev", "-c", text], capture_output=True, text=True)
+    assert (int(done.stdout), done.stderr) == (2 << 20, "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from elbowroom._executor import frameworks
@@ -23,10 +24,25 @@ ONLY_AS_ARGUMENT = (
 )
 
 
-class Access:
+class NoArray:
+    """What is easily taken for an array, and says so when it is used as one."""
+
+    __slots__ = ()
+    _WHY = ""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(self._WHY)
+
+    __array__ = __getitem__ = __setitem__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+
+class Access(NoArray):
     """A handle, and what a task will do with it. The task gets an array in its place."""
 
     __slots__ = ("handle", "identity", "mode", "operation")
+    _WHY = f"a handle's read, write or reduce is no array yet: {ONLY_AS_ARGUMENT}"
 
     def __init__(self, handle: Handle, mode: Mode, operation: Any = None, identity: Any = None) -> None:
         self.handle, self.mode, self.operation, self.identity = handle, mode, operation, identity
@@ -34,18 +50,19 @@ class Access:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a handle's read, write or reduce has no {name!r}: {ONLY_AS_ARGUMENT}")
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(f"a handle's read, write or reduce is no array yet: {ONLY_AS_ARGUMENT}")
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("read and write take no parentheses; pass one to a task, or use get() or put()")
 
 
 class Contents:
     """To miss an array only costs a guess, but to miss a handle is wrong. So with those, it is `thorough`."""
 
-    __slots__ = ("_seen", "accesses", "arrays", "number")
+    __slots__ = ("_seen", "accesses", "arrays", "has_bare_reduce", "number")
 
     def __init__(self, values: Iterable[Any], *, thorough: bool = False) -> None:
         self.arrays: list[tuple[Framework, Any]] = []
         self.accesses: list[Access] = []
+        self.has_bare_reduce = False  # `handle.reduce`, where `handle.reduce(...)` was meant
         self.number = 0  # the largest integer or length
         self._seen: set[int] | None = set() if thorough else None
         self.add(values)
@@ -60,6 +77,8 @@ class Contents:
                 continue
             elif kind is Access:
                 self.accesses.append(value)
+            elif kind is MethodType:
+                self.has_bare_reduce |= isinstance(value.__self__, NoArray) and value.__name__ == "reduce"
             elif framework := frameworks.of(value):
                 self.arrays.append((framework, value))
             elif isinstance(value, list | tuple | dict):

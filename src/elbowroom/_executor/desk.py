@@ -42,6 +42,8 @@ class Desk:
         contents = Contents(positional, thorough=thorough)
         if named:
             contents.add(named.values())
+        if contents.has_bare_reduce:
+            raise TypeError('a handle\'s reduce has to be called, as in handle.reduce("sum")')
         while type(inner) is functools.partial:
             bound = Contents((*inner.args, *inner.keywords.values()), thorough=thorough)
             if bound.accesses:
@@ -92,6 +94,7 @@ class Desk:
     def _bind(self, call: Call, accesses: list[Access]) -> list[Call]:
         uses: dict[Record, Use] = {}
         call.targets, merges = {}, []
+        limit_bytes = max(lane.limit_bytes for lane in self.engine.lanes)
         for access in accesses:
             if id(access) in call.targets:
                 continue
@@ -103,6 +106,9 @@ class Desk:
             if handle._is_freed:
                 raise ValueError(f"{call.name}() was given a handle that has been freed")
             if access.mode is Mode.CONTRIBUTE:
+                if (both_bytes := 2 * record.size_bytes) > limit_bytes:
+                    what = "reduces into a handle that, with its buffer, takes"
+                    raise reports.too_large(call.name, what, both_bytes, limit_bytes, "use smaller tiles")
                 scratch = Handle(self, record := Record(record.size_bytes, None, record.layout))
                 merges.append(self._merge(access, scratch))
             use = call.targets[id(access)] = uses.setdefault(
@@ -112,7 +118,7 @@ class Desk:
                 use.mode = Mode.WRITE
         call.uses = tuple(uses.values())
         needed_bytes = sum(record.size_bytes for record in uses)
-        if needed_bytes > (limit_bytes := max(lane.limit_bytes for lane in self.engine.lanes)):
+        if needed_bytes > limit_bytes:
             raise reports.too_large(
                 call.name, "uses handles of", needed_bytes, limit_bytes, "use smaller tiles"
             )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from elbowroom._executor.contents import Access
+from elbowroom._executor.contents import Access, NoArray
 from elbowroom._executor.depot import FREED
 from elbowroom._executor.options import Function
 from elbowroom._executor.policy.model import Mode, Record
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from elbowroom._executor.desk import Desk
 
 
-class Handle:
+class Handle(NoArray):
     """Made by `Executor.put`. Pass its `read`, `write` or `reduce(...)` to a task, which gets an array."""
+
+    _WHY = "a handle is no array; pass its read, write or reduce(...) to a task, or call its get()"
 
     def __init__(self, desk: Desk, record: Record, group: object = None) -> None:
         self._desk, self._record, self._group = desk, record, group
@@ -33,11 +35,6 @@ class Handle:
 
     def __reduce__(self) -> Any:
         raise TypeError("a handle cannot be copied or pickled; use its get(), or to()")
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            "a handle is no array; pass its read, write or reduce(...) to a task, or call its get()"
-        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +74,9 @@ class Handle:
                 raise TypeError("reduce() with a function of your own needs its identity, such as identity=1")
         elif operation not in ("sum", "min", "max"):
             raise ValueError(f'reduce() takes "sum", "min", "max" or a function, not {operation!r}')
-        elif identity is None:
+        elif identity is not None:
+            raise TypeError(f'reduce("{operation}") has its own identity; to start from a value, put() that')
+        else:
             least, greatest = self._record.layout.framework.extremes(self._record.layout.dtype)
             identity = {"sum": 0, "min": greatest, "max": least}[operation]
         return self._access(Mode.CONTRIBUTE, operation, identity)

@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from elbowroom._executor.card import Card
 from elbowroom._executor.driver import DriverError
@@ -148,7 +148,7 @@ class Pinned(Shelf):
 class Disk(Shelf):
     """One file that has no name, so nobody else can open it, and it goes however the process ends."""
 
-    _file: IO[bytes] | None = None
+    _descriptor: int | None = None  # not a file object, which would warn at exit of being open
 
     def move(self, own: int, other: int, size_bytes: int, route: Route, *, inwards: bool) -> None:
         if not route.card:
@@ -166,28 +166,28 @@ class Disk(Shelf):
                 route.drain()
 
     def _transfer(self, position: int, address: int, size_bytes: int, inwards: bool) -> None:
-        assert self._file
+        assert self._descriptor is not None
         view = memoryview(_ALL_MEMORY.from_address(address)).cast("B")[:size_bytes]
         while view:
             with _spilling():
-                done = (os.pwritev if inwards else os.preadv)(self._file.fileno(), [view], position)
+                done = (os.pwritev if inwards else os.preadv)(self._descriptor, [view], position)
             if not done:
                 raise OSError("the spill file has been cut short")
             view, position = view[done:], position + done
 
     def _make(self, size_bytes: int, may_grow: bool) -> Slot | None:
-        if self._file is None:
-            with _spilling():
-                self._file = tempfile.TemporaryFile(dir=_spill_folder(), buffering=0)  # noqa: SIM115
-            weakref.finalize(self, self._file.close).atexit = False
+        if self._descriptor is None:
+            with _spilling(), tempfile.TemporaryFile(dir=_spill_folder(), buffering=0) as file:
+                self._descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
         if (lacking_bytes := rounded(size_bytes) - self._space.free_bytes) > 0:
             self._space.add(self._space.total_bytes, lacking_bytes)
         return Slot(self, size_bytes, self._space.take(size_bytes))
 
     def _take_back(self, extents: list[Extent]) -> None:
         self._space.give(extents)
-        if self._file and self._space.free_bytes == self._space.total_bytes:
-            self._file.truncate(0)
+        if self._descriptor is not None and self._space.free_bytes == self._space.total_bytes:
+            os.ftruncate(self._descriptor, 0)
             self._space = Extents()
 
 

@@ -5,11 +5,14 @@ If a part runs out of memory the whole call begins again in smaller ones, since 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from elbowroom._executor import frameworks
 from elbowroom._executor.call import Call
-from elbowroom._executor.contents import PLAIN
+from elbowroom._executor.contents import PLAIN, Contents
+from elbowroom._executor.frameworks.base import Framework
+from elbowroom._executor.policy.model import Mode
 
 _DEEPEST = 24
 
@@ -39,7 +42,30 @@ def _divide(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """Nothing, if a part is the whole again: halving one row gives none, and that row."""
     assert call.options.divide
     parts = [each if type(each) is tuple else (each,) for each in call.options.divide(*arguments) or ()]
-    return [] if len(parts) < 2 or _outline(arguments) in map(_outline, parts) else parts
+    if len(parts) < 2 or _outline(arguments) in map(_outline, parts):
+        return []
+    _check_that_writes_land(call, arguments, parts)
+    return parts
+
+
+def _check_that_writes_land(call: Call, arguments: tuple[Any, ...], parts: list[tuple[Any, ...]]) -> None:
+    """What a part wrote to a copy of a handle's array would be lost, and only when memory is short."""
+    for use in call.uses:
+        framework = use.record.layout.framework
+        if use.mode is Mode.READ or framework is frameworks.BARE:  # its views are of types that we cannot see
+            continue
+        whole_bytes = min(use.record.size_bytes, _viewed_bytes(framework, use.array, arguments))
+        if _viewed_bytes(framework, use.array, parts) < whole_bytes:
+            raise ValueError(
+                f"split= gave {call.name}() a copy, or only some, of an array that it writes to a handle;"
+                " divide that into slices, which are views"
+            )
+
+
+def _viewed_bytes(framework: Framework, array: Any, values: Iterable[Any]) -> int:
+    owner = framework.owner(array)[0]
+    alike = (each for kind, each in Contents(values, thorough=True).arrays if kind is framework)
+    return sum(framework.size_bytes(each) for each in alike if framework.owner(each)[0] is owner)
 
 
 def _outline(arguments: tuple[Any, ...]) -> list[object]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import numbers
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -52,8 +54,10 @@ class Framework:
 
     def owner(self, array: Any) -> tuple[Any, int]:
         """The object that lives as long as the array's memory, and how much that is."""
-        while self.owns(type(base := getattr(array, "base", None))):
-            array = base
+        link = array
+        while (link := getattr(link, "base", None)) is not None:
+            if self.owns(type(link)):  # `as_strided` puts another kind of object in between
+                array = link
         return array, self.size_bytes(array)
 
     def span(self, array: Any) -> tuple[int, int] | None:
@@ -109,6 +113,7 @@ class Framework:
             name = {"sum": "add", "min": "minimum", "max": "maximum"}[operation]
             getattr(self.module, name)(total, part, out=total)
         elif (merged := operation(total, part)) is not None and merged is not total:
+            _check_merged(total, merged)
             self.assign(total, merged)
 
     # GPUs.
@@ -141,3 +146,22 @@ class Framework:
 
     def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
         """Its memory must not be reused by the stream that made it while the other still works on it."""
+
+
+def _check_merged(total: Any, merged: Any) -> None:
+    """Assignment would broadcast it, or cut off its fractions, without a word."""
+    wanted = tuple(total.shape)
+    shape = tuple(getattr(merged, "shape", () if isinstance(merged, numbers.Number) else wanted))
+    if math.prod(shape) != math.prod(wanted):
+        raise ValueError(f"reduce()'s function must return an array of the shape {wanted}, and not {shape}")
+    dtype = getattr(merged, "dtype", type(merged).__name__)
+    if _generality(dtype) > _generality(total.dtype):
+        raise TypeError(
+            f"reduce()'s function returned {dtype}, which a handle of {total.dtype} cannot hold;"
+            " round it, or put() an array of that type"
+        )
+
+
+def _generality(dtype: object) -> int:
+    """By name, which the libraries have in common."""
+    return 2 if "complex" in str(dtype) else 1 if "float" in str(dtype) else 0
