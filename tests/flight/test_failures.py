@@ -140,6 +140,14 @@ def test_memory_that_others_hold_is_blamed_on_them(machine):
     assert f"pid {foreigner.pid}" in evidence(found) and "--max-wait" in found["fixes"][0]
 
 
+def test_memory_that_a_service_holds_is_not_put_down_to_impatience(machine):
+    machine.holder(5000, "--service")
+    run(machine, "assert not cuda.cuMemAlloc_v2(result(), size(5000))").end()
+    found = explained(machine)
+    assert gist(found) == ("oom-other-process", "Certain", "job.py:3")
+    assert "Stop the service" in found["fixes"][0]
+
+
 def test_a_library_that_finds_no_room_is_named(machine, tmp_path):
     library = tmp_path / "libcublas.so.13"
     source = (

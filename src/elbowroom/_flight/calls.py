@@ -20,7 +20,6 @@ MOMENT_SECONDS = 10.0  # from a fatal error to the end of its process, which has
 _LIBRARIES = re.compile(r"cu[A-Z]\w+|MAGMA|NCCL")
 _LEAST_GROWTH_BYTES = 64 << 20  # less may be noise in NVML's figure
 _LEAST_SHARE = 0.02  # of the card: a neighbour with less is not why it is full
-_MORE_PATIENCE = "Run it again with --alone, or with no --max-wait, so that it waits until there is room."
 
 
 def diagnose(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
@@ -83,7 +82,7 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     if denial and not is_too_big and denial.others_bytes > _LEAST_SHARE * total:
         says = f"{says}. Others held {size(denial.others_bytes)}."
         why = [f"It {' '.join(denial.why.split())}"] if denial.why else []
-        fixes = [_MORE_PATIENCE, *FIXES[Cause.OTHER_PROCESS]]
+        fixes = [_remedy(denial.why or ""), *FIXES[Cause.OTHER_PROCESS]]
         return facts.stated(Cause.OTHER_PROCESS, CERTAIN if why else LIKELY, says, why, fixes)
     if told and told.cause == Cause.FRAGMENTATION.value:  # only the pool knows what it holds unused
         return told
@@ -93,3 +92,12 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
         return facts.stated(Cause.LIBRARY_MEMORY, sureness, says, fixes=FIXES[Cause.CAPACITY])
     alone = ", so it would not fit even with the card to itself" * is_too_big
     return facts.stated(Cause.CAPACITY, sureness, f"{says}{alone}.")
+
+
+def _remedy(why: str) -> str:
+    """By the governor's reason for letting the call fail."""
+    if "after --max-wait" in why:
+        return "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
+    if "beside a service" in why:
+        return "Stop the service, or run it on another GPU."
+    return "Run it again with --alone, so that it has the card to itself."
