@@ -74,6 +74,7 @@ def test_resume_leaves_alone_a_line_that_a_killed_batch_left_running(machine, fl
     batch = machine.batch(lines, *ONE_AT_A_TIME)
     machine.has("go.began")
     machine.batch(lines[:1], "--resume").is_refused("job 2", "is already running")
+    assert "no jobs" not in machine.elbowroom("status").succeeds().out  # as for the batch that was refused
     os.killpg(batch.pid, signal.SIGKILL)
     machine.job(3, "cancelled")
     resumed = machine.batch(lines, "--resume", "--vram", "1M", *flags, env={"ANOTHER": "terminal"}).succeeds()

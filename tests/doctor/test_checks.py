@@ -211,3 +211,12 @@ def test_faults_in_any_mixture_get_a_fix_each_and_print_safely():
 def test_nobodys_work_is_put_at_risk(fields, tested_bytes):
     card = replace(READING, **fields)
     assert (None if plan.obstacle(card) else plan.tested_bytes(card, is_simulated=False)) == tested_bytes
+
+
+def test_the_memory_test_is_not_advised_to_one_who_is_running_it():
+    facts = changed("card", has_ecc=False)(HEALTHY)
+    idle, testing = (
+        next(each.fix for each in judge(replace(facts, is_testing=flag)) if each.check == "ecc")
+        for flag in (False, True)
+    )
+    assert "--test" in idle and testing is None

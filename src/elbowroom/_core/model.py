@@ -39,9 +39,8 @@ class Job:
     told_at: dict[str, float] = field(default_factory=dict)  # by kind
     failure: str | None = None  # why we failed one of its calls
     had_company: bool = False
-    lacks: dict[str, int] = field(
-        default_factory=dict
-    )  # by card, to start or enter; its total, for all of it
+    # By card, to start or enter; its total, for all of it.
+    lacks: dict[str, int] = field(default_factory=dict)
     restart_asked_at: float = NEVER
 
     away: bool = False  # every process that has used a GPU is parked

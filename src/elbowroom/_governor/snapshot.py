@@ -45,7 +45,8 @@ def batches(jobs: Jobs) -> list[Message]:
     for record in sorted(jobs.store.ended_batches(_ENDED_BATCHES) + live, key=lambda record: record.id):
         states = jobs.store.states(record.id)
         states.update((number, job.state) for number, job in jobs.state.running.items() if number in states)
-        found.append({"title": orders.title(record), **orders.summarise(states)})
+        if states or record.ended_at is None:  # one that was refused has none
+            found.append({"title": orders.title(record), **orders.summarise(states)})
     return found
 
 

@@ -42,7 +42,7 @@ class Construct:
             return "a here-document spans several lines, so none of them is run; move it into a script"
         is_loop = self._closers[0] == "done"
         fix = "write a line for each job, or the whole loop on one line" if is_loop else _INTO_A_SCRIPT
-        return f"its `{self._closers[0]}` is on a later line, so none of it is run; {fix}"
+        return f"its `{self._closers[0]}` is not on the same line, so none of it is run; {fix}"
 
     def take(self, line: str) -> None:
         if self._documents:

@@ -12,9 +12,8 @@ from elbowroom._launch.source import Entry
 @dataclass
 class _Stage:
     entries: list[Entry] = field(default_factory=list)
-    survivors: set[int] = field(
-        default_factory=set
-    )  # jobs of a killed batch that are running its other lines
+    # Jobs of a killed batch that are running its other lines.
+    survivors: set[int] = field(default_factory=set)
 
 
 class Backlog:

@@ -30,7 +30,7 @@ def check(facts: Facts) -> Iterator[Finding]:
     for card in facts.nvml.cards:
         reading = card.reading
         found = [_mode(reading), *([] if reading.mode == "mig" else [_holders(reading)])]
-        yield from (replace(each, gpu=reading.index) for each in (*found, _ecc(card), _clocks(card)))
+        yield from (replace(each, gpu=reading.index) for each in (*found, _ecc(card, facts), _clocks(card)))
 
 
 def _mode(card: CardReading) -> Finding:
@@ -71,7 +71,7 @@ def _holder(entry: Listed) -> str:
     return f"pid {entry.pid} ({', '.join(details)})"
 
 
-def _ecc(card: Card) -> Finding:
+def _ecc(card: Card, facts: Facts) -> Finding:
     reset = f"Have it reset, with `nvidia-smi -i {card.reading.index} -r` or a reboot"
     if card.repair_has_failed:
         fix = "Stop using it, and send the vendor the output of `nvidia-bug-report.sh`."
@@ -83,8 +83,8 @@ def _ecc(card: Card) -> Finding:
         return Finding("ecc", "warning", "Faulty memory is waiting to be taken out of use.", f"{reset}.")
     if not card.has_ecc:
         why = "It reports no ECC" if card.has_ecc is None else "ECC is off"
-        fix = "`elbowroom doctor --test` looks for them."
-        return Finding("ecc", "skipped", f"{why}, so memory errors are not counted.", fix)
+        advice = None if facts.is_testing else "`elbowroom doctor --test` looks for them."
+        return Finding("ecc", "skipped", f"{why}, so memory errors are not counted.", advice)
     if card.uncorrected_errors is None:
         return Finding("ecc", "skipped", "ECC is on, but its counters cannot be read.")
     if (corrected := card.corrected_errors or 0) >= _MANY_CORRECTED:
