@@ -250,6 +250,18 @@ def test_a_strided_window_on_a_handle_is_copied_like_any_view(make):
     assert handle.get().tolist() == [0, 1, 2, 3]
 
 
+def test_a_result_whose_buffer_leads_back_to_it_is_delivered(make):
+    class Buffer:
+        def __init__(self):
+            self.data = numpy.arange(4)
+            self.__array_interface__ = self.data.__array_interface__
+            self.base = numpy.asarray(self)
+
+    ex = make()
+    handle = ex.put(numpy.arange(4))
+    assert ex.submit(lambda _: Buffer().base, handle.read).result(PATIENCE).tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize(
     ("merge", "words"),

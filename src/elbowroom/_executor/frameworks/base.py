@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from elbowroom._executor.card import Card
 
+_MOST_BASES = 100  # another library's `base` can be anything, even the way back to the array
+
 
 class Meter(Protocol):
     def stop(self) -> tuple[int, int]:
@@ -55,7 +57,9 @@ class Framework:
     def owner(self, array: Any) -> tuple[Any, int]:
         """The object that lives as long as the array's memory, and how much that is."""
         link = array
-        while (link := getattr(link, "base", None)) is not None:
+        for _ in range(_MOST_BASES):
+            if (link := getattr(link, "base", None)) is None:
+                break
             if self.owns(type(link)):  # `as_strided` puts another kind of object in between
                 array = link
         return array, self.size_bytes(array)
