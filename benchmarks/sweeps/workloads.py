@@ -50,18 +50,18 @@ SMALL = tuple(
 
 # Sized to hold 2 to 7 GiB while training, and up to about 16 GiB in the evaluation, cache included.
 MIXED = (
-    Training("resnet18", 64, 200, 192),
-    Training("resnet50", 48, 120, 512),
-    Training("mobilenet_v2", 48, 130, 320),
-    Training("transformer", 48, 200, 1024),
-    Training("resnet34", 96, 150, 1024),
-    Training("densenet121", 32, 70, 320),
-    Training("efficientnet_b0", 32, 120, 256),
-    Training("resnet101", 40, 110, 448),
-    Training("vgg11", 48, 100, 256),
-    Training("resnet18", 192, 160, 1280),
-    Training("transformer", 24, 220, 384),
-    Training("convnext_tiny", 32, 110, 512),
+    Training("resnet18", 64, 135, 192),
+    Training("resnet50", 48, 80, 512),
+    Training("mobilenet_v2", 48, 85, 320),
+    Training("transformer", 48, 135, 1024),
+    Training("resnet34", 96, 100, 1024),
+    Training("densenet121", 32, 45, 320),
+    Training("efficientnet_b0", 32, 80, 256),
+    Training("resnet101", 40, 75, 448),
+    Training("vgg11", 48, 65, 256),
+    Training("resnet18", 192, 105, 1280),
+    Training("transformer", 24, 145, 384),
+    Training("convnext_tiny", 32, 75, 512),
 )
 
 # Sized for about 7 GiB each, with batches that keep the GPU busy: sharing it can only hide their start-up.
