@@ -3,6 +3,7 @@
 
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 
 # Python edits take effect at once, except helper.py, which is compiled into the shim.
@@ -19,7 +20,7 @@ NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 10))
 
 install: $(INSTALLED)
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/elbowroom demo
 
 test: $(INSTALLED)
@@ -36,13 +37,16 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
+# The demo does without the tests' packages, which take a gigabyte.
+$(INSTALLED): EXTRAS := [dev]
+$(RUNNABLE): EXTRAS :=
+$(RUNNABLE) $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
 	@printf '#include <stdio.h>\nint main(void) { return 0; }\n' | $(CC) -xc - -o $(VENV)/.probe || { \
 	  echo "Elbowroom needs a working C compiler, and '$(CC)' is not one." \
 	    "Install one (on Debian or Ubuntu: apt install gcc libc6-dev), or set CC." >&2; exit 1; }
 	@rm -f $(VENV)/.probe
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	@touch $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	@touch $(RUNNABLE) $@
 
 # Debian's Python comes without ensurepip. There, any pip on the machine can put one into the environment.
 $(BIN)/pip:
