@@ -155,6 +155,8 @@ def test_the_progress_bar(make, capsys):
     ("attempt", "words"),
     [
         (lambda make: make(0), "greater than 0"),
+        (lambda make: make("cuda"), "write device='cuda'"),
+        (lambda make: make(2.5), "whole number, not 2.5$"),
         (lambda make: make(memory="8"), "8M or 8G"),
         (lambda make: make(memory=0.5), "50%"),
         (lambda make: make(memory=True), "number of bytes"),

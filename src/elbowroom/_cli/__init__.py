@@ -72,6 +72,27 @@ def _elbowroom(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
+def _mix_up(error: click.UsageError) -> str | None:
+    """A better account than click's, of a word that is right but in the wrong place."""
+    if error.ctx is None:
+        return None
+    if isinstance(error, click.NoSuchOption) and error.option_name.startswith("--"):
+        owners = [
+            f"`{verb}`"
+            for verb in _elbowroom.list_commands(error.ctx)
+            if (command := _elbowroom.get_command(error.ctx, verb))
+            and any(error.option_name in each.opts for each in command.params)
+        ]
+        if owners:
+            return f"{error.option_name} is an option of {', '.join(owners)}, not of `{error.ctx.info_name}`"
+    if isinstance(error, click.MissingParameter):
+        for option in error.ctx.command.params:
+            value = error.ctx.params.get(option.name or "")
+            if isinstance(value, str) and os.path.isfile(value):
+                return f"{option.opts[0]} took {shown(value)} as its {option.metavar}; give that first"
+    return None
+
+
 def _status() -> int:
     try:
         return int(_elbowroom.main(prog_name="elbowroom", standalone_mode=False) or 0)
@@ -80,7 +101,7 @@ def _status() -> int:
         return refusal.status
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "elbowroom"
-        sentence = " ".join(error.format_message().split())
+        sentence = _mix_up(error) or " ".join(error.format_message().split())
         stop = "" if sentence.endswith((".", "?", "?)")) else "."
         say(f"{sentence}{stop} See `{path} --help`.")
         return REFUSED

@@ -17,7 +17,7 @@ from elbowroom._cluster import connection
 from elbowroom._cluster.pool import Pool, Task
 from elbowroom._errors import Refusal
 from elbowroom._executor import mapping
-from elbowroom._executor.options import Function, Options, Split, read_size
+from elbowroom._executor.options import Function, Options, Split, check_max_workers, read_size
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -89,8 +89,7 @@ class Executor(Submitter):
     def __init__(
         self, address: str | None = None, *, max_workers: int | None = None, memory: int | str | None = None
     ) -> None:
-        if max_workers is not None and operator.index(max_workers) <= 0:
-            raise ValueError("max_workers must be greater than 0")
+        check_max_workers(max_workers)
         if memory is not None:
             read_size(memory, least_bytes=1)
         undo = contextlib.ExitStack()

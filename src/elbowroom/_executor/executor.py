@@ -14,7 +14,7 @@ from elbowroom._executor import lifetime, mapping
 from elbowroom._executor.desk import Desk
 from elbowroom._executor.engine import Engine
 from elbowroom._executor.handle import Handle
-from elbowroom._executor.options import Function, Options, Split, in_bytes, read_size
+from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes, read_size
 from elbowroom._executor.policy.lane import own_bytes
 from elbowroom._executor.policy.model import Mode
 from elbowroom._executor.venues import open_venues
@@ -180,8 +180,7 @@ class Executor(Submitter):
     def __init__(
         self, max_workers: int | None = None, *, device: object = None, memory: int | str | None = None
     ) -> None:
-        if max_workers is not None and operator.index(max_workers) <= 0:
-            raise ValueError("max_workers must be greater than 0")
+        check_max_workers(max_workers)
         budget = None if memory is None else read_size(memory, least_bytes=1)
         venues = open_venues(device)
         if max_workers is None:

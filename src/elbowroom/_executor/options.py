@@ -1,10 +1,11 @@
-"""What `Executor.options` takes, checked."""
+"""What `Executor` and its `options` take, checked."""
 
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from elbowroom._errors import Refusal
 from elbowroom._input.units import Size, parse_size
@@ -41,6 +42,17 @@ class Options(NamedTuple):
                 raise TypeError(f"retry must be True or False, not {retry!r}")
             options = options._replace(retry=retry)
         return options
+
+
+def check_max_workers(value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, SupportsIndex):
+        is_device = str(value).startswith(("cpu", "cuda", "all"))
+        hint = f"; for a device, write device={value!r}" if is_device else ""
+        raise TypeError(f"max_workers must be a whole number, not {value!r}{hint}")
+    if operator.index(value) <= 0:
+        raise ValueError("max_workers must be greater than 0")
 
 
 def read_size(value: object, least_bytes: int) -> Size:
