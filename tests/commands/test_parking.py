@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 from commands.harness import ACTOR, AT_ONCE, acting, held_until, is_alive, until
+from flight.cases import explained
 
 IDLE = ("--idle-after", "0.5s")
 
@@ -83,6 +84,8 @@ def test_where_nobody_can_be_parked_the_youngest_fails_and_hears_why(machine):
     assert younger.end().status == 1
     assert "job 1 (actor.py) cannot be parked: it uses managed memory" in younger.err
     assert "with a larger --vram" in younger.err
+    alone, restartable = explained(machine, 2)["fixes"][:2]
+    assert "--alone" in alone and "--restartable" in restartable
     older.succeeds()
 
 

@@ -145,7 +145,7 @@ def test_memory_that_a_service_holds_is_not_put_down_to_impatience(machine):
     run(machine, "assert not cuda.cuMemAlloc_v2(result(), size(5000))").end()
     found = explained(machine)
     assert gist(found) == ("oom-other-process", "Certain", "job.py:3")
-    assert "Stop the service" in found["fixes"][0]
+    assert found["fixes"] == ["Stop the service, or run it on another GPU."]
 
 
 def test_a_library_that_finds_no_room_is_named(machine, tmp_path):

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from elbowroom._core.sizes import size
-from elbowroom._diagnose.causes import FIXES, Cause
+from elbowroom._diagnose.causes import FIXES, WHO_ELSE, Cause
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.explain import explain
 from elbowroom._flight import facts
@@ -82,7 +82,7 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     if denial and not is_too_big and denial.others_bytes > _LEAST_SHARE * total:
         says = f"{says}. Others held {size(denial.others_bytes)}."
         why = [f"It {' '.join(denial.why.split())}"] if denial.why else []
-        fixes = [_remedy(denial.why or ""), *FIXES[Cause.OTHER_PROCESS]]
+        fixes = _remedies(denial.why or "")
         return facts.stated(Cause.OTHER_PROCESS, CERTAIN if why else LIKELY, says, why, fixes)
     if told and told.cause == Cause.FRAGMENTATION.value:  # only the pool knows what it holds unused
         return told
@@ -94,10 +94,14 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     return facts.stated(Cause.CAPACITY, sureness, f"{says}{alone}.")
 
 
-def _remedy(why: str) -> str:
-    """By the governor's reason for letting the call fail."""
+def _remedies(why: str) -> list[str]:
+    """By the governor's reason for letting the call fail. A job that it judged is governed already."""
+    alone = "Run it again with --alone, so that it has the card to itself."
     if "after --max-wait" in why:
-        return "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
+        longer = "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
+        return [longer, WHO_ELSE]
     if "beside a service" in why:
-        return "Stop the service, or run it on another GPU."
-    return "Run it again with --alone, so that it has the card to itself."
+        return ["Stop the service, or run it on another GPU."]
+    if "in a deadlock" in why:
+        return [alone, "If it can safely start over, add --restartable: a deadlock then runs it again alone."]
+    return [alone, *FIXES[Cause.OTHER_PROCESS]]
