@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from types import TracebackType
@@ -57,8 +56,6 @@ class Submitter(concurrent.futures.Executor):
         buffersize: int | None = None,
     ) -> Iterator[_T]:
         """As a thread pool's. With `buffersize`, the iterables may be endless."""
-        if buffersize is not None and operator.index(buffersize) < 1:
-            raise ValueError("buffersize must be None or > 0")
         return mapping.run(
             lambda args: self.submit(fn, *args), zip(*iterables, strict=False), timeout, buffersize
         )

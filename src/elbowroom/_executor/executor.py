@@ -71,8 +71,6 @@ class Submitter(concurrent.futures.Executor):
     ) -> Iterator[_T]:
         """As a thread pool's. With `buffersize`, only so many tasks are ahead of the results that have been
         taken, so the iterables may be endless. `progress` shows a bar on stderr."""
-        if buffersize is not None and operator.index(buffersize) < 1:
-            raise ValueError("buffersize must be None or > 0")
         arguments: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
         bar = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ def run(
     timeout: float | None,
     buffersize: int | None,
 ) -> Iterator[Any]:
+    if buffersize is not None and operator.index(buffersize) < 1:
+        raise ValueError("buffersize must be None or > 0")
     deadline = None if timeout is None else time.monotonic() + timeout
     futures = deque(map(submit, itertools.islice(arguments, buffersize)))
     return _results(futures, map(submit, arguments) if buffersize else None, deadline)
