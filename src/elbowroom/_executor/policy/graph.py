@@ -51,10 +51,16 @@ def inherit(task: Task) -> None:
     for use in task.uses:
         if use.record.omissions and use.record.version is None:  # it was to merge a failed reducer's scratch
             task.is_void = True
-            for target in task.uses:
-                if target.mode is Mode.WRITE:
-                    target.record.omissions[1:] = []  # the first and the latest say enough
-                    target.record.omissions += use.record.omissions
+            pass_on_omissions(task)
+
+
+def pass_on_omissions(task: Task) -> None:
+    """What is made from a short total is as doubtful as it is."""
+    if omissions := [each for use in task.uses for each in use.record.omissions]:
+        for use in task.uses:
+            if use.mode is not Mode.READ:
+                known = list(dict.fromkeys([*use.record.omissions, *omissions]))
+                use.record.omissions = known[:1] + known[1:][-1:]  # the first and the latest say enough
 
 
 def spoil(task: Task, failure: Failure) -> None:

@@ -40,7 +40,7 @@ class Record:
         self.size_bytes, self.home, self.layout = size_bytes, home, layout
         self.version: Version | None = None
         self.failure: Failure | None = None
-        self.omissions: list[str] = []  # reducers that contributed nothing
+        self.omissions: list[str] = []  # reducers that contributed nothing, to it or to its sources
         self.is_freed = False
         self.writer: Task | None = None
         self.readers: set[Task] = set()  # since the writer

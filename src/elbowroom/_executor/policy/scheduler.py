@@ -102,6 +102,8 @@ class Scheduler:
             return
         if failure:
             graph.spoil(task, failure)
+        elif any(use.array is not None for use in task.uses):
+            graph.pass_on_omissions(task)
         for use in task.uses:
             array, use.array = use.array, None
             if array is not None and not failure:
