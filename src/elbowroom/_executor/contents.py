@@ -47,6 +47,10 @@ class Access(NoArray):
     def __init__(self, handle: Handle, mode: Mode, operation: Any = None, identity: Any = None) -> None:
         self.handle, self.mode, self.operation, self.identity = handle, mode, operation, identity
 
+    def __repr__(self) -> str:
+        mode = f"reduce({self.operation!r})" if self.mode is Mode.CONTRIBUTE else self.mode.name.lower()
+        return f"{self.handle!r}.{mode}"
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a handle's read, write or reduce has no {name!r}: {ONLY_AS_ARGUMENT}")
 

@@ -104,10 +104,16 @@ class Framework:
         if dtype.kind in "iu":
             limits = sys.modules["numpy"].iinfo(dtype)
             return limits.min, limits.max
+        if dtype.kind in "mM":
+            return 1 - 2**63, 2**63 - 1  # one less is NaT
         return -float("inf"), float("inf")
 
     def fill(self, array: Any, value: Any) -> None:
         array.fill(value)
+
+    def try_filling(self, dtype: Any, value: Any) -> None:
+        """On the host. It raises what `fill` would."""
+        sys.modules["numpy"].empty(1, dtype).fill(value)
 
     def assign(self, array: Any, values: Any) -> None:
         array[...] = values
