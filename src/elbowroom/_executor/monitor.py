@@ -88,6 +88,8 @@ class Monitor:
                     leaving = [thread for crew in engine.crews for thread in crew.retire()]
                     break
                 seconds = self._pause(now, has_work)
+            with contextlib.suppress(Exception):
+                engine.traffic.storeroom.tidy()  # of what has just been freed: it may sleep for long now
         for thread in (*leaving, *engine.traffic.stop()):
             thread.join()
         engine.catch_up()
