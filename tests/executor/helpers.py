@@ -2,8 +2,14 @@ import contextlib
 import threading
 import time
 
+import numpy
+
 KIB, MIB = 1 << 10, 1 << 20
 PATIENCE = 30  # seconds; only a test that is failing waits so long
+
+
+def block(value=0, size_bytes=64 * KIB):
+    return numpy.full(size_bytes // 8, value, "i8")
 
 
 def until(condition):

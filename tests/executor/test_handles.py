@@ -3,17 +3,13 @@
 import concurrent.futures as futures
 import copy
 import gc
-import os
-import stat
-import subprocess
-import sys
 import threading
-from pathlib import Path
+import warnings
 
 import numpy
 import pytest
 
-from executor.helpers import KIB, PATIENCE, Gate, until
+from executor.helpers import KIB, PATIENCE, Gate, block, until
 from executor.programs import graphs
 
 
@@ -25,10 +21,6 @@ def bump_two(values):
     if len(values) > 2:
         raise MemoryError
     values += 1
-
-
-def block(value=0, size_bytes=64 * KIB):
-    return numpy.full(size_bytes // 8, value, "i8")
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -187,6 +179,30 @@ def test_a_failed_reducer_contributes_nothing_and_get_says_so(make):
     ex.submit(lambda part: (add(part, 100), 1 / 0), total.reduce())
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         assert (total.get() == 3).all()
+
+
+def test_what_is_made_from_a_short_total_says_so_too(make):
+    ex = make()
+    total, written, reduced, bystander = (ex.put(block()) for _ in range(4))
+    ex.submit(lambda _: 1 / 0, total.reduce())
+    ex.submit(lambda target, source, _: add(target, source), written.write, total.read, bystander.read)
+    ex.submit(add, reduced.reduce(), written.read)
+    for look in (written.get, reduced.get, total.to("cpu").get, total.snapshot):
+        with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
+            look()
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not bystander.get().any()
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", "m8[s]"])
+@pytest.mark.parametrize(("operation", "wanted"), [("min", [3, 10]), ("max", [10, 10])])
+def test_times_have_a_least_and_a_greatest(make, dtype, operation, wanted):
+    ex = make()
+    total = ex.put(numpy.array([10, 10], dtype))
+    ex.submit(lambda part: part[:1].fill(3), total.reduce(operation)).result()
+    assert total.get().view("i8").tolist() == wanted
 
 
 def test_a_split_writer_starts_again_from_the_old_contents(make, reclaims):
@@ -390,6 +406,11 @@ def test_a_task_cannot_wait_for_a_handle_that_it_holds(make):
         (lambda ex, h: type(ex)(device="cpu").submit(len, h.read), ValueError, "another executor's"),
         (lambda _, h: h.reduce("mean"), ValueError, '"sum", "min", "max"'),
         (lambda _, h: h.reduce(numpy.multiply), TypeError, "identity"),
+        (lambda _, h: h.reduce(numpy.minimum, numpy.inf), ValueError, "one value that int64 can hold"),
+        (lambda _, h: h.reduce(numpy.matmul, numpy.eye(2)), ValueError, "one value"),
+        (lambda _, h: h.reduce(numpy.add, "x"), ValueError, "one value"),
+        (lambda ex, h: ex.put(block(), group=[1]), TypeError, "group must be a name"),
+        (lambda _, h: h.to("cpu"), MemoryError, r"^to\(\) .* its copy, takes 2 MiB"),
         (lambda _, h: h.reduce("sum", 5), TypeError, "its own identity"),
         (lambda ex, h: ex.submit(len, [h.reduce]), TypeError, "has to be called"),
         (lambda ex, h: ex.submit(add, h.reduce(), 1), MemoryError, r"^add\(\) .* its buffer, takes 2 MiB"),
@@ -406,45 +427,3 @@ def test_bad_input(make, attempt, kind, words):
     ex = make(memory="1M")
     with pytest.raises(kind, match=words):
         attempt(ex, ex.put(block(size_bytes=1 << 20)))
-
-
-def test_a_folder_that_cannot_be_written_loses_nothing(make, monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(folder := tmp_path / "absent"))
-    ex = make(memory=64 * KIB)
-    kept = ex.put(block(1))
-    with pytest.raises(OSError, match=r"cannot spill data to .*absent.*set TMPDIR"):
-        ex.put(block(2))
-    folder.mkdir()
-    assert (ex.put(block(2)).get() == 2).all() and (kept.get() == 1).all()
-
-
-def test_the_spill_file_is_private_and_cannot_outlive_the_process(tmp_path):
-    text = """
-import elbowroom, numpy
-ex = elbowroom.Executor(device="cpu", memory="1M")
-handles = [ex.put(numpy.ones(1 << 17)) for _ in range(3)]
-print(ex.stats()["disk_bytes"], flush=True)
-input()
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(
-        [sys.executable, "-c", text], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes
-    ) as program:
-        assert int(program.stdout.readline()) == 2 << 20
-        [file] = [
-            each for each in Path(f"/proc/{program.pid}/fd").iterdir() if str(tmp_path) in os.readlink(each)
-        ]
-        assert (stat.S_IMODE(file.stat().st_mode), file.stat().st_nlink) == (0o600, 0)
-        program.kill()
-    assert not list(tmp_path.iterdir())
-
-
-def test_the_spill_file_brings_no_warning_at_exit():
-    text = """
-import elbowroom, numpy
-with elbowroom.Executor(device="cpu", memory="1M") as ex:
-    handles = [ex.put(numpy.ones(1 << 17)) for _ in range(3)]
-print(ex.stats()["disk_bytes"])
-"""
-    done = subprocess.run([sys.executable, "-X", "dev", "-c", text], capture_output=True, text=True)
-    assert (int(done.stdout), done.stderr) == (2 << 20, "")

@@ -20,6 +20,7 @@ import ray
 from elbowroom._cluster.connection import gist
 from elbowroom._cluster.dispatch import MOST_RERUNS
 from elbowroom._cluster.outpost import Outpost
+from elbowroom._executor.interrupts import deferring_signals
 
 _TICK_SECONDS = 0.5
 _IDLE_SECONDS = 30.0
@@ -85,6 +86,7 @@ class Pool:
         self.thread = threading.Thread(target=self._serve, name="elbowroom-ray", daemon=True)
         self.thread.start()
 
+    @deferring_signals
     def submit(self, task: Task) -> None:
         with self._lock:
             if self._is_closed:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from elbowroom._executor import interrupts
 from elbowroom._executor.options import Function, Options
 from elbowroom._executor.policy.model import Task, Use
 
@@ -42,7 +43,7 @@ class Call(Task):
     measurement: Measurement | None = None
     staging_error: BaseException | None = None
     leavers: list[threading.Thread] | tuple[()] = ()  # workers that must be gone before it runs
-    ended: threading.Event | None = None
+    gates: tuple[threading.Lock, ...] = ()  # to release at its end: one for each `get` that waits
 
     split_depth: int = 0
     may_split: bool = True
@@ -62,6 +63,7 @@ class Future(concurrent.futures.Future[Any]):
 
     def __init__(self, engine: Engine, call: Call) -> None:
         super().__init__()
+        self._condition.__class__ = interrupts.Condition  # cheaper than to make another
         self._waiters = self._link = _Waiters()
         self._link.awaited = engine, call
 

@@ -10,6 +10,7 @@ from typing import Any
 from elbowroom._executor import layout, reports
 from elbowroom._executor.card import Card, open_card
 from elbowroom._executor.engine import Engine
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.policy.lane import Lane
 from elbowroom._executor.policy.model import Record, Version
 from elbowroom._executor.shelves import Route
@@ -35,6 +36,13 @@ class Depot:
 
     def put(self, array: Any, group_name: Hashable | None) -> tuple[Record, Group | None]:
         engine, self.is_used = self._engine, True
+        engine.check_process()
+        try:
+            hash(group_name)
+        except TypeError:
+            raise TypeError(
+                f"group must be a name, such as a string or a tuple, not {group_name!r}"
+            ) from None
         if (numpy := sys.modules.get("numpy")) and isinstance(array, numpy.generic):
             array = numpy.asarray(array)
         found = layout.describe(array, for_gpu=engine.venues[0].card is not None)
@@ -70,6 +78,7 @@ class Depot:
                 home.data.keep(version)
         return record, group
 
+    @deferring_signals
     def export(self, record: Record, *, is_snapshot: bool) -> Any:
         engine, found, home = self._engine, record.layout, record.home
         assert home

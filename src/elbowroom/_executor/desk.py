@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections import Counter
 from typing import Any
@@ -14,6 +13,7 @@ from elbowroom._executor.contents import ONLY_AS_ARGUMENT, Access, Contents
 from elbowroom._executor.depot import Depot
 from elbowroom._executor.engine import Engine
 from elbowroom._executor.handle import Handle
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function, Options, in_bytes
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Lane
@@ -29,16 +29,32 @@ class Desk:
     """The executor, its `options` and its handles share it. When they have all gone, the engine closes."""
 
     def __init__(self, engine: Engine, *, has_budget: bool) -> None:
-        self.engine, self.depot, self.pid = engine, Depot(engine), os.getpid()
+        self.engine, self.depot = engine, Depot(engine)
         self._has_budget = has_budget
         self._cards = [venue.card for venue in engine.venues if venue.card]
         weakref.finalize(self, engine.close).atexit = False
+
+    @deferring_signals
+    def submit(
+        self,
+        options: Options,
+        function: Function,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
+        *,
+        is_patient: bool = False,
+    ) -> Future:
+        calls = self.prepare(options, function, positional, named)
+        future, calls[0].is_patient = calls[0].future, is_patient
+        self.engine.submit(*calls)
+        return future
 
     def prepare(
         self, options: Options, function: Function, positional: tuple[Any, ...], named: dict[str, Any]
     ) -> list[Call]:
         """The call itself, and then the merges of its reductions."""
         engine, inner, thorough = self.engine, function, self.depot.is_used
+        engine.check_process()
         contents = Contents(positional, thorough=thorough)
         if named:
             contents.add(named.values())
@@ -80,7 +96,11 @@ class Desk:
             mark_callers_streams(call, self._cards, on_gpus)
         return [call, *merges]
 
+    @deferring_signals
     def copy(self, source: Handle, lane: Lane) -> Handle:
+        if (both_bytes := 2 * source.nbytes) > (limit_bytes := self._largest_limit_bytes()):
+            what = "copies a handle that, with its copy, takes"
+            raise reports.too_large("to", what, both_bytes, limit_bytes, "use smaller tiles")
         record = Record(source.nbytes, lane, source._record.layout)
         with self.engine.lock:
             lane.homed_bytes += record.size_bytes
@@ -94,7 +114,7 @@ class Desk:
     def _bind(self, call: Call, accesses: list[Access]) -> list[Call]:
         uses: dict[Record, Use] = {}
         call.targets, merges = {}, []
-        limit_bytes = max(lane.limit_bytes for lane in self.engine.lanes)
+        limit_bytes = self._largest_limit_bytes()
         for access in accesses:
             if id(access) in call.targets:
                 continue
@@ -123,6 +143,9 @@ class Desk:
                 call.name, "uses handles of", needed_bytes, limit_bytes, "use smaller tiles"
             )
         return merges
+
+    def _largest_limit_bytes(self) -> int:
+        return max(lane.limit_bytes for lane in self.engine.lanes)
 
     def _merge(self, access: Access, scratch: Handle) -> Call:
         operation, framework = access.operation, access.handle._record.layout.framework

@@ -15,6 +15,7 @@ from typing import cast
 from elbowroom._executor import reports
 from elbowroom._executor.call import Call
 from elbowroom._executor.crew import Crew
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.mailbox import Mailbox
 from elbowroom._executor.monitor import Monitor
 from elbowroom._executor.policy.footprints import Footprints
@@ -49,9 +50,23 @@ class Engine:
         self.traffic = Traffic(weakref.proxy(self))
         self.monitor = Monitor(weakref.ref(self))
         self._results = Results(self.mailbox)
-        self.is_broken = False
+        self.is_broken = self.is_inherited = False
 
     # From the program's threads.
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError(
+                "an executor and its handles cannot be used after a fork;"
+                " pass arrays, and make a new Executor in the child"
+            )
+
+    def disown(self) -> None:
+        """In a forked child. The threads were not copied, the locks may be held, and the file is shared."""
+        self.is_inherited, self.lock = True, threading.Lock()
+        self.close()
+        self.monitor.forget_thread()
+        self.traffic.storeroom.disk.close()
 
     def submit(self, *calls: Call) -> None:
         now = time.monotonic()
@@ -74,12 +89,15 @@ class Engine:
 
     def free(self, record: Record) -> None:
         """It never waits for the lock, so a finalizer may call it. The monitor does what is left."""
+        if self.is_inherited:
+            return
         self.mailbox.post(functools.partial(self.scheduler.free, record))
         if self.monitor.is_over:
             self.catch_up()
 
+    @deferring_signals
     def catch_up(self) -> None:
-        if self.lock.acquire(blocking=False):
+        if not self.is_inherited and self.lock.acquire(blocking=False):
             try:
                 self.mailbox.empty()
             finally:
@@ -111,10 +129,12 @@ class Engine:
         with self.lock:
             if (writer := cast("Call | None", record.writer)) is None:
                 return
-            ended = writer.ended = writer.ended or threading.Event()
+            ended = threading.Lock()  # not an Event, which Ctrl-C can leave locked
+            ended.acquire()
+            writer.gates = (*writer.gates, ended)
         stop = self.begin_waiting(writer)
         try:
-            ended.wait()
+            ended.acquire()
         finally:
             if stop:
                 stop()
@@ -159,8 +179,8 @@ class Engine:
                 for use in call.uses:
                     use.array = None
             self.scheduler.finish(call, time.monotonic(), failure)
-            if call.ended:
-                call.ended.set()
+            for gate in call.gates:
+                gate.release()
             return found and [each for each in found if self._results.count(each, call.lane)]
 
     def rest(self, worker: Worker, call: Call) -> None:

@@ -14,6 +14,7 @@ from elbowroom._executor import lifetime, mapping
 from elbowroom._executor.desk import Desk
 from elbowroom._executor.engine import Engine
 from elbowroom._executor.handle import Handle
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes, read_size
 from elbowroom._executor.policy.lane import own_bytes
 from elbowroom._executor.policy.model import Mode
@@ -55,10 +56,7 @@ class Submitter(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Queue `fn(*args, **kwargs)`. It runs when it fits, and again if it runs out of memory."""
-        calls = self._desk.prepare(self._options, fn, args, kwargs)
-        future = calls[0].future
-        self._desk.engine.submit(*calls)
-        return future
+        return self._desk.submit(self._options, fn, args, kwargs)
 
     def map(
         self,
@@ -75,9 +73,7 @@ class Submitter(concurrent.futures.Executor):
         bar = None
 
         def submit(positional: tuple[Any, ...]) -> Future[_T]:
-            calls = self._desk.prepare(self._options, fn, positional, {})
-            future, calls[0].is_patient = calls[0].future, True
-            self._desk.engine.submit(*calls)
+            future = self._desk.submit(self._options, fn, positional, {}, is_patient=True)
             if bar:
                 bar.watch(future)
             return future
@@ -101,15 +97,15 @@ class Submitter(concurrent.futures.Executor):
         If their size is neither declared nor known yet, this runs one to measure it. Its result is dropped,
         and so is what it writes to handles.
         """
-        engine = self._desk.engine
-        call = self._desk.prepare(self._options, fn, args, kwargs)[0]
+        engine, prepare = self._desk.engine, deferring_signals(self._desk.prepare)
+        call = prepare(self._options, fn, args, kwargs)[0]
         if call.declared_bytes is None and call.footprint.known_bytes is None:
-            trial, *merges = self._desk.prepare(self._options, fn, args, kwargs)
+            trial, *merges = prepare(self._options, fn, args, kwargs)
             future, trial.is_trial, trial.is_ours = trial.future, True, True
-            engine.submit(trial)
+            deferring_signals(engine.submit)(trial)
             future.result()
             del future, merges
-        engine.monitor.freshen(always=True)
+        deferring_signals(engine.monitor.freshen)(always=True)
         read_bytes = sum(use.record.size_bytes for use in call.uses if use.mode is Mode.READ)
         with engine.lock:
             lanes = [call.place] if call.place else engine.lanes
@@ -117,13 +113,16 @@ class Submitter(concurrent.futures.Executor):
         call.let_go()
         return 1 if call.crowd_limit else max(1, min(count, engine.scheduler.max_workers))
 
+    @deferring_signals
     def put(self, array: Any, *, group: Hashable | None = None) -> Handle:
         """A handle to a copy of a NumPy, PyTorch or CuPy array. Those of one `group` stay on one GPU."""
         return Handle(self._desk, *self._desk.depot.put(array, group))
 
+    @deferring_signals
     def stats(self) -> dict[str, int]:
         """What has happened so far, and what is held now. Sizes are summed over the devices."""
         engine = self._desk.engine
+        engine.check_process()
         scheduler, lanes, storeroom = engine.scheduler, engine.lanes, engine.traffic.storeroom
         engine.traffic.tidy()
         with engine.lock:

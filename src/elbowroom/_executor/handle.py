@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from elbowroom._executor import frameworks
 from elbowroom._executor.contents import Access, NoArray
 from elbowroom._executor.depot import FREED
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function
 from elbowroom._executor.policy.model import Mode, Record
 from elbowroom._guard import devices
@@ -25,8 +27,8 @@ class Handle(NoArray):
         self._desk, self._record, self._group = desk, record, group
         self._is_freed = False
 
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        if not self._is_freed and getpid() == self._desk.pid:
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not (self._is_freed or is_finalizing()):  # by then, the modules may have been emptied
             self._desk.engine.free(self._record)
 
     def __repr__(self) -> str:
@@ -72,6 +74,7 @@ class Handle(NoArray):
         if callable(operation):
             if identity is None:
                 raise TypeError("reduce() with a function of your own needs its identity, such as identity=1")
+            self._check_identity(identity)
         elif operation not in ("sum", "min", "max"):
             raise ValueError(f'reduce() takes "sum", "min", "max" or a function, not {operation!r}')
         elif identity is not None:
@@ -85,19 +88,14 @@ class Handle(NoArray):
         """A copy of its contents, after every task that has been submitted to change them."""
         self._check()
         self._desk.engine.await_writer(self._record)
-        array = self._desk.depot.export(self._record, is_snapshot=False)
-        if omissions := self._record.omissions:
-            warnings.warn(
-                f"this reduction lacks contributions: {'; '.join(omissions)}", RuntimeWarning, stacklevel=2
-            )
-        return array
+        return self._export(is_snapshot=False)
 
     def snapshot(self) -> Any:
         """A copy of the last complete version, without waiting for a task that is writing the next."""
         self._check()
         if self._record.version is None:  # `to` has yet to make the first
             self._desk.engine.await_writer(self._record)
-        return self._desk.depot.export(self._record, is_snapshot=True)
+        return self._export(is_snapshot=True)
 
     def to(self, device: object) -> Handle:
         """A new handle on another of the executor's devices. It returns at once, and copies in its turn."""
@@ -109,6 +107,7 @@ class Handle(NoArray):
         names = ", ".join(venue.name for venue in engine.venues)
         raise ValueError(f"this executor runs on {names}, and not on {device!r}; for an array, use get()")
 
+    @deferring_signals
     def free(self) -> None:
         """Return at once. The memory comes back when the tasks that have been submitted are done with it."""
         if not self._is_freed:
@@ -116,10 +115,30 @@ class Handle(NoArray):
             self._desk.engine.free(self._record)
             self._desk.engine.catch_up()
 
+    def _export(self, *, is_snapshot: bool) -> Any:
+        array = self._desk.depot.export(self._record, is_snapshot=is_snapshot)
+        if omissions := "; ".join(self._record.omissions):
+            text = f"this reduction lacks contributions, or this data comes from one that does: {omissions}"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return array
+
+    def _check_identity(self, identity: Any) -> None:
+        """Or it would be the task that failed, as its buffer was filled."""
+        if (owner := frameworks.of(identity)) and owner.ordinal(identity) is not None:
+            return  # to read it would wait for the GPU
+        layout = self._record.layout
+        try:
+            layout.framework.try_filling(layout.dtype, identity)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise ValueError(
+                f"reduce()'s identity must be one value that {self.dtype} can hold, and not {identity!r}"
+            ) from error
+
     def _access(self, mode: Mode, operation: Any = None, identity: Any = None) -> Access:
         self._check()
         return Access(self, mode, operation, identity)
 
     def _check(self) -> None:
+        self._desk.engine.check_process()
         if self._is_freed:
             raise ValueError(FREED)

@@ -46,11 +46,8 @@ def _at_exit() -> None:
 
 
 def _in_child() -> None:
-    """Their threads were not copied, and their locks may be held."""
     for engine in list(_engines):
-        engine.lock, engine.refusal = threading.Lock(), None
-        engine.close("a fork; make a new Executor in the child")
-        engine.monitor.forget_thread()
+        engine.disown()
     _engines.clear()
 
 

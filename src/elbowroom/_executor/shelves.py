@@ -13,7 +13,7 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from elbowroom._executor.card import Card
@@ -149,6 +149,12 @@ class Disk(Shelf):
     """One file that has no name, so nobody else can open it, and it goes however the process ends."""
 
     _descriptor: int | None = None  # not a file object, which would warn at exit of being open
+    _closer: Callable[[], object] | None = None
+
+    def close(self) -> None:
+        self._descriptor = None
+        if self._closer:
+            self._closer()
 
     def move(self, own: int, other: int, size_bytes: int, route: Route, *, inwards: bool) -> None:
         if not route.card:
@@ -179,7 +185,8 @@ class Disk(Shelf):
         if self._descriptor is None:
             with _spilling(), tempfile.TemporaryFile(dir=_spill_folder(), buffering=0) as file:
                 self._descriptor = os.dup(file.fileno())
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._closer = closer = weakref.finalize(self, os.close, self._descriptor)
+            closer.atexit = False
         if (lacking_bytes := rounded(size_bytes) - self._space.free_bytes) > 0:
             self._space.add(self._space.total_bytes, lacking_bytes)
         return Slot(self, size_bytes, self._space.take(size_bytes))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from elbowroom._executor.call import Call
 from elbowroom._executor.card import Card
 from elbowroom._executor.contents import Access, replaced
+from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.policy.lane import Lane
 from elbowroom._executor.policy.model import Mode, Use, Version
 from elbowroom._executor.policy.scheduler import MOST_AHEAD
@@ -98,8 +99,11 @@ class Traffic:
                         version.ready = None
                         lane.unpin(version)
 
+    @deferring_signals
     def relieve(self) -> None:
         """Somebody has run out of GPU memory: all that no task is using leaves."""
+        if self._engine.is_inherited:
+            return
         for lane in self._engine.lanes:
             with self._engine.lock:
                 self._engine.mailbox.empty()
