@@ -278,33 +278,6 @@ def test_a_result_whose_buffer_leads_back_to_it_is_delivered(make):
     assert ex.submit(lambda _: Buffer().base, handle.read).result(PATIENCE).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-@pytest.mark.parametrize(
-    ("merge", "words"),
-    [
-        (lambda total, part: (total + part).max(), r"shape \(2, 2\), and not \(\)"),
-        (lambda total, part: (total + part)[0], r"and not \(2,\)"),
-        (lambda *_: 7, r"and not \(\)"),
-        (lambda total, part: total + part / 2, "float.*int64 cannot hold"),
-    ],
-)
-def test_a_merge_is_neither_broadcast_nor_truncated(make, library, merge, words):
-    ex = make()
-    total = ex.put(pytest.importorskip(library).arange(4).reshape(2, 2))
-    ex.submit(add, total.reduce(merge, 0), 1)
-    with pytest.raises(RuntimeError, match=words):
-        total.get()
-    assert total.snapshot().tolist() == [[0, 1], [2, 3]]
-
-
-def test_a_merge_may_return_a_number_for_one_element_or_a_wider_type_of_the_same_kind(make):
-    ex = make()
-    one, narrow = ex.put(numpy.ones(1)), ex.put(numpy.ones(2, "f4"))
-    ex.submit(add, one.reduce(lambda total, part: int(total[0] + part[0]), 0), 2)
-    ex.submit(add, narrow.reduce(lambda total, part: total.astype("f8") + part, 0), 2)
-    assert (one.get().tolist(), narrow.get().tolist()) == ([3], [3, 3])
-
-
 def test_scratch_is_admitted_like_other_memory(make):
     ex, levels = make(8, memory=4 * 64 * KIB), []
     total = ex.put(block())

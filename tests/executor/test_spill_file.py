@@ -65,6 +65,20 @@ def test_the_disk_comes_back_though_nothing_else_happens(make):
     until(lambda: os.fstat(descriptor).st_size == 0)
 
 
+@pytest.mark.parametrize("is_freed", [False, True], ids=["dropped", "freed"])
+def test_the_disk_comes_back_after_shutdown(make, is_freed):
+    with make(memory=64 * KIB) as ex:
+        handles = [ex.put(block()) for _ in range(3)]
+    descriptor = ex._desk.engine.traffic.storeroom.disk._descriptor
+    assert os.fstat(descriptor).st_size == 128 * KIB
+    if is_freed:
+        for handle in handles:
+            handle.free()
+    else:
+        handles.clear()
+    assert os.fstat(descriptor).st_size == 0
+
+
 def test_a_forked_child_can_neither_touch_nor_keep_the_spill_file(tmp_path):
     text = """
 import elbowroom, numpy, os, pathlib

@@ -26,6 +26,7 @@ COMMON = (
     "handles_survive_every_shelf",
     "a_handle_freed_before_its_copy_has_run_harms_nothing",
     "snapshots_are_never_torn",
+    "a_merge_of_the_users_own_keeps_every_value",
 )
 LAST = "a_destroyed_context_fails_the_queue"
 CHECKS = {

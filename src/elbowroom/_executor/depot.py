@@ -88,7 +88,8 @@ class Depot:
             if record.is_freed:
                 raise ValueError(FREED)
             if record.failure and not (is_snapshot and record.version):
-                raise reports.spoilt("this handle has no valid contents", record.failure)
+                cure = "; put(handle.snapshot()) recovers the last good ones" if record.version else ""
+                raise reports.spoilt("this handle has no valid contents", record.failure, cure)
             assert record.version
             read = engine.traffic.source(record.version, None if found.is_from_host else home)
         if card is None or found.is_from_host:

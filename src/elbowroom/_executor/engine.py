@@ -102,6 +102,8 @@ class Engine:
                 self.mailbox.empty()
             finally:
                 self.lock.release()
+            if self.monitor.is_over:  # or it would do this
+                self.traffic.storeroom.tidy(may_wait=False)
 
     def begin_waiting(self, call: Call) -> Callable[[], None] | None:
         """Returns what to call afterwards."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from elbowroom._executor import frameworks
 from elbowroom._executor.contents import Access, NoArray
 from elbowroom._executor.depot import FREED
+from elbowroom._executor.frameworks.base import is_integer
 from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function
 from elbowroom._executor.policy.model import Mode, Record
@@ -123,16 +124,18 @@ class Handle(NoArray):
         return array
 
     def _check_identity(self, identity: Any) -> None:
-        """Or it would be the task that failed, as its buffer was filled."""
+        """Or it would be the task that failed as its buffer was filled, or began from another value."""
         if (owner := frameworks.of(identity)) and owner.ordinal(identity) is not None:
             return  # to read it would wait for the GPU
         layout = self._record.layout
+        why = "reduce()'s identity must be one value that {} can hold, and not {!r}"
         try:
-            layout.framework.try_filling(layout.dtype, identity)
+            filled = layout.framework.try_filling(layout.dtype, identity)
+            is_changed = is_integer(layout.dtype) and filled.item() != identity
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise ValueError(
-                f"reduce()'s identity must be one value that {self.dtype} can hold, and not {identity!r}"
-            ) from error
+            raise ValueError(why.format(self.dtype, identity)) from error
+        if is_changed:
+            raise ValueError(why.format(self.dtype, identity))
 
     def _access(self, mode: Mode, operation: Any = None, identity: Any = None) -> Access:
         self._check()

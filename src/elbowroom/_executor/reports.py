@@ -46,9 +46,9 @@ def too_large(name: str, what: str, needed_bytes: int, limit_bytes: int, remedy:
     )
 
 
-def spoilt(what: str, failure: Failure) -> RuntimeError:
+def spoilt(what: str, failure: Failure, cure: str = "") -> RuntimeError:
     error = RuntimeError(
-        f"{what}: {failure.name}(), which was to write the data, ended with {failure.error!r}"
+        f"{what}: {failure.name}(), which was to write the data, ended with {failure.error!r}{cure}"
     )
     error.__cause__ = failure.error
     return error

@@ -85,12 +85,17 @@ class Shelf:
         self.tidy()
         return self._used_bytes
 
-    def tidy(self) -> None:
-        with self._lock:
+    def tidy(self, *, may_wait: bool = True) -> None:
+        """A finalizer may not wait: its own thread may hold the lock."""
+        if not self._lock.acquire(may_wait):
+            return
+        try:
             while self.returned:
                 size_bytes, extents = self.returned.popleft()
                 self._used_bytes -= size_bytes
                 self._take_back(extents)
+        finally:
+            self._lock.release()
 
     def take(self, size_bytes: int, *, may_grow: bool = True) -> Slot | None:
         self.tidy()

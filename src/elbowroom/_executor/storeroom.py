@@ -31,10 +31,10 @@ class Storeroom:
         self._in_memory: weakref.WeakSet[Stored] = weakref.WeakSet()
         self._rearranging = threading.RLock()
 
-    def tidy(self) -> None:
+    def tidy(self, *, may_wait: bool = True) -> None:
         for shelf in self._shelves:
             if shelf.returned:
-                shelf.tidy()
+                shelf.tidy(may_wait=may_wait)
 
     def save(self, record: Record, address: int, route: Route, *, may_pin_more: bool = True) -> Stored:
         slot = self._find(record, 0, may_pin_more)

@@ -145,8 +145,14 @@ class Array:
 
 class Tensor(Array):
     layout, is_cuda, is_quantized, is_nested = "strided", True, False, False
-    detach = Array.view
-    clone, fill_ = Array.copy, Array.fill
+    detach, clone = Array.view, Array.copy
+
+    def fill_(self, value):
+        self.fill(value)
+        return self
+
+    def item(self):
+        return view(self).item()
 
     def numel(self):
         return math.prod(self.shape)

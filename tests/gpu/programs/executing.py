@@ -180,6 +180,18 @@ def snapshots_are_never_torn():
         assert seen == sorted(seen) and len(set(seen)) > 5 and value_of(handle.get()) == 400, seen
 
 
+def a_merge_of_the_users_own_keeps_every_value():
+    square = numpy.arange(1 << 20, dtype="i4").reshape(1024, 1024)
+    wide = library.from_host(numpy.array([200]))
+    with executor() as ex:
+        turned, narrow = (ex.put(library.from_host(each)) for each in (square, numpy.ones(1, "i1")))
+        ex.submit(add, turned.reduce(lambda total, _: total.T, 0), 1)
+        ex.submit(add, narrow.reduce(lambda total, _: total + wide, 0), 1)
+    assert (library.to_host(turned.get()) == square.T).all()
+    numpy.testing.assert_raises_regex(RuntimeError, "returned 201", narrow.get)
+    assert value_of(narrow.snapshot()) == 1
+
+
 def managed_memory_is_advised():
     from cuda.bindings import driver
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -111,9 +112,10 @@ class Framework:
     def fill(self, array: Any, value: Any) -> None:
         array.fill(value)
 
-    def try_filling(self, dtype: Any, value: Any) -> None:
-        """On the host. It raises what `fill` would."""
-        sys.modules["numpy"].empty(1, dtype).fill(value)
+    def try_filling(self, dtype: Any, value: Any) -> Any:
+        """An array of one element, on the host. It raises what `fill` would."""
+        (array := sys.modules["numpy"].empty(1, dtype)).fill(value)
+        return array
 
     def assign(self, array: Any, values: Any) -> None:
         array[...] = values
@@ -124,7 +126,22 @@ class Framework:
             getattr(self.module, name)(total, part, out=total)
         elif (merged := operation(total, part)) is not None and merged is not total:
             _check_merged(total, merged)
-            self.assign(total, merged)
+            self._check_range(total, merged)
+            overlaps = self.owns(type(merged)) and self.owner(merged)[0] is self.owner(total)[0]
+            self.assign(total, self.clone(merged) if overlaps else merged)
+
+    def _check_range(self, total: Any, merged: Any) -> None:
+        """Assignment would wrap it round. Reading it waits for the stream, so only another type is read."""
+        dtype = getattr(merged, "dtype", type(merged).__name__)
+        if not (is_integer(dtype) and is_integer(total.dtype)) or dtype == total.dtype or 0 in total.shape:
+            return
+        least, greatest = self.extremes(total.dtype)
+        for value in [merged] if isinstance(merged, int) else [int(merged.min()), int(merged.max())]:
+            if not least <= value <= greatest:
+                raise OverflowError(
+                    f"reduce()'s function returned {value}, which a handle of {total.dtype} cannot hold;"
+                    " put() an array of a wider type"
+                )
 
     # GPUs.
 
@@ -156,6 +173,10 @@ class Framework:
 
     def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
         """Its memory must not be reused by the stream that made it while the other still works on it."""
+
+
+def is_integer(dtype: object) -> bool:
+    return bool(re.fullmatch(r"(torch\.)?u?int\d*", str(dtype)))
 
 
 def _check_merged(total: Any, merged: Any) -> None:

@@ -89,8 +89,8 @@ class Torch(Framework):
     def fill(self, array: Any, value: Any) -> None:
         array.fill_(value)
 
-    def try_filling(self, dtype: Any, value: Any) -> None:
-        self.fill(self.empty((1,), dtype, None), value)
+    def try_filling(self, dtype: Any, value: Any) -> Any:
+        return self.empty((1,), dtype, None).fill_(value)
 
     def uses_gpus(self) -> bool:
         return self._is_built_for_cuda
