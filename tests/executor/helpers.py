@@ -8,6 +8,10 @@ KIB, MIB = 1 << 10, 1 << 20
 PATIENCE = 30  # seconds; only a test that is failing waits so long
 
 
+def add(target, amount):
+    target += amount
+
+
 def block(value=0, size_bytes=64 * KIB):
     return numpy.full(size_bytes // 8, value, "i8")
 

@@ -9,12 +9,8 @@ import warnings
 import numpy
 import pytest
 
-from executor.helpers import KIB, PATIENCE, Gate, block, until
+from executor.helpers import KIB, PATIENCE, Gate, add, block, until
 from executor.programs import graphs
-
-
-def add(target, amount):
-    target += amount
 
 
 def bump_two(values):

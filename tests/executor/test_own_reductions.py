@@ -3,9 +3,7 @@
 import numpy
 import pytest
 
-
-def add(target, amount):
-    target += amount
+from executor.helpers import add
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
