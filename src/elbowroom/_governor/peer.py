@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 
 from elbowroom._governor import wire
@@ -36,6 +37,12 @@ class Peer:
             self.flush()
             self.gone = True
         return messages
+
+    def has_hung_up(self) -> bool:
+        """Return whether the command has closed its end, even if messages from it are still unread."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def send(self, kind: str, **fields: object) -> None:
         self.unsent += wire.encode({"kind": kind, **fields})

@@ -26,6 +26,8 @@ class Requests:
         self.is_handing_over = False
 
     def answer(self, peer: Peer, message: Message) -> Message:
+        if message["kind"] not in _OF_KEEPERS and peer.has_hung_up():
+            return {}  # the command gave up on us, and its user takes the request to have failed
         try:
             reply = self._answer(peer, message)
         except Refusal as refusal:
