@@ -100,12 +100,36 @@ def test_a_stopped_governor_hangs_no_running_job(machine):
     assert [machine.job(1, "finished")["exit_code"], machine.job(2, "failed")["exit_code"]] == [0, 4]
 
 
-def test_a_command_names_a_stopped_governor_and_starts_nothing(machine):
+def test_a_command_that_gives_up_on_a_stopped_governor_names_it_and_leaves_no_job(machine):
+    machine.wait(machine.detach("true"))
+    (machine.work / "jobs.txt").write_text("touch ran\n")
     os.kill(pid := machine.status()["governor_pid"], signal.SIGSTOP)
-    machine.run("touch", "ran").is_refused(f"pid {pid}", "kill -CONT")
+    lines = [
+        "run touch ran",
+        "run --detach touch ran",
+        "batch jobs.txt",
+        "batch --detach jobs.txt",
+        "rerun 1",
+    ]
+    for command in [machine.elbowroom(*line.split()) for line in lines]:
+        command.is_refused(f"pid {pid}", "kill -CONT")
     os.kill(pid, signal.SIGCONT)
     machine.run("--alone", "true").succeeds()
+    assert [(job["id"], job["state"]) for job in machine.status()["jobs"]] == [
+        (1, "finished"),
+        (2, "finished"),
+    ]
     assert not (machine.work / "ran").exists()
+
+
+def test_a_command_starts_another_if_one_dies_as_it_starts(machine):
+    mark = machine.work / "died"
+    frail = f"""import os, sys
+if "elbowroom._governor" in sys.orig_argv and not os.path.exists("{mark}"):
+    open("{mark}", "w").close()
+    os.kill(os.getpid(), 9)"""
+    machine.run("true", env=machine.customised("frail", frail)).succeeds()
+    assert mark.exists()
 
 
 def test_a_stopped_successor_does_not_deafen_a_keeper(machine):

@@ -2,6 +2,7 @@
 
     python -m overnight.crashes 1000 [--seed N] [--machines N]      (from tests/)
 
+The governor is killed several times running. Every round must also recover in time: see `in_time`.
 A round's choices come from its seed. What the kernel schedules does not, so a replay may differ.
 """
 
@@ -10,6 +11,7 @@ import contextlib
 import itertools
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,6 +30,30 @@ STEADY = ("queued", "running", "blocked", "parked")
 FLEETING = ("submitting", "starting", "ending")  # the blow falls at a random instant of these
 ENDED = ("finished", "failed", "cancelled", "lost")
 RESUBMITTED = "the governor died as it was submitted"
+
+GOVERNOR_KILLS = 3
+# A step of a recovery starts a few interpreters. One that sits out a timeout takes 15 s or more.
+ALLOWED_SECONDS, ALLOWED_STARTS = 5, 20
+
+
+@contextlib.contextmanager
+def in_time(what):
+    """Fails a block that stalled. The limit grows with the load, as measured by starting an interpreter."""
+    began = time.monotonic()
+    yield
+    if (took := time.monotonic() - began) > ALLOWED_SECONDS:
+        began = time.monotonic()
+        subprocess.run([sys.executable, "-c", "import elbowroom._governor.server"], check=True)
+        limit = ALLOWED_SECONDS + ALLOWED_STARTS * (time.monotonic() - began)
+        assert took < limit, f"{what} took {took:.0f} s, and the limit is {limit:.0f} s"
+
+
+def kill_governors(machine, chance):
+    """Kills the governor and its successors, each of which must come by itself and in time."""
+    for _ in range(GOVERNOR_KILLS):
+        with in_time("replacing the governor"):
+            machine.kill_governor()
+        time.sleep(chance.uniform(0, chance.choice([0.05, 0.5])))
 
 
 class Case(NamedTuple):
@@ -86,16 +112,17 @@ class Arena:
         )
         command = self._submit(case.launcher, line, "--vram", "5G" if is_held else "1M", "--label", name)
         self._reach(case.moment, neighbour, chance)
-        self._strike(case, command)
+        self._strike(case, command, chance)
 
         if neighbour:
             neighbour.succeeds()
         if case.moment == "parked":
             machine.elbowroom("unpark", str(until(self._job)["id"])).end()
         machine.touch(f"{name}.go")
-        command.end()
-        machine.peek()  # by the next one, the governor has read what a killed command had sent
-        until(self._all_have_ended, machine.peek)  # which starts no governor: one has to come by itself
+        with in_time("ending the job"):
+            command.end()
+            machine.peek()  # by the next one, the governor has read what a killed command had sent
+            until(self._all_have_ended, machine.peek)  # which starts no governor: one has to come by itself
         outcome = (self._job() or {}).get("state"), len(self._runs.read_text().split())
         assert outcome in allowed(case), (outcome, command, self._job())
         if case.victim == "governor":
@@ -134,9 +161,9 @@ class Arena:
         if moment in FLEETING:
             time.sleep(chance.uniform(0, chance.choice([0.03, 0.15, 0.5])))
 
-    def _strike(self, case, command):
+    def _strike(self, case, command, chance):
         if case.victim == "governor":
-            self.machine.kill_governor()
+            kill_governors(self.machine, chance)
         elif case.victim == "launcher" and (case.moment == "submitting" or "--detach" not in case.launcher):
             command.process.kill()
             command.end()  # until it is dead, a governor may still give it its turn

@@ -4,8 +4,8 @@ import random
 import sys
 
 import pytest
-from commands.harness import until
-from overnight.crashes import CASES, FLEETING, LAUNCHERS, STEADY, Arena
+from commands.harness import held_until, until
+from overnight.crashes import CASES, FLEETING, LAUNCHERS, STEADY, Arena, in_time, kill_governors
 
 
 @pytest.mark.parametrize("moment", STEADY + FLEETING)
@@ -14,6 +14,20 @@ def test_no_job_is_lost_or_run_twice(machine, launcher, moment):
     arena, chance = Arena(machine), random.Random(f"{launcher} {moment}")
     cases = [case for case in CASES if (case.launcher, case.moment) == (launcher, moment)]
     assert len([arena.play(case, chance) for case in cases]) >= 2
+
+
+@pytest.mark.parametrize("launcher", ["batch", "batch --detach"])
+def test_a_queue_goes_on_in_time_after_repeated_kills_of_the_governor(machine, launcher):
+    """With no bystander, the queue's own keeper or command is what starts each successor."""
+    names, chance = "abc", random.Random(launcher)
+    machine.batch([*map(held_until, names), "true"], *launcher.split()[1:], "--jobs", "1")
+    for number, name in enumerate(names, start=2):
+        machine.has(f"{name}.began")
+        kill_governors(machine, chance)
+        machine.touch(name)
+        with in_time("ending a job"):
+            machine.job(number, "finished")
+    until(lambda: machine.states() == ["finished"] * 4, machine.peek)
 
 
 def test_a_run_that_died_just_before_its_turn_is_cancelled_although_its_hang_up_is_unread(machine):

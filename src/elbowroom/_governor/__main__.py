@@ -45,14 +45,17 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.set_threshold(50_000)  # or each long reply would set off a pass over the whole queue
     logging.basicConfig(format="%(asctime)s %(message)s")
+    # The processes that we start inherit stdout. With the pipe, they would keep `spawn` reading.
+    to_starter = os.dup(1)
+    os.dup2(2, 1)
     given = brief.decode(sys.argv[1])
     try:
         _become_the_only_one(given.places)
         server = Server(given)
     except Refusal as refusal:
-        os.write(1, os.fsencode(str(refusal)))
+        os.write(to_starter, os.fsencode(str(refusal)))
         return
-    os.dup2(2, 1)
+    os.close(to_starter)
     server.serve()
     os._exit(0)  # `shutdown` takes its socket's closing for our end, so let the kernel do that
 

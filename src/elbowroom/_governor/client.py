@@ -20,7 +20,7 @@ REPLY_SECONDS = 90.0  # a first submission waits for the driver to initialise
 BRIEF_SECONDS = 3.0  # for a reply that we can do without
 _ATTEMPTS = 3
 _STOPPED_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 60.0
+_LONGEST_PAUSE_SECONDS = 5.0  # between tries to start a governor; the whole queue stands still meanwhile
 _LASTING_SECONDS = 1.0  # a governor that served for this long was not one that dies as it starts
 
 
@@ -155,6 +155,8 @@ class Client:
             from elbowroom._governor import spawn
 
             spawn.start(self.places, self.settings, self.environ, self.connect)
+            if not self.socket:
+                raise ConnectionError
         self.claim()
 
     def _send(self, message: Message) -> None:

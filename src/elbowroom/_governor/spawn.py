@@ -25,6 +25,7 @@ _LOG_BYTES = 1 << 20
 def start(
     places: Places, settings: Settings, environ: Mapping[str, str], connect: Callable[[], bool]
 ) -> None:
+    """Start a governor unless `connect` finds one. If it dies as it starts, the caller is not connected."""
     places.create()
     try:
         with open(f"{places.runtime}/starting", "w") as lock:
@@ -36,8 +37,8 @@ def start(
                 time.sleep(0.02)
             if not (connected or connect()):
                 complaint = _launch(places, settings, environ)
-                if not connect():
-                    raise Unanswered(complaint or f"the governor did not start; see {places.governor_log}")
+                if not connect() and complaint:
+                    raise Unanswered(complaint)
     except OSError as error:
         raise Unanswered(
             f"cannot start the governor: {error}; check that ELBOWROOM_HOME can be written"
