@@ -55,6 +55,12 @@ MIGRATIONS = (
     CREATE INDEX jobs_by_ticket ON jobs (ticket);
     CREATE INDEX jobs_by_kind ON jobs (kind, ended_at);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN aged_from REAL;     -- the uptime count when it was first seen to have ended
+    ALTER TABLE jobs ADD COLUMN keep_seconds REAL;  -- set with it; NULL unless it has a time of its own
+    CREATE INDEX jobs_by_age ON jobs (aged_from, ended_at) WHERE ended_at IS NOT NULL;
+    CREATE TABLE uptime (boot TEXT NOT NULL, boot_seconds REAL NOT NULL, count_seconds REAL NOT NULL);
+    """,
 )
 ENDED_JOBS = 100  # how many `status` lists
 _CHANGING = ("holder", "state", "reason", "peak_bytes", "exit_code", "started_at", "ended_at")
@@ -142,6 +148,7 @@ class Store:
             raise Refusal(f"{self._path} is from a later Elbowroom; upgrade, or set another ELBOWROOM_HOME")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA secure_delete = ON")  # a removed job's command may hold a secret
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
         if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
@@ -195,7 +202,7 @@ class Store:
     def skip_ids(self, taken: Iterable[int]) -> None:
         """A store that was begun anew must not reuse the ids of logs, or jobs, that are still there."""
         if (highest := max(taken, default=0)) > self.highest_id():
-            self._write(
+            self.write(
                 ("DELETE FROM sqlite_sequence", ()),
                 ("INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (highest,)),
             )
@@ -256,7 +263,7 @@ class Store:
             self._catch_up()
 
     def _catch_up(self, *, for_good: bool = False) -> bool:
-        if self._unsaved and not self._write(*map(_update, self._unsaved.values()), for_good=for_good):
+        if self._unsaved and not self.write(*map(_update, self._unsaved.values()), for_good=for_good):
             return False
         self._unsaved.clear()
         while self._once_saved:
@@ -265,7 +272,7 @@ class Store:
 
     def learn(self, key: str, footprint: Footprint) -> None:
         newest = "SELECT rowid FROM footprints WHERE key = ? ORDER BY rowid DESC LIMIT ?"
-        self._write(
+        self.write(
             ("INSERT INTO footprints VALUES (?, ?, ?, ?, ?, ?, ?)", (key, *dataclasses.astuple(footprint))),
             (
                 f"DELETE FROM footprints WHERE key = ? AND rowid NOT IN ({newest})",
@@ -274,11 +281,11 @@ class Store:
         )
 
     def trim_footprints(self, most: int) -> None:
-        self._write(
+        self.write(
             ("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,))
         )
 
-    def _write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
+    def write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
         """A full disk must not stop us from governing the jobs that are running."""
         try:
             with self._transaction(for_good=for_good) as database:
@@ -364,7 +371,10 @@ class Store:
         return [tuple(row) for row in self._database.execute(query, {"before": before, "most": most})]
 
     def remove(self, numbers: Iterable[int]) -> bool:
-        return self._write(*(("DELETE FROM jobs WHERE id = ?", (number,)) for number in numbers))
+        return self.write(*(("DELETE FROM jobs WHERE id = ?", (number,)) for number in numbers))
+
+    def query(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        return self._database.execute(statement, values).fetchall()
 
     def _select(self, condition: str, *values: object) -> list[Record]:
         rows = self._database.execute(f"SELECT * FROM jobs WHERE {condition}", values)
