@@ -48,6 +48,10 @@ class Spec:
     debug: bool = False
     sanitize: bool = False
     remote: bool = False  # it runs on a node of a cluster, and this is only its record
+    rerun_of: int | None = None  # the id of the first job that this one repeats, if `rerun` queued it
+    # `command` with its secrets hidden; "" if it has none, and None if its submitter did not say.
+    shown_command: str | None = None
+    keep_seconds: float | None = None  # its submitter's ELBOWROOM_KEEP
 
     @property
     def declares_vram(self) -> bool:
