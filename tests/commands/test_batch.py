@@ -223,3 +223,19 @@ def test_a_long_file_keeps_its_order(machine):
     assert (machine.work / "out").read_text().split() == [str(n) for n in range(110)]
     assert not machine.leftovers()
     assert json.loads(machine.elbowroom("status", "--json").succeeds().out)["jobs"][-1]["id"] == 111
+
+
+@pytest.mark.parametrize("source", ["jobs.txt", "--detach jobs.txt", "--detach - < <(yes echo $(seq 9000))"])
+def test_oversize_input_is_refused_in_bounded_memory(machine, source):
+    with (machine.work / "jobs.txt").open("w") as file:
+        file.write(f"echo {'x' * 90_000}\n" * 200)
+        file.truncate(1 << 33)
+    machine.shell(f"ulimit -v 600000; elbowroom batch {source}").is_refused("too large", "16 MiB", "split it")
+    assert machine.governors() == []
+
+
+def test_a_pipe_is_read_no_faster_than_the_queue_takes_its_text(machine):
+    small = "from elbowroom._governor import wire; wire.MOST_COMMAND_CHARACTERS = 500_000"
+    machine.environ |= machine.customised("small", small)
+    batch = machine.shell(f"yes true {'x' * 60_000} | head -12 | elbowroom batch --jobs 1 -")
+    assert "12 finished." in batch.succeeds().err

@@ -105,9 +105,6 @@ def test_a_cancelled_line_runs_nothing():
         ("a \\", "a", "ends after a backslash"),
         ("a > log &", "a > log &", "no & is needed"),
         ("wait", "wait", "holds the lines below"),
-        ("cd runs", "cd runs", "shell of its own"),
-        ("SEED=1", "SEED=1", "shell of its own"),
-        ("source v/bin/activate", "source v/bin/activate", "shell of its own"),
     ],
 )
 def test_surprises_get_a_note(text, command, note):

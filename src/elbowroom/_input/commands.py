@@ -31,6 +31,7 @@ _VALUED_BEFORE_VERB = (
     "--runtime -a --address -n --namespace -f --file -p --project-name --project-directory --profile "
     "--env-file --progress --kubeconfig --cluster --user -s --server --as"
 )
+_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|card|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
 _VLLM_SIZES = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
@@ -117,6 +118,11 @@ def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) 
         raise Refusal(
             f"{tool} starts the work outside Elbowroom's reach; run elbowroom inside the {place} instead"
         )
+    if num_gpus is None and isinstance(line_or_argv, str) and (tool := _numbering_tool(programs)):
+        raise Refusal(
+            f"{tool} gives its commands GPU numbers, but a job sees one GPU;"
+            " add --num-gpus N, or start the line with [gpus=N], where N is how many it uses"
+        )
     count, tool = _several_gpus(programs)
     if count and num_gpus is None and not _own_cards(programs).variable:
         block = f", or start the line with [gpus={count}]" if isinstance(line_or_argv, str) else ""
@@ -174,6 +180,14 @@ def _gpus(program: Program) -> int:
 def _count(text: str) -> int:
     """0 for `auto`, `gpu`, `$N` and whatever else only the launcher can work out."""
     return int(text) if re.fullmatch("[0-9]{1,4}", text) else 0
+
+
+def _numbering_tool(programs: list[Program]) -> str | None:
+    """Return `parallel` or `xargs`, if it fills in the number of a GPU."""
+    for program in programs:
+        if program.name in ("parallel", "xargs") and _GPU_PLACEHOLDER.search(" ".join(program.arguments)):
+            return program.name
+    return None
 
 
 def _escaping_tool(programs: list[Program]) -> str | None:

@@ -4,7 +4,7 @@ import re
 
 from elbowroom._input.shell import Scanner, tokens
 
-_CLOSERS = {
+CLOSERS = {
     "for": "done",
     "select": "done",
     "while": "done",
@@ -15,7 +15,6 @@ _CLOSERS = {
     "(": ")",
 }
 _BEFORE_A_COMMAND = frozenset({"!", "{", "time", "if", "then", "elif", "else", "while", "until", "do"})
-_INTO_A_SCRIPT = "write all of it on one line, or move it into a script"
 
 
 class Construct:
@@ -37,12 +36,10 @@ class Construct:
         """What is wrong with a first line that leaves it open."""
         if self._quoted:
             opening = self._scanner.open[0]
-            return f"a {opening} is never closed on its line, so nothing within it is run; {_INTO_A_SCRIPT}"
+            return f"a {opening} is never closed on its line, so nothing within it is run"
         if not self._closers:
-            return "a here-document spans several lines, so none of them is run; move it into a script"
-        is_loop = self._closers[0] == "done"
-        fix = "write a line for each job, or the whole loop on one line" if is_loop else _INTO_A_SCRIPT
-        return f"its `{self._closers[0]}` is not on the same line, so none of it is run; {fix}"
+            return "a here-document spans several lines, so none of them is run"
+        return f"its `{self._closers[0]}` is not on the same line, so none of it is run"
 
     def take(self, line: str) -> None:
         if self._documents:
@@ -75,8 +72,8 @@ class Construct:
                 indent = "\t" if before == "<<-" or token.startswith("-") else ""
                 self._documents.append((token.removeprefix("-"), indent))
             if kind == "operator" or (kind == "word" and at_command):
-                if token in _CLOSERS:
-                    self._closers.append(_CLOSERS[token])
+                if token in CLOSERS:
+                    self._closers.append(CLOSERS[token])
                 elif [token] == self._closers[-1:]:
                     self._closers.pop()
             names_a_function = at_command and token == "function"

@@ -23,6 +23,7 @@ class Decoder:
         self._head = b""
         self._codec: codecs.IncrementalDecoder | None = None
         self._after_return = False
+        self.is_plain = True  # whether the bytes so far are UTF-8 with LF endings and no byte order mark
 
     def decode(self, data: bytes, final: bool = False) -> str:
         if self._codec is None:
@@ -30,11 +31,13 @@ class Decoder:
             if not final and _too_short_to_tell(data):
                 return ""
             encoding = _encoding(data)
+            self.is_plain = encoding == "utf-8"
             errors = "surrogateescape" if encoding == "utf-8" else "elbowroom.nul"
             self._codec, self._head = codecs.getincrementaldecoder(encoding)(errors), b""
         text = self._codec.decode(data, final)
         if not text:
             return ""
+        self.is_plain &= "\r" not in text and not text.startswith(BYTE_ORDER_MARK)
         # A carriage return ends its line at once; the newline that may follow it is dropped when it comes.
         second_half = self._after_return and text.startswith("\n")
         self._after_return = text.endswith("\r")

@@ -1,6 +1,8 @@
 """Job files, read as their bytes arrive. docs/job-files.md describes the format."""
 
 import re
+import shlex
+from collections.abc import Collection
 from typing import NamedTuple
 
 from elbowroom._errors import Refusal
@@ -8,12 +10,14 @@ from elbowroom._input import background
 from elbowroom._input.attributes import Block, split_block
 from elbowroom._input.constructs import Construct
 from elbowroom._input.decoding import BYTE_ORDER_MARK, Decoder
-from elbowroom._input.shell import Scanner, simple_commands, split_assignments
+from elbowroom._input.scripts import Dependencies
+from elbowroom._input.shell import Scanner
 from elbowroom._input.spelling import shown
 
 # A line becomes one argument of bash, and Linux refuses an argument over 128 KiB.
 MAX_LINE_BYTES = 100 * 1024
 
+_KEPT_CHARACTERS = 200  # of a line that cannot be read, to see what it would have changed
 _DOCUMENT_STARTS = ("{\\rtf", "%PDF-", "PK\x03\x04", "\udc89PNG", "\x1f\udc8b", "\x7fELF")
 _AWAITS_COMMAND = ("&&", "||", "|", "|&")
 _INSIDE_A_CONSTRUCT = r"(?:do|done|then|elif|else|fi|esac|\}|\))(?![^\s;&|<>])"
@@ -50,19 +54,22 @@ class Line(NamedTuple):
 class BadLine(NamedTuple):
     number: int
     message: str
+    is_of_script: bool = False  # then the message lacks its fix, which is to run the file with a shell
 
 
 class Reader:
     """Returns each line as soon as it is whole. The result does not depend on how the bytes were cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Collection[str] = ()) -> None:
+        """`environment` has the names of the variables that the jobs inherit."""
         self._decoder = Decoder()
+        self._dependencies = Dependencies(environment)
         self._number = 0
         self._partial = ""
         self._ending = ""
         self._command: _Command | None = None
         self._construct: Construct | None = None  # one that has been refused, and has yet to end
-        self._has_stopped = False
+        self.has_stopped = False
 
     def feed(self, data: bytes) -> list[Line | BadLine]:
         return self._read(self._decoder.decode(data))
@@ -71,10 +78,16 @@ class Reader:
         lines = self._read(self._decoder.decode(b"", final=True))
         if self._partial:
             lines += self._read("\n")
-        if self._command and (last := self._command.finish()):
+        if self._command and (last := self._finish(self._command)):
             lines.append(last)
-        self._command = None
         return lines
+
+    def advice_for_script(self, path: str | None) -> str:
+        """Return how to run the file as a script. `path` is None if the file cannot be read again."""
+        command = f"`elbowroom run -- {self._dependencies.shell} {shlex.quote(path or 'FILE')}`"
+        if not self._decoder.is_plain:  # to bash, a CR is a letter of the word before it
+            return f"save the script as UTF-8 with LF line endings, and run it as one job with {command}"
+        return f"{'run the script' if path else 'save the script, and run it'} as one job with {command}"
 
     def _read(self, text: str) -> list[Line | BadLine]:
         lines = []
@@ -82,7 +95,7 @@ class Reader:
         for piece in whole:
             self._keep(piece)
             physical, self._partial, self._ending = self._partial + self._ending, "", ""
-            if not self._has_stopped and (line := self._take(physical)):
+            if not self.has_stopped and (line := self._take(physical)):
                 lines.append(line)
         self._keep(rest)
         return lines
@@ -101,19 +114,34 @@ class Reader:
             return self._stop(_NOT_TEXT)
         if self._construct and self._construct.is_open:
             self._construct.take(physical)
+            self._dependencies.take_refused(self._number, physical)
             return None
         if not self._command and _is_of_a_program(physical, first=self._number == 1):
             return self._stop(_A_PROGRAM)
+        if not self._command and (fault := self._dependencies.take_comment(self._number, physical.strip())):
+            return self._stop_at_script(self._number, fault)
         command = self._command = self._command or _Command(self._number)
-        if command.add(physical):
-            return None
+        return None if command.add(physical) else self._finish(command)
+
+    def _finish(self, command: "_Command") -> Line | BadLine | None:
         line = command.finish()
         self._command, self._construct = None, command.construct
+        if isinstance(line, BadLine):
+            self._dependencies.take_refused(line.number, command.as_meant)
+        elif line and line.is_wait:
+            self._dependencies.take_wait()
+        elif line and line.command and (fault := self._dependencies.take_job(line.number, line.command)):
+            return self._stop_at_script(line.number, fault)
         return line
+
+    def _stop_at_script(self, number: int, fault: str) -> BadLine:
+        """Any later line may depend on this one too."""
+        self.has_stopped = True
+        return BadLine(number, f"{fault}, so reading stops here", is_of_script=True)
 
     def _stop(self, message: str) -> BadLine:
         """Stretches of another kind of file can pass for commands, and must never reach a shell."""
-        self._has_stopped, self._command = True, None
+        self.has_stopped, self._command = True, None
         return BadLine(self._number, message)
 
 
@@ -132,6 +160,12 @@ class _Command:
         self._continued = False
         self.construct: Construct | None = None
 
+    @property
+    def as_meant(self) -> str:
+        """The text of a refused command, without its options or pasted characters."""
+        text = re.sub(r"^\[[^]]*\]\s*(?=\w)", "", "".join(self._parts))
+        return re.sub(rf"\x1b\[[0-9;]*m|[{''.join(_PASTED)}]", " ", text)
+
     def add(self, physical: str) -> bool:
         """Take the next physical line, and say whether the command goes on after it."""
         self._bytes += len(physical.encode("utf-8", "replace")) + bool(self._parts)
@@ -140,6 +174,7 @@ class _Command:
         elif self._bytes > MAX_LINE_BYTES:
             self._fault = "it is longer than 100 KiB; move the command into a script"
         if self._fault:
+            self._parts = self._parts or [physical[:_KEPT_CHARACTERS]]
             return physical.rstrip().endswith("\\")
 
         if not self._parts:
@@ -182,15 +217,18 @@ class _Command:
             return None
         try:
             block = self._split(text)
+            if self.construct and self.construct.is_open and not block.cancelled:
+                return BadLine(self._number, self.construct.fault, is_of_script=True)
             if not block.cancelled:
                 self._check(block.command)
         except Refusal as refusal:
             return BadLine(self._number, str(refusal))
+        if re.match(_INSIDE_A_CONSTRUCT, block.command):
+            fault = f"{shown(text)} is part of a construct that is not all on one line"
+            return BadLine(self._number, fault, is_of_script=True)
         notes = [*block.notes, *dict.fromkeys(self._notes)]
         if self._continued:
             notes.append("the file ends after a backslash; the command is taken as it stands")
-        if _only_changes_its_shell(block.command):
-            notes.append("each line has a shell of its own, so this affects no other; join them with &&")
         if background.is_wait(block.command):
             notes.append("`wait` holds the lines below it until those above have ended")
         elif background.awaited(block.command) != block.command:
@@ -204,8 +242,6 @@ class _Command:
             block = split_block(text)
         finally:
             self.construct = Construct(block.command if block and block.command else text.partition("]")[2])
-        if self.construct.is_open and not block.cancelled:
-            raise Refusal(self.construct.fault)
         return block
 
     def _check(self, command: str) -> None:
@@ -223,8 +259,6 @@ class _Command:
             raise Refusal(
                 f"{shown(command)} is an option, not a command; end the line above with a backslash"
             )
-        if re.match(_INSIDE_A_CONSTRUCT, command):
-            raise Refusal(f"{shown(command)} is part of a longer construct; write all of it on one line")
 
 
 def _is_binary(physical: str, first: bool) -> bool:
@@ -236,15 +270,3 @@ def _is_binary(physical: str, first: bool) -> bool:
 
 def _is_of_a_program(physical: str, first: bool) -> bool:
     return bool(re.match(_PYTHON, physical.rstrip()) or (first and re.match(_ANOTHER_INTERPRETER, physical)))
-
-
-def _only_changes_its_shell(command: str) -> bool:
-    if not re.match(r"(?:cd|export|set|unset|conda|module|source|\.)\s|\w+=", command):
-        return False
-    for words in simple_commands(command):
-        _, words = split_assignments(words)
-        if words and not re.match(
-            r"(?:cd|export|set|unset) |module load |.* \S*activate\b", " ".join(words[:2]) + " "
-        ):
-            return False
-    return True
