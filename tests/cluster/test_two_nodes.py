@@ -66,7 +66,7 @@ def test_every_listener_is_on_loopback(cluster):
 def test_failures_logs_variables_and_resume_are_as_on_one_machine(desk):
     lines = [
         'echo "$GREETING from $PWD"; echo once >> runs; head -c 3000000 /dev/zero',
-        "[ -e mended ] || { echo 'RuntimeError: CUDA error: device-side assert triggered'; exit 3; }",
+        "[ -e mended ] || (echo 'RuntimeError: CUDA error: device-side assert triggered'; exit 3)",
         "wait",
         "test -e runs",
         "[vram=20G] true",
@@ -82,8 +82,16 @@ def test_failures_logs_variables_and_resume_are_as_on_one_machine(desk):
     assert json.loads(desk.elbowroom("explain", "--job", "3", "--json").end().out)["cause"] == "device-assert"
 
     desk.touch("mended")
-    assert "1 finished, 2 skipped" in desk.batch(lines[:-1], *AUTO, "--resume").succeeds().err
+    for outcome in ("2 finished, 1 skipped", "0 finished, 3 skipped"):
+        assert outcome in desk.batch(lines[:-1], *AUTO, "--resume", env={"GREETING": "hello"}).succeeds().err
     assert (desk.work / "runs").read_text() == "once\n"
+
+
+def test_no_line_runs_without_the_cd_above_it(desk):
+    lines = ["cd /", "touch ran"]
+    desk.batch(lines, *AUTO).is_refused("jobs.txt:1: 'cd /'", "`elbowroom run -- bash jobs.txt`")
+    assert "0 finished, 1 refused" in desk.elbowroom("batch", *AUTO, "-").tell(*lines).end().err
+    assert desk.states() == []
 
 
 def test_twins_and_a_full_queue_are_refused_as_on_one_machine(desk):

@@ -1,6 +1,7 @@
-"""Job files that were shell scripts: lines that end in `&`, with `wait` between them."""
+"""Job files that were shell scripts: those of `&` and `wait` lines run, and others are refused."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -30,7 +31,7 @@ def test_work_that_fails_in_the_background_is_resumed(machine):
     lines = [in_background("test -e mended"), "wait", in_background("true")]
     assert "1 finished, 1 failed" in machine.batch(lines).end().err
     machine.touch("mended")
-    assert "1 finished, 1 skipped" in machine.batch(lines, "--resume").succeeds().err
+    assert "2 finished." in machine.batch(lines, "--resume").succeeds().err
 
 
 def test_lines_below_a_wait_are_checked_before_anything_starts(machine):
@@ -59,3 +60,61 @@ def test_a_wait_holds_for_a_line_that_a_killed_batch_left_running(machine):
     assert machine.states() == ["running"]
     machine.touch("go")
     assert "1 finished, 1 left running" in resumed.succeeds().err
+
+
+LOST_CD = [
+    "#!/bin/bash",
+    "touch first",
+    "wait",
+    "export SEED=7",
+    "cd scratch",
+    "rm *.ckpt",
+    "echo $SEED > seed",
+]
+
+
+@pytest.mark.parametrize("flags", [(), ("--detach",), ("--resume",)])
+def test_a_script_is_refused_before_anything_starts_and_the_advice_runs_it(machine, flags):
+    (machine.work / "scratch").mkdir()
+    machine.touch("best.ckpt", "scratch/junk.ckpt")
+    refused = machine.batch(LOST_CD, *flags).is_refused("jobs.txt:4: 'export SEED=7'")
+    assert machine.states() == [] and not (machine.work / "first").exists()
+    machine.shell(re.search("`(elbowroom run -- bash jobs.txt)`", refused.err)[1]).succeeds()
+    assert (machine.work / "best.ckpt").exists() and not (machine.work / "scratch/junk.ckpt").exists()
+    assert (machine.work / "scratch/seed").read_text() == "7\n"
+
+
+def test_from_a_pipe_nothing_runs_below_such_a_line_and_the_batch_ends(machine):
+    machine.touch("best.ckpt")
+    batch = machine.elbowroom("batch", "-").tell(*LOST_CD)
+    assert until(lambda: batch.status) == 1  # with the pipe still open
+    assert "1 finished, 1 refused" in batch.err and "`elbowroom run -- bash FILE`" in batch.err
+    assert sorted(path.name for path in machine.work.iterdir()) == ["best.ckpt", "first"]
+
+
+def test_a_detached_batch_takes_no_line_of_a_script_from_a_pipe(machine):
+    machine.elbowroom("batch", "--detach", "-").tell(*LOST_CD).is_refused("stdin:4:", "run -- bash FILE")
+    assert machine.states() == []
+
+
+def test_self_contained_lines_run(machine):
+    (machine.work / "sub").mkdir()
+    lines = [
+        "cd sub && touch here",
+        "export A=1; printenv A > one",
+        "export A=2; printenv A > two",
+        "touch top",
+    ]
+    assert "4 finished." in machine.batch(lines).succeeds().err
+    assert [(machine.work / name).read_text() for name in ("sub/here", "one", "two", "top")] == [
+        "",
+        "1\n",
+        "2\n",
+        "",
+    ]
+
+
+def test_a_launcher_that_numbers_gpus_has_to_say_how_many(machine):
+    line = "echo 1 | xargs -I{} echo --card {}"
+    machine.batch([line]).is_refused("xargs gives its commands GPU numbers", "[gpus=N]")
+    machine.batch([f"[gpus=1] {line}", "echo 1 | xargs -I{} echo --trial {}"]).succeeds()

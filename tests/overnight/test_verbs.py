@@ -29,10 +29,18 @@ def test_with_no_id_and_no_job(machine):
 def test_logs_are_the_jobs_own_bytes_and_default_to_the_latest(machine):
     machine.wait(machine.detach("echo", "first"))
     machine.wait(machine.detach("sh", "-c", r"printf '\033[1m\377\r'; printf err >&2"))
-    machine.run("true").succeeds()
     assert machine.elbowroom("logs").succeeds().out == "\x1b[1m\udcff\rerr"
     assert machine.elbowroom("logs", "1").succeeds().out == "first\n"
-    machine.elbowroom("logs", "3").is_refused("job 3 (true) has no log", "--detach")
+
+
+def test_logs_with_no_id_never_falls_back_on_an_earlier_job(machine):
+    machine.wait(machine.detach("echo", "earlier"))
+    machine.run("true").succeeds()
+    for number in (["2"], []):
+        machine.elbowroom("logs", *number).is_refused("job 2 (true) has no log", "--detach")
+    machine.batch(["[vram=9G] true"]).is_refused("--vram")
+    shown = machine.elbowroom("logs").succeeds()
+    assert shown.out == "" and "batch 3 (jobs.txt) had no jobs" in shown.err
 
 
 def test_following_begins_in_the_queue_and_survives_the_governor(machine):
@@ -119,7 +127,8 @@ def test_a_log_has_what_python_printed_before_it_was_killed(machine):
 def test_a_job_that_never_started_has_no_log_and_is_explained_as_such(machine):
     machine.wait(machine.detach("sh", "-c", "echo its last words; false"))
     machine.wait(machine.detach("--after", "1", "true"))
-    assert machine.elbowroom("logs").succeeds().out == "its last words\n"
+    shown = machine.elbowroom("logs").succeeds()
+    assert shown.out == "" and "job 2 (true) has no log: it was to follow job 1" in shown.err
     assert "its last words\n" in machine.elbowroom("status").succeeds().out.replace("words; false", "")
     found = json.loads(machine.elbowroom("explain", "--job", "2", "--json").succeeds().out)
     assert found["cause"] == "not-started" and found["fixes"][0].endswith("explain --job 1")

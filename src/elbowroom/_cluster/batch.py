@@ -40,7 +40,7 @@ def run(address: str, source: Source, settings: Settings, environ: Mapping[str, 
         progress.say(f"{source.name} has no jobs; write one command on each line.")
         return 0
     directory = submission.current_directory()
-    journal = Journal(client.places.shared, directory, resume=resume)
+    journal = Journal(client.places.shared, directory, environ, resume=resume)
     if resume:
         journal.read()
     inbox = Inbox()  # before Ray has put in handlers of its own
@@ -123,9 +123,8 @@ class _Batch:
 
     def _enrol(self, lot: Lot, *, all_or_none: bool) -> list[Remark]:
         """Returns what was refused."""
-        lines = [entry for stage in lot.stages for entry in stage]
-        entries = [entry for entry in lines if not self._journal.skips(entry.line.text)]
-        self._progress.skipped += len(lines) - len(entries)
+        entries = self._journal.to_run(lot.entries)
+        self._progress.skipped += len(lot.entries) - len(entries)
         faults = list(lot.faults)
         while entries:
             try:
@@ -149,7 +148,7 @@ class _Batch:
         for job, entry in zip(jobs, entries, strict=True):
             self._campaign.add(job, entry, self._count_gpus(entry), self._client.places.log(job))
         try:
-            self._journal.begin(entry.line.text for entry in entries)
+            self._journal.begin(entries)
         except Refusal as refusal:
             self._progress.say(str(refusal))
 

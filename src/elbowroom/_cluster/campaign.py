@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from collections.abc import Callable
 
 from elbowroom._cluster import site
 from elbowroom._cluster.books import Books
@@ -28,6 +29,7 @@ class Campaign:
         self._journal, self._progress = journal, progress
         self.errands: dict[int, Errand] = {}  # of the jobs that have not ended
         self._cancelled: dict[int, str] = {}  # why, for those that their keepers are ending
+        self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
         self._said: set[str] = set()
         self._needs_no_gpu = False
 
@@ -95,6 +97,10 @@ class Campaign:
             self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
             return
         node.orders.begin.append(work.attempt)
+        errand = self.errands[work.job]
+        self._on_success[work.job] = self._journal.on_success(
+            errand.description["spec"]["line"], errand.command
+        )
         self._log(work.job, b"")
         self._progress.start_on(work.job, node.name, [*cards.values()], time.monotonic(), simulated=simulated)
         where = f"on {node.name}, as its job {message['id']}"
@@ -146,13 +152,14 @@ class Campaign:
         return True
 
     def _conclude(self, work: Work, verdict: Message) -> None:
-        errand, now = self.errands.pop(work.job), time.monotonic()
+        del self.errands[work.job]
+        on_success, now = self._on_success.pop(work.job, None), time.monotonic()
         self._dispatcher.remove(work, now)
         if (reason := self._cancelled.pop(work.job, None)) and verdict["state"] == "cancelled":
             verdict = verdict | {"reason": reason}
-        if verdict["state"] == "finished":
+        if on_success and verdict["state"] == "finished":
             try:
-                self._journal.finish(errand.description["spec"]["line"])
+                on_success()
             except Refusal as refusal:
                 self._say_once(str(refusal))
         self._books.close(work.job, verdict)

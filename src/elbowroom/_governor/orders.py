@@ -65,7 +65,7 @@ def cancel_one(jobs: Jobs, live: Live, reason: str) -> None:
 def watch(jobs: Jobs, peer: Peer, numbers: list[int], *, may_be_inside: bool) -> Message:
     """The outcomes so far. The peer is sent "over" as each of the others ends."""
     if not numbers:
-        numbers = [(latest := _latest(jobs, logged=False)).spec.batch or latest.id]
+        numbers = [(latest := _latest(jobs)).spec.batch or latest.id]
     records = [find(jobs, number) for number in numbers]
     for record in records:
         if not may_be_inside and record.id in enclosing(jobs, peer):
@@ -97,17 +97,15 @@ def summarise(states: dict[int, str]) -> Message:
     return {"tally": Counter(states.values()), "failures": failures[:_NAMED_FAILURES]}
 
 
-def _latest(jobs: Jobs, *, logged: bool) -> Record:
-    if record := jobs.store.latest_job(logged=logged):
+def _latest(jobs: Jobs) -> Record:
+    if record := jobs.store.latest_submitted():
         return record
-    if logged and jobs.store.latest_job(logged=False):
-        raise Refusal("no job has a log: those of `batch` and `run --detach` get one when they start")
     raise Refusal("there are no jobs yet; start one with `elbowroom run`")
 
 
 def logs(jobs: Jobs, number: int | None, above: int) -> Message:
     """The jobs with a higher id than `above`, and which of all may still write."""
-    record = _latest(jobs, logged=True) if number is None else find(jobs, number)
+    record = _latest(jobs) if number is None else find(jobs, number)
     if record.kind != "batch" and not record.has_log:
         raise Refusal(
             f"{title(record)} has no log, as its output went to its own terminal; `run --detach` keeps one"

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from elbowroom._core import intake, reasons
 from elbowroom._core.events import Spec
+from elbowroom._core.redo import Need, Redo
 from elbowroom._errors import Refusal
 from elbowroom._governor import orders, wire
 from elbowroom._governor.jobs import Jobs
@@ -106,6 +107,9 @@ class Reception:
         specs, refusals = self._resolve(peer, message)
         if refusals:
             return {"refusals": refusals}
+        if peer.has_hung_up():  # it has told its user that it failed
+            raise Refusal("the command has hung up")
+        self._note_last_stage(message["batch"], message.get("last_stage", 0))
         records = [Record(spec, "" if ticket else peer.identity) for spec in specs]
         if file := message.get("file"):
             records.insert(0, batch_record(file, specs[0].directory, "", ticket))
@@ -121,6 +125,12 @@ class Reception:
             "notices": notices,
             "machine": self._machine(),
         }
+
+    def _note_last_stage(self, batch: int | None, stage: int) -> None:
+        """Record how far an attached batch goes, since it submits the lines below a `wait` only later."""
+        if (live := self._jobs.live.get(batch or 0)) and stage > live.record.spec.stage:
+            live.record.spec = replace(live.record.spec, stage=stage)
+            self._jobs.store.save(live.record)
 
     def enrol(self, peer: Peer, fields: list[Message], batch: int) -> Message:
         """Gives ids to jobs that will run on a cluster, whose nodes check the rest."""
@@ -139,7 +149,7 @@ class Reception:
         return {"refusals": [], "jobs": [record.id for record in records]}
 
     def rerun(self, number: int, ticket: str, *, allow_duplicate: bool) -> Message:
-        """Of a batch, the jobs that did not finish, or all if there are none of those."""
+        """Queue a job again, or the jobs of a batch that need it. The reply counts those of a batch."""
         jobs = self._jobs
         if earlier := jobs.store.with_ticket(ticket, 1):
             return {"job": earlier[0].id, "count": None}
@@ -153,9 +163,23 @@ class Reception:
         members = jobs.store.members(number) if old.kind == "batch" else [old]
         if any(each.spec.remote for each in members):
             raise Refusal(f"{orders.title(old)} ran on a cluster; run `batch --ray` again, with --resume")
-        if not (chosen := [each for each in members if each.state != "finished"] or members):
+        if not members:
             raise Refusal(f"{orders.title(old)} had no jobs, so there is nothing to run again")
-        specs = [replace(each.spec, ticket=ticket, batch=None, parent=None, after=()) for each in chosen]
+        if old.spec.stage > members[-1].spec.stage:
+            raise Refusal(
+                f"{orders.title(old)} ended before the lines below a `wait` were queued, so they are not on"
+                " record; run `batch` again, with --resume"
+            )
+        chosen = members
+        if old.kind == "batch":
+            latest = self._latest_runs(members)
+            if not (chosen := _to_rerun(members, latest)):
+                last = max(latest, key=lambda each: each.id)
+                return {"job": last.spec.batch or last.id, "count": (0, len(members))}
+        specs = [
+            replace(each.spec, ticket=ticket, batch=None, parent=None, after=(), rerun_of=_first_run(each))
+            for each in chosen
+        ]
         self._refuse_excess([spec.command for spec in specs])
         twins = {} if allow_duplicate else self._twins({spec.fingerprint for spec in specs}, None)
         for spec in specs:
@@ -167,6 +191,11 @@ class Reception:
             records = [Record(replace(specs[0], batch_jobs=None, batch_gpus=None), "")]
         jobs.add(records, None)
         return {"job": records[0].id, "count": (len(chosen), len(members)) if old.kind == "batch" else None}
+
+    def _latest_runs(self, members: list[Record]) -> list[Record]:
+        """Return for each job its latest rerun, or itself if it has none."""
+        latest = {_first_run(each): each for each in (*members, *self._jobs.store.reruns(members[-1].id))}
+        return [latest[_first_run(each)] for each in members]
 
     def begin(self, peer: Peer, number: int, holdup: str | None) -> Message:
         """A detached job's keeper asks whether it is the one to run it. It may ask again."""
@@ -193,11 +222,11 @@ class Reception:
             "driver": None if self._queue_only else self._driver.path,
         }
 
-    def survivors(self, directory: str) -> list[tuple[int, str | None]]:
-        """The jobs there that have outlived their batch, each with its line."""
+    def survivors(self, directory: str) -> list[tuple[int, str | None, str]]:
+        """The jobs there that have outlived their batch, each with its line and fingerprint."""
         live = self._jobs.live
         return [
-            (number, spec.line)
+            (number, spec.line, spec.fingerprint)
             for batch, members in self._jobs.members.items()
             if batch not in live
             for number in sorted(members)
@@ -233,6 +262,17 @@ class Reception:
 def batch_record(file: str, directory: str, holder: str, ticket: str | None = None) -> Record:
     spec = Spec(file, os.path.basename(file), directory, ticket=ticket)
     return Record(spec, holder, kind="batch", state="running")
+
+
+def _first_run(record: Record) -> int:
+    return record.spec.rerun_of or record.id
+
+
+def _to_rerun(members: list[Record], latest: list[Record]) -> list[Record]:
+    """Return the jobs of a batch that need another run, or all of them if it finished the first time."""
+    needs = Redo().needs((run.spec.stage, run.id if run.state == "finished" else None) for run in latest)
+    chosen = [member for member, need in zip(members, needs, strict=True) if need is not Need.NOTHING]
+    return members if not chosen and all(each.state == "finished" for each in members) else chosen
 
 
 def _may_want_gpu(job: Message) -> bool:

@@ -281,9 +281,7 @@ class Store:
         )
 
     def trim_footprints(self, most: int) -> None:
-        self.write(
-            ("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,))
-        )
+        self.write(("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,)))
 
     def write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
         """A full disk must not stop us from governing the jobs that are running."""
@@ -314,6 +312,10 @@ class Store:
     def members(self, batch: int, above: int = 0, most: int = -1) -> list[Record]:
         return self._select("batch = ? AND id > ? ORDER BY id LIMIT ?", batch, above, most)
 
+    def reruns(self, above: int) -> list[Record]:
+        """Return the jobs with a higher id that `rerun` queued, oldest first."""
+        return self._select("""id > ? AND spec GLOB '*"rerun_of": [1-9]*' ORDER BY id""", above)
+
     def states(self, batch: int) -> dict[int, str]:
         """Of a batch's jobs."""
         found = dict(
@@ -329,10 +331,9 @@ class Store:
             row[0] for row in self._database.execute("SELECT DISTINCT ticket FROM jobs WHERE ticket > ''")
         }
 
-    def latest_job(self, *, logged: bool) -> Record | None:
-        has_log = " AND coalesce(batch, ticket) IS NOT NULL AND (started_at IS NOT NULL OR ended_at IS NULL)"
-        condition = "+kind = 'job'" + has_log * logged
-        return next(iter(self._select(f"{condition} ORDER BY id DESC LIMIT 1")), None)
+    def latest_submitted(self) -> Record | None:
+        """Return the latest job, or the latest batch if that is later, and so has no jobs."""
+        return next(iter(self._select("+kind != 'guest' ORDER BY id DESC LIMIT 1")), None)
 
     def latest(self, most: int, below: int | None, batch: int | None) -> list[Record]:
         condition = (

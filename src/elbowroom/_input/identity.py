@@ -44,18 +44,31 @@ _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONPATH", "MANPA
 _EDITORS_DIRECTORIES = ("/.vscode/", "/.vscode-server", "/.cursor-server/", "/vscode/vscode-server/")
 
 
-def fingerprint(command: Sequence[str], cwd: str, environ: Mapping[str, str]) -> str:
-    """A hash that is equal for the same command, directory and environment, from whichever terminal."""
-    variables = _digest(tuple(environ.items()))
-    return hashlib.sha256(ascii((list(command), os.path.normpath(cwd), variables)).encode()).hexdigest()
+def fingerprint(
+    command: Sequence[str], cwd: str, environ: Mapping[str, str], streams: Sequence[object] = ()
+) -> str:
+    """A hash that is equal for the same command, directory and environment, from whichever terminal.
+
+    `streams` identifies the files or pipes to which its stdin and stdout are redirected.
+    """
+    parts = (list(command), os.path.normpath(cwd), _digest(tuple(environ.items())), *streams)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def is_incidental(name: str) -> bool:
+    """Return whether a variable only says where a command was typed."""
+    return name in _NAMES or name.startswith(_PREFIXES)
+
+
+def effective_value(name: str, value: str) -> str:
+    """Return a variable's value without what differs between terminals."""
+    return _search_path(value) if name in _SEARCH_PATHS else value
 
 
 @functools.lru_cache(maxsize=1)  # it is the same for each line of a batch
 def _digest(environ: tuple[tuple[str, str], ...]) -> str:
     variables = sorted(
-        (name, _search_path(value) if name in _SEARCH_PATHS else value)
-        for name, value in environ
-        if name not in _NAMES and not name.startswith(_PREFIXES)
+        (name, effective_value(name, value)) for name, value in environ if not is_incidental(name)
     )
     return hashlib.sha256(ascii(variables).encode()).hexdigest()
 

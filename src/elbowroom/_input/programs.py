@@ -9,7 +9,7 @@ from typing import NamedTuple
 from elbowroom._input.shell import simple_commands, split_assignments
 
 _MAX_DEPTH = 32
-_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _OTHER_INTERPRETERS = ("julia", "Rscript", "node", "perl", "ruby", "lua", "luajit")
 _CHORES = (
     ": . [ [[ awk cat cd cp date declare echo exit export false for grep gzip head hostname ln ls "
@@ -168,7 +168,7 @@ def _in_words(words: list[str], context: Program, depth: int) -> list[Program]:
     for key in (name, " ".join([name, *words[1:2]])):
         if key in _WRAPPERS:
             return _in_words(*_unwrap(key, words[len(key.split()) :], context), depth - 1) or [program]
-    if name in _SHELLS:
+    if name in SHELLS:
         options, rest = split_options(words[1:], lambda option: bool(re.fullmatch("-[a-z]*[oO]", option)))
         if rest and any(re.fullmatch("-[a-z]*c[a-z]*", option) for option in options):
             return _in_line(rest[0], context, depth - 1) or [program]

@@ -7,7 +7,9 @@ import os
 import signal
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from elbowroom._core.redo import Need
 from elbowroom._errors import REFUSED, Refusal
 from elbowroom._governor.client import BRIEF_SECONDS, Client
 from elbowroom._governor.wire import Message
@@ -17,6 +19,7 @@ from elbowroom._launch import environment, forked, program, remarks, signals, su
 from elbowroom._launch.backlog import Backlog
 from elbowroom._launch.environment import Machine
 from elbowroom._launch.journal import Journal
+from elbowroom._launch.line_inputs import inputs_of
 from elbowroom._launch.outcome import SHUT_DOWN, of_batch, unstarted
 from elbowroom._launch.remarks import Remark
 from elbowroom._launch.signals import Inbox
@@ -24,6 +27,13 @@ from elbowroom._launch.source import Entry, Lot, Source, faults_in
 from elbowroom._views.progress import Progress, Row
 
 SCRATCH_VARIABLE = "_ELBOWROOM_SCRATCH"  # set by the demo, whose logs do not outlast it
+
+
+class _Survivor(NamedTuple):
+    """A line that a killed batch left running."""
+
+    text: str
+    fingerprint: str
 
 
 class Batch:
@@ -34,9 +44,10 @@ class Batch:
         self._client = Client(settings, environ)
         self._client.claims = self._claims
         self._directory, self._resume = submission.current_directory(), resume
-        self._journal = Journal(self._client.places.shared, self._directory, resume=resume)
-        self._survivors: dict[int, str] = {}  # lines that a killed batch left running, by job
+        self._journal = Journal(self._client.places.shared, self._directory, environ, resume=resume)
+        self._survivors: dict[int, _Survivor] = {}  # by job
         self._backlog = Backlog()
+        self._last_stage = 0  # of the lines that have been read, and are to be run
         self._inbox = Inbox()
         logs = None if SCRATCH_VARIABLE in environ else os.path.dirname(self._client.places.log(0))
         self._progress = Progress(
@@ -88,44 +99,57 @@ class Batch:
 
     def _submit_whole(self, lot: Lot) -> list[Remark]:
         """Returns what was refused, in which case nothing has been submitted."""
-        notes = self._enlist(lot)
+        self._enlist(lot)
+        if lot.faults:
+            return lot.faults
         if self._backlog.is_waiting and (entries := self._backlog.entries):
             reply = submission.check(self._client, [entry.description for entry in entries], self._id)
             if faults := faults_in(reply, entries, self._settings):
                 return faults
-        texts = [entry.line.text for entry in self._backlog.entries]
+        entries = self._backlog.entries
         if faults := self._submit(self._release(), all_or_none=True):
             return faults
-        self._begin(texts)  # those that are held too, in case we never come to them
-        self._announce(notes)
+        self._begin(entries)  # those that are held too, in case we never come to them
+        self._announce(lot.notes)
         return []
 
-    def _enlist(self, lot: Lot) -> list[Remark]:
-        """Put in the backlog the lines that have to be run. Returns the notes."""
-        notes = list(lot.notes)
+    def _enlist(self, lot: Lot) -> None:
+        """Put in the backlog the lines that have to be run. It adds to the lot's notes and faults."""
+        needs = iter(self._journal.needs(lot.entries))
         for position, stage in enumerate(lot.stages):
             if position:
                 self._backlog.add_wait()
             for entry in stage:
-                text = entry.line.text
-                if self._journal.skips(text):
+                running = (job for job, each in self._survivors.items() if each.text == entry.line.text)
+                if (need := next(needs)) is Need.NOTHING:
                     self._progress.skipped += 1
-                elif job := next((job for job, line in self._survivors.items() if line == text), None):
-                    del self._survivors[job]
-                    self._backlog.add_survivor(job)
-                    self._progress.left_running += 1
-                    notes.append(Remark(entry.place, f"it is still running as job {job}, and is left alone"))
+                elif job := next(running, None):
+                    self._meet_survivor(job, entry, need, lot)
                 else:
                     self._backlog.add(entry)
                     self._progress.held += 1
-        return notes
+                    self._last_stage = entry.stage
+
+    def _meet_survivor(self, job: int, entry: Entry, need: Need, lot: Lot) -> None:
+        """Leave a line to the job that is running it, or refuse it if that job's result may not count."""
+        is_same = self._survivors.pop(job).fingerprint == entry.description["spec"]["fingerprint"]
+        self._backlog.add_survivor(job)
+        running, fix = f"it is still running as job {job}", "wait for that job, or cancel it"
+        if need is Need.RUN_AFTER_ABOVE:
+            lot.faults.append(Remark(entry.place, f"{running}, but has to follow its `wait` anew; {fix}"))
+        elif not is_same and inputs_of(entry.line.command, self._directory, self._environ):
+            lot.faults.append(Remark(entry.place, f"{running}, with another environment; {fix}"))
+        else:
+            self._progress.left_running += 1
+            lot.notes.append(Remark(entry.place, f"{running}, and is left alone"))
 
     def _announce(self, notes: list[Remark]) -> None:
         for line in remarks.grouped(notes):
             self._progress.say(line)
 
-    def _ask_for_survivors(self) -> dict[int, str]:
-        return dict(self._client.ask("survivors", directory=self._directory)["survivors"])
+    def _ask_for_survivors(self) -> dict[int, _Survivor]:
+        survivors = self._client.ask("survivors", directory=self._directory)["survivors"]
+        return {job: _Survivor(*rest) for job, *rest in survivors}
 
     def _release(self) -> list[Entry]:
         try:
@@ -139,8 +163,9 @@ class Batch:
         """Returns what was refused."""
         faults: list[Remark] = []
         while entries:
+            jobs = [entry.description for entry in entries]
             try:
-                reply = submission.submit(self._client, [entry.description for entry in entries], self._id)
+                reply = submission.submit(self._client, jobs, self._id, last_stage=self._last_stage)
             except Refusal as refusal:
                 return faults + [
                     Remark(entry.place, str(refusal)) for entry in entries[: 1 if all_or_none else None]
@@ -162,11 +187,11 @@ class Batch:
             self._progress.add(Row(job, name, entry.place, entry.line.command, log, entry.options.label))
         for notice in reply["notices"]:
             self._progress.say(notice)
-        self._begin([entry.line.text for entry in entries])
+        self._begin(entries)
 
-    def _begin(self, texts: list[str]) -> None:
+    def _begin(self, entries: list[Entry]) -> None:
         try:
-            self._journal.begin(texts)
+            self._journal.begin(entries)
         except Refusal as refusal:
             self._progress.say(str(refusal))
 
@@ -179,9 +204,9 @@ class Batch:
             elif number == signal.SIGCONT:
                 self._progress.resume()
         if self._source.descriptor in ready:
-            lot = self._source.read()
+            self._enlist(lot := self._source.read())
             self._turn_down(lot.faults)
-            self._announce(self._enlist(lot))
+            self._announce(lot.notes)
         # Reap first: a keeper exits only after the governor has sent us its verdict.
         statuses = {
             job: status for job, pid in self._keepers.items() if (status := forked.reap(pid)) is not None
@@ -232,7 +257,7 @@ class Batch:
                 submission.argv_of(background.awaited(entry.line.command)),
                 environ,
                 entry.options,
-                lambda: self._journal.finish(entry.line.text),
+                self._journal.on_success(entry.line.text, entry.line.command),
             )
         except Refusal as refusal:
             self._report(job, report := unstarted("failed", refusal.status, str(refusal)))

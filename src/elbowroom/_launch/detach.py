@@ -50,9 +50,12 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
         reply = client.ask("rerun", job=number, ticket=token, allow_duplicate=allow_duplicate)
     if reply["count"]:
         chosen, of = reply["count"]
-        which = (
-            f"all {count(of, 'job')}" if chosen == of else f"the {chosen} of {of} jobs that did not finish"
-        )
+        if not chosen:
+            say(f"every job of {origin['title']} has finished since; nothing is run again.")
+            return int(reply["job"])
+        which = f"all {count(of, 'job')}"
+        if chosen < of:
+            which = f"the {chosen} of {of} jobs that did not finish, or have to follow a `wait` anew,"
         say(f"batch {reply['job']} runs {which} from {origin['title']} again.")
     if not stored:
         say(f"{origin['title']} was not detached, so its environment was not kept; it gets this shell's.")
@@ -65,11 +68,11 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
     lot = source.read(to_the_end=True)
     if lot.faults:
         raise remarks.refusal(lot.faults, source.name, say)
-    if not (entries := [entry for stage in lot.stages for entry in stage]):
+    if not (entries := lot.entries):
         say(f"{source.name} has no jobs; write one command on each line.")
         return None
     client, directory = Client(settings, environ), submission.current_directory()
-    journal = Journal(client.places.shared, directory, resume=resume)
+    journal = Journal(client.places.shared, directory, environ, resume=resume)
     if resume and not (entries := _still_to_run(entries, client, journal, directory)):
         say(f"every line of {source.name} has finished already.")
         return None
@@ -79,7 +82,7 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
         if not resume:
             if (reply := submission.check(client, descriptions, None))["refusals"]:
                 raise Refused(reply)
-            journal.begin(entry.line.text for entry in entries)
+            journal.begin(entries)
         reply = submit(client, descriptions, source.name)
     except Refused as refusal:
         raise remarks.refusal(faults_in(refusal.reply, entries, settings), source.name, say) from None
@@ -90,8 +93,8 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
 
 def _still_to_run(entries: list[Entry], client: Client, journal: Journal, directory: str) -> list[Entry]:
     texts = {entry.line.text for entry in entries}
-    for job, text in client.ask("survivors", directory=directory)["survivors"]:
+    for job, text, _ in client.ask("survivors", directory=directory)["survivors"]:
         if text in texts:
             raise Refusal(f"job {job} is still running one of these lines; wait for it, or cancel it")
     journal.read()
-    return [entry for entry in entries if not journal.skips(entry.line.text)]
+    return journal.to_run(entries)

@@ -9,9 +9,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from elbowroom._core.redo import Need, Redo
 from elbowroom._errors import Refusal
+from elbowroom._launch.line_inputs import inputs_of
+
+if TYPE_CHECKING:
+    from elbowroom._launch.source import Entry
 
 
 def _digest(text: str) -> str:
@@ -19,21 +25,29 @@ def _digest(text: str) -> str:
 
 
 class Journal:
-    def __init__(self, shared: str, directory: str, *, resume: bool) -> None:
+    def __init__(
+        self, shared: str, directory: str, environ: Mapping[str, str] = os.environ, *, resume: bool
+    ) -> None:
         self._path = f"{shared}/finished/{_digest(directory)}.v1"
-        self._resume = resume
-        self._finished: Counter[str] = Counter()
+        self._directory, self._environ, self._resume = directory, environ, resume
+        self._finished: dict[str, list[int]] = {}  # by key: where in the file its unused runs are recorded
+        self._redo = Redo()
         self._begun: set[str] = set()
 
+    def _key(self, text: str, command: str) -> str:
+        """Return the hash by which a line is known. No value of a variable is stored but through that."""
+        inputs = inputs_of(command, self._directory, self._environ)
+        return _digest(f"{text}\0{inputs!a}" if inputs else text)
+
     def read(self) -> None:
-        finished = self._finished
         try:
             with open(self._path, errors="replace") as file:
-                for word, _, key in (line.strip().partition(" ") for line in file):
+                for rank, line in enumerate(file):
+                    word, _, key = line.strip().partition(" ")
                     if word == "finished":
-                        finished[key] += 1
+                        self._finished.setdefault(key, []).append(rank)
                     elif word == "begun":
-                        finished[key] = 0
+                        self._finished.pop(key, None)
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -41,16 +55,36 @@ class Journal:
                 f"cannot read {self._path}: {error.strerror}; mend that, or leave out --resume"
             ) from None
 
-    def skips(self, text: str) -> bool:
-        """Each run that finished excuses one line with that text."""
-        self._finished[_digest(text)] -= 1
-        return self._finished[_digest(text)] >= 0
+    def needs(self, entries: Sequence[Entry]) -> list[Need]:
+        """Return what each of the batch's next lines needs. Equal lines share their latest runs, one each."""
+        if not self._resume:
+            return [Need.RUN] * len(entries)
+        keys = [self._key(entry.line.text, entry.line.command) for entry in entries]
+        ranks = {}
+        for key, count in Counter(keys).items():
+            runs = self._finished.get(key, [])
+            ranks[key] = iter(runs[-count:])
+            del runs[-count:]
+        lines = ((entry.stage, next(ranks[key], None)) for entry, key in zip(entries, keys, strict=True))
+        return list(self._redo.needs(lines))
 
-    def begin(self, texts: Iterable[str]) -> None:
+    def to_run(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Return those of the batch's next lines that are not skipped."""
+        needs = self.needs(entries)
+        return [entry for entry, need in zip(entries, needs, strict=True) if need is not Need.NOTHING]
+
+    def begin(self, entries: Iterable[Entry]) -> None:
         """Without --resume the lines are wanted anew, so their earlier runs excuse nothing."""
-        if not self._resume and (new := set(map(_digest, texts)) - self._begun):
+        if self._resume:
+            return
+        if new := {self._key(entry.line.text, entry.line.command) for entry in entries} - self._begun:
             self._begun |= new
             self._append("begun", new)
+
+    def on_success(self, text: str, command: str) -> Callable[[], None]:
+        """Return what records a line as finished. Call this as it starts: its scripts may change later."""
+        key = self._key(text, command)
+        return lambda: self._append("finished", [key])
 
     def finish(self, text: str) -> None:
         self._append("finished", [_digest(text)])

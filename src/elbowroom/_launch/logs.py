@@ -68,12 +68,14 @@ def show(client: Client, number: int | None, out: BinaryIO, *, follow: bool) -> 
             break
         time.sleep(min(max(_PAUSE_SECONDS, 20 * asking_seconds), _LONGEST_PAUSE_SECONDS))
     if not has_any:
-        say(f"{reply['title']} {_why_none(reply)}.")
+        say(f"{reply['title']} {_why_none(reply, has_jobs=above > 0)}.")
 
 
-def _why_none(reply: Message) -> str:
+def _why_none(reply: Message, *, has_jobs: bool) -> str:
     if not reply["is_over"]:
         return "has not started yet; with -f, this waits for its output"
+    if reply["is_batch"] and not has_jobs:
+        return "had no jobs, so it has no log"
     if reply["state"] == "finished" or not reply["reason"]:
         return "has no log; it may have been deleted"
     return f"has no log: {reply['reason']}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import os
 import re
 import shlex
+import stat
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -46,10 +48,24 @@ def argv_of_spec(spec: Spec) -> list[str]:
     return shlex.split(spec.command) if spec.line is None else argv_of(background.awaited(spec.command))
 
 
+def redirected_streams() -> list[tuple[int, int, int]]:
+    """Return the descriptor, device and inode of our stdin and stdout, where those are files or pipes."""
+    streams = []
+    for descriptor in (0, 1):
+        with contextlib.suppress(OSError):
+            if not stat.S_ISCHR((status := os.fstat(descriptor)).st_mode):  # a terminal, or /dev/null
+                streams.append((descriptor, status.st_dev, status.st_ino))
+    return streams
+
+
 def describe(
-    command: str | Sequence[str], options: Options, environ: Mapping[str, str], **spec: object
+    command: str | Sequence[str],
+    options: Options,
+    environ: Mapping[str, str],
+    streams: Sequence[object] = (),
+    **spec: object,
 ) -> Message:
-    """`command` is a line for bash, or an argument vector."""
+    """`command` is a line for bash, or an argument vector. `streams` are its inherited redirections."""
     commands.refuse_unreachable(command, options.num_gpus)
     if options.sanitize:
         from elbowroom._launch import instruments
@@ -70,7 +86,7 @@ def describe(
             "label": options.label,
             "exact_key": hashlib.sha256(ascii((family, directory, words)).encode()).hexdigest()[:32],
             "family_key": family,
-            "fingerprint": identity.fingerprint(words, directory, environ),
+            "fingerprint": identity.fingerprint(words, directory, environ, streams),
             "vram_bytes": vram.bytes,
             "vram_fraction": vram.fraction,
             "ram_bytes": ram.bytes,

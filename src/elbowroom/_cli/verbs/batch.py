@@ -24,7 +24,7 @@ Examples:
 @click.option(
     "--max-gpus", type=click.IntRange(min=1), metavar="N", help="Use at most this many GPUs at once."
 )
-@click.option("--resume", is_flag=True, help="Skip lines that have finished in this directory.")
+@click.option("--resume", is_flag=True, help="Skip lines that have finished here, and are up to date.")
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the jobs over a Ray cluster: HOST:PORT, auto or local."
 )

@@ -13,7 +13,7 @@ from elbowroom._launch import logs
 def command(job: int | None, follow: bool) -> None:
     """Print the output of a job, or of all jobs of a batch.
 
-    With no ID, it is the latest job that has a log. Those of `batch` and `run --detach` do.
+    With no ID, it is the latest job. Those of `batch` and `run --detach` have a log.
     """
     client = Client(*options.load({}))
     with output.stdout() as out:

@@ -15,6 +15,7 @@ from elbowroom._launch import detach
 def command(job: int, allow_duplicate: bool) -> int:
     """Queue a job or a batch again, detached, and print its new id.
 
-    Of a batch, only the jobs that did not finish are run, unless they all did.
+    Of a batch, it runs the jobs that have not finished, there or in an earlier rerun, and those below
+    a `wait` that follows one of them. A batch that finished the first time is run whole.
     """
     return output.line(detach.rerun(Client(*options.load({})), job, allow_duplicate=allow_duplicate))
