@@ -54,3 +54,10 @@ def test_the_same_redirections_make_a_duplicate(machine):
     machine.shell(f"{COPY} < in >> out")
     machine.has("go.began")
     machine.shell(f"{COPY} < ./in >> out").is_refused("job 1 (", "is already running")
+
+
+def test_a_file_is_not_dropped_from_a_detached_jobs_stdin(machine):
+    (machine.work / "in").write_text("1\n2\n")
+    machine.shell("elbowroom run --detach cat < in").is_refused("stdin", "bash -c 'COMMAND < FILE'")
+    loop = machine.shell("while read n; do elbowroom run --detach echo $n; done < in").succeeds()
+    assert loop.out == "1\n2\n"

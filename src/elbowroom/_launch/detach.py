@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import stat
 from collections.abc import Mapping, Sequence
 
 from elbowroom._errors import Refusal
@@ -34,6 +36,11 @@ class Refused(Refusal):
 def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
     description = submission.describe(argv, settings.options, environ)
     program.locate(argv[0], environ)
+    if _stdin_is_an_unread_file():
+        raise Refusal(
+            "a detached job cannot read this command's stdin; redirect it inside the job, as in"
+            " `bash -c 'COMMAND < FILE'`, or add `< /dev/null` if the job needs none"
+        )
     try:
         reply = submit(Client(settings, environ), [description])
     except Refused as refusal:
@@ -41,6 +48,15 @@ def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> 
     for note in submission.notes(argv):
         say(note)
     return int(reply["jobs"][0])
+
+
+def _stdin_is_an_unread_file() -> bool:
+    """Return whether stdin is a file that was opened for this command, unlike that of a `while read` loop."""
+    try:
+        status = os.fstat(0)
+        return stat.S_ISREG(status.st_mode) and os.lseek(0, 0, os.SEEK_CUR) == 0 < status.st_size
+    except OSError:
+        return False
 
 
 def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
