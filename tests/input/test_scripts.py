@@ -180,9 +180,11 @@ def test_self_contained_lines_are_jobs(text):
 @pytest.mark.parametrize(
     ("data", "advice"),
     [
-        (b"cd x\n", "run the script as one job with `elbowroom run -- bash 'a b.sh'`"),
+        (b"cd x\n", "or run it as one job with `elbowroom run -- bash 'a b.sh'`"),
         (b"#!/bin/sh -eu\n", "`elbowroom run -- bash -eu 'a b.sh'`"),
         (b"#!/usr/bin/env zsh\ncd x\n", "`elbowroom run -- zsh 'a b.sh'`"),
+        (b"#!/home/ash/bin/bash --login\n", "`elbowroom run -- bash --login 'a b.sh'`"),
+        (b"cd x\n[vram=1G] a\n", "take out its [options]"),
         (b"cd x\r\n", "LF line endings"),
         ("cd x\n".encode("utf-16-le"), "UTF-8"),
         ("cd x\n".encode("utf-8-sig"), "UTF-8"),

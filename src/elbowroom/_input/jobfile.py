@@ -69,6 +69,7 @@ class Reader:
         self._ending = ""
         self._command: _Command | None = None
         self._construct: Construct | None = None  # one that has been refused, and has yet to end
+        self._has_options = False  # which bash would take for a command
         self.has_stopped = False
 
     def feed(self, data: bytes) -> list[Line | BadLine]:
@@ -85,9 +86,15 @@ class Reader:
     def advice_for_script(self, path: str | None) -> str:
         """Return how to run the file as a script. `path` is None if the file cannot be read again."""
         command = f"`elbowroom run -- {self._dependencies.shell} {shlex.quote(path or 'FILE')}`"
+        steps = []
+        if self._has_options:
+            steps.append("take out its [options]")
         if not self._decoder.is_plain:  # to bash, a CR is a letter of the word before it
-            return f"save the script as UTF-8 with LF line endings, and run it as one job with {command}"
-        return f"{'run the script' if path else 'save the script, and run it'} as one job with {command}"
+            steps.append("save it as UTF-8 with LF line endings")
+        elif not path:
+            steps.append("save it")
+        steps.append(f"run it as one job with {command}")
+        return f"make each line of the file self-contained, or {' and '.join(steps)}"
 
     def _read(self, text: str) -> list[Line | BadLine]:
         lines = []
@@ -95,6 +102,7 @@ class Reader:
         for piece in whole:
             self._keep(piece)
             physical, self._partial, self._ending = self._partial + self._ending, "", ""
+            self._has_options |= re.match(r"\s*\[[\w-]", physical) is not None
             if not self.has_stopped and (line := self._take(physical)):
                 lines.append(line)
         self._keep(rest)
@@ -137,7 +145,7 @@ class Reader:
     def _stop_at_script(self, number: int, fault: str) -> BadLine:
         """Any later line may depend on this one too."""
         self.has_stopped = True
-        return BadLine(number, f"{fault}, so reading stops here", is_of_script=True)
+        return BadLine(number, f"{fault}. Reading stops here", is_of_script=True)
 
     def _stop(self, message: str) -> BadLine:
         """Stretches of another kind of file can pass for commands, and must never reach a shell."""

@@ -48,8 +48,8 @@ class Dependencies:
     def take_comment(self, number: int, comment: str) -> str | None:
         """Return why a comment makes the file a script, if it does."""
         if _SCHEDULER_DIRECTIVE.match(comment):
-            return f"{shown(comment)} has no effect outside a cluster's scheduler"
-        if number == 1 and (shebang := re.match(r"#!.*?\b(\w*sh)\b((?:\s+-\w.*)?)", comment)):
+            return f"{shown(comment)} has no effect here or under bash: only the cluster's scheduler reads it"
+        if number == 1 and (shebang := re.match(r"#!.*?\b(\w*sh)(?!\S)((?:\s+-+\w.*)?)", comment)):
             self._has_shebang = True
             name, options = shebang[1], shebang[2].split()
             self.shell = shlex.join(["bash" if name == "sh" else name, *options])
