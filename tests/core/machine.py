@@ -1,7 +1,7 @@
 """A fake machine with a virtual clock, governed by the real `step`."""
 
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, pairwise
 
 from core.programs import Process
 
@@ -10,6 +10,7 @@ from elbowroom._core.events import (
     Adopted,
     Answer,
     CardReading,
+    Dependency,
     Ended,
     Footprint,
     GiveUp,
@@ -41,6 +42,8 @@ class Outsider:
     bytes: int
     user: str
     display: bool
+    is_busy: bool = False
+    awaits: "Run | None" = None  # as a script that has started it
 
 
 @dataclass
@@ -87,8 +90,12 @@ class Card:
             "hidden": [],
         }[self.machine.nvml]
         free = self.free
+        there = [each for each in self.outsiders if each.bytes]
+        is_busy = any(each.is_busy for each in there) or any(each.is_working for each in self.processes)
         return CardReading(
-            self.uuid, self.index, "Fake", self.size, self.size - free, free, self.mode, tuple(listed)
+            *(self.uuid, self.index, "Fake", self.size, self.size - free, free, self.mode, tuple(listed)),
+            busy_percent=90 * is_busy,
+            has_display=any(each.display for each in there),
         )
 
 
@@ -107,6 +114,9 @@ class Run:
     told: list = field(default_factory=list)
     restarts: int = 0
     may_fail: bool = False
+    reader: "Run | None" = field(default=None, repr=False)  # of its output
+    writer: "Run | None" = field(default=None, repr=False)
+    unread: int = 0  # messages that it has sent
 
     @property
     def entered_at(self):
@@ -133,6 +143,7 @@ class Refused:
 class Machine:
     stopped = frozenset()  # the jobs whose commands are
     foreign_needs = ()
+    shows_sleepers = True  # whether the kernel says what a process is blocked in
 
     def __init__(
         self,
@@ -158,8 +169,8 @@ class Machine:
         self.pids = count(100)
         self.observe()
 
-    def outsider(self, size, card=0, user="me", display=False):
-        self.cards[card].outsiders.append(Outsider(next(self.pids), int(size), user, display))
+    def outsider(self, size, card=0, user="me", display=False, busy=False):
+        self.cards[card].outsiders.append(Outsider(next(self.pids), int(size), user, display, busy))
         self.observe()
         return self.cards[card].outsiders[-1]
 
@@ -182,6 +193,27 @@ class Machine:
         self.runs[number] = Run(number, spec, scripts)
         self._feed(Submitted(number, spec, self._history_of(spec)))
         return self.runs[number]
+
+    def pipeline(self, *stages):
+        """Queue jobs, each a script and its options, whose `SEND` is met by the next one's `RECEIVE`."""
+        runs = [self.submit(script, **options) for script, options in stages]
+        for writer, reader in pairwise(runs):
+            writer.reader, reader.writer = reader, writer
+        return runs
+
+    def _dependencies(self):
+        found = {
+            Dependency(each.job, each.blocked_on.id, self.shows_sleepers)
+            for each in self.processes
+            if each.alive and each.blocked_on
+        }
+        found |= {
+            Dependency(None, each.awaits.id, True, each.pid)
+            for card in self.cards
+            for each in card.outsiders
+            if each.awaits
+        }
+        return frozenset(found)
 
     def _history_of(self, spec):
         return {key: self.history[key] for key in (spec.exact_key, spec.family_key) if key in self.history}
@@ -272,6 +304,7 @@ class Machine:
             self._host(),
             self.stopped,
             dict(self.foreign_needs),
+            self._dependencies(),
         )
         self.processes = [process for process in self.processes if process.alive]
         actions = self._feed(seen)

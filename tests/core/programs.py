@@ -8,6 +8,8 @@ from elbowroom._core.model import GIB
 CONTEXT = ("context",)
 FLUSH = ("flush",)
 ENDING = ("ending",)  # its interpreter begins to shut down
+SEND = ("send",)  # more than a pipe holds, so it blocks until the next job of its pipeline has read it
+RECEIVE = ("receive",)
 # Seconds for a move, and for each GiB of it, much as on an H200.
 LEAVING_SECONDS, RETURNING_SECONDS = (0.25, 0.5), (0.4, 0.15)
 
@@ -89,7 +91,7 @@ class Process:
         self.entered_at = None
         self.place, self.ties = Place.RESIDENT, Tie.NONE if machine.parking else Tie.UNSUPPORTED
         self.motive, self.noted_implicit = Motive.NONE, 0
-        self.arrives_at = self.knock = self.void_to = None
+        self.arrives_at = self.knock = self.void_to = self.blocked_on = None
         self.parks = 0
         self.is_working = self.is_stopped = self.has_claimed = self.was_robbed = False
         self.life = self._live(script)
@@ -304,6 +306,20 @@ class Process:
         self.cores = 0.0
 
     def _inside(self, script, options):
-        child = self.machine.submit(script, parent=self.job, **options)
-        while child.outcome is None:
+        yield from self._block_on(self.machine.submit(script, parent=self.job, **options), lambda: False)
+
+    def _send(self):
+        run = self.machine.runs[self.job]
+        run.unread += 1
+        yield from self._block_on(run.reader, lambda: not run.unread)
+
+    def _receive(self):
+        writer = self.machine.runs[self.job].writer
+        yield from self._block_on(writer, lambda: writer.unread)
+        writer.unread = 0
+
+    def _block_on(self, run, is_over):
+        self.blocked_on = run
+        while run.outcome is None and not is_over():
             yield
+        self.blocked_on = None

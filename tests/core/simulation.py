@@ -1,4 +1,4 @@
-"""The real core under random jobs, foreign processes, kills, stops and governor restarts.
+"""The real core under random jobs, pipelines, outsiders, kills, stops and governor restarts.
 
 make simulate                      100,000 seeds, on every core
 make simulate SEEDS="--replay 41"  one seed, with all that the core decided
@@ -11,7 +11,22 @@ import sys
 import traceback
 
 from core.machine import Machine
-from core.programs import CONTEXT, ENDING, compute, drop, free, inside, launch, probe, sleep, take, tie, work
+from core.programs import (
+    CONTEXT,
+    ENDING,
+    RECEIVE,
+    SEND,
+    compute,
+    drop,
+    free,
+    inside,
+    launch,
+    probe,
+    sleep,
+    take,
+    tie,
+    work,
+)
 
 from elbowroom._core.events import Answer, ParkAsked, Place, Tie, UnparkAsked
 from elbowroom._core.model import GIB, MIB
@@ -19,6 +34,7 @@ from elbowroom._errors import Refusal
 
 CARD = 16 * GIB
 OWN_LIMIT = CARD - GIB  # so that each process fits alone, with its context and its code
+LASTING_BYTES = 300 * MIB
 
 
 class Checked(Machine):
@@ -38,7 +54,8 @@ class Checked(Machine):
         for card in self.cards:
             assert card.free >= 0
             roots = {self._root(process.job) for process in card.processes}
-            assert len(roots) < 2 or not any(run.spec.alone for run in roots), "a job is not alone"
+            if any(run.spec.alone for run in roots):
+                assert len(roots) < 2 or all(run.reader or run.writer for run in roots), "a job is not alone"
         assert not self.state.queue.keys() & self.state.running.keys()
         return actions
 
@@ -89,6 +106,35 @@ def submit(machine, rng, *, lingers):
     run.may_fail = tied and not run.spec.restartable
 
 
+def submit_pipeline(machine, rng):
+    """Each stage fits alone. One may fail only if some job that it meets cannot be parked."""
+    count = rng.choice([2, 2, 3])
+    stages = []
+    for position in range(count):
+        script = random_script(rng, tied=rng.random() < 0.15, lingers=False)
+        steps = [RECEIVE] * (position > 0) + [SEND] * (position < count - 1)
+        for _ in range(rng.randint(1, 2)):
+            at = rng.randint(0, len(script))
+            script[at:at] = steps
+        options = {"vram": rng.choice([0, MIB, 12 * GIB]), "idle_after": rng.choice([None, 300.0])}
+        stages.append((script, options | {"alone": rng.random() < 0.3, "share": True}))
+    is_tied = any(step[0] == "tie" for script, _ in stages for step in script)
+    for run in machine.pipeline(*stages):
+        run.may_fail = is_tied
+    machine.shows_sleepers = is_tied or rng.random() < 0.8
+
+
+def add_lasting_outsider(machine, rng):
+    """Add a display or an idle notebook that never leaves, and that every job has room beside."""
+    if rng.random() < 0.5:
+        machine.outsider(LASTING_BYTES, user="root", display=True)
+        overflow = [CONTEXT, take(GIB), probe(CARD - GIB - LASTING_BYTES)]  # it would fit on an empty card
+        machine.submit(overflow, vram=MIB, share=True, devices=[0])
+    elif machine.nvml == "plain":
+        notebook = machine.outsider(rng.uniform(1, 12) * GIB, user="someone")
+        notebook.bytes = LASTING_BYTES
+
+
 def make_trouble(machine, rng, outsider):
     live = list(machine.live.values())
     match rng.randrange(12):
@@ -114,12 +160,17 @@ def make_trouble(machine, rng, outsider):
                 assert "park" in str(refusal)
 
 
-def simulate(seed, *, lingers=True, verbose=False):
+def simulate(seed, *, lingers=True, has_extras=True, verbose=False):
     rng = random.Random(seed)
     nvml = rng.choice(["plain", "plain", "plain", "other namespace", "no sizes", "hidden"])
     machine = Checked(*[CARD] * rng.choice([1, 1, 1, 2]), nvml=nvml, cores=16, tick=0.5, parking=True)
     machine.is_verbose = verbose
-    outsider = machine.outsider(0, user=rng.choice(["me", "someone"]))
+    outsider = machine.outsider(0, user=rng.choice(["me", "someone"]), busy=True)
+    extras = random.Random(f"{seed} extras")  # of its own, so that the rest of a seed stays as it is
+    if has_extras and extras.random() < 0.3:
+        add_lasting_outsider(machine, extras)
+    if has_extras and extras.random() < 0.4:
+        submit_pipeline(machine, extras)
     for _ in range(rng.randint(2, 6)):
         submit(machine, rng, lingers=lingers)
         machine.run(rng.choice([0, 0, 1]))
@@ -132,7 +183,7 @@ def simulate(seed, *, lingers=True, verbose=False):
         process.is_stopped = False
     for number in machine.live:
         machine.ask(UnparkAsked(number))
-    machine.finish(within=900)
+    machine.finish(within=1800)
     check_the_end(machine)
     return machine
 

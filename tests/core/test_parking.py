@@ -32,12 +32,12 @@ def test_the_seeded_simulation(seed):
 
 @pytest.mark.parametrize("seed", ONCE_FAILED)
 def test_hard_seeds_of_jobs_that_exit_at_once(seed):
-    assert not simulate(seed, lingers=False).live
+    assert not simulate(seed, lingers=False, has_extras=False).live
 
 
 @pytest.mark.parametrize("seed", [9197, 17692, 41849])
 def test_hard_seeds_in_which_nvml_gives_no_sizes(seed):
-    assert not simulate(seed).live
+    assert not simulate(seed, has_extras=False).live
 
 
 def test_a_job_does_not_come_straight_back_into_the_room_that_it_left_for_another():

@@ -110,7 +110,7 @@ def test_a_display_is_nobodys_claim_on_the_card():
 @pytest.mark.parametrize(("size", "starts"), [(5 * GIB, True), (6 * GIB, False)])
 def test_room_is_left_for_a_foreign_peak_and_a_margin(size, starts):
     machine = Machine(CARD)
-    outsider = machine.outsider(10 * GIB, user="ada")
+    outsider = machine.outsider(10 * GIB, user="ada", busy=True)
     outsider.bytes = GIB
     run = machine.submit(hold(GIB, 1), vram=size, share=True)
     machine.run(100)

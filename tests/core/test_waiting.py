@@ -28,7 +28,7 @@ def test_a_call_waits_for_a_foreign_holder(nvml):
 
 
 def test_the_user_hears_once_who_holds_what():
-    machine = Machine(CARD)
+    machine = Machine(CARD, parking=True)
     machine.outsider(3 * GIB)
     eager(machine, hold(7.75 * GIB, 30), label="eval")
     run = eager(machine, hold(6 * GIB, 1), label="train")

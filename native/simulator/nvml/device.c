@@ -20,10 +20,6 @@ struct memory_v2 {
 };
 #define MEMORY_V2 (2 << 24 | sizeof(struct memory_v2))
 
-struct utilisation {
-    unsigned gpu_percent, memory_percent;
-};
-
 bool is_card(const struct card *handle) {
     for (int i = 0; i < card_count; i++)
         if (handle == &cards[i]) return true;
@@ -118,9 +114,11 @@ API nvmlDeviceGetMigMode(const struct card *card, unsigned *current, unsigned *p
     return NVML_ERROR_NOT_SUPPORTED;
 }
 
-// No kernel ever runs, so a card is always idle.
-API nvmlDeviceGetUtilizationRates(const struct card *card, struct utilisation *rates) {
-    ENTER(is_card(card) && rates);
-    *rates = (struct utilisation){0};
+// A container that hides the display server's process does not hide this.
+API nvmlDeviceGetDisplayActive(const struct card *card, int *is_active) {
+    ENTER(is_card(card) && is_active);
+    *is_active = 0;
+    for (struct account *account = NULL; (account = ledger_next(account));)
+        if (account->graphics && ledger_resident_bytes(account, card - cards)) *is_active = 1;
     return NVML_SUCCESS;
 }

@@ -13,6 +13,10 @@ struct event {
     unsigned gpu_instance, compute_instance;
 };
 
+struct utilisation {
+    unsigned gpu_percent, memory_percent;
+};
+
 struct event_set {
     long offset; // of the next event in the file
 };
@@ -23,12 +27,12 @@ static FILE *open_beside_state(const char *suffix) {
     return state && snprintf(path, sizeof path, "%s%s", state, suffix) < PATH_MAX ? fopen(path, "re") : NULL;
 }
 
-// The file has degrees, milliwatts and throttling bits, which hold for every card.
+// The file has degrees, milliwatts, throttling bits and utilisation, which hold for every card.
 static nvmlReturn_t read_sensor(int position, unsigned *value) {
-    unsigned values[3];
+    unsigned values[4];
     FILE *file = open_beside_state(".sensors");
     if (!file) return NVML_ERROR_NOT_SUPPORTED;
-    int count = fscanf(file, "%u %u %u", &values[0], &values[1], &values[2]);
+    int count = fscanf(file, "%u %u %u %u", &values[0], &values[1], &values[2], &values[3]);
     fclose(file);
     if (position >= count) return NVML_ERROR_NOT_SUPPORTED;
     *value = values[position];
@@ -50,6 +54,14 @@ API nvmlDeviceGetCurrentClocksThrottleReasons(const struct card *card, unsigned 
     unsigned bits;
     TRY(read_sensor(2, &bits));
     *reasons = bits;
+    return NVML_SUCCESS;
+}
+
+// No kernel ever runs, so a card is idle unless a test says otherwise.
+API nvmlDeviceGetUtilizationRates(const struct card *card, struct utilisation *rates) {
+    ENTER(is_card(card) && rates);
+    *rates = (struct utilisation){0};
+    read_sensor(3, &rates->gpu_percent);
     return NVML_SUCCESS;
 }
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core import matching, mobility, reasons
+from elbowroom._core import dependencies, matching, mobility, outsiders, reasons
 from elbowroom._core.events import CardReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
 from elbowroom._core.matching import MOST_IMPLICIT_BYTES
 from elbowroom._core.model import GIB, MIB, NEVER, Card, Foreign, Job, Process, State
@@ -35,6 +35,7 @@ def observe(state: State, seen: Observed) -> None:
         _update_card(state, state.cards[card_reading.uuid], card_reading)
     _update_jobs(state, previous, elapsed)
     state.processes = {key: process for key, process in state.processes.items() if process.reading.alive}
+    dependencies.update(state, seen.dependencies)
 
 
 def _update_process(state: State, process: Process | None, reading: ProcessReading) -> Process:
@@ -103,10 +104,12 @@ def _update_card(state: State, card: Card, reading: CardReading) -> None:
         card.unlisted_bytes - len(unseen) * min(GIB, usable // 16),
         card.hidden_bytes - max(0, unlisted_before - card.unlisted_bytes),
     )
-    noise_bytes = usable // 64  # the driver's own
-    is_real = card.hidden_bytes > noise_bytes or state.now - card.departure_at < DEPARTURE_SECONDS
-    foreign_bytes = sum(foreign.bytes for foreign in card.foreign.values() if not foreign.listed.display)
-    beyond_gone = foreign_bytes + (card.unlisted_bytes if is_real else 0) - card.gone_bytes
+    outsiders.track_idleness(state, card)
+    has_departure = state.now - card.departure_at < DEPARTURE_SECONDS
+    card.permanent_bytes = 0 if has_departure else outsiders.permanent_bytes(card)
+    is_real = card.hidden_bytes > card.noise_bytes or has_departure
+    unlisted_bytes = card.unlisted_bytes - card.permanent_bytes if is_real else 0
+    beyond_gone = card.foreign_bytes + unlisted_bytes - card.gone_bytes
     if card.gone_bytes and beyond_gone < card.size_bytes // 100:  # ballast is never exact
         beyond_gone = 0
     card.releasable_bytes = beyond_gone + leaving_bytes

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
-from elbowroom._core import anteroom, footprints, reasons, room
+from elbowroom._core import anteroom, dependencies, footprints, holdups, reasons, room
 from elbowroom._core.events import Action, GiveUp, Start
 from elbowroom._core.model import Card, Job, State
 from elbowroom._core.room import FREE_OVERTAKES
@@ -61,11 +61,12 @@ def admit(state: State) -> list[Action]:
                 waiting.append(job)
                 if job.overtaken >= FREE_OVERTAKES or spec.priority > queue[-1].spec.priority:
                     _reserve(state, job)
-                job.waits_for = placed.kind
+                holdup = holdups.of_turn(state, job)
+                job.waits_for, job.reason = placed.kind, reasons.with_holdup(placed.text, holdup)
                 if placed.kind == "cpu" and state.now - job.since < CPU_NOTICE_SECONDS:
                     continue
                 actions += reasons.tell_once(
-                    state, job, placed.kind, f"{reasons.title(job)} is queued: {placed.text}."
+                    state, job, placed.kind, f"{reasons.title(job)} is queued: {job.reason}.", holdup
                 )
     return actions
 
@@ -190,6 +191,8 @@ def _fixed_obstacle(state: State, job: Job, card: Card) -> Obstacle | None:
 def _card_obstacle(state: State, job: Job, card: Card, older: list[Job]) -> Obstacle | None:
     if obstacle := _fixed_obstacle(state, job, card):
         return obstacle
+    if room.must_go_next(state, job, card):
+        return None
     gpu, others = reasons.gpu(card), room.neighbours(state, job, card)
     if job.spec.parent is not None:
         if not any(other.spec.parent == job.spec.parent and not other.spec.service for other in others):
@@ -261,6 +264,10 @@ def _host_obstacle(state: State, job: Job, older: list[Job]) -> Obstacle | None:
         if other.id not in ancestors and (spec.parent is None or other.spec.parent == spec.parent)
     ]
     mortal = [other for other in others if not other.spec.service]
+    if not job.partners.isdisjoint(state.running) and all(
+        dependencies.is_held_up(state, each) for each in mortal
+    ):
+        return None
     declared = spec.declares_vram or bool(spec.ram_bytes)
     for other in older:
         goes_first = other.overtaken >= FREE_OVERTAKES or other.spec.priority > spec.priority

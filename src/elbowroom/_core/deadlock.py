@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from elbowroom._core import mobility
+from elbowroom._core import dependencies, mobility
 from elbowroom._core.events import Kind, Place, Request
 from elbowroom._core.model import Card, Process, State
 
@@ -24,6 +24,7 @@ def releasable(state: State, waiter: Process, card: Card, stalled: Container[Pro
         and other not in stalled
         and (other.held(card.uuid) or card.uuid in other.estimated)
         and (other.reading.job == waiter.reading.job or not state.is_service(other))
+        and not dependencies.holds_for_good(state, other, waiter)
     ]
     counted = sum(other.held(card.uuid) for other in holders)
     doubtful = 0
@@ -35,13 +36,14 @@ def releasable(state: State, waiter: Process, card: Card, stalled: Container[Pro
     if card.releasable_bytes > 0:  # if an outsider grew as a context was made, a part was put down to that
         guessed = (each for each in state.processes.values() if card.uuid in each.estimated)
         counted += sum(each.implicit.get(card.uuid, 0) for each in guessed if each not in holders)
-    return counted + max(card.releasable_bytes, doubtful)
+    never = dependencies.foreign_bytes_awaiting(card, waiter.reading.job)
+    return counted + max(card.releasable_bytes - never, doubtful - never, 0)
 
 
 def _stalls(state: State, waiter: Waiter, other: Process) -> bool:
     """Whether `other` cannot go on while this call waits."""
     process, request = waiter
-    if other is process:
+    if other is process or dependencies.surely_awaits(state, other, process):
         return True
     job = state.running.get(process.reading.job)
     if other.reading.job == process.reading.job and (

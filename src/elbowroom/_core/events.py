@@ -9,6 +9,8 @@ from typing import Literal
 
 Outcome = Literal["finished", "failed", "cancelled", "lost"]
 Mode = Literal["shared", "exclusive", "prohibited", "mig"]
+# A call was failed for memory that NVML lists for no process, or whose holder waits for the caller's job.
+FailureCode = Literal["unlisted", "dependency"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class CardReading:
     free_bytes: int
     mode: Mode = "shared"
     listed: tuple[Listed, ...] = ()
+    busy_percent: int = 0  # its utilisation; 0 where NVML gives none
+    has_display: bool = False  # a display server has memory on it, whether or not that is listed
 
 
 class Kind(IntEnum):
@@ -199,6 +203,16 @@ class HostReading:
 
 
 @dataclass(frozen=True)
+class Dependency:
+    """A job, or else a foreign process, has a pipe to the awaited job, or has started it."""
+
+    job: int | None
+    awaited: int
+    is_certain: bool  # the kernel shows it asleep on that pipe, or waiting for that child
+    pid: int | None = None  # of the foreign process
+
+
+@dataclass(frozen=True)
 class Observed:
     now: float
     cards: tuple[CardReading, ...]
@@ -206,6 +220,7 @@ class Observed:
     host: HostReading
     stopped: frozenset[int] = frozenset()  # jobs whose commands are, as by Ctrl-Z
     foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)  # by pid and card
+    dependencies: frozenset[Dependency] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def hold(state: State, job: Job, card: Card) -> tuple[str, bool] | None:
         return f"{reasons.title(owner)} has {reasons.gpu(card)} to itself", True
     if job.entered_at is not None or job.spec.declares_vram or card.uuid not in job.cards:
         return None
-    if job.wants_whole(card) and job.spec.parent is None:
+    if (job.wants_whole(card) and job.spec.parent is None) or room.must_go_next(state, job, card):
         return None
     others = [
         other

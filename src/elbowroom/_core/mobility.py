@@ -74,9 +74,14 @@ def is_resting(state: State, process: Process) -> bool:
     return state.now - process.refused_at < REFUSAL_SECONDS / 2 * (1 << min(process.refusals, 8))
 
 
-def is_idle(state: State, process: Process) -> bool:
+def idle_after(state: State, process: Process) -> float | None:
+    """Return how long it may do nothing and keep its room, or None for ever."""
     job = state.running.get(process.reading.job)
-    if job is None or job.spec.idle_after is None or state.root(job).spec.alone or process.reading.requests:
+    return None if job is None or state.root(job).spec.alone else job.spec.idle_after
+
+
+def is_idle(state: State, process: Process) -> bool:
+    if (seconds := idle_after(state, process)) is None or process.reading.requests:
         return False
     since = max(process.worked_at, process.seen_at, process.moved_at)
-    return state.now - since >= max(job.spec.idle_after, 0.5)
+    return state.now - since >= max(seconds, 0.5)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from elbowroom._core.events import (
     CardReading,
+    Dependency,
+    FailureCode,
     Footprint,
     Holding,
     HostReading,
@@ -38,6 +40,7 @@ class Job:
     waited_for: str = ""  # and what it was one step ago
     told_at: dict[str, float] = field(default_factory=dict)  # by kind
     failure: str | None = None  # why we failed one of its calls
+    failure_code: FailureCode | None = None
     had_company: bool = False
     # By card, to start or enter; its total, for all of it.
     lacks: dict[str, int] = field(default_factory=dict)
@@ -48,6 +51,11 @@ class Job:
     was_parked: bool = False
     tied: bool = False  # it has had a process that could not be parked
     unparkable: str | None = None  # why `park` came to nothing
+
+    # Waiting jobs without which it cannot go on: most likely, and surely enough to fail a call.
+    awaits: set[int] = field(default_factory=set)
+    surely_awaits: set[int] = field(default_factory=set)
+    partners: set[int] = field(default_factory=set)  # jobs that it has ever awaited, or been awaited by
 
     overtaken: int = 0
     reserved: tuple[str, ...] = ()  # cards that are being cleared for it
@@ -139,6 +147,7 @@ class Foreign:
     peak_bytes: int = 0
     peak_at: float = NEVER
     grew_at: float = NEVER  # beyond its peak
+    surely_awaits: set[int] = field(default_factory=set)  # jobs without which it cannot go on
 
     @property
     def bytes(self) -> int:
@@ -154,6 +163,10 @@ class Card:
     leaving: set[int] = field(default_factory=set)  # NVML pids of our processes that have just ended
     unlisted_bytes: int = 0  # used, but by no process that we can see
     hidden_bytes: int = 0  # the part of that which is surely not ours
+    permanent_bytes: int = 0  # the part of it that is taken for a display's, and is not waited for
+    outsiders_idle_seconds: float = 0.0  # for how long foreign and unseen processes have done nothing,
+    outsiders_idle_bytes: int = 0  # and what they held when that began
+    sampled_at: float = NEVER
     departure_at: float = NEVER
     releasable_bytes: int = 0  # what foreign, unseen and dying processes could give back
     free_bytes: int = 0  # within a set capacity
@@ -167,6 +180,16 @@ class Card:
     @property
     def total_bytes(self) -> int:
         return self.size_bytes if self.gone_bytes else self.reading.total_bytes
+
+    @property
+    def noise_bytes(self) -> int:
+        """As much unlisted memory as the driver itself may use."""
+        return (self.size_bytes + self.gone_bytes) // 64
+
+    @property
+    def foreign_bytes(self) -> int:
+        """What listed foreign processes hold, apart from displays."""
+        return sum(foreign.bytes for foreign in self.foreign.values() if not foreign.listed.display)
 
     @property
     def has_only_ballast(self) -> bool:
@@ -202,6 +225,7 @@ class State:
     shown_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)
     foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)
     standoffs: dict[tuple[str, frozenset[int]], float] = field(default_factory=dict)  # since when
+    dependencies: dict[Dependency, float] = field(default_factory=dict)  # since when
 
     def job(self, number: int) -> Job | None:
         return self.running.get(number) or self.queue.get(number)

@@ -106,6 +106,16 @@ def _idle(state: State) -> list[Process]:
     ]
 
 
+def _awaiting(state: State) -> list[Process]:
+    """Return those that could be parked and whose jobs wait for a waiting job. Their options do not count."""
+    return [
+        process
+        for process in state.processes.values()
+        if (job := state.running.get(process.reading.job)) and job.awaits and not process.reading.requests
+        if not mobility.obstacle(state, process)
+    ]
+
+
 def _has_given_cache(state: State, process: Process) -> bool:
     if not any(holding.bytes for holding in process.reading.holdings.values()):
         return True
@@ -115,7 +125,7 @@ def _has_given_cache(state: State, process: Process) -> bool:
 
 def break_deadlock(state: State, waiting: list[Waiter]) -> list[Action] | None:
     """Make room for the oldest job that room can be made for. None if parking is no answer."""
-    idle = _idle(state)
+    idle = _idle(state) + _awaiting(state)
     stuck = deadlock.stuck(state, waiting, idle)
     stalled = deadlock.stalled(state, stuck, idle)
     for waiter in stuck:
@@ -158,7 +168,9 @@ def _idle_gains(state: State, card: Card, idle: list[Process]) -> dict[Process, 
 
 
 def park_idle(state: State, waiting: list[Waiter]) -> list[Action]:
-    if not (idle := _idle(state)):
+    # A card in exclusive-process mode takes one context, so the awaited job cannot even start beside them.
+    exclusive = [uuid for uuid, card in state.cards.items() if card.reading.mode == "exclusive"]
+    if not (idle := _idle(state) + [each for each in _awaiting(state) if any(map(each.held, exclusive))]):
         return []
 
     def plans() -> Iterator[tuple[Card, list[Process], str]]:

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from elbowroom._core import caches, deadlock, gate, mobility, parking, reasons, returning, verdicts
+from elbowroom._core import (
+    caches,
+    deadlock,
+    dependencies,
+    gate,
+    holdups,
+    mobility,
+    parking,
+    reasons,
+    returning,
+    verdicts,
+)
 from elbowroom._core.deadlock import Waiter
 from elbowroom._core.events import (
     Action,
@@ -61,10 +72,11 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
     verdicts.mind_the_absent(state, actions)
     for process, request in waiting:
         if (job := state.running.get(process.reading.job)) and not deadlock.is_restarting(state, process):
-            job.blocked, job.reason = True, reasons.waiting(state, process, request)
+            holdup = holdups.of_call(state, process, request)
+            job.blocked, job.reason = True, reasons.waiting(state, process, request, holdup)
             kind = "blocked" if request.kind == Kind.FAILED or process.motive != Motive.IDLE else "returning"
             actions += reasons.tell_once(
-                state, job, kind, reasons.waiting_notice(state, job, process, request)
+                state, job, kind, reasons.waiting_notice(state, job, process, request, holdup), holdup
             )
     return actions, waiting
 
@@ -108,14 +120,6 @@ def _key(process: Process, request: Request) -> tuple[int, int, float]:
     return process.reading.key, request.slot, request.since
 
 
-def _would_fit_but_for_services(
-    state: State, process: Process, request: Request, card: Card, releasable_bytes: int
-) -> bool:
-    ours = sum(other.held(card.uuid) for other in state.processes.values() if other is not process)
-    others_bytes = ours + card.releasable_bytes
-    return others_bytes > releasable_bytes and request.bytes <= card.reading.free_bytes + others_bytes
-
-
 def _goes_first(state: State, card: Card, process: Process, request: Request) -> bool:
     """Whether a younger process stays parked for as long as this one waits."""
     if request.kind != Kind.FAILED and returning.lets_others_pass(state, process, card, request):
@@ -149,15 +153,18 @@ def _serve_parked(
     process.fitted_at = NEVER
     if wish.slot == returning.UNASKED:
         return None
-    others_bytes = deadlock.releasable(state, process, card)
+    # It did fit once, so unlisted memory that is in its way has come since, and may go again.
+    others_bytes = deadlock.releasable(state, process, card) + card.permanent_bytes
     if wish.kind != Kind.URGENT:
         process.signalled_at = NEVER
     elif state.now - process.signalled_at > 2 * URGENT_SECONDS:
         process.signalled_at = state.now
     if wish.kind == Kind.URGENT and state.now - process.signalled_at >= URGENT_SECONDS:
         verdicts.refuse(state, process, wish, reasons.interrupted(state, process, wish), actions)
-    elif wish.bytes > card.reading.free_bytes + others_bytes:
-        verdicts.refuse(state, process, wish, reasons.beside_service(state, process, wish), actions)
+    elif wish.bytes > card.reading.free_bytes + others_bytes or (
+        card.reading.mode == "exclusive" and dependencies.bytes_awaiting(state, process, card)
+    ):
+        verdicts.refuse_hopeless(state, process, wish, others_bytes, actions)
     elif verdicts.is_overdue(state, process, wish):
         verdicts.fail(state, process, wish, reasons.gave_up(state, process, wish), actions)
     else:
@@ -214,9 +221,7 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
             free -= min(free, request.bytes or SIZELESS_BYTES)
             actions.append(verdicts.answer(process, request, go=True))
         elif is_hopeless or (not others_bytes and free == really_free):
-            blames = _would_fit_but_for_services(state, process, request, card, others_bytes)
-            why = reasons.beside_service(state, process, request) if blames else None
-            verdicts.refuse(state, process, request, why, actions)
+            verdicts.refuse_hopeless(state, process, request, others_bytes, actions)
         elif verdicts.is_overdue(state, process, request):
             verdicts.fail(state, process, request, reasons.gave_up(state, process, request), actions)
         elif request.bytes > really_free or not request.bytes or kept or free == really_free:
@@ -234,8 +239,10 @@ def _serve_askers(state: State, card: Card, here: list[Waiter], free: int, actio
         if job and not verdicts.is_overdue(state, process, request) and (held := gate.hold(state, job, card)):
             job.at_gate, (job.reason, job.blocked) = True, held
             if job.blocked and not job.early:
+                holdup = holdups.of_turn(state, job)
+                job.reason = reasons.with_holdup(held[0], holdup)
                 actions += reasons.tell_once(
-                    state, job, "gate", f"{reasons.title(job)} is waiting: {job.reason}."
+                    state, job, "gate", f"{reasons.title(job)} is waiting: {job.reason}.", holdup
                 )
         elif not serving or (request.bytes or SIZELESS_BYTES) <= free:
             free -= min(free, request.bytes)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from elbowroom._core import mobility
+from elbowroom._core import dependencies, mobility
 from elbowroom._core.events import Kind, Motive, Place, Request, Tell
 from elbowroom._core.footprints import Estimate
+from elbowroom._core.holdups import Code, Holdup
 from elbowroom._core.model import MIB, NEVER, Card, Foreign, Job, Process, State
 from elbowroom._core.sizes import size as size
 
@@ -41,14 +42,14 @@ def stranger(foreign: Foreign) -> str:
     return f"pid {listed.pid} ({whose})"
 
 
-def tell_once(state: State, job: Job, kind: str, text: str) -> list[Tell]:
-    """The user hears when a kind of wait begins, unless the same kind did a short while ago."""
+def tell_once(state: State, job: Job, kind: str, text: str, holdup: Holdup | None = None) -> list[Tell]:
+    """Tell the user when a kind of wait begins or gets a new holdup, unless that was said lately."""
     job.waits_for = kind
-    if (kind == job.waited_for and kind in job.told_at) or state.now - job.told_at.get(
-        kind, NEVER
-    ) < REPEAT_SECONDS:
+    key = f"{kind}:{holdup.code.name}" if holdup else kind
+    is_known = kind == job.waited_for and key in job.told_at
+    if is_known or state.now - job.told_at.get(key, NEVER) < REPEAT_SECONDS:
         return []
-    job.told_at[kind] = state.now
+    job.told_at[key] = state.now
     return [Tell(job.id, text)]
 
 
@@ -111,14 +112,68 @@ def _others(state: State, process: Process, request: Request) -> str:
     return holders(state, state.cards[request.card], process) or nobody
 
 
-def waiting(state: State, process: Process, request: Request) -> str:
-    return f"waiting for {_wish(state, request)}: {_others(state, process, request)}"
+def _condition(holdup: Holdup) -> str:
+    """Return a sentence that says what has to happen for the wait to end, and what the user can do."""
+    name, number = (title(holdup.job), holdup.job.id) if holdup.job else ("", 0)
+    frees = f"It goes on only if {name} frees memory or ends"
+    limit = "--max-wait limits such waits"
+    unlisted = "It goes on only if the unlisted memory is freed"
+    return {
+        Code.STOPPED: f"It goes on only once {name} is continued (`fg` or `kill -CONT`) or cancelled",
+        Code.PARKED_BY_HAND: f"With --alone, {name} keeps its GPU while parked: `elbowroom unpark {number}`",
+        Code.UNPARKABLE: f"{frees}, since that job cannot be parked ({holdup.obstacle}); {limit}",
+        Code.NEVER_IDLE: f"{frees}, since that job has --idle-after never; or `elbowroom park {number}`",
+        Code.ALONE: f"It goes on only when {name} ends; if that job is stuck, `elbowroom cancel {number}`",
+        Code.FOREIGN: f"It goes on only if a process outside Elbowroom frees memory or ends; {limit}",
+        Code.UNLISTED: f"{unlisted}. If that stays idle for {holdup.seconds:g} s, the call fails"
+        if holdup.seconds
+        else f"{unlisted}: look for its owner with nvidia-smi, outside any container; {limit}",
+        Code.MARGIN: "A restore that finds no room loses its data, so it also waits for a margin,"
+        " or for the others on the GPU to be idle for a minute",
+    }[holdup.code]
 
 
-def waiting_notice(state: State, job: Job, process: Process, request: Request) -> str:
+def with_holdup(reason: str, holdup: Holdup | None) -> str:
+    return f"{reason}. {_condition(holdup)}" if holdup else reason
+
+
+def waiting(state: State, process: Process, request: Request, holdup: Holdup | None) -> str:
+    return with_holdup(f"waiting for {_wish(state, request)}: {_others(state, process, request)}", holdup)
+
+
+def waiting_notice(state: State, job: Job, process: Process, request: Request, holdup: Holdup | None) -> str:
+    outlook = _condition(holdup) if holdup else "It goes on by itself when there is room"
     return (
         f"{title(job)} is waiting for {_wish(state, request)}.\n"
-        f"  {_others(state, process, request)}. It goes on by itself when there is room."
+        f"  {_others(state, process, request)}. {outlook}."
+    )
+
+
+def beside_unlisted(state: State, process: Process, request: Request) -> str:
+    return (
+        f"has no room beside unlisted memory, so its request for {_wish(state, request)} fails as out of"
+        f" memory.\n  {_others(state, process, request)}. That memory is idle, so it is taken for a"
+        " display's. Ask for less, or close what nvidia-smi shows outside any container."
+    )
+
+
+def awaited_by_holder(state: State, process: Process, request: Request) -> str:
+    card = state.cards[request.card]
+    holders = [
+        f"{who(state, other)} waits for this job, and cannot be parked: {mobility.obstacle(state, other)}"
+        for other in state.processes.values()
+        if other.held(card.uuid) and dependencies.holds_for_good(state, other, process)
+    ]
+    holders += [
+        f"{stranger(foreign)} waits for this job"
+        for foreign in card.foreign.values()
+        if process.reading.job in foreign.surely_awaits
+    ]
+    return (
+        f"needs memory whose holder waits for it, so its request for {_wish(state, request)} fails as out of"
+        f" memory.\n  {_others(state, process, request)}. {'; '.join(holders[:NAMED_HOLDERS])}.\n"
+        "  That is a deadlock. Run one after the other, with a file in place of any pipe between them,"
+        " or have the holder free its memory first."
     )
 
 
@@ -188,8 +243,8 @@ def restarting(state: State, request: Request, knot: str) -> str:
 def parking(state: State, job: Job, process: Process, why: str) -> str:
     then = {
         Motive.BY_HAND: f"`elbowroom unpark {job.id}` brings it back",
-        Motive.IDLE: "It comes back by itself at its next CUDA call",
-    }.get(process.motive, "It comes back by itself when there is room")
+        Motive.IDLE: "It comes back at its next CUDA call, once there is room",
+    }.get(process.motive, "It comes back when there is room")
     held = size(sum(map(process.held, mobility.cards_of(process))))
     return f"{who(state, process)} is being parked {why}.\n  Its {held} goes to host RAM. {then}."
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from elbowroom._core import deadlock, footprints, mobility, room
+from elbowroom._core import deadlock, dependencies, footprints, mobility, outsiders, room
 from elbowroom._core.events import Kind, Motive, Place, Request
 from elbowroom._core.model import GIB, MIB, NEVER, Card, Job, Process, State
 
@@ -56,8 +56,19 @@ def need(state: State, process: Process, card: Card, wanted: Request) -> int:
     margin += process.doubtful_bytes + room.foreign_headroom(card)
     padded = max(wanted.bytes + process.doubtful_bytes, mobility.footprint(process, card) + margin)
     # A margin must not keep it from a card that has all that it ever will.
-    mortal = sum(other.held(card.uuid) for other in others if not state.is_service(other))
-    return max(wanted.bytes, min(padded, card.reading.free_bytes + mortal + max(0, card.releasable_bytes)))
+    mortal = sum(other.held(card.uuid) for other in others if not _may_stay(state, other, process))
+    once_ours_end = card.reading.free_bytes + mortal
+    if outsiders.are_idle(card):  # they are waited for only if it may not fit at all
+        padded = min(padded, max(once_ours_end, wanted.bytes + process.doubtful_bytes))
+    return max(wanted.bytes, min(padded, once_ours_end + max(0, card.releasable_bytes)))
+
+
+def _may_stay(state: State, holder: Process, parked: Process) -> bool:
+    """Return whether the holder may never leave the card, so that no margin is worth waiting for it."""
+    if state.is_service(holder) or dependencies.holds_for_good(state, holder, parked):
+        return True
+    is_idle = not holder.reading.requests and state.now - holder.worked_at > PATIENCE_SECONDS
+    return is_idle and (mobility.idle_after(state, holder) is None or bool(mobility.obstacle(state, holder)))
 
 
 def in_transit(state: State, card: Card) -> int:
@@ -73,11 +84,15 @@ def is_shut_out(state: State, process: Process, card: Card) -> bool:
     """Whether somebody has the card in a way that rules out company."""
     if card.reading.mode == "exclusive" and any(other.held(card.uuid) for other in state.processes.values()):
         return True
-    job = state.running.get(process.reading.job)
-    return job is not None and any(
-        other.wants_whole(card) and state.root(other) is not state.root(job)
-        for other in room.neighbours(state, job, card)
-    )
+    return sole_user(state, process, card) is not None
+
+
+def sole_user(state: State, process: Process, card: Card) -> Job | None:
+    """Return the other job that has the card to itself, if there is one."""
+    if not (job := state.running.get(process.reading.job)):
+        return None
+    others = (other for other in room.neighbours(state, job, card) if other.wants_whole(card))
+    return next((other for other in others if state.root(other) is not state.root(job)), None)
 
 
 def _kept_for_others(state: State, process: Process, card: Card) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from elbowroom._core import footprints
+from elbowroom._core import dependencies, footprints, mobility, outsiders
 from elbowroom._core.model import Card, Foreign, Job, State
 
 Claim = Callable[[State, Job, Card], int]
@@ -14,9 +14,39 @@ FREE_OVERTAKES = 3  # after these, younger jobs start only where they cannot del
 
 
 def neighbours(state: State, job: Job, card: Card) -> list[Job]:
-    """Our other jobs on the card. A nested job's ancestors wait for it, so they are no neighbours."""
-    own = {job.id, *(ancestor.id for ancestor in state.ancestors(job.spec))}
-    return [other for other in state.jobs_on(card) if other.id not in own]
+    """Return our other jobs on the card, but not those that wait for this one: its ancestors and partners."""
+    family = (job, *state.ancestors(job.spec))
+    own = {each.id for each in family}
+    partners = {number for each in family for number in each.partners}
+    return [
+        other
+        for other in state.jobs_on(card)
+        if other.id not in own and (other.id not in partners or _must_be_parked_first(state, other, card))
+    ]
+
+
+def _must_be_parked_first(state: State, partner: Job, card: Card) -> bool:
+    """Return whether the partner has the one context of an exclusive-process card, and can be parked."""
+    holders = [each for each in state.members(partner) if each.held(card.uuid)]
+    is_taken = card.reading.mode == "exclusive" and bool(holders)
+    return is_taken and not any(mobility.obstacle(state, each) for each in holders)
+
+
+def must_go_next(state: State, job: Job, card: Card) -> bool:
+    """Return whether nothing on the card can go on before this job does, so that no rule may keep it off."""
+    if not job.partners:
+        return False
+    others = neighbours(state, job, card)
+    if not any(each.awaits or each.id in job.partners for each in state.jobs_on(card)):
+        return False
+    if card.reading.mode == "exclusive":
+        return not others
+    return all(
+        other.awaits
+        if other.wants_whole(card)
+        else other.spec.service or dependencies.is_held_up(state, other)
+        for other in others
+    )
 
 
 def foreigners(card: Card) -> list[Foreign]:
@@ -47,10 +77,16 @@ def _split_claims(state: State, card: Card, others: list[Job], claim: Claim) -> 
     return lasting, max((claims[job] - lasting[job] for job in others), default=0)
 
 
+def _headroom_beside(card: Card, others: list[Job]) -> int:
+    """Idle foreign processes may never end, so their peaks hold a job up only until our other jobs have."""
+    is_last_chance = outsiders.are_idle(card) and all(other.spec.service for other in others)
+    return 0 if is_last_chance else foreign_headroom(card)
+
+
 def now(state: State, card: Card, others: list[Job], claim: Claim) -> int:
     lasting, for_peaks = _split_claims(state, card, others, claim)
     to_come = still_to_take(others, lambda job: lasting[job] - job.held.get(card.uuid, 0))
-    return card.free_bytes - foreign_headroom(card) - to_come - for_peaks
+    return card.free_bytes - _headroom_beside(card, others) - to_come - for_peaks
 
 
 def in_common(state: State, job: Job, card: Card, others: list[Job], claim: Claim, need: int) -> int:
@@ -74,9 +110,10 @@ def once_ours_end(state: State, job: Job, card: Card) -> int:
 
 
 def ever(state: State, job: Job, card: Card) -> int:
-    """With only displays, services and its own ancestors left."""
-    headroom = foreign_headroom(card)
-    return min(card.size_bytes, once_ours_end(state, job, card) + headroom + card.releasable_bytes)
+    """With only displays, services and those that wait for it left."""
+    foreign = _headroom_beside(card, []) + card.releasable_bytes
+    foreign -= dependencies.foreign_bytes_awaiting(card, job.id)
+    return min(card.size_bytes, once_ours_end(state, job, card) + foreign)
 
 
 def _declared_only(state: State, job: Job, card: Card) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from elbowroom._core import reasons
-from elbowroom._core.events import Action, Answer, Kind, Place, Request, Restart, Tell
+from elbowroom._core import dependencies, reasons
+from elbowroom._core.events import Action, Answer, FailureCode, Kind, Place, Request, Restart, Tell
 from elbowroom._core.model import NEVER, Process, State
 
 
@@ -23,16 +23,43 @@ def fail(state: State, process: Process, request: Request, text: str, actions: l
     actions += _refusals(process, request)
     if job := state.running.get(process.reading.job):
         job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.card, 0) + request.bytes)
-        job.failure = text
+        job.failure, job.failure_code = text, None
         actions.append(Tell(job.id, f"{reasons.title(job)} {text}"))
 
 
-def refuse(state: State, process: Process, request: Request, why: str | None, actions: list[Action]) -> None:
+def refuse(
+    state: State,
+    process: Process,
+    request: Request,
+    why: str | None,
+    actions: list[Action],
+    code: FailureCode | None = None,
+) -> None:
     """Fail a call that waiting would not help. If it would fail alone too, do so as silently."""
     actions += _refusals(process, request)
     if why and (job := state.running.get(process.reading.job)):
-        job.failure = why
+        job.failure, job.failure_code = why, code
         actions += reasons.tell_once(state, job, "refused", f"{reasons.title(job)} {why}")
+
+
+def refuse_hopeless(
+    state: State, process: Process, request: Request, releasable_bytes: int, actions: list[Action]
+) -> None:
+    """Fail a request that exceeds all that could be released, and name whatever it would fit without."""
+    card = state.cards[request.card]
+    ours = sum(other.held(card.uuid) for other in state.processes.values() if other is not process)
+    awaiting = dependencies.bytes_awaiting(state, process, card)
+    shortfall = max(1, request.bytes - card.reading.free_bytes - releasable_bytes)
+    services = max(0, ours + card.releasable_bytes - awaiting - releasable_bytes)
+    if shortfall <= awaiting:
+        why = reasons.awaited_by_holder(state, process, request)
+        refuse(state, process, request, why, actions, "dependency")
+    elif shortfall <= awaiting + services or request.kind != Kind.FAILED:
+        refuse(state, process, request, reasons.beside_service(state, process, request), actions)
+    elif shortfall <= awaiting + services + card.permanent_bytes:
+        refuse(state, process, request, reasons.beside_unlisted(state, process, request), actions, "unlisted")
+    else:
+        refuse(state, process, request, None, actions)
 
 
 def is_overdue(state: State, process: Process, request: Request) -> bool:

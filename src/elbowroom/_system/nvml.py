@@ -16,6 +16,7 @@ from elbowroom._core.events import CardReading, Listed, Mode
 from elbowroom._system import faults
 
 _RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
+_ACTIVITY_SECONDS = 1.0  # NVML's utilisation is an average over as long as this
 _LOST_SECONDS = 10.0  # a card that has not answered for this long is gone
 _DESKTOP_BYTES = 512 << 20  # a graphics process with a compute context this small is a part of the desktop
 _MODES: dict[int, Mode] = {
@@ -45,6 +46,7 @@ class _Card:
     reading: CardReading
     listed_at: float = -_RELIST_SECONDS
     answered_at: float = 0.0
+    sampled_at: float = -_ACTIVITY_SECONDS
 
 
 class Cards:
@@ -110,6 +112,8 @@ class Cards:
             try:
                 _refresh(card, now, job_of, relist or now - card.listed_at >= _RELIST_SECONDS)
                 card.answered_at = now
+                if now - card.sampled_at >= _ACTIVITY_SECONDS:
+                    _sample_activity(card, now)
             except pynvml.NVMLError as error:
                 self.fault = faults.of_nvml(error.value, True)
         return tuple(card.reading for card in self._cards if now - card.answered_at < _LOST_SECONDS)
@@ -182,6 +186,14 @@ def _refresh(card: _Card, now: float, job_of: Callable[[int], int | None], relis
         mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, card.handle, 0), "shared"),
         listed=listed,
     )
+
+
+def _sample_activity(card: _Card, now: float) -> None:
+    """Read the two signs of other processes that NVML gives even where it does not list them."""
+    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, card.handle)
+    has_display = bool(or_none(pynvml.nvmlDeviceGetDisplayActive, card.handle))
+    card.reading = replace(card.reading, busy_percent=rates.gpu if rates else 0, has_display=has_display)
+    card.sampled_at = now
 
 
 def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[Listed, ...]:

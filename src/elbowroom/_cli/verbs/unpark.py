@@ -17,6 +17,6 @@ def command(job: int) -> None:
             f"{now['title']} could not be brought back, and its GPU data is lost; it has to be run again"
         )
     if now["parked"]:
-        say(f"{now['title']} comes back by itself as soon as it can ({now['reason']}).")
+        say(f"{now['title']} comes back as soon as it can ({now['reason']}).")
     else:
         say(f"{now['title']} is {'back on its GPU' if was_away else 'not parked'}.")
