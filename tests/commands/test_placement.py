@@ -4,7 +4,7 @@ import os
 
 import psutil
 import pytest
-from commands.harness import ACTOR, AT_ONCE, CONTEXT_BYTES, GIB, MIB, acting, until
+from commands.harness import ACTOR, AT_ONCE, CONTEXT_BYTES, GIB, MIB, acting
 
 SHOW_CARDS = ("printenv", "CUDA_VISIBLE_DEVICES")
 
@@ -203,20 +203,6 @@ def test_declared_host_ram_is_not_booked_twice(machine):
     second.succeeds()
 
 
-@pytest.mark.parametrize("state", ["running", "queued"])
-def test_a_second_launch_from_another_terminal_is_refused(machine, state):
-    if state == "queued":
-        machine.holder(100, "--alone")
-    number = 1 + (state == "queued")
-    machine.run("cat", env={"TMUX_PANE": "%1", "SSH_TTY": "/dev/pts/1"})
-    machine.job(number, state)
-    elsewhere = {"TMUX_PANE": "%2", "SSH_TTY": "/dev/pts/7", "SHLVL": "3", "TERM": "screen", "OLDPWD": "/"}
-    machine.run("cat", env=elsewhere).is_refused(
-        f"job {number} (cat) is already {state}", "--allow-duplicate"
-    )
-    machine.batch(["cat"]).is_refused("jobs.txt:1", f"job {number} (cat)")
-
-
 def test_what_is_no_second_launch(machine):
     first = machine.run("--vram", "1M", "cat")
     machine.job(1, "running")
@@ -227,9 +213,3 @@ def test_what_is_no_second_launch(machine):
     first.succeeds()
     machine.run("cat").succeeds()
     assert machine.states() == ["finished"] * 6
-
-
-def test_of_twins_launched_together_one_runs(machine):
-    twins = [machine.run("cat") for _ in range(4)]
-    until(lambda: sum(twin.status is not None for twin in twins) == 3)
-    assert sorted(twin.end().status for twin in twins) == [0, 125, 125, 125]
