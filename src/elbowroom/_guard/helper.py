@@ -40,6 +40,10 @@ _SECRET_NAMES = (
     "DSN",
     "PROXY",
 )
+# Words that only contain one of those.
+_HARMLESS_WORDS = ("AUTHOR_", "TOKENIZER", "NO_PROXY", "KEYWORD", "BYPASS", "PASSES", "SECURITY", "DURING")
+# How the names begin of variables whose long values are settings, and belong in a diagnosis.
+_SETTINGS = ("HOSTNAME", "CUDA_", "PYTORCH_", "NCCL_", "XLA_", "CONDA_", "SLURM_JOB_", "ELBOWROOM_")
 
 # An interpreter that shut down while we were inside a framework would abort the process.
 _serving = _thread.allocate_lock()
@@ -229,14 +233,28 @@ def _users_line(thread: int) -> str:
     return installed
 
 
+def is_named_as_secret(name: str, value: str) -> bool:
+    """Return whether a variable's name marks its value as a secret. MAX_TOKENS=100000 is only a count."""
+    name = name.upper()
+    for word in _HARMLESS_WORDS:
+        name = name.replace(word, "")
+    is_count = value.isdigit() and ("TOKENS" in name or "TOKEN_" in name)
+    return len(value) >= 6 and not is_count and any(word in name for word in _SECRET_NAMES)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Return whether a variable could hold a secret, by its name or by its value.
+
+    `elbowroom._secrets` builds on this. It is here because this file can import nothing of Elbowroom's.
+    """
+    looks_so = len(value) >= 16 and any(map(str.isdigit, value)) and not value.startswith("/")
+    return is_named_as_secret(name, value) or (looks_so and not name.startswith(_SETTINGS))
+
+
 def without_secrets(text: str, environ: Mapping[str, str]) -> str:
-    """Puts its variable's name in place of each value that, by that name or by its looks, could be one."""
+    """Return the text with `$NAME` in place of each secret variable's value."""
     for name, value in sorted(environ.items(), key=lambda item: -len(item[1])):
-        is_named = len(value) >= 6 and any(
-            word in name.upper().replace("AUTHOR_", "") for word in _SECRET_NAMES
-        )
-        looks_so = len(value) >= 16 and any(map(str.isdigit, value)) and not value.startswith("/")
-        if is_named or looks_so:
+        if is_secret(name, value):
             text = text.replace(value, f"${name}")
     return text
 
