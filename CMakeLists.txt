@@ -18,6 +18,7 @@ if(ELBOWROOM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+add_subdirectory(native/hooks)
 add_subdirectory(native/scan)
 add_subdirectory(native/shim)
 add_subdirectory(native/simulator)

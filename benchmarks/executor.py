@@ -1,11 +1,12 @@
 """The Executor, untuned, beside ThreadPoolExecutor with a stream for each thread.
 
-  svd    fifty singular-value problems, with 1 GiB free and with an empty card
-  mixed  a hundred tasks whose footprints vary a hundredfold, with 6 GiB free
-  cost   the time that an empty task takes
-  flat   the growth of memory over 100,000 tasks
+  svd       fifty singular-value problems, with 1 GiB free and with an empty card
+  mixed     a hundred tasks whose footprints vary a hundredfold, with 6 GiB free
+  in-place  the same, but each doubles its input first, and its arguments do not show its size
+  cost      the time that an empty task takes
+  flat      the growth of memory over 100,000 tasks
 
-With `--library numpy` it runs on the CPU, where the first two are shrunk and only check the benchmark.
+With `--library numpy` it runs on the CPU, where the first three are shrunk and only check the benchmark.
 """
 
 from __future__ import annotations
@@ -46,17 +47,34 @@ def race(executor: Executor, task: Callable[..., Any], work: list[Any], give_up_
 
 
 def compare(
-    library: NumPy, title: str, task: Callable[..., Any], work: list[Any], room: int | None, margin: float
+    library: NumPy,
+    title: str,
+    task: Callable[..., Any],
+    work: list[Any],
+    room: int | None,
+    margin: float,
+    scale: int = 1,
 ) -> None:
-    """The Executor goes first, so any handles that PyTorch keeps from one run to the next help its peers."""
+    """The Executor goes first, so any handles that PyTorch keeps from one run to the next help its peers.
+
+    `scale` is what one call of the task multiplies its matrix by.
+    """
+
+    def counted(*arguments: Any) -> Any:
+        calls.append(None)
+        return task(*arguments)
+
+    calls: list[None] = []
     library.to_host(task(*work[0]))
+    # The squares of the singular values add up to those of the elements.
+    squares = [numpy.square(scale * library.to_host(each[0]), dtype="f8").sum() for each in work]
     with library.leaving(room):
         ex = elbowroom.Executor(device=library.device)
-        own_s, results, remark = race(ex, task, work, float("inf"), 1)
+        own_s, results, remark = race(ex, counted, work, float("inf"), 1)
         if results is None:
             return report(library, f"{title}, Executor", remark, False)
         figures = ex.stats()
-        remark = f"{figures['peak_running']} at once, {figures['retries']} retries"
+        remark = f"{figures['peak_running']} at once, {len(calls)} calls, {figures['waits']} waits"
         report(library, f"{title}, Executor", f"{own_s:.2f} s ({remark})")
         values, peers = [library.to_host(each) for each in results], {}
         del results
@@ -66,9 +84,8 @@ def compare(
             seconds, _, remark = race(ThreadPoolExecutor(count), on_stream, work, HOPELESS * own_s, count)
             report(library, f"{title}, {count} threads", f"{seconds:.2f} s{remark}" if seconds else remark)
             peers[count] = seconds or float("inf")
-    # The squares of the singular values add up to those of the elements.
-    squares = [numpy.square(library.to_host(each[0]), dtype="f8").sum() for each in work]
     is_right = numpy.allclose([numpy.square(each, dtype="f8").sum() for each in values], squares, rtol=5e-3)
+    is_right = is_right and len(calls) == len(work)
     best = min(peers, key=peers.__getitem__)
     verdict = (
         f"{own_s / peers[best]:.2f} of the time of {best} threads; values {'right' if is_right else 'WRONG'}"
@@ -87,14 +104,28 @@ def svd(library: NumPy) -> None:
     compare(library, "SVDs, empty card", library.svdvals, work, None, 1.1)
 
 
+def mixed_work(library: NumPy) -> list[tuple[Any, int]]:
+    rng, least_bytes = random.Random(0), (1 if library.device == "cpu" else 24) * MIB
+    return [(each, int(least_bytes * 100 ** rng.random())) for each in matrices(library, 100, 1000)]
+
+
 def mixed(library: NumPy) -> None:
     def task(matrix: Any, scratch_bytes: int) -> Any:
         scratch = library.zeros(scratch_bytes // 4)
         return library.svdvals(matrix) + scratch[-1]
 
-    rng, least_bytes = random.Random(0), (1 if library.device == "cpu" else 24) * MIB
-    work = [(each, int(least_bytes * 100 ** rng.random())) for each in matrices(library, 100, 1000)]
-    compare(library, "mixed in 6 GiB", task, work, 6 * GIB, 1.0)
+    compare(library, "mixed in 6 GiB", task, mixed_work(library), 6 * GIB, 1.0)
+
+
+def in_place(library: NumPy) -> None:
+    def task(matrix: Any) -> Any:
+        matrix *= 2
+        scratch = library.zeros(scratch_bytes[id(matrix)] // 4)
+        return library.svdvals(matrix) + scratch[-1]
+
+    work = mixed_work(library)
+    scratch_bytes = {id(matrix): size_bytes for matrix, size_bytes in work}
+    compare(library, "in place in 6 GiB", task, [(matrix,) for matrix, _ in work], 6 * GIB, 1.1, scale=2)
 
 
 def cost(library: NumPy) -> None:
@@ -133,4 +164,5 @@ def flat(library: NumPy) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {"svd": svd, "mixed": mixed, "cost": cost, "flat": flat}, ["svd", "mixed"])
+    parts = {"svd": svd, "mixed": mixed, "in-place": in_place, "cost": cost, "flat": flat}
+    main(__doc__, parts, ["svd", "mixed", "in-place"])

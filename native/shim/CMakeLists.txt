@@ -9,7 +9,7 @@ set_source_files_properties(python.c PROPERTIES OBJECT_DEPENDS ${HELPER})
 
 add_library(elbowroom-shim MODULE
   caller.c capture.c context.c crash.c driver.c entry.c flight.c gate.c gated.c helper.c interrupt.c memory.c
-  park.c process.c python.c records.c report.c request.c rescue.c retry.c room.c stacks.c)
+  park.c process.c python.c records.c report.c request.c rescue.c retry.c room.c stacks.c task_wait.c)
 target_compile_definitions(elbowroom-shim PRIVATE
   PLACEHOLDER_SONAME="lib${PLACEHOLDER}.so" HELPER_SOURCE="${HELPER}")
 # nodelete: the helper thread outlives a dlclose. libdl and libpthread are named for older glibcs.

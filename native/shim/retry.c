@@ -1,4 +1,4 @@
-/* What happens when a call runs out of device memory: own caches first, then the governor's word. */
+/* What happens when a call runs out of device memory: own caches, other tasks, then the governor's word. */
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -45,7 +45,12 @@ static int wait_for_room(struct call *call, const struct need *need, struct pend
 static int rescue_or_wait(struct call *call, const struct need *need, struct rescue *rescue,
                           struct pending *pending) {
     int result = rescue_call(call, need, rescue, true);
-    if (result == CUDA_OUT_OF_MEMORY && need->bytes <= process_card_total(need->card)) {
+    bool could_fit = need->bytes <= process_card_total(need->card);
+    while (result == CUDA_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
+        result = rescue_call(call, need, rescue, false);
+        if (result != CUDA_OUT_OF_MEMORY) return result; /* a wait is no rescue, and is not reported */
+    }
+    if (result == CUDA_OUT_OF_MEMORY && could_fit) {
         memcpy(pending->where, rescue->where, WHERE_SIZE);
         result = wait_for_room(call, need, pending);
         if (result != CUDA_OUT_OF_MEMORY) return result;

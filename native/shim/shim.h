@@ -155,6 +155,9 @@ struct rescue {
 };
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly);
 
+/* task_wait.c: wait for the other tasks of an Executor. Returns whether to try the call again. */
+bool task_wait(const struct need *need, const struct rescue *rescue);
+
 /* report.c: tell the user, once for each place. */
 void report(const struct rescue *rescue, const struct need *need, bool rescued);
 void report_write(const char *text);

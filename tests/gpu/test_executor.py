@@ -16,7 +16,16 @@ pytestmark = pytest.mark.gpu
 
 PROGRAM = Path(__file__).parent / "programs" / "executing.py"
 EXAMPLES = Path(__file__).parents[2] / "examples"
+WAITING = (
+    "tasks_that_change_their_input_and_grow_in_steps_are_called_once",
+    "a_failed_allocation_waits_for_a_task_to_end",
+    "sizes_that_the_arguments_do_not_show_all_finish",
+)
+IN_THE_SHIM = (*WAITING, "a_librarys_own_allocation_waits_in_the_shim")
 COMMON = (
+    *WAITING,
+    "no_attempt_is_repeated_on_a_changed_array",
+    "a_handle_that_is_misused_is_an_error",
     "fifty_svds_in_a_gibibyte",
     "four_threads_that_each_need_thirty_percent",
     "an_input_from_the_callers_stream_is_complete",
@@ -31,12 +40,15 @@ COMMON = (
 LAST = "a_destroyed_context_fails_the_queue"
 CHECKS = {
     "cupy": (*COMMON, "managed_memory_is_advised", LAST),
-    "torch": (*COMMON, LAST),
+    "torch": (*COMMON, "backward_passes_wait_for_each_other", LAST),
+    "cupy+guard": IN_THE_SHIM,
+    "torch+guard": IN_THE_SHIM,
     "jax": ("jax_is_calibrated",),
 }
 
 
 def require(library):
+    library = library.partition("+")[0]
     if not find_spec("jax_plugins" if library == "jax" else library):
         pytest.skip(f"{library} is not installed for the GPU")
 
@@ -47,8 +59,9 @@ def answers(open_stage):
     def run(library):
         with open_stage() as stage:
             share = f"{4 * GIB / stage.card.total_bytes:.3f}"
-            command = [sys.executable, PROGRAM, library, *CHECKS[library]]
-            program = stage.start(library, command, XLA_PYTHON_CLIENT_MEM_FRACTION=share)
+            name, _, guard = library.partition("+")
+            command = [sys.executable, PROGRAM, name, *CHECKS[library]]
+            program = stage.start(name, command, XLA_PYTHON_CLIENT_MEM_FRACTION=share, WITH_GUARD=guard)
             found = {}
             try:
                 for name in CHECKS[library]:

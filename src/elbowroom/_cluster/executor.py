@@ -36,7 +36,7 @@ class Submitter(concurrent.futures.Executor):
         fallback: Function | None = None,
         retry: bool | None = None,
     ) -> Submitter:
-        """As `elbowroom.Executor.options`. With `retry=False`, a lost task is not run again either."""
+        """As `elbowroom.Executor.options`. With `retry=True`, a task whose worker died runs again too."""
         Options().changed(memory, split, fallback, retry)  # a mistake is raised here, not on a node
         given = {"memory": memory, "split": split, "fallback": fallback, "retry": retry}
         changes = {name: value for name, value in given.items() if value is not None}
@@ -99,6 +99,6 @@ class Executor(Submitter):
             raise ValueError(
                 f"this process has joined a Ray cluster already; leave out the address {address!r}"
             )
-        super().__init__(Pool(max_workers, memory), {"retry": True}, undo)
+        super().__init__(Pool(max_workers, memory), {}, undo)
         atexit.register(self.shutdown)  # after Ray's own, so it is called first
         undo.callback(atexit.unregister, self.shutdown)

@@ -21,6 +21,8 @@ from elbowroom._cluster.connection import gist
 from elbowroom._cluster.dispatch import MOST_RERUNS
 from elbowroom._cluster.outpost import Outpost
 from elbowroom._executor.interrupts import deferring_signals
+from elbowroom._executor.options import Options
+from elbowroom._executor.reports import CALLED_ONCE
 
 _TICK_SECONDS = 0.5
 _IDLE_SECONDS = 30.0
@@ -47,6 +49,10 @@ class Task:
     least_bytes: float = 0  # of a card, once it has outgrown one
     outgrown_at: float = 0.0
     error: BaseException | None = None  # from then
+
+    @property
+    def may_retry(self) -> bool:
+        return Options().changed(**self.options).may_retry
 
     @property
     def is_suspect(self) -> bool:
@@ -225,7 +231,7 @@ class Pool:
         post.is_broken |= isinstance(error, BrokenExecutor)  # a task has destroyed the context
         if isinstance(error, BrokenExecutor) and not has_run:
             self._put_back(task)
-        elif isinstance(error, MemoryError) and post.size_bytes and (task.options["retry"] or not has_run):
+        elif isinstance(error, MemoryError) and post.size_bytes and (task.may_retry or not has_run):
             task.error, task.least_bytes, task.outgrown_at = error, post.size_bytes * _LARGER, post.used_at
             self._outgrown.append(task)
         else:
@@ -237,10 +243,12 @@ class Pool:
         post.is_broken = True
         for task in tasks:
             task.reruns += 1
-            if task.options["retry"] and task.reruns <= MOST_RERUNS:
+            if task.may_retry and task.reruns <= MOST_RERUNS:
                 self._put_back(task)
             else:
-                task.future.set_exception(BrokenExecutor(f"the task was lost with its worker: {gist(error)}"))
+                hint = "" if task.may_retry else f". {CALLED_ONCE}"
+                why = f"the task was lost with its worker: {gist(error)}{hint}"
+                task.future.set_exception(BrokenExecutor(why))
 
     def _put_back(self, task: Task) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from elbowroom._executor.engine import Engine
     from elbowroom._executor.frameworks.base import Framework
     from elbowroom._executor.meters import Measurement
+    from elbowroom._guard.changes import Snapshot
 
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)
@@ -41,6 +42,7 @@ class Call(Task):
     is_settled: bool = False  # its future has been failed from outside
     is_measured: bool = False
     measurement: Measurement | None = None
+    snapshot: Snapshot | None = None  # of its arguments, if it may be called again
     staging_error: BaseException | None = None
     leavers: list[threading.Thread] | tuple[()] = ()  # workers that must be gone before it runs
     gates: tuple[threading.Lock, ...] = ()  # to release at its end: one for each `get` that waits
@@ -55,7 +57,7 @@ class Call(Task):
         gone: Any = None
         self.future = self.function = self.positional = self.named = self.options = gone
         self.arrays = self.marks = self.lineage = ()
-        self.targets = self.streams = self.cause = self.staging_error = None
+        self.targets = self.streams = self.cause = self.staging_error = self.snapshot = None
 
 
 class Future(concurrent.futures.Future[Any]):

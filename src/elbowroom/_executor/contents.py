@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import gc
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -10,15 +12,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from elbowroom._executor import frameworks
 from elbowroom._executor.frameworks.base import Framework
 from elbowroom._executor.policy.model import Mode
+from elbowroom._guard.reachable import PLAIN as PLAIN
 
 if TYPE_CHECKING:
     from elbowroom._executor.handle import Handle
 
 Container = list[Any] | tuple[Any, ...] | dict[Any, Any]
 
-PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEPTH, _THOROUGH_DEPTH = 3, 100
-_SHORT = 64  # a longer list that begins with a plain value is taken to hold no array
+_SHORT, _SAMPLES = 64, 8  # a longer container is taken to hold no array if so many of its items hold none
+_BUILT_IN = frozenset({list, tuple, dict})
 ONLY_AS_ARGUMENT = (
     "it becomes an array only as an argument of submit or map, on its own or in a list, tuple or dict"
 )
@@ -61,11 +64,12 @@ class Access(NoArray):
 class Contents:
     """To miss an array only costs a guess, but to miss a handle is wrong. So with those, it is `thorough`."""
 
-    __slots__ = ("_seen", "accesses", "arrays", "has_bare_reduce", "number")
+    __slots__ = ("_seen", "accesses", "arrays", "has_bare_reduce", "number", "objects")
 
     def __init__(self, values: Iterable[Any], *, thorough: bool = False) -> None:
         self.arrays: list[tuple[Framework, Any]] = []
         self.accesses: list[Access] = []
+        self.objects: list[Any] = []  # of any other type, if it is thorough
         self.has_bare_reduce = False  # `handle.reduce`, where `handle.reduce(...)` was meant
         self.number = 0  # the largest integer or length
         self._seen: set[int] | None = set() if thorough else None
@@ -87,21 +91,42 @@ class Contents:
                 self.arrays.append((framework, value))
             elif isinstance(value, list | tuple | dict):
                 self._enter(value, depth)
+            elif self._seen is not None:
+                self.objects.append(value)
 
     def _enter(self, container: Container, depth: int) -> None:
         items, seen = _items(container), self._seen
         if seen is None:
             if depth >= _DEPTH:
                 return
-            is_plain = len(items) > _SHORT and type(next(iter(items))) in PLAIN
+            is_plain = len(items) > _SHORT and self._samples_are_plain(container, depth)
         else:
             if depth >= _THOROUGH_DEPTH or id(container) in seen:
                 return
             seen.add(id(container))
-            is_plain = len(items) > _SHORT and PLAIN.issuperset(map(type, items))
+            is_plain = len(items) > _SHORT and _is_plain(items)
         self.number = max(self.number, len(items))
         if not is_plain:
             self.add(tuple(items), depth + 1)
+
+    def _samples_are_plain(self, container: Container, depth: int) -> bool:
+        samples = Contents(())
+        if isinstance(container, dict):
+            samples.add(tuple(itertools.islice(container.values(), _SAMPLES)), depth + 1)
+        else:
+            samples.add(container[:: len(container) // _SAMPLES], depth + 1)
+        return not (samples.arrays or samples.accesses)
+
+
+def _is_plain(items: Collection[Any]) -> bool:
+    """Return whether these are only numbers and text in built-in containers, taking a level at a time."""
+    for _ in range(_DEPTH + 1):
+        if (kinds := set(map(type, items))) <= PLAIN:
+            return True
+        if not kinds <= PLAIN | _BUILT_IN:
+            return False
+        items = gc.get_referents(*items)
+    return False
 
 
 def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -114,7 +139,7 @@ def _replaced(value: Any, change: Callable[[Any], Any], done: dict[int, Any], de
         return change(value)
     if id(value) in done:
         return done[id(value)]
-    if depth >= _THOROUGH_DEPTH or PLAIN.issuperset(map(type, items := tuple(_items(value)))):
+    if depth >= _THOROUGH_DEPTH or _is_plain(items := tuple(_items(value))):
         return value
     done[id(value)] = value  # if it holds itself
     changed = [_replaced(item, change, done, depth + 1) for item in items]

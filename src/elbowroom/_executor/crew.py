@@ -22,6 +22,7 @@ class Crew:
     """
 
     def __init__(self, lane: Lane) -> None:
+        self.workers: set[Worker] = set()
         self.cold: set[Worker] = set()  # they made no handles in advance
         self._lane, self._lull = lane, Lull()
         self._idle: list[Worker] = []
@@ -40,6 +41,7 @@ class Crew:
         return not (self._warming or self._untried)
 
     def add(self, worker: Worker, call: Call, now: float) -> None:
+        self.workers.add(worker)
         self._lull.begin(now)
         if worker.warms:
             self._warming.append(worker)
@@ -74,6 +76,7 @@ class Crew:
             worker = (self._warming or self._idle).pop()
             worker.inbox.put(None)
             threads.append(worker.thread)
+            self.workers.discard(worker)
             self.cold.discard(worker)
             lane.dismiss()
         return threads

@@ -20,6 +20,7 @@ from elbowroom._guard.errors import Verdict, classify
 from elbowroom._guard.reclaim import reclaim
 
 FREED = "this handle has been freed"
+_PARTIAL = "(partial=True) gives the total of the parts that succeeded"
 _WORTH_PINNING_BYTES = 4 << 20  # pinning more memory takes milliseconds, which a small `put` should not
 _OVERSHOOT = 0.25  # of the budget, by which `put` may run ahead of the write-backs
 
@@ -79,7 +80,7 @@ class Depot:
         return record, group
 
     @deferring_signals
-    def export(self, record: Record, *, is_snapshot: bool) -> Any:
+    def export(self, record: Record, *, is_snapshot: bool, is_partial: bool) -> Any:
         engine, found, home = self._engine, record.layout, record.home
         assert home
         card = engine.venues[home.index].card
@@ -87,9 +88,14 @@ class Depot:
             engine.mailbox.empty()
             if record.is_freed:
                 raise ValueError(FREED)
-            if record.failure and not (is_snapshot and record.version):
-                cure = "; put(handle.snapshot()) recovers the last good ones" if record.version else ""
+            is_recoverable = record.version and not record.version.is_corrupt
+            if record.failure and not (is_snapshot and is_recoverable):
+                cure = "; put(handle.snapshot()) recovers the last good ones" * bool(is_recoverable)
+                if record.omission and is_recoverable:
+                    cure = f"; snapshot{_PARTIAL}"
                 raise reports.spoilt("this handle has no valid contents", record.failure, cure)
+            if record.omission and not is_partial:
+                raise reports.spoilt("this total is incomplete", record.omission, f"; get{_PARTIAL}")
             assert record.version
             read = engine.traffic.source(record.version, None if found.is_from_host else home)
         if card is None or found.is_from_host:

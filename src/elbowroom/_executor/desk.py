@@ -12,6 +12,7 @@ from elbowroom._executor.call import Call, Future
 from elbowroom._executor.contents import ONLY_AS_ARGUMENT, Access, Contents
 from elbowroom._executor.depot import Depot
 from elbowroom._executor.engine import Engine
+from elbowroom._executor.frameworks.base import Framework
 from elbowroom._executor.handle import Handle
 from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function, Options, in_bytes
@@ -22,7 +23,7 @@ from elbowroom._executor.seat import mark_callers_streams
 from elbowroom._executor.worker import this_thread
 from elbowroom._input.units import Size
 
-_NO_MEMORY = Options(memory=Size())
+_NO_MEMORY = Options(memory=Size(), retry=True)  # for copies and merges, which run no code of the program's
 
 
 class Desk:
@@ -75,7 +76,7 @@ class Desk:
         key = name, id(getattr(inner, "__code__", None))
         footprint = engine.footprints.find(key, size_bytes, contents.number)
         call = Call(footprint, options=options, function=function, positional=positional, named=named)
-        call.future = Future(engine, call)
+        call.future, call.may_retry = Future(engine, call), options.may_retry
         call.name, call.arrays = name.rpartition("<locals>.")[2], contents.arrays or ()
         if (worker := this_thread.worker) and worker.engine is engine:
             call.parent = worker.call
@@ -90,8 +91,9 @@ class Desk:
         on_gpus = frameworks.on_gpus() if self._cards else ()
         if options.memory is not None:
             self._declare(call, options.memory)
-        elif self._has_budget or not options.retry or frameworks.JAX in on_gpus:
-            call.is_careful = True
+        elif not footprint.family.known:
+            is_forgiving = call.may_retry or _sees_growth(on_gpus)
+            call.is_careful = self._has_budget or frameworks.JAX in on_gpus or not is_forgiving
         if self._cards and not engine.refusal:
             mark_callers_streams(call, self._cards, on_gpus)
         return [call, *merges]
@@ -130,13 +132,14 @@ class Desk:
                     what = "reduces into a handle that, with its buffer, takes"
                     raise reports.too_large(call.name, what, both_bytes, limit_bytes, "use smaller tiles")
                 scratch = Handle(self, record := Record(record.size_bytes, None, record.layout))
-                merges.append(self._merge(access, scratch))
+                merges.append(self._merge(access, scratch, may_retry=call.may_retry))
             use = call.targets[id(access)] = uses.setdefault(
                 record, Use(record, access.mode, access.identity)
             )
             if access.mode is Mode.WRITE:
                 use.mode = Mode.WRITE
         call.uses = tuple(uses.values())
+        call.written_bytes = sum(use.record.size_bytes for use in call.uses if use.mode is not Mode.READ)
         needed_bytes = sum(record.size_bytes for record in uses)
         if needed_bytes > limit_bytes:
             raise reports.too_large(
@@ -147,11 +150,11 @@ class Desk:
     def _largest_limit_bytes(self) -> int:
         return max(lane.limit_bytes for lane in self.engine.lanes)
 
-    def _merge(self, access: Access, scratch: Handle) -> Call:
+    def _merge(self, access: Access, scratch: Handle, *, may_retry: bool) -> Call:
         operation, framework = access.operation, access.handle._record.layout.framework
-        options = _NO_MEMORY if isinstance(operation, str) else Options()
+        options = _NO_MEMORY if isinstance(operation, str) else Options(retry=may_retry or None)
         [call] = self.prepare(options, framework.merge, (operation, access.handle.write, scratch.read), {})
-        call.is_ours, call.name = True, "reduce"
+        call.is_ours, call.is_merge, call.name = True, True, "reduce"
         return call
 
     def _place(self, call: Call) -> Lane | None:
@@ -189,3 +192,8 @@ class Desk:
         elif call.declared_bytes > largest.limit_bytes:
             remedy = "give options(split=) or options(fallback=)"
             raise reports.too_large(call.name, "declares", call.declared_bytes, largest.limit_bytes, remedy)
+
+
+def _sees_growth(on_gpus: tuple[Framework, ...]) -> bool:
+    """Return whether every library that a task might use has it ask before it grows."""
+    return not frameworks.uses_legacy_stream(on_gpus) and all(each.sees_gpu_growth for each in on_gpus)

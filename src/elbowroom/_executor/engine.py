@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError
 from typing import cast
 
 from elbowroom._executor import reports
+from elbowroom._executor.allocations import Request
 from elbowroom._executor.call import Call
 from elbowroom._executor.crew import Crew
 from elbowroom._executor.interrupts import deferring_signals
@@ -21,7 +22,7 @@ from elbowroom._executor.monitor import Monitor
 from elbowroom._executor.policy.footprints import Footprints
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Cost, Lane
-from elbowroom._executor.policy.model import Failure, Record
+from elbowroom._executor.policy.model import Answer, Failure, Record
 from elbowroom._executor.policy.scheduler import Scheduler
 from elbowroom._executor.results import Found, Results
 from elbowroom._executor.traffic import Traffic
@@ -166,8 +167,7 @@ class Engine:
 
     def finish(
         self, call: Call, failure: Failure | None, bounds: tuple[int, int] | None, found: list[Found]
-    ) -> list[Found]:
-        """Returns the results that were not counted before."""
+    ) -> None:
         assert call.lane
         ending = "finished" if not failure else "cancelled" if call.future.cancelled() else "failed"
         with self.lock:
@@ -183,7 +183,15 @@ class Engine:
             self.scheduler.finish(call, time.monotonic(), failure)
             for gate in call.gates:
                 gate.release()
-            return found and [each for each in found if self._results.count(each, call.lane)]
+            for each in found:
+                self._results.count(each, call.lane)
+
+    def post(self, request: Request) -> None:
+        """An allocation waits. It is answered now or by a later `dispatch`."""
+        with self.lock:
+            self.scheduler.wait(request)
+            self.dispatch(time.monotonic())
+            self.counts["waits"] += request.answer is None
 
     def rest(self, worker: Worker, call: Call) -> None:
         with self.lock:
@@ -245,6 +253,19 @@ class Engine:
         for crew in self.crews:
             if crew.unclaimed:
                 crew.deal(now)
+        for lane in self.lanes:
+            if lane.waits:
+                self._answer_waits(lane, now)
+
+    def _answer_waits(self, lane: Lane, now: float) -> None:
+        for request, answer in self.scheduler.answer_waits(lane, now):
+            assert isinstance(request, Request)
+            if answer is Answer.CLEAR:
+                request.leavers = self.crews[lane.index].retire()
+            if answer is not Answer.REFUSE:
+                request.leaving = lane.make_room(everything=request.has_failed)
+            request.answer = answer
+            request.answered.set()
 
     def count_running(self) -> int:
         admitted = (cast(Call, task) for lane in self.lanes for task in lane.admitted)
@@ -271,7 +292,7 @@ class Engine:
 
     def _hire(self, lane: Lane, call: Call) -> Worker | None:
         # Where room is short, a handle that the tasks never use would keep one of them out.
-        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.options.retry))
+        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.may_retry))
         worker = Worker(self, lane, self.venues[lane.index], call, warms=warms)
         try:
             worker.thread.start()

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from elbowroom._executor import lifetime, mapping
+from elbowroom._executor import lifetime, mapping, trial
 from elbowroom._executor.desk import Desk
 from elbowroom._executor.engine import Engine
 from elbowroom._executor.handle import Handle
@@ -20,14 +20,14 @@ from elbowroom._executor.policy.lane import own_bytes
 from elbowroom._executor.policy.model import Mode
 from elbowroom._executor.venues import open_venues
 from elbowroom._executor.worker import this_thread
-from elbowroom._guard.arguments import name_of
+from elbowroom._guard.arguments import Arguments, name_of
 from elbowroom._guard.callbacks import on_pressure
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _WORKERS_PER_GPU = 16
-_COUNTS = ("submitted", "finished", "failed", "cancelled", "retries", "splits", "fallbacks")
+_COUNTS = ("submitted", "finished", "failed", "cancelled", "waits", "retries", "splits", "fallbacks")
 
 
 class Submitter(concurrent.futures.Executor):
@@ -47,15 +47,15 @@ class Submitter(concurrent.futures.Executor):
     ) -> Submitter:
         """The same executor, with settings for the tasks that are submitted through what this returns.
 
-        `memory` is what one task allocates, in place of what would be learned. If a task runs out of memory
-        even alone, `split` divides its arguments into parts; it is `divide(*args)`, or a pair of that and
-        `combine(results)`. Failing that, `fallback` is called in its place. With `retry=False`, the function
-        is never called a second time.
+        `memory` is what one task allocates, in place of what would be learned. With `retry=True`, a task that
+        runs out of memory is called again, unless it has changed its arguments. If it does not fit even
+        alone, `split` divides its arguments into parts; it is `divide(*args)`, or a pair of that and
+        `combine(results)`. Failing that, `fallback` is called in its place. Those two imply `retry=True`.
         """
         return Submitter(self._desk, self._options.changed(memory, split, fallback, retry))
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        """Queue `fn(*args, **kwargs)`. It runs when it fits, and again if it runs out of memory."""
+        """Queue `fn(*args, **kwargs)`. It is called when it fits, and by default only once."""
         return self._desk.submit(self._options, fn, args, kwargs)
 
     def map(
@@ -94,17 +94,18 @@ class Submitter(concurrent.futures.Executor):
     def capacity(self, fn: Function, /, *args: Any, **kwargs: Any) -> int:
         """How many such calls would run at once now, which is at least 1 and at most `max_workers`.
 
-        If their size is neither declared nor known yet, this runs one to measure it. Its result is dropped,
-        and so is what it writes to handles.
+        If their size is neither declared nor known yet, this runs one on a copy of the arguments, to measure
+        it. Its result is dropped, and so is what it writes to handles.
         """
         engine, prepare = self._desk.engine, deferring_signals(self._desk.prepare)
         call = prepare(self._options, fn, args, kwargs)[0]
         if call.declared_bytes is None and call.footprint.known_bytes is None:
-            trial, *merges = prepare(self._options, fn, args, kwargs)
-            future, trial.is_trial, trial.is_ours = trial.future, True, True
-            deferring_signals(engine.submit)(trial)
+            function, arguments = trial.copied(call.name, fn, Arguments(args, kwargs))
+            measured, *merges = prepare(self._options, function, *arguments)
+            future, measured.is_trial, measured.is_ours = measured.future, True, True
+            deferring_signals(engine.submit)(measured)
             future.result()
-            del future, merges
+            del future, merges, function, arguments
         deferring_signals(engine.monitor.freshen)(always=True)
         read_bytes = sum(use.record.size_bytes for use in call.uses if use.mode is Mode.READ)
         with engine.lock:
@@ -171,7 +172,8 @@ class Executor(Submitter):
 
     `device` is "cpu", a GPU such as "cuda:1", a list of GPUs, or "all"; by default the current GPU, or the
     CPU where there is none. `memory` is a budget for each device, in bytes or as "2G" or "50%"; by default,
-    whatever is available. A task that runs out of memory is run again, unless `options(retry=False)`.
+    whatever is available. An allocation that does not fit waits for other tasks to end. No task is called
+    twice, unless `options` allows it.
     """
 
     def __init__(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor import frameworks
@@ -85,18 +84,21 @@ class Handle(NoArray):
             identity = {"sum": 0, "min": greatest, "max": least}[operation]
         return self._access(Mode.CONTRIBUTE, operation, identity)
 
-    def get(self) -> Any:
-        """A copy of its contents, after every task that has been submitted to change them."""
+    def get(self, *, partial: bool = False) -> Any:
+        """A copy of its contents, after every task that has been submitted to change them.
+
+        A total that lacks a failed reducer's part is an error, unless `partial`.
+        """
         self._check()
         self._desk.engine.await_writer(self._record)
-        return self._export(is_snapshot=False)
+        return self._desk.depot.export(self._record, is_snapshot=False, is_partial=partial)
 
-    def snapshot(self) -> Any:
+    def snapshot(self, *, partial: bool = False) -> Any:
         """A copy of the last complete version, without waiting for a task that is writing the next."""
         self._check()
         if self._record.version is None:  # `to` has yet to make the first
             self._desk.engine.await_writer(self._record)
-        return self._export(is_snapshot=True)
+        return self._desk.depot.export(self._record, is_snapshot=True, is_partial=partial)
 
     def to(self, device: object) -> Handle:
         """A new handle on another of the executor's devices. It returns at once, and copies in its turn."""
@@ -115,13 +117,6 @@ class Handle(NoArray):
             self._is_freed = True
             self._desk.engine.free(self._record)
             self._desk.engine.catch_up()
-
-    def _export(self, *, is_snapshot: bool) -> Any:
-        array = self._desk.depot.export(self._record, is_snapshot=is_snapshot)
-        if omissions := "; ".join(self._record.omissions):
-            text = f"this reduction lacks contributions, or this data comes from one that does: {omissions}"
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
-        return array
 
     def _check_identity(self, identity: Any) -> None:
         """Or it would be the task that failed as its buffer was filled, or began from another value."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from elbowroom._executor import frameworks
 from elbowroom._executor.card import Card
 from elbowroom._executor.frameworks.base import Framework
+from elbowroom._executor.shelves import MAPPED_BYTES, host_buffer
 
 
 class Layout(NamedTuple):
@@ -20,6 +22,10 @@ class Layout(NamedTuple):
     def allocate(self, card: Card | None) -> Any:
         """For a handle. It is dropped only when no stream is using it, so any stream may use it at once."""
         if card is None:
+            # malloc would keep a freed array for the thread that made it, far beyond the budget.
+            size_bytes = math.prod(self.shape) * self.dtype.itemsize
+            if size_bytes >= MAPPED_BYTES:
+                return self.framework.from_buffer(host_buffer(size_bytes)[0], self.shape, self.dtype)
             return self.framework.empty(self.shape, self.dtype, None)
         with card:
             array = self.framework.empty(self.shape, self.dtype, card, card.data_stream)

@@ -8,6 +8,8 @@ import time
 import weakref
 from typing import TYPE_CHECKING, cast
 
+import psutil
+
 from elbowroom._executor.call import Call
 from elbowroom._executor.policy.lane import Lane
 from elbowroom._executor.venues import Reading, Venue
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 _BRISK_SECONDS, _SLOW_SECONDS, _IDLE_SECONDS = 0.004, 0.05, 0.25
 _BRISK_FOR_SECONDS = 1.0  # after a task has ended, or the queue has ceased to be empty
 _SURVEY_SECONDS = 0.1
+_CPU_SECONDS = 2.0  # between readings of the workers' CPU time
+_ACTIVE_SHARE = 0.05  # of a core; a thread that polls for something uses less
 _LIBRARY_BYTES = 256 << 20  # that cuBLAS and its like may want from the driver, where no cache can help
 
 
@@ -27,7 +31,8 @@ class Monitor:
         self._find_engine = engine
         self._thread: threading.Thread | None = None
         self._is_brisk = False
-        self._surveyed_at = 0.0
+        self._surveyed_at = self._cpu_read_at = 0.0
+        self._cpu_seconds: dict[int, float] = {}  # by thread
         self._first_cached_bytes: dict[Lane, int] = {}  # the program's own, which no budget covers
         self._stuck_bytes = [0] * len(self._engine.lanes)  # cached, and left by the last trim
 
@@ -73,12 +78,18 @@ class Monitor:
         while True:
             engine.mailbox.sleep(seconds)
             with contextlib.suppress(Exception):  # if it matters, a task will meet it; this thread must live
+                for lane, venue in zip(engine.lanes, engine.venues, strict=True):
+                    if lane.admitted and venue.neighbours and venue.neighbours.has_shim:
+                        for worker in list(engine.crews[lane.index].workers):
+                            worker.allocations.serve_shim()
                 engine.traffic.tidy()
                 for lane, venue in zip(engine.lanes, engine.venues, strict=True):
                     if lane.admitted and not venue.is_parked:
                         self._sample(lane, venue)
                 if (now := time.monotonic()) - self._surveyed_at >= _SURVEY_SECONDS:
                     self._look_around(now)
+                if scheduler.busy and now - max(self._cpu_read_at, scheduler.progress_at) >= _CPU_SECONDS:
+                    self._note_activity(now)
             with engine.lock:
                 scheduler.tick(now := time.monotonic())
                 engine.dispatch(now)
@@ -124,7 +135,21 @@ class Monitor:
                 if call.measurement is measurement:
                     seen_bytes = measurement.sample(used_bytes, engine.scheduler.crowd(call))
                     if not call.footprint.family.known:
-                        engine.scheduler.glimpse(call, seen_bytes)
+                        engine.scheduler.glimpse(call, seen_bytes, time.monotonic())
+
+    def _note_activity(self, now: float) -> None:
+        """A worker that waits for its stream spins, so CPU time shows GPU work too."""
+        before, least_seconds = self._cpu_seconds, _ACTIVE_SHARE * (now - self._cpu_read_at)
+        self._cpu_seconds = {
+            each.id: each.user_time + each.system_time for each in psutil.Process().threads()
+        }
+        self._cpu_read_at = now
+        for lane, crew in zip(self._engine.lanes, self._engine.crews, strict=True):
+            threads = [
+                worker.thread.native_id or 0 for worker in list(crew.workers) if worker.call not in lane.waits
+            ]
+            if any(self._cpu_seconds.get(each, 0) - before.get(each, 0) > least_seconds for each in threads):
+                lane.active_at = now
 
     def _look_around(self, now: float) -> None:
         engine = self._engine
@@ -166,5 +191,7 @@ class Monitor:
             self._first_cached_bytes.setdefault(lane, reading.cached_bytes)
             if (crew := self._engine.crews[lane.index]).is_settled:
                 lane.audit_workers(reading.outside_pools_bytes, len(crew.cold))
-            lane.survey(reading.available_bytes, venue.margin)
+            # CuPy counts an allocation that is waiting as if it had the block in its cache.
+            if not any(wait.has_failed for wait in lane.waits.values()):
+                lane.survey(reading.available_bytes, venue.margin)
         return reading

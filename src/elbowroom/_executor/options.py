@@ -19,10 +19,19 @@ class Options(NamedTuple):
     divide: Function | None = None
     combine: Function | None = None
     fallback: Function | None = None
-    retry: bool = True
+    retry: bool | None = None
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether the function may be called again. To give `split` or `fallback` is to consent to that."""
+        return bool(self.divide or self.fallback) if self.retry is None else self.retry
 
     def changed(
-        self, memory: object, split: Split | None, fallback: Function | None, retry: bool | None
+        self,
+        memory: object = None,
+        split: Split | None = None,
+        fallback: Function | None = None,
+        retry: bool | None = None,
     ) -> Options:
         """What is given as None stays as it is."""
         options = self

@@ -8,8 +8,9 @@ from concurrent.futures import BrokenExecutor
 
 from elbowroom._core.sizes import size
 from elbowroom._executor.policy.lane import Lane
-from elbowroom._executor.policy.model import Failure
+from elbowroom._executor.policy.model import Failure, Mode
 
+CALLED_ONCE = "If it is safe to call it again, give options(retry=True)."
 _FAILED_ALONE = "_elbowroom_failed_alone"
 _REQUEST = re.compile(r"allocat(?:e|ing) (\d[\d,]*(?:\.\d+)?) ?([KMGTPE]i?B|bytes)", re.IGNORECASE)
 
@@ -46,10 +47,28 @@ def too_large(name: str, what: str, needed_bytes: int, limit_bytes: int, remedy:
     )
 
 
-def spoilt(what: str, failure: Failure, cure: str = "") -> RuntimeError:
-    error = RuntimeError(
-        f"{what}: {failure.name}(), which was to write the data, ended with {failure.error!r}{cure}"
+def among_others(name: str, where: str, crowd: int) -> MemoryError:
+    others = "another task" if crowd == 2 else f"{crowd - 1} other tasks"
+    return MemoryError(
+        f"{name}() ran out of memory on {where} beside {others}, and could not wait for that memory."
+        f" {CALLED_ONCE} To have fewer start at once, declare its size with options(memory=)."
     )
+
+
+def changed_by_reader(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"an array was changed while {name}() had it to read; give the task that changes it the handle's"
+        " write, or have it work on a copy"
+    )
+
+
+def spoilt(what: str, failure: Failure, cure: str = "") -> RuntimeError:
+    role = {
+        Mode.READ: "read the data",
+        Mode.WRITE: "write the data",
+        Mode.CONTRIBUTE: "add a part to the total",
+    }[failure.mode]
+    error = RuntimeError(f"{what}: {failure.name}(), which was to {role}, ended with {failure.error!r}{cure}")
     error.__cause__ = failure.error
     return error
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from elbowroom._executor import frameworks
+from elbowroom._executor import frameworks, results
 from elbowroom._executor.call import Call
 from elbowroom._executor.card import Card
 from elbowroom._executor.driver import LEGACY_STREAM
 from elbowroom._executor.frameworks.base import Framework, Meter
 from elbowroom._executor.policy.lane import Cost
-from elbowroom._executor.results import Found
 from elbowroom._executor.shelves import Route
 from elbowroom._executor.venues import Venue
 
@@ -39,8 +38,12 @@ class Seat:
     def leave(self, call: Call, result: Any) -> None:
         """If there is a wait, the call is marked as being inside again."""
 
-    def hand_over(self, call: Call, found: list[Found]) -> None:
+    def hand_over(self, call: Call, result: Any) -> None:
         pass
+
+    def correct_held_bytes(self, held_bytes: int) -> int:
+        """Return what the task holds, given what its hooks have counted, which may leave out frees."""
+        return held_bytes
 
     def close(self) -> None:
         pass
@@ -127,13 +130,16 @@ class GpuSeat(Seat):
             call.is_inside = True
             frameworks.JAX.await_result(result)
 
-    def hand_over(self, call: Call, found: list[Found]) -> None:
-        for each in found:
-            if (
-                call.streams
-                and (stream := call.streams.get((each.framework, self._card.ordinal))) is not None
-            ):
-                each.framework.hand_over(each.array, self._card, self.route.stream, stream)
+    def hand_over(self, call: Call, result: Any) -> None:
+        ordinal = self._card.ordinal
+        for framework, array in results.to_hand_over(result) if call.streams else ():
+            stream = call.streams.get((framework, ordinal)) if call.streams else None
+            if stream is not None and framework.ordinal(array) == ordinal:
+                framework.hand_over(array, self._card, self.route.stream, stream)
+
+    def correct_held_bytes(self, held_bytes: int) -> int:
+        live = [each.live_bytes(self._card.ordinal, self.route.stream) for each in self._bound]
+        return min([held_bytes, *(each for each in live if each)])
 
     def close(self) -> None:
         self._undo.close()

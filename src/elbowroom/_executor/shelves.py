@@ -20,6 +20,7 @@ from elbowroom._executor.card import Card
 from elbowroom._executor.driver import DriverError
 from elbowroom._executor.extents import Extent, Extents, rounded
 
+MAPPED_BYTES = 128 << 10  # a buffer of this size or more goes back to the system when it is freed
 _SLAB_BYTES = 32 << 20
 _BOUNCE_BYTES = 16 << 20
 _PORTABLE = 1
@@ -221,9 +222,13 @@ def _spilling() -> Iterator[None]:
 
 def host_buffer(size_bytes: int) -> tuple[Any, int]:
     """Something that owns so many bytes, and their address."""
-    memory = (
-        mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE) if size_bytes >= 1 << 20 else bytearray(size_bytes + 1)
-    )
+    memory: mmap.mmap | bytearray
+    if size_bytes < MAPPED_BYTES:
+        memory = bytearray(size_bytes + 1)
+    else:
+        memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # filling it then takes far fewer page faults
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 

@@ -11,18 +11,21 @@ import time
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from elbowroom._executor import reports, results, splitting
+from elbowroom._executor import modes, reports, results, splitting
+from elbowroom._executor.allocations import Allocations
 from elbowroom._executor.call import Call
 from elbowroom._executor.contents import PLAIN
 from elbowroom._executor.meters import Measurement
 from elbowroom._executor.policy import ladder
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Lane
-from elbowroom._executor.policy.model import Failure
+from elbowroom._executor.policy.model import Failure, Mode, Use
 from elbowroom._executor.seat import GpuSeat, Seat
 from elbowroom._executor.venues import Venue
 from elbowroom._guard import tracebacks
+from elbowroom._guard.arguments import Arguments
 from elbowroom._guard.attempts import has_room
+from elbowroom._guard.changes import Snapshot
 from elbowroom._guard.errors import Verdict, classify
 from elbowroom._guard.reclaim import reclaim
 
@@ -51,13 +54,14 @@ class Worker:
         )
         self._venue = venue
         self._seat = GpuSeat(venue, venue.card, first_call) if venue.card else Seat()
+        self.allocations = Allocations(engine, lane, venue, self._seat)
         self._bounds: tuple[int, int] | None = None
         self._had_bytes = 0
         self._cached_bytes = 0  # the most that a task has left in its stream's cache
 
     def _serve(self) -> None:
         this_thread.worker = self
-        with contextlib.closing(self._seat):
+        with contextlib.closing(self._seat), self.allocations:
             cost = self._seat.set_up(warms=self.warms, finds_cost=self._finds_cost)
             if self.warms:
                 self.engine.warmed(self, cost)
@@ -84,6 +88,7 @@ class Worker:
                 result = self._attempt(call)
                 if type(result) not in PLAIN:
                     found = results.find(result, call, self._venue.ordinal)
+                    self._seat.hand_over(call, result)
             except BaseException as raised:
                 result, error = None, raised
             if error is not None and (error := self._climb(call, error)) is None:
@@ -92,10 +97,8 @@ class Worker:
         if bounds and found:
             kept_bytes = sum(each.size_bytes for each in found)
             bounds = max(bounds[0], kept_bytes), max(bounds[1], kept_bytes)
-        new = self.engine.finish(call, None if error is None else Failure(call.name, error), bounds, found)
-        if new:
-            self._seat.hand_over(call, new)
-        del found, new
+        self.engine.finish(call, None if error is None else Failure(call.name, error), bounds, found)
+        del found
         call.let_go()
         try:
             if call.is_settled:
@@ -123,18 +126,28 @@ class Worker:
             positional, named = call.positional, call.named
             if call.uses:
                 positional, named = traffic.lend(call, seat.route)
+            if (call.may_retry or call.options.fallback) and not (
+                call.rung is Rung.FALLBACK or call.is_merge
+            ):
+                call.snapshot = Snapshot(call.function, Arguments(call.positional, call.named))
+            read_digests = (
+                modes.read_digests(call) if call.uses and (call.is_trial or not call.is_ours) else []
+            )
             if call.is_measured:
                 call.measurement = Measurement(self._venue, seat.meters())
             call.is_inside, began_at = True, time.monotonic()
-            if not call.rung or call.rung < Rung.SPLIT:
-                result = call.function(*positional, **named)
-            elif call.rung is Rung.SPLIT:
-                result = splitting.run(call, positional, named)
-            else:
-                assert call.options.fallback
-                result = call.options.fallback(*positional, **named)
-            if call.uses and type(result) not in PLAIN:
-                result = traffic.unshared(result, call)
+            self.allocations.begin(call)
+            try:
+                result = self._invoke(call, positional, named)
+            finally:
+                self.allocations.end()
+                if read_digests and (changed := modes.changed_reads(call, read_digests)):
+                    raise self._spoil_reads(call, changed)
+            if call.uses and result is not None:
+                if call.written_bytes and not call.is_trial:
+                    modes.check_work_was_written(self.engine, call, result, seat.route)
+                if type(result) not in PLAIN:
+                    result = traffic.unshared(result, call)
         finally:
             call.is_inside, ended_at = False, time.monotonic()
             if call.reserved_bytes > self._cached_bytes and not call.uses:
@@ -148,6 +161,24 @@ class Worker:
                 if call.measurement:
                     self._stop_measuring(call, call.measurement)
         return result
+
+    def _invoke(self, call: Call, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if not call.rung or call.rung < Rung.SPLIT:
+            return call.function(*positional, **named)
+        if call.rung is Rung.SPLIT:
+            return splitting.run(call, positional, named)
+        assert call.options.fallback
+        return call.options.fallback(*positional, **named)
+
+    def _spoil_reads(self, call: Call, changed: list[Use]) -> RuntimeError:
+        """A reader has changed the only copy of these handles' contents that is sure to exist."""
+        error = reports.changed_by_reader(call.name)
+        with self.engine.lock:
+            for use in changed:
+                assert use.pinned
+                use.pinned.is_corrupt = True
+                use.record.failure = use.record.failure or Failure(call.name, error, Mode.READ)
+        return error
 
     def _clear_the_way(self, call: Call) -> None:
         leavers, call.leavers = call.leavers, ()
@@ -183,30 +214,41 @@ class Worker:
             is_in_doubt and call.rung >= Rung.ALONE and has_room(health.free_bytes, health.total_bytes)
         ):
             return error
-        if call.has_written:
-            _note(
-                error, f"{call.name}() is not run again, as tasks that it submitted have written to handles"
-            )
-            return error
         options, crowd = call.options, engine.scheduler.crowd(call)
         is_a_childs = reports.has_failed_alone(error)  # that has been through the retries already
+        was_called = call.rung >= Rung.ALONE or call.seconds
         rung = ladder.after(
             max(call.rung, Rung.ALONE) if is_a_childs else call.rung,
             crowd=crowd,
-            may_retry=options.retry
-            or (call.rung < Rung.ALONE and not call.seconds),  # it has not been called
+            may_retry=call.may_retry or not was_called,
             may_split=bool(options.divide) and call.may_split,
             has_fallback=bool(options.fallback),
         )
         seen_bytes = (self._bounds[0] if self._bounds else 0) + reports.requested_bytes(error)
         if rung is Rung.FAILED:
-            is_ours = options.retry and not (is_in_doubt or is_a_childs) and call.rung is not Rung.FALLBACK
-            return self._final_error(call, error, seen_bytes) if is_ours else error
+            with engine.lock:
+                engine.scheduler.ran_short(call, crowd, seen_bytes)
+            if is_a_childs or call.rung is Rung.FALLBACK:
+                return error
+            if is_in_doubt or options.retry is False:
+                if not (call.may_retry or (is_in_doubt and has_room(health.free_bytes, health.total_bytes))):
+                    _note(error, f"{call.name}() was called once. {reports.CALLED_ONCE}")
+                return error
+            return self._final_error(call, error, seen_bytes, crowd)
+        if call.has_written:
+            _note(
+                error, f"{call.name}() is not run again, as tasks that it submitted have written to handles"
+            )
+            return error
+        snapshot, call.snapshot = call.snapshot, None
+        if snapshot and (change := snapshot.roll_back()):
+            return change.error(call.name, error)
         if rung < Rung.ALONE:
             reclaim(call_back=False)
         return None if engine.retry(self, call, rung, crowd, seen_bytes) else error
 
-    def _final_error(self, call: Call, cause: BaseException, seen_bytes: int) -> MemoryError:
+    def _final_error(self, call: Call, cause: BaseException, seen_bytes: int, crowd: int) -> MemoryError:
+        lane, where = self.lane, self._venue.name
         if call.options.divide:
             remedy = "Its smallest part did not fit; give options(fallback=)."
         else:
@@ -214,10 +256,16 @@ class Worker:
                 "Give options(split=) or options(fallback=).",
                 max(seen_bytes, call.floor_bytes),
             )
-        needed_bytes = max(seen_bytes, call.declared_bytes or 0)
-        error = reports.out_of_memory(
-            call.name, needed_bytes, self._had_bytes, self.lane, self._venue.name, remedy
-        )
+        if call.rung < Rung.ALONE:
+            self._had_bytes = self._venue.read().available_bytes
+            seen_bytes *= bool(reports.requested_bytes(cause))
+            remedy = f"{remedy} {reports.CALLED_ONCE}"
+        is_alone = len(lane.admitted) - lane.blocked == 1 and (crowd == 1 or call.cleared_at == lane.releases)
+        if is_alone or call.rung >= Rung.ALONE or seen_bytes > self._venue.total_bytes:
+            needed_bytes = max(seen_bytes, call.declared_bytes or 0)
+            error = reports.out_of_memory(call.name, needed_bytes, self._had_bytes, lane, where, remedy)
+        else:
+            error = reports.among_others(call.name, where, crowd)
         error.__cause__ = cause
         return error
 

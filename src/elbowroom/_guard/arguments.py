@@ -14,6 +14,10 @@ class Arguments(NamedTuple):
     positional: tuple[Any, ...]
     named: dict[str, Any]
 
+    def items(self) -> list[tuple[int | str, Any]]:
+        """Return each argument with its position or keyword."""
+        return [*enumerate(self.positional), *self.named.items()]
+
 
 def name_of(function: object) -> str:
     name: str = getattr(function, "__qualname__", type(function).__name__)

@@ -143,10 +143,18 @@ def _reclaim(rung: int, permits: int) -> bool:
     return bool(permits & PERMIT_DEEP) and rung < last
 
 
-def _unlock_torch() -> None:
+def torch_settings() -> dict[str, str]:
+    """Return the settings of PyTorch's allocator."""
+    read = vars(sys.modules.get("torch._C", sys)).get("_accelerator_getAllocatorSettings")
+    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return split_settings(read() if read else given)
+
+
+def unlock_torch() -> bool:
     """Have PyTorch let go of its allocator's lock while it calls the driver. It can from version 2.2.
 
     Under that lock no tensor can be freed, and a thread that polls `memory_stats` keeps the GIL from us.
+    Returns whether it does let go.
     """
     global _torch_unlocks
     native = vars(sys.modules.get("torch._C", sys))
@@ -154,20 +162,17 @@ def _unlock_torch() -> None:
         "_cuda_cudaCachingAllocator_set_allocator_settings"
     )
     if _torch_unlocks is not None or change is None:
-        return
+        return bool(_torch_unlocks)
     _torch_unlocks = False
-    if "_accelerator_getAllocatorSettings" in native:
-        current = native["_accelerator_getAllocatorSettings"]()
-    else:
-        current = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    settings = split_settings(current)
+    settings = torch_settings()
     if native["_cuda_getAllocatorBackend"]() != "native" or _UNLOCK in settings:
         _torch_unlocks = settings.get(_UNLOCK) == "True"
-        return
+        return _torch_unlocks
     # Without a way to read them, the program may have changed the others since it started.
     kept = settings if "_accelerator_getAllocatorSettings" in native else _RESET_BY_ANY_SETTING
     change("".join(f"{name}:{settings[name]}," for name in settings if name in kept) + f"{_UNLOCK}:True")
     _torch_unlocks = True
+    return True
 
 
 def split_settings(text: str) -> dict[str, str]:
@@ -297,7 +302,7 @@ def serve(task: int, thread: int, card: int, rung: int, permits: int) -> bytes:
         if (thread and task != WHERE) or (
             task == PREPARE and (_callbacks() or {"cupy", "numba.cuda"} & sys.modules.keys())
         ):
-            _quietly(_unlock_torch)
+            _quietly(unlock_torch)
         yes = False
         if task == LOOK:
             yes = _in_private_torch_pool()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from elbowroom._guard import frameworks, tracebacks
+from elbowroom._guard import frameworks, strides, tracebacks
 from elbowroom._guard.arguments import Arguments, SizeParameter, name_of
 from elbowroom._guard.attempts import Attempts, Step, has_room
+from elbowroom._guard.changes import Snapshot
 from elbowroom._guard.errors import Verdict, classify
 from elbowroom._guard.reclaim import reclaim, say
 from elbowroom._guard.sizes import Search
@@ -34,7 +34,7 @@ def retry_on_oom(
 
 
 def retry_on_oom(function: Any = None, /, *, shrink: str | None = None, fallback: Any = None) -> Any:
-    """Call the function again when it runs out of memory. It must be safe to run again after failing.
+    """Call the function again when it runs out of memory, unless the failed attempt changed an argument.
 
     First, memory is reclaimed and the call repeated. Then the integer argument that `shrink` names is
     halved until the call works; later calls start from there, and close in on the largest size that does.
@@ -90,6 +90,7 @@ class _Subject:
         self.name = name_of(function)
         self.parameter = SizeParameter(function, shrink) if shrink else None
         self.search = Search()
+        self.last_visit: strides.Visit | None = None
         self._said: dict[str, object] = {}
 
     def say_once(self, text: str) -> None:
@@ -108,23 +109,49 @@ class _Call:
         self._outside = sys.exc_info()[1]
         self._error: Exception | None = None
         self._step = Step.RETRY
+        self._snapshot: Snapshot | None = None
+        self._visit = strides.visit(arguments, self._attempts.wanted) if subject.parameter else None
+        self._has_fixed_stride = False
 
     def __enter__(self) -> _Call:
+        if self._visit:
+            last, self._subject.last_visit = self._subject.last_visit, self._visit
+            self._has_fixed_stride = strides.has_fixed_stride(last, self._visit)
+            if last and last.was_shrunk and self._has_fixed_stride:
+                self._refuse_to_drop_items(f"the last call ran with {last.ran_with}")
         if self._attempts.is_venturing:  # blocks cached for a smaller size could fail one that fits
             reclaim(call_back=False)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.given, self._outside, self._error = Arguments((), {}), None, None
+        self._snapshot = None
 
     def invoke(self, function: _Callable) -> Any:
         parameter, attempts, arguments = self._subject.parameter, self._attempts, self.given
         if parameter and attempts.size < attempts.wanted:
+            if self._has_fixed_stride:
+                self._refuse_to_drop_items(f"this call would run with {attempts.size}")
             arguments = parameter.replace(arguments, attempts.size)
+        if not frameworks.is_capturing():  # or its kernels would be recorded into the graph
+            self._snapshot = Snapshot(function, arguments)
         return function(*arguments.positional, **arguments.named)
 
-    def succeed(self) -> None:
+    def _refuse_to_drop_items(self, shortfall: str) -> None:
+        assert self._subject.parameter
+        name, wanted = self._subject.parameter.name, self._attempts.wanted
+        raise ValueError(
+            f"items would be dropped: the caller of {self._subject.name}() steps through its data by"
+            f" {name}={wanted}, but for lack of memory {shortfall}."
+            " Move the loop over the batches inside the decorated function."
+        ) from self._error
+
+    def succeed(self, result: object) -> None:
         subject, attempts = self._subject, self._attempts
+        if self._visit:
+            subject.last_visit = self._visit._replace(
+                ran_with=attempts.size, returned_length=strides.length_of(result)
+            )
         subject.search = subject.search.after(attempts.wanted, attempts.size, attempts.failed_size)
         if not attempts.has_reclaimed:
             return
@@ -154,15 +181,15 @@ class _Call:
         self._error = error
         return True
 
-    def recover(self) -> bool:
+    def recover(self, *, has_fallback: bool) -> bool:
         """Whether to try again. Not for an `except` block: up to Python 3.10, that holds the old frames."""
+        assert self._error is not None
+        snapshot, self._snapshot = self._snapshot, None
+        runs_again = has_fallback or self._step is not Step.GIVE_UP
+        if snapshot and runs_again and (change := snapshot.roll_back()):
+            del snapshot  # this frame will be in the traceback
+            raise change.error(self._subject.name, self._error)
         reclaim(call_back=self._step is Step.RETRY)
-        for value in (*self.given.positional, *self.given.named.values()):
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                self._subject.say_once(
-                    f"was given an iterator ({type(value).__name__}): the items that a failed attempt took"
-                    " from it are lost. Pass a list or a DataLoader instead."
-                )
         return self._step is not Step.GIVE_UP
 
     def fall_back(self, fallback: _Callable) -> Any:
@@ -192,9 +219,9 @@ def _wrap(function: _Callable, fallback: _Callable | None, subject: _Subject) ->
                     if not call.absorb(error):
                         raise
                 else:
-                    call.succeed()
+                    call.succeed(result)
                     return result
-                if not call.recover():
+                if not call.recover(has_fallback=fallback is not None):
                     break
             if fallback is None:
                 raise call.last_error()
@@ -214,9 +241,9 @@ def _wrap_async(function: _Callable, fallback: _Callable | None, subject: _Subje
                     if not call.absorb(error):
                         raise
                 else:
-                    call.succeed()
+                    call.succeed(result)
                     return result
-                if not call.recover():
+                if not call.recover(has_fallback=fallback is not None):
                     break
             if fallback is None:
                 raise call.last_error()

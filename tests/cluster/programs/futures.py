@@ -43,7 +43,7 @@ with Executor(max_workers=2) as executor:
         executor.submit(id, threading.Lock()),
     ]
     seen["errors"] = [type(future.exception()).__name__ for future in failures]
-    seen["crash"] = executor.submit(crash_once, os.path.abspath("crashed")).result()
-    seen["errors"].append(type(executor.options(retry=False).submit(os._exit, 1).exception()).__name__)
+    seen["crash"] = executor.options(retry=True).submit(crash_once, os.path.abspath("crashed")).result()
+    seen["errors"].append(type(executor.submit(os._exit, 1).exception()).__name__)
 with open("seen.json", "w") as file:
     json.dump(seen, file)

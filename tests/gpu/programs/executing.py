@@ -4,11 +4,14 @@ Each prints a line of JSON. With `numpy` they run on the CPU, which only checks 
 """
 
 import faulthandler
+import itertools
 import json
+import os
 import sys
 import threading
 import time
 import traceback
+import types
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
@@ -16,7 +19,7 @@ import numpy
 
 sys.path.append(str(Path(__file__).resolve().parents[3] / "benchmarks"))
 
-from libraries import GIB, LIBRARIES, MIB
+from libraries import GIB, LIBRARIES, MIB, cuda
 
 import elbowroom
 
@@ -63,6 +66,132 @@ def four_threads_that_each_need_thirty_percent():
     return ex.stats()
 
 
+def tasks_that_change_their_input_and_grow_in_steps_are_called_once():
+    """Each needs 75% of the room, and only after a pause in which all look small."""
+
+    def task(array):
+        calls.append(1)
+        array *= 2
+        time.sleep(0.4)
+        held = []
+        for _ in range(5):
+            held.append(block(int(0.15 * room_bytes)))
+            time.sleep(0.03)
+        return value_of(array)
+
+    calls, room_bytes = [], 64 * MIB if library.device == "cpu" else 4 * GIB
+    arrays = [block(4096) + 4 for _ in range(5)]
+    with library.leaving(room_bytes), executor() as ex:
+        assert list(ex.map(task, arrays)) == [8] * 5 and len(calls) == 5
+    return ex.stats()
+
+
+def a_failed_allocation_waits_for_a_task_to_end():
+    """The holder's memory is not the framework's, so the other task learns of it only by failing."""
+
+    def holder():
+        with library.leaving(256 * MIB):
+            holding.set()
+            while not ex.stats()["waits"]:
+                time.sleep(0.01)
+
+    def waiter(array):
+        array *= 2
+        holding.wait()
+        return value_of(array + block(GIB)[:1024])
+
+    holding = threading.Event()
+    with library.leaving(4 * GIB), executor(2) as ex:
+        declared = ex.options(memory="1100M")
+        futures = declared.submit(waiter, block(4096) + 4), declared.submit(holder)
+        assert [each.result() for each in futures] == [8, None]
+    return ex.stats()
+
+
+def sizes_that_the_arguments_do_not_show_all_finish():
+    def task(number):
+        calls.append(number)
+        held = [block(sizes[number] // 4) for _ in range(4)]
+        time.sleep(0.02)
+        return sum(float(each[-1]) for each in held)
+
+    calls, rng = [], numpy.random.default_rng(0)
+    sizes = {f"{n}": int(MIB * rng.choice([8, 8, 8, 8, 400, 1500, 2600])) for n in range(120)}
+    with library.leaving(4 * GIB), executor() as ex:
+        assert list(ex.map(task, sizes)) == [0] * 120 and sorted(calls) == sorted(sizes)
+    return ex.stats()
+
+
+def a_librarys_own_allocation_waits_in_the_shim():
+    def task(_):
+        time.sleep(0.3)
+        address = cuda("cuMemAlloc", 3 * GIB)
+        time.sleep(0.1)
+        cuda("cuMemFree", address)
+
+    with library.leaving(4 * GIB), executor(4) as ex:
+        list(ex.map(task, range(4)))
+    assert ex.stats()["waits"]
+    return ex.stats()
+
+
+def backward_passes_wait_for_each_other():
+    torch = library.xp
+
+    def train(weights):
+        time.sleep(0.3)
+        layers = [torch.full((64 * MIB,), 1.0, device="cuda", requires_grad=True) for _ in range(4)]
+        (weights * sum(each[:8].sum() for each in layers)).sum().backward()
+        return float(weights.grad.sum())
+
+    weights = [torch.ones(2, device="cuda", requires_grad=True) for _ in range(6)]
+    with library.leaving(3 * GIB), executor() as ex:
+        assert list(ex.map(train, weights)) == [64] * 6
+    return ex.stats()
+
+
+def no_attempt_is_repeated_on_a_changed_array():
+    def run(change, array):
+        def task(nested):
+            calls.append(1)
+            if len(calls) == 1:
+                change(nested["arrays"][0])
+                block(1024 * GIB)
+
+        calls = []
+        return ex.options(retry=True).submit(task, {"arrays": [array]}).exception(), len(calls)
+
+    def raw(array):
+        return array.data if library.name == "torch" else array
+
+    changes = (
+        lambda a: raw(a).__imul__(2),
+        lambda a: raw(a)[-1:].__iadd__(1),
+        lambda a: raw(a).__imul__(-1),
+    )
+    with executor() as ex:
+        for dtype, step, count in itertools.product(("f4", "f8", "i1", "f2"), (1, 3), (5, 1 << 22)):
+            array = library.from_host(numpy.ones(count, dtype))[::step]
+            assert run(len, array) == (None, 2), (dtype, step, count)
+            for change in changes:
+                array = library.from_host(numpy.ones(count, dtype))[::step]
+                error, calls = run(change, array)
+                assert calls == 1 and "changed an array" in str(error), (dtype, step, count, error)
+        ex.capacity(add, array := block(64), 1)
+        assert value_of(array) == 0
+
+
+def a_handle_that_is_misused_is_an_error():
+    with executor() as ex:
+        read, written, total = (ex.put(block(4 * MIB) + 1) for _ in range(3))
+        assert ex.submit(value_of, read.read).result() == 1
+        assert "had it to read" in str(ex.submit(add, read.read, 1).exception())
+        assert "wrote nothing" in str(ex.submit(lambda a: a * 2, written.write).exception())
+        assert "wrote nothing" in str(ex.submit(lambda a: a + 2, total.reduce()).exception())
+        for handle in (read, written, total):
+            numpy.testing.assert_raises(RuntimeError, handle.get)
+
+
 def an_input_from_the_callers_stream_is_complete():
     with executor() as ex, library.new_stream()():
         array = block(4 * MIB)
@@ -76,11 +205,11 @@ def a_result_is_not_reused_while_the_caller_reads_it():
     def filled(value):
         array = block(32 * MIB)
         array += value
-        return array
+        return types.SimpleNamespace(array=array)
 
     with executor(1) as ex, library.new_stream()():
         for _ in range(2):
-            copy, result = block(32 * MIB), ex.submit(filled, 1).result()
+            copy, result = block(32 * MIB), ex.submit(filled, 1).result().array
             dropped = threading.Event()
             overwriting = ex.submit(lambda dropped=dropped: dropped.wait() and filled(7))
             library.spin(0.2)
@@ -224,6 +353,8 @@ def jax_is_calibrated():
 
 
 if __name__ == "__main__":
+    if os.environ.get("WITH_GUARD"):
+        assert elbowroom.guard()
     library = LIBRARIES[sys.argv[1]]() if sys.argv[1] in LIBRARIES else None
     for name in sys.argv[2:]:
         faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from elbowroom._executor.card import Card
+    from elbowroom._executor.native_hooks import Watch
 
 _MOST_BASES = 100  # another library's `base` can be anything, even the way back to the array
 
@@ -85,6 +86,10 @@ class Framework:
         """From the cache of `stream`, or else of the current one."""
         raise NotImplementedError
 
+    def from_buffer(self, buffer: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return a host array that lives in the buffer, and keeps it alive."""
+        return self.module.ndarray(shape, dtype, buffer)
+
     def dtype_for(self, numpy_dtype: Any) -> Any:
         return numpy_dtype
 
@@ -94,6 +99,10 @@ class Framework:
 
     def for_reading(self, array: Any) -> Any:
         return self.for_writing(array)
+
+    def read_digest(self, array: Any) -> object:
+        """Return a value that shows whether a reader changed the array, or None if there is none."""
+        return None
 
     def clone(self, array: Any) -> Any:
         return array.copy()
@@ -142,6 +151,20 @@ class Framework:
                     f"reduce()'s function returned {value}, which a handle of {total.dtype} cannot hold;"
                     " put() an array of a wider type"
                 )
+
+    # Allocations.
+
+    @property
+    def sees_gpu_growth(self) -> bool:
+        """Whether `hook` has a task ask before it takes more GPU memory."""
+        return False
+
+    def hook(self, watch: Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
+        """Have this thread's allocations on the card, or on the host, call the watch."""
+
+    def live_bytes(self, ordinal: int, stream: int) -> int | None:
+        """Return what is in use on a stream, if the hooks count allocations but cannot count frees."""
+        return None
 
     # GPUs.
 

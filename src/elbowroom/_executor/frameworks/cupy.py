@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
+from elbowroom._executor.native_hooks import Watch
+from elbowroom._guard import digests
 
 if TYPE_CHECKING:
     from elbowroom._executor.card import Card
 
 _SMALL_BLOCK_BYTES = 1 << 20
+_PAGE_BYTES = 2 << 20
 
 
 class _Foreign:
@@ -30,6 +33,7 @@ class CuPy(Framework):
 
     def __init__(self) -> None:
         self._streams: dict[int, Any] = {}
+        self._handed_over: set[int] = set()
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, self.module.ndarray)
@@ -59,6 +63,17 @@ class CuPy(Framework):
         finally:
             previous.use()
 
+    def read_digest(self, array: Any) -> object:
+        return digests.of_cupy(array)
+
+    @property
+    def sees_gpu_growth(self) -> bool:
+        return self._pool() is not None
+
+    def hook(self, watch: Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
+        assert card
+        undo.enter_context(self._hook_type(_Waiter)(watch, card))
+
     def uses_gpus(self) -> bool:
         return True
 
@@ -87,14 +102,18 @@ class CuPy(Framework):
             pool.free_all_blocks(self._wrap(stream))
 
     def meter(self, ordinal: int, stream: int) -> Meter | None:
-        return self._hook_type().__enter__() if self._pool() else None
+        return self._hook_type(_Counter)().__enter__() if self._pool() else None
 
     def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
         """CuPy has no `record_stream`. The block is kept until the worker's stream has been told to wait."""
-        owner = self.owner(array)[0]
-        weakref.finalize(owner, self._let_go, owner.data, card, made_on, used_on).atexit = False
+        if id(owner := self.owner(array)[0]) not in self._handed_over:
+            self._handed_over.add(id(owner))
+            weakref.finalize(
+                owner, self._let_go, id(owner), owner.data, card, made_on, used_on
+            ).atexit = False
 
-    def _let_go(self, _memory: Any, card: Card, made_on: int, used_on: Any) -> None:
+    def _let_go(self, key: int, _memory: Any, card: Card, made_on: int, used_on: Any) -> None:
+        self._handed_over.discard(key)
         with card, contextlib.suppress(RuntimeError):  # the context, or the stream, has gone
             if used_on.ptr and used_on.is_capturing():
                 return
@@ -113,9 +132,51 @@ class CuPy(Framework):
                 self._streams[stream] = cuda.ExternalStream(stream)
         return self._streams[stream]
 
-    @functools.cached_property
-    def _hook_type(self) -> Any:
-        return type("_Hook", (_Counter, self.module.cuda.MemoryHook), {})
+    def _hook_type(self, methods: type) -> Any:
+        return _subclass(methods, self.module.cuda.MemoryHook)
+
+
+@functools.cache
+def _subclass(*bases: type) -> type:
+    return type("_Hook", bases, {})
+
+
+class _Waiter:
+    """A memory hook that has its thread ask before it grows, and wait before the pool tries again."""
+
+    name = "elbowroom-wait"
+    malloc_postprocess: Any = dict  # the quickest thing to call that takes any keywords
+    free_preprocess: Any = dict
+
+    def __init__(self, watch: Watch, card: Card) -> None:
+        self._watch, self._card = watch, card
+        self._has_failed = False
+
+    def malloc_preprocess(self, device_id: int, size: int, mem_size: int) -> None:
+        self._has_failed, watch = False, self._watch
+        if allowed_bytes := watch.allowed_bytes:
+            if watch.held_bytes + mem_size > allowed_bytes:
+                watch.before_growth(mem_size)
+            watch.held_bytes += mem_size
+
+    def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, pmem_id: int) -> None:
+        if (watch := self._watch).allowed_bytes:
+            watch.held_bytes = max(0, watch.held_bytes - mem_size)
+
+    def alloc_preprocess(self, device_id: int, mem_size: int) -> None:
+        """The pool tries three times, and has emptied itself before the second."""
+        watch, failures = self._watch, 0
+        if not (self._has_failed and watch.allowed_bytes):
+            return
+        watch.held_bytes = max(0, watch.held_bytes - mem_size)
+        while self._card.memory()[0] < mem_size + 2 * _PAGE_BYTES:
+            if not watch.after_failure(mem_size, failures):
+                return
+            failures += 1
+        watch.held_bytes += mem_size
+
+    def alloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int) -> None:
+        self._has_failed = not mem_ptr
 
 
 class _Counter:

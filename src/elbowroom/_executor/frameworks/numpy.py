@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
+from elbowroom._executor import native_hooks
 from elbowroom._executor.frameworks.base import Framework
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ class NumPy(Framework):
 
     def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
         return self.module.empty(shape, dtype)
+
+    def hook(self, watch: native_hooks.Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
+        native_hooks.wrap_numpy(self.module)
 
     def for_reading(self, array: Any) -> Any:
         view = array.view()

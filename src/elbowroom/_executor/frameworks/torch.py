@@ -7,7 +7,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from elbowroom._executor import native_hooks
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
+from elbowroom._guard import digests, helper
 
 if TYPE_CHECKING:
     from elbowroom._executor.card import Card
@@ -68,6 +70,10 @@ class Torch(Framework):
             for each in previous:
                 torch.cuda.set_stream(each)
 
+    def from_buffer(self, buffer: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        with self.module.inference_mode(False):  # or no worker could write to it
+            return self.module.frombuffer(buffer, dtype=dtype).view(shape)
+
     def dtype_for(self, numpy_dtype: Any) -> Any:
         import numpy
 
@@ -75,6 +81,9 @@ class Torch(Framework):
 
     def for_writing(self, array: Any) -> Any:
         return array.detach()
+
+    def read_digest(self, array: Any) -> object:
+        return digests.version(array)
 
     def clone(self, array: Any) -> Any:
         return array.clone()
@@ -91,6 +100,27 @@ class Torch(Framework):
 
     def try_filling(self, dtype: Any, value: Any) -> Any:
         return self.empty((1,), dtype, None).fill_(value)
+
+    @functools.cached_property
+    def sees_gpu_growth(self) -> bool:
+        """With expandable segments or `cudaMallocAsync`, it grows under its lock, where nothing can wait."""
+        if not self.uses_gpus() or helper.torch_settings().get("expandable_segments") == "True":
+            return False
+        return helper.unlock_torch() and native_hooks.wrap_torch_cuda()
+
+    def hook(self, watch: native_hooks.Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
+        if card is None:
+            native_hooks.wrap_torch_host()
+        elif self.sees_gpu_growth:
+            # Or every task's backward pass would run on one thread of PyTorch's, where none could wait.
+            self.module.autograd.set_multithreading_enabled(False)
+
+    def live_bytes(self, ordinal: int, stream: int) -> int | None:
+        return sum(each["allocated_size"] for each in self.segments(ordinal, stream))
+
+    def segments(self, ordinal: int, stream: int) -> list[dict[str, Any]]:
+        snapshot = self.module.cuda.memory_snapshot() if self._counts(ordinal) else ()
+        return [each for each in snapshot if each["device"] == ordinal and each["stream"] == stream]
 
     def uses_gpus(self) -> bool:
         return self._is_built_for_cuda
@@ -173,11 +203,7 @@ class _StreamMeter:
 
     def _read(self) -> _Bytes:
         counts = self._framework._counts(self._ordinal)
-        segments = [
-            each
-            for each in self._framework.module.cuda.memory_snapshot()
-            if each["device"] == self._ordinal and each["stream"] == self._stream
-        ]
+        segments = self._framework.segments(self._ordinal, self._stream)
         return _Bytes(
             sum(each["total_size"] for each in segments),
             sum(each["allocated_size"] for each in segments),

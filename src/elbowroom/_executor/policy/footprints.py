@@ -21,7 +21,9 @@ class Family:
         self.members: dict[int, Footprint] = {}
         self.known: list[Footprint] = []
         self.glimpsed_bytes = 0  # in calls that have not ended
+        self.noted_bytes = 0  # what that was when it last rose by much
         self.pilot_began_at: float | None = None
+        self.is_seen_to_write = False  # to its handles
 
 
 class Footprint:
@@ -40,6 +42,13 @@ class Footprint:
         if self._guessed_from != len(family.known):
             self._guess_bytes, self._guessed_from = _extrapolate(family.known, self.size), len(family.known)
         return self._guess_bytes
+
+    def unproven_bytes(self) -> int:
+        """Return the part of the estimate that comes from calls which have not ended, and may yet grow."""
+        return 0 if self.family.known else max(0, self.family.glimpsed_bytes - self._prior_bytes)
+
+    def glimpse(self, seen_bytes: int) -> None:
+        self.family.glimpsed_bytes = max(self.family.glimpsed_bytes, seen_bytes)
 
     def count_run(self) -> bool:
         """Whether this one is to be measured: the first few are, and then ever fewer."""

@@ -43,30 +43,24 @@ def unlink(task: Task) -> list[Task]:
 
 
 def inherit(task: Task) -> None:
-    """A task whose turn has come does not run if its data is spoilt, or was never made."""
+    """A task whose turn has come does not run if its data is spoilt, or is a total that lacks a part.
+
+    The other parts are still merged into such a total, so that they are not lost.
+    """
     for use in task.uses:
-        if use.record.failure:
-            task.is_void, task.cause = True, use.record.failure
+        if cause := use.record.failure or (None if task.is_merge else use.record.omission):
+            task.is_void, task.cause = True, cause
             return
-    for use in task.uses:
-        if use.record.omissions and use.record.version is None:  # it was to merge a failed reducer's scratch
-            task.is_void = True
-            pass_on_omissions(task)
-
-
-def pass_on_omissions(task: Task) -> None:
-    """What is made from a short total is as doubtful as it is."""
-    if omissions := [each for use in task.uses for each in use.record.omissions]:
-        for use in task.uses:
-            if use.mode is not Mode.READ:
-                known = list(dict.fromkeys([*use.record.omissions, *omissions]))
-                use.record.omissions = known[:1] + known[1:][-1:]  # the first and the latest say enough
+    if task.is_merge:
+        total, part = (use.record for use in task.uses)
+        if part.omission:
+            task.is_void, total.omission = True, total.omission or part.omission
 
 
 def spoil(task: Task, failure: Failure) -> None:
     for use in task.uses:
         if use.mode is Mode.CONTRIBUTE and not task.cause:
-            use.record.omissions.append(f"{failure.name}() ended with {failure.error!r}")
+            use.record.omission = failure._replace(mode=Mode.CONTRIBUTE)
         elif use.mode is not Mode.READ:
             use.record.failure = use.record.failure or task.cause or failure
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from elbowroom._executor.policy.model import Mode, Task, Version
+from elbowroom._executor.policy.model import Mode, Task, Version, Wait
 from elbowroom._executor.policy.residency import Residency
 from elbowroom._executor.policy.width import Width
 
@@ -38,6 +38,12 @@ class Lane:
         self.staged: deque[Task] = deque()
         self.ahead = 0  # admitted, and not yet running
         self.crowd_limits: dict[Task, int] = {}
+
+        self.waits: dict[Task, Wait] = {}
+        self.releases = 0  # how often a task or a result has given memory back
+        self.retried_at = -1  # that count, while a failed allocation that was let go has not failed again
+        self.grew_at = 0.0  # when its largest task last grew
+        self.active_at = 0.0  # when a task last began or ended, or its workers were last seen to use the CPU
 
         self.width = Width(most_workers)
         self.workers = self.busy = self.blocked = self.starts = 0
@@ -153,6 +159,7 @@ class Lane:
         """Returns whether data has to be moved before it can run."""
         self.admitted[task] = None
         task.lane, task.reserved_bytes = self, 0 if task.is_void else own_bytes(task)
+        task.allowed_bytes = task.reserved_bytes
         self.reserved_bytes += task.reserved_bytes
         if task.is_void:
             return False
@@ -173,8 +180,16 @@ class Lane:
             task.awaits_room = self.make_room(everything=task.crowd_limit == 1)
         return must_fetch or bool(task.awaits_room)
 
+    def reserve(self, task: Task, size_bytes: int) -> None:
+        """Raise an admitted task's reservation to at least that."""
+        growth_bytes = max(0, size_bytes - task.reserved_bytes)
+        task.reserved_bytes += growth_bytes
+        self.reserved_bytes += growth_bytes
+
     def release(self, task: Task) -> None:
         del self.admitted[task]
+        if self.waits:  # the shim may have given up by itself
+            self.waits.pop(task, None)
         self.reserved_bytes -= task.reserved_bytes
         if task.crowd_limit:
             self.crowd_limits.pop(task, None)
@@ -221,7 +236,4 @@ def own_bytes(task: Task) -> int:
     size_bytes = task.footprint.estimate() if task.declared_bytes is None else task.declared_bytes
     if size_bytes < task.floor_bytes:
         size_bytes = task.floor_bytes
-    for use in task.uses:
-        if use.mode is not Mode.READ:
-            size_bytes += use.record.size_bytes
-    return size_bytes
+    return size_bytes + task.written_bytes

@@ -31,6 +31,13 @@ class Mode(Enum):
 class Failure(NamedTuple):
     name: str
     error: BaseException
+    mode: Mode = Mode.WRITE  # in which the task used the data that it spoilt
+
+
+class Answer(Enum):
+    GO = auto()
+    CLEAR = auto()  # go, once idle workers, idle handles and the program's own caches have left the device
+    REFUSE = auto()
 
 
 class Record:
@@ -40,7 +47,7 @@ class Record:
         self.size_bytes, self.home, self.layout = size_bytes, home, layout
         self.version: Version | None = None
         self.failure: Failure | None = None
-        self.omissions: list[str] = []  # reducers that contributed nothing, to it or to its sources
+        self.omission: Failure | None = None  # of the first reducer whose part it lacks
         self.is_freed = False
         self.writer: Task | None = None
         self.readers: set[Task] = set()  # since the writer
@@ -61,6 +68,7 @@ class Version:
     ready: Any = None  # an event, while `put` is still filling it
     turn: Any = None  # a lock for those who move it
     is_dead: bool = False
+    is_corrupt: bool = False  # a reader has changed it after all
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +95,12 @@ class Task:
 
     declared_bytes: int | None = None
     floor_bytes: int = 0  # what a failed attempt was seen to use
+    written_bytes: int = 0  # the arrays that it is given to write in
     reserved_bytes: int = 0
-    is_careful: bool = False  # a wrong guess at its size could not be put right
+    allowed_bytes: int = 0  # the part of that which it may take without asking
+    may_retry: bool = False
+    is_merge: bool = False
+    is_careful: bool = False  # it may grow unseen, and a wrong guess at its size could not be put right
     is_patient: bool = False  # a map's: its consumer may yet free earlier results
     is_urgent: bool = False  # a running task waits for it
     is_forced: bool = False
@@ -103,3 +115,17 @@ class Task:
     is_inside: bool = False  # its function, or the wait for its stream
     seconds: float = 0.0  # that its last attempt took
     awaits_room: tuple[Version, ...] = ()
+    # The lane's count of releases when a failed allocation was last tried again, cleared for, or refused.
+    tried_at: int = -1
+    cleared_at: int = -1
+    refused_at: int = -1
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """An allocation of a running task that has failed, or that would take it beyond what it is allowed."""
+
+    task: Task
+    held_bytes: int
+    size_bytes: int
+    has_failed: bool

@@ -6,20 +6,21 @@ import bisect
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from elbowroom._executor.policy import graph, ladder
+from elbowroom._executor.policy import graph, ladder, waiting
 from elbowroom._executor.policy.ladder import Rung
 from elbowroom._executor.policy.lane import Lane, own_bytes
-from elbowroom._executor.policy.model import Failure, Record, Task, Version
+from elbowroom._executor.policy.model import Answer, Failure, Record, Task, Version, Wait
 from elbowroom._executor.policy.outlook import Outlook, would_stay_busy
 
 MOST_AHEAD = 3  # tasks whose data is fetched before there is a worker for them
-PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, to show its size
+PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, after it last grew
 CONSUMER_SECONDS = 30.0  # for which a map waits for earlier results to be let go
 STALL_SECONDS = 1.0  # after which tasks are taken to be waiting for others, in some way that we cannot see
 _WINDOW = 32
+_NOTABLE_GROWTH = 1 / 64  # of the capacity
 
 _number = attrgetter("number")
 
@@ -92,7 +93,8 @@ class Scheduler:
         assert lane
         lane.release(task)
         lane.width.finish(now, task.seconds)
-        task.phase, self.progress_at = "done", now
+        task.phase = "done"
+        self.progress_at = lane.active_at = now
         del self.unfinished[task]
         self._impatient -= not task.is_patient
         if task.parent:
@@ -102,8 +104,6 @@ class Scheduler:
             return
         if failure:
             graph.spoil(task, failure)
-        elif any(use.array is not None for use in task.uses):
-            graph.pass_on_omissions(task)
         for use in task.uses:
             array, use.array = use.array, None
             if array is not None and not failure:
@@ -121,18 +121,18 @@ class Scheduler:
         assert lane
         lane.release(task)
         lane.width.run_short(crowd)
+        task.tried_at = task.cleared_at = task.refused_at = -1
         task.rung, task.crowd_limit = rung, ladder.crowd_limit(rung, crowd)
         if rung is Rung.FALLBACK:
             task.declared_bytes = task.floor_bytes = 0
         else:
             task.floor_bytes = max(task.floor_bytes, seen_bytes)
-        for use in task.uses:
-            use.array = None
-        self._enqueue(task)
+        self._requeue(task)
 
     def rest(self, task: Task) -> None:
         assert task.lane
         task.lane.busy -= 1
+        task.lane.releases += 1
         self.busy -= 1
         while task.awaited:
             self.unblock(task, next(iter(task.awaited)))
@@ -148,14 +148,44 @@ class Scheduler:
         task.footprint.learn(least_bytes, most_bytes)
         self._outlook.revise()
 
-    def glimpse(self, task: Task, seen_bytes: int) -> None:
+    def glimpse(self, task: Task, seen_bytes: int, now: float) -> None:
         """A call of unknown size is using that much."""
-        family = task.footprint.family
-        family.glimpsed_bytes = max(family.glimpsed_bytes, seen_bytes)
-        if task.phase == "running" and task.lane:
-            growth_bytes = max(0, own_bytes(task) - task.reserved_bytes, seen_bytes - task.reserved_bytes)
-            task.reserved_bytes += growth_bytes
-            task.lane.reserved_bytes += growth_bytes
+        lane, footprint = task.lane, task.footprint
+        assert lane
+        if seen_bytes - footprint.family.noted_bytes > _NOTABLE_GROWTH * lane.capacity_bytes:
+            footprint.family.noted_bytes, lane.grew_at = seen_bytes, now
+        footprint.glimpse(seen_bytes)
+        if task.phase == "running":
+            lane.reserve(task, max(own_bytes(task), seen_bytes))
+
+    def ran_short(self, task: Task, crowd: int, seen_bytes: int) -> None:
+        """A task has failed for lack of memory, and will not run again. Those like it should not fail too."""
+        assert task.lane
+        task.lane.width.run_short(crowd)
+        if crowd > 1 and seen_bytes and task.footprint.family.known:
+            self.learn(task, seen_bytes, seen_bytes)
+        elif crowd > 1:
+            task.footprint.glimpse(seen_bytes)
+
+    def wait(self, wait: Wait) -> None:
+        """While any task waits for memory, only those that a running task awaits are admitted."""
+        task, lane = wait.task, wait.task.lane
+        assert lane
+        lane.waits[task] = wait
+        if wait.has_failed and task.tried_at == lane.releases:
+            lane.retried_at = -1  # it is the next one's turn
+        elif wait.has_failed and task.tried_at < 0:
+            lane.width.run_short(self.crowd(task))
+
+    def answer_waits(self, lane: Lane, now: float) -> Iterator[tuple[Wait, Answer]]:
+        awaits_consumer = self._awaits_consumer(lane, now)
+        self.is_holding |= awaits_consumer
+        for wait, answer in waiting.answers(lane, now, awaits_consumer=awaits_consumer):
+            while answer is Answer.CLEAR and lane.staged:  # their data gives way too
+                lane.ahead -= 1
+                lane.release(task := lane.staged.pop())
+                self._requeue(task)
+            yield wait, answer
 
     def block(self, waiter: Task, awaited: Task) -> bool:
         """The waiter's worker waits for that task. False if it would wait for ever."""
@@ -191,7 +221,9 @@ class Scheduler:
 
     def tick(self, now: float) -> None:
         for lane in self.lanes:
-            if {task.is_inside for task in lane.admitted if task.phase == "running"} == {False}:
+            if lane.waits and not lane.blocked:
+                lane.width.suspend(now)
+            elif {task.is_inside for task in lane.admitted if task.phase == "running"} == {False}:
                 lane.width.excuse(now)
             lane.width.tick(now, sum(map(len, (lane.ready, lane.staged, self._anywhere, self._urgent))))
         self._is_stalled = now - self.progress_at >= STALL_SECONDS
@@ -217,6 +249,11 @@ class Scheduler:
             if task.phase == "ready":
                 self._urgent.append(task)
 
+    def _requeue(self, task: Task) -> None:
+        for use in task.uses:
+            use.array = None
+        self._enqueue(task)
+
     def _enqueue(self, task: Task) -> None:
         task.phase = "ready"
         if task.uses and not task.is_void:
@@ -240,9 +277,9 @@ class Scheduler:
         task = self._take(lane, now)
         if task is None:
             return False
-        family = task.footprint.family
+        family, lane.active_at = task.footprint.family, now
         if family.pilot_began_at is None and not task.is_void:
-            family.pilot_began_at = now
+            family.pilot_began_at = lane.grew_at = now
             lane.width.meet_new_work()
         if lane.admit(task):
             task.phase = "staging"
@@ -275,7 +312,7 @@ class Scheduler:
                     return None
                 self._urgent.remove(task)
                 return task
-        if lane.busy >= lane.width.value and not self._has_data:
+        if lane.waits or (lane.busy >= lane.width.value and not self._has_data):
             return None
         here, anywhere = lane.ready, self._anywhere
         while here and here[0].is_urgent:
@@ -289,7 +326,7 @@ class Scheduler:
         return chosen
 
     def _may_hurry(self, lane: Lane, task: Task) -> bool:
-        need_bytes, active = lane.need(task), len(lane.admitted) - lane.blocked
+        need_bytes, active = lane.need(task), len(lane.admitted) - lane.blocked - len(lane.waits)
         if task.is_forced:
             return self.busy - self.blocked < self.max_workers
         if not self._has_worker(lane, need_bytes, lends=True) or lane.must_clear_for(task):
@@ -324,11 +361,19 @@ class Scheduler:
     def _fits(self, lane: Lane, task: Task, need_bytes: int, now: float) -> bool:
         if need_bytes > lane.room_bytes:
             return False
-        family = task.footprint.family
-        began_at = family.pilot_began_at
-        if task.is_careful and not family.known and began_at is not None and now - began_at < PILOT_SECONDS:
+        if not task.footprint.family.known and not self._is_safe_to_guess(lane, task, now):
             return False
         return self._has_place(lane, task, need_bytes)
+
+    def _is_safe_to_guess(self, lane: Lane, task: Task, now: float) -> bool:
+        """Return whether a call may start before any call of its function has ended."""
+        began_at = task.footprint.family.pilot_began_at
+        if began_at is None or task.declared_bytes is not None:
+            return True
+        if task.is_careful and now - max(began_at, 0.0 if task.may_retry else lane.grew_at) < PILOT_SECONDS:
+            return False
+        sizes = {each: each.reserved_bytes for each in lane.admitted} | {task: own_bytes(task)}
+        return task.may_retry or waiting.leaves_room_to_finish(lane, sizes, now)
 
     def _is_crowded(self, lane: Lane, task: Task) -> bool:
         if not (lane.crowd_limits or task.crowd_limit or lane.is_yielding):

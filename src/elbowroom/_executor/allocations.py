@@ -1,0 +1,143 @@
+"""Makes a task's allocations wait in place, when it outgrows its reservation or memory runs out."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from elbowroom._executor import frameworks
+from elbowroom._executor.call import Call
+from elbowroom._executor.native_hooks import ShimSlot, SlotState, Watch, set_shim_slot
+from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.model import Answer, Version, Wait
+from elbowroom._executor.seat import Seat
+from elbowroom._executor.venues import Venue
+from elbowroom._guard.frameworks import is_capturing
+from elbowroom._guard.reclaim import reclaim
+
+if TYPE_CHECKING:
+    from elbowroom._executor.engine import Engine
+
+_OFF, _READY = int(SlotState.OFF), int(SlotState.READY)  # an enum's members are slow to look up
+_STEPS = 256  # a task asks again once it has grown by this fraction of the capacity
+
+
+@dataclass(eq=False, slots=True)
+class Request(Wait):
+    """A wait, with its answer, and with what has to leave the device before the task goes on."""
+
+    answer: Answer | None = None
+    leavers: list[threading.Thread] = field(default_factory=list)
+    leaving: tuple[Version, ...] = ()
+    answered: threading.Event = field(default_factory=threading.Event)
+
+
+class Allocations:
+    """Its methods run on the worker's thread, except `serve_shim`."""
+
+    def __init__(self, engine: Engine, lane: Lane, venue: Venue, seat: Seat) -> None:
+        self._engine, self._lane, self._venue, self._seat = engine, lane, venue, seat
+        self._watch = Watch()
+        self._slot: ShimSlot | None = None
+        self._unhooked = [frameworks.CUPY if venue.card else frameworks.NUMPY, frameworks.TORCH]
+        self._undo = contextlib.ExitStack()
+        self._call: Call | None = None
+        self._posted: Request | None = None  # for the shim
+
+    def __enter__(self) -> None:
+        self._watch.attach(self._before_growth, self._after_failure)
+        self._undo.callback(self._watch.detach)
+        if self._venue.card and set_shim_slot(slot := ShimSlot()):
+            self._slot = slot
+            self._undo.callback(set_shim_slot, None)
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def begin(self, call: Call) -> None:
+        for framework in self._unhooked:
+            if framework.name in sys.modules and framework.is_loaded():
+                self._unhooked = [each for each in self._unhooked if each is not framework]
+                framework.hook(self._watch, self._venue.card, self._undo)
+        self._call, self._watch.held_bytes = call, 0
+        self._resume(call)
+
+    def end(self) -> None:
+        self._call, self._watch.allowed_bytes = None, 0
+        if self._slot:
+            self._slot.state = _OFF
+
+    def serve_shim(self) -> None:
+        """Take up a failed call that the shim has posted, or pass on its answer. For the monitor's thread."""
+        if not (slot := self._slot):
+            return
+        slot.heartbeat += 1
+        if slot.state != SlotState.ASKED or not (call := self._call):
+            self._posted = None
+            return
+        if not self._posted or self._posted.task is not call:
+            self._posted = Request(call, self._watch.held_bytes, slot.size_bytes, has_failed=True)
+            self._engine.post(self._posted)
+        request = self._posted
+        if request.answer and not any(thread.is_alive() for thread in request.leavers):
+            self._engine.traffic.write_back(self._lane, request.leaving)
+            self._posted, slot.state = (
+                None,
+                SlotState.REFUSED if request.answer is Answer.REFUSE else SlotState.RETRY,
+            )
+
+    def _resume(self, call: Call) -> None:
+        step_bytes = self._lane.capacity_bytes // _STEPS
+        self._watch.allowed_bytes = max(0, call.allowed_bytes - call.written_bytes) + step_bytes + 1
+        if self._slot:
+            self._slot.state = _READY
+
+    @contextlib.contextmanager
+    def _callback(self) -> Iterator[Call | None]:
+        """Yield the task if it may wait. The hooks are off meanwhile, and no error reaches the allocator."""
+        call = self._call
+        self.end()
+        try:
+            is_able = not (self._engine.is_inherited or (self._venue.card and is_capturing()))
+            yield call if is_able else None
+        except Exception:
+            logging.getLogger("elbowroom").debug("An allocation could not wait", exc_info=True)
+        finally:
+            if call and not self._engine.is_inherited:
+                self._call = call
+                self._resume(call)
+
+    def _before_growth(self, size_bytes: int) -> None:
+        watch, allowed_bytes = self._watch, self._watch.allowed_bytes
+        with self._callback() as call:
+            if call:
+                watch.held_bytes = self._seat.correct_held_bytes(watch.held_bytes)
+                if watch.held_bytes + size_bytes > allowed_bytes and size_bytes <= self._venue.total_bytes:
+                    self._await(call, size_bytes, has_failed=False)
+
+    def _after_failure(self, size_bytes: int, earlier_failures: int) -> bool:
+        """Return whether to try again. The first time, that is at once, with the caches emptied."""
+        with self._callback() as call:
+            if call is None or size_bytes > self._venue.total_bytes:
+                return False
+            answer = self._await(call, size_bytes, has_failed=True) if earlier_failures else Answer.GO
+            if answer is Answer.CLEAR:
+                reclaim(call_back=True)
+            elif answer is Answer.GO:
+                self._venue.trim()
+            return answer is not Answer.REFUSE
+        return False
+
+    def _await(self, call: Call, size_bytes: int, *, has_failed: bool) -> Answer | None:
+        request = Request(call, self._watch.held_bytes + call.written_bytes, size_bytes, has_failed)
+        self._engine.post(request)
+        request.answered.wait()
+        for thread in request.leavers:
+            thread.join()
+        self._engine.traffic.write_back(self._lane, request.leaving)
+        return request.answer

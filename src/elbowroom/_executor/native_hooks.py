@@ -1,0 +1,105 @@
+"""The Python side of native/hooks, and of the shim's task_wait.c."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p, py_object
+from enum import IntEnum
+from typing import Any
+
+from elbowroom._errors import Refusal
+from elbowroom._system import loaded_driver, native
+
+_BeforeGrowth = ctypes.CFUNCTYPE(None, c_uint64)
+_AfterFailure = ctypes.CFUNCTYPE(c_bool, c_uint64, c_int)
+_SET_HANDLER, _GET_HANDLER, _DEFAULT_HANDLER = 304, 305, 306  # in NumPy's C API, from version 1.22
+_HANDLER_CAPSULE = b"mem_handler"
+
+
+class Watch(ctypes.Structure):
+    """What one worker's task holds and may hold, and whom its allocator hooks call."""
+
+    _fields_ = (
+        ("held_bytes", c_uint64),
+        ("allowed_bytes", c_uint64),  # 0 between tasks, and while a callback runs
+        ("before_growth", _BeforeGrowth),
+        ("after_failure", _AfterFailure),
+    )
+
+    def attach(self, before_growth: Callable[[int], None], after_failure: Callable[[int, int], bool]) -> None:
+        """Make it the calling thread's."""
+        self.before_growth, self.after_failure = _BeforeGrowth(before_growth), _AfterFailure(after_failure)
+        if library := _library():
+            library.hooks_watch_thread(byref(self))
+
+    def detach(self) -> None:
+        if library := _library():
+            library.hooks_watch_thread(None)
+        self.before_growth, self.after_failure = _BeforeGrowth(), _AfterFailure()
+
+
+class SlotState(IntEnum):
+    OFF = 0
+    READY = 1
+    ASKED = 2
+    RETRY = 3
+    REFUSED = 4
+
+
+class ShimSlot(ctypes.Structure):
+    """Where the shim posts a worker's failed call, for the monitor to answer."""
+
+    _fields_ = (("state", c_uint64), ("size_bytes", c_uint64), ("heartbeat", c_uint64))
+
+
+def set_shim_slot(slot: ShimSlot | None) -> bool:
+    """Make it the calling thread's. Returns False if the shim is not loaded."""
+    if function := getattr(loaded_driver.loaded(), "elbowroom_set_task_slot", None):
+        function(byref(slot) if slot else None)
+    return bool(function)
+
+
+@functools.cache
+def wrap_torch_cuda() -> bool:
+    return bool((library := _library()) and library.hooks_wrap_torch_cuda())
+
+
+@functools.cache
+def wrap_torch_host() -> bool:
+    return bool((library := _library()) and library.hooks_wrap_torch_host())
+
+
+def wrap_numpy(numpy: Any) -> None:
+    """For the calling thread alone, and only if the program has set no allocator of its own."""
+    if tuple(map(int, numpy.__version__.split(".")[:2])) < (1, 22) or not _library():
+        return
+    table, default, hooked = _numpy_handlers(numpy)
+    if ctypes.PYFUNCTYPE(py_object)(table[_GET_HANDLER])() is default:
+        ctypes.PYFUNCTYPE(py_object, py_object)(table[_SET_HANDLER])(hooked)
+
+
+@functools.cache
+def _numpy_handlers(numpy: Any) -> tuple[Any, object, object]:
+    """Return NumPy's table of C functions, its default handler, and ours."""
+    library, api = _library(), ctypes.pythonapi
+    assert library
+    unwrap = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", api))
+    wrap = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", api))
+    table = ctypes.cast(unwrap(numpy.empty.__self__._ARRAY_API, None), POINTER(c_void_p))
+    default = ctypes.cast(table[_DEFAULT_HANDLER], POINTER(py_object))[0]
+    # The capsule borrows its name, so that has to be NumPy's own, which outlives this module at exit.
+    name = ctypes.PYFUNCTYPE(c_void_p, py_object)(("PyCapsule_GetName", api))(default)
+    library.hooks_wrap_numpy.restype = c_void_p
+    hooked = library.hooks_wrap_numpy(c_void_p(unwrap(default, _HANDLER_CAPSULE)))
+    return table, default, wrap(hooked, ctypes.cast(name, c_char_p), None)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    """None where nothing is compiled, which is outside Linux."""
+    try:
+        return ctypes.PyDLL(str(native.directory() / "libelbowroom-hooks.so"))
+    except (OSError, Refusal):
+        return None
