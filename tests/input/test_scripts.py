@@ -27,6 +27,16 @@ cd
 pushd scratch > /dev/null
 popd
 builtin cd x
+command cd x
+cd x || die "no x"
+cd x && ls | wc -l
+cd x && rm -r out
+cd x; python a.py &
+export $(grep -v '^#' .env | xargs)
+while read line; do export $line; done < .env
+conda activate x && python --version && conda list
+source env.sh; unset A
+source env.sh; set +e
 \\cd x
 cd "$(dirname "$0")" # here
 cd x || exit 1
@@ -112,6 +122,7 @@ def test_no_line_runs_below_one_that_sets_up_the_shell(setup):
     [
         ("export A=1; python a.py", "python b.py --a $A"),
         ("A=1; python a.py $A", 'python b.py "run_${A}"'),
+        ("((n = 1))", "python a.py $n"),
         ("n=1; python a.py", "python b.py $((n + 1))"),
         ("export A=1; python a.py", "bash -c 'python b.py $A'"),
         ("for n in 1 2; do python a.py $n; done", "python b.py $n"),
@@ -157,6 +168,7 @@ def test_a_line_that_depends_on_one_above_is_refused(above, line):
         "A=1 python a.py\npython a.py $A",
         "source v/bin/activate && python a.py && deactivate\npython b.py",
         "conda activate a && python a.py\nconda run -n b python b.py",
+        "module load a; python a.py; module purge\nexport A=1; python a.py; unset A\npython b.py",
         "set -e; python a.py; python b.py\npython c.py",
         "for n in 1 2; do python a.py $n || exit 1; done\nfor n in 3; do python a.py $n; done",
         "for ((n=0; n<2; n++)); do a $n; done\nfor ((n = 2; n<4; n++)); do a $n; done",

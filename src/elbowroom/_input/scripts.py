@@ -15,9 +15,14 @@ from elbowroom._input.shell_state import Change, Command
 from elbowroom._input.spelling import shown
 
 # Neither of these is the work for which a `cd` before it was written.
-_PRINTING = ": [ [[ date echo env false hostname ls nvidia-smi printenv printf pwd sleep test true type which"
-_PREPARING = "git mkdir pip pip3"
+_PRINTING = (
+    ": [ [[ cat date die echo env false grep head hostname ls nvidia-smi printenv printf pwd sleep tail test "
+    "true type wc which"
+)
+_PREPARING = "chmod cp curl git ln mkdir module mv pip pip3 rm rsync tar tee unzip wait wget"
+_ASKING = re.compile(r"\S+ (?:--version|-V)|conda (?!run).*")
 _SCHEDULER_DIRECTIVE = re.compile(r"#(?:SBATCH|PBS|BSUB|\$)\s+-")
+_ARITHMETIC_ASSIGNMENT = re.compile(r"\(\(\s*(\w+)\s*=(?!=)")
 _COLLECTS_PIDS = re.compile(r"\w+(?:\[.*\])?\+?=(?:\$!|\((?:\$!)?\))")
 _REACHED_BY_NAME = ("variable", "function")  # such changes matter only to a line that names them
 _DESCENT = Change("directory", "down")  # what a later `cd ..` or `cd -` would come back from
@@ -80,6 +85,8 @@ class Dependencies:
         if self._has_shebang and (fault := self._check_order(number, line, executed)):
             return fault
         self._note_changes(number, executed)
+        for name in _ARITHMETIC_ASSIGNMENT.findall(line):
+            self._made[Change("variable", name)] = _Origin(number, line)
         return None
 
     def _changes(self, command: Command) -> list[Change]:
@@ -164,7 +171,7 @@ class Dependencies:
                 continue
             if at > last_other:
                 self._for_all = origin
-            elif at > last_work or self._has_shebang:
+            elif at > last_work or self._has_shebang or any(each.in_background for each in executed):
                 self._to_repeat.add(_subject(change))
 
 
@@ -184,7 +191,7 @@ def _only_prints(command: Command) -> bool:
 
 
 def _is_work(command: Command) -> bool:
-    prepares = " ".join(command.argv[:1]) in _PREPARING.split()
+    prepares = " ".join(command.argv[:1]) in _PREPARING.split() or _ASKING.fullmatch(" ".join(command.argv))
     return not (prepares or _only_prints(command) or shell_state.changes_of(command))
 
 

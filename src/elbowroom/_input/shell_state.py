@@ -11,7 +11,7 @@ from elbowroom._input.constructs import CLOSERS
 from elbowroom._input.shell import tokens
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=")
-_BEFORE_A_COMMAND = frozenset({"!", "time", "then", "elif", "else", "do", "builtin"})
+_BEFORE_A_COMMAND = frozenset({"!", "time", "then", "elif", "else", "do", "builtin", "command"})
 _DECLARING = ("declare", "typeset", "readonly", "local", "let", "read", "mapfile", "readarray", "getopts")
 # Commands that change their shell, each with a pattern for the arguments with which it does.
 _SETTINGS = {
@@ -23,7 +23,6 @@ _SETTINGS = {
     **dict.fromkeys(("pyenv", "nvm", "spack"), r"^(?:env )?(?:(?:de)?activate|shell|use|(?:un)?load)\b"),
     **dict.fromkeys(("renice", "ionice", "taskset", "prlimit"), r"\$\$"),
 }
-_UNDOING = re.compile(r"(?:\w+ )?(?:deactivate|unload|purge)\b|unset |popd\b|cd (?:-|\$OLDPWD)$|set \+")
 
 Kind = Literal["directory", "variable", "export", "function", "source", "setting", "exit"]
 
@@ -168,6 +167,8 @@ def changes_of(command: Command) -> list[Change]:
         return [Change("directory", "-" if name == "popd" else arguments[-1] if arguments else "~")]
     if name in ("export", "unset", *_DECLARING):
         exports = name in ("export", "unset") or any(re.fullmatch(r"-\w*x\w*", word) for word in arguments)
+        if exports and any(word.startswith(("$", "`")) for word in arguments):  # only running it shows which
+            return [Change("setting", name)]
         return list(_variables("export" if exports else "variable", arguments))
     if name in ("for", "select") or (name == "printf" and arguments[:1] == ["-v"]):
         return list(_variables("variable", arguments[: 1 + (name == "printf")]))
@@ -191,11 +192,20 @@ def changes_of(command: Command) -> list[Change]:
 
 def undoes(command: Command, earlier: Change) -> bool:
     """Return whether a command takes back a change, as `cd ..` does `cd runs`."""
-    argv = command.argv
-    if (earlier.kind == "directory") != (argv[:1] in (["cd"], ["popd"])):
-        return False
-    leads_back = argv[:1] == ["cd"] and os.path.normpath(os.path.join(earlier.name, argv[-1])) == "."
-    return leads_back or bool(_UNDOING.match(" ".join(argv)))
+    match command.argv, earlier:
+        case ["popd", *_] | ["cd", "-" | "$OLDPWD"], ("directory", _):
+            return True
+        case ["cd", path], ("directory", entered):
+            return os.path.normpath(os.path.join(entered, path)) == "."
+        case ["deactivate"], ("source", "activate"):
+            return True
+        case [tool, "deactivate" | "unload" | "purge", *_], ("setting", name):
+            return tool == name
+        case ["set", option, *_], ("setting", "set"):
+            return option.startswith("+")
+        case ["unset", *names], ("export" | "variable", name):
+            return name in names
+    return False
 
 
 def variables_read(text: str) -> set[str]:
