@@ -169,3 +169,14 @@ def test_rerun_is_refused_for_a_batch_whose_later_lines_were_never_queued(machin
     machine.elbowroom("cancel", "1").succeeds()
     batch.end()
     machine.elbowroom("rerun", "1").is_refused("below a `wait`", "--resume")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_finished_line_whose_rerun_failed_is_resumed(machine, number):
+    lines = ["echo > out; test ! -e broken && echo whole > out"]
+    run_batch(machine, lines)
+    machine.touch("broken")
+    rerun(machine, number)
+    (machine.work / "broken").unlink()
+    run_batch(machine, lines, "--resume")
+    assert words(machine, "out") == ["whole"]

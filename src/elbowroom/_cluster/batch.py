@@ -148,7 +148,7 @@ class _Batch:
         for job, entry in zip(jobs, entries, strict=True):
             self._campaign.add(job, entry, self._count_gpus(entry), self._client.places.log(job))
         try:
-            self._journal.begin(entries)
+            self._journal.begin((entry.line.text, entry.line.command) for entry in entries)
         except Refusal as refusal:
             self._progress.say(str(refusal))
 

@@ -190,7 +190,13 @@ class Reception:
         else:
             records = [Record(replace(specs[0], batch_jobs=None, batch_gpus=None), "")]
         jobs.add(records, None)
-        return {"job": records[0].id, "count": (len(chosen), len(members)) if old.kind == "batch" else None}
+        is_anew = chosen == members and all(each.state == "finished" for each in members)
+        return {
+            "job": records[0].id,
+            "count": (len(chosen), len(members)) if old.kind == "batch" else None,
+            "directory": old.spec.directory,
+            "lines_anew": [(spec.line, spec.command) for spec in specs if is_anew and spec.line is not None],
+        }
 
     def _latest_runs(self, members: list[Record]) -> list[Record]:
         """Return for each job its latest rerun, or itself if it has none."""

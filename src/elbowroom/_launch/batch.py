@@ -191,7 +191,7 @@ class Batch:
 
     def _begin(self, entries: list[Entry]) -> None:
         try:
-            self._journal.begin(entries)
+            self._journal.begin((entry.line.text, entry.line.command) for entry in entries)
         except Refusal as refusal:
             self._progress.say(str(refusal))
 

@@ -62,8 +62,15 @@ def _stdin_is_an_unread_file() -> bool:
 def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
     origin = client.ask("origin", job=number)
     stored = origin["ticket"] and ticket.read(client.places, origin["ticket"])
-    with ticket.issued(client.places, stored or ticket.of_this_process(client.environ)) as token:
+    inherited = stored or ticket.of_this_process(client.environ)
+    with ticket.issued(client.places, inherited) as token:
         reply = client.ask("rerun", job=number, ticket=token, allow_duplicate=allow_duplicate)
+    if lines := reply.get("lines_anew"):  # if this run of them fails, --resume must not go by the last
+        journal = Journal(client.places.shared, reply["directory"], inherited.environ, resume=False)
+        try:
+            journal.begin(lines)
+        except Refusal as refusal:
+            say(str(refusal))
     if reply["count"]:
         chosen, of = reply["count"]
         if not chosen:
@@ -98,7 +105,7 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
         if not resume:
             if (reply := submission.check(client, descriptions, None))["refusals"]:
                 raise Refused(reply)
-            journal.begin(entries)
+            journal.begin((entry.line.text, entry.line.command) for entry in entries)
         reply = submit(client, descriptions, source.name)
     except Refused as refusal:
         raise remarks.refusal(faults_in(refusal.reply, entries, settings), source.name, say) from None

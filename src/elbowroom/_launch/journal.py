@@ -73,11 +73,14 @@ class Journal:
         needs = self.needs(entries)
         return [entry for entry, need in zip(entries, needs, strict=True) if need is not Need.NOTHING]
 
-    def begin(self, entries: Iterable[Entry]) -> None:
-        """Without --resume the lines are wanted anew, so their earlier runs excuse nothing."""
+    def begin(self, lines: Iterable[Sequence[str]]) -> None:
+        """Without --resume the lines are wanted anew, so their earlier runs excuse nothing.
+
+        Each line is its text and its command.
+        """
         if self._resume:
             return
-        if new := {self._key(entry.line.text, entry.line.command) for entry in entries} - self._begun:
+        if new := {self._key(*line) for line in lines} - self._begun:
             self._begun |= new
             self._append("begun", new)
 
