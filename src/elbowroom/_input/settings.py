@@ -27,7 +27,7 @@ class Settings(NamedTuple):
     capacity_bytes: int | None
     simulated_cards: tuple[int, ...]
     origins: Mapping[str, str]  # where each value was written, by field name
-    keep_seconds: float = 30 * 86400.0  # for which an ended job is kept
+    keep_seconds: float = 30 * 86400.0  # for which an ended job is kept, unless it has a time of its own
 
     def attribute(self, refusal: str, overridden: Collection[str] = ()) -> str:
         """Refusals call options by their flags. Say where those come from that nobody typed as flags."""
@@ -44,13 +44,22 @@ def load(flags: Mapping[str, str | bool | int], environ: Mapping[str, str]) -> S
     for path in (MACHINE_FILE, _user_file(environ)):
         settings = _with_file(settings, path)
     variables = {name: environ[key] for name, key in VARIABLES.items() if environ.get(key, "").strip()}
+    kept_seconds = settings.keep_seconds
     settings = _with(settings, variables, VARIABLES.__getitem__)
+    # A governor gets the settings of whichever command starts it, and applies this one to every other's jobs.
+    settings = settings._replace(keep_seconds=max(kept_seconds, settings.keep_seconds))
     settings = _with(settings, flags, _flag)
     try:
         check(settings.options)
     except Refusal as refusal:
         raise Refusal(settings.attribute(str(refusal))) from None
     return settings
+
+
+def own_keep_seconds(environ: Mapping[str, str]) -> float | None:
+    """Return how long the jobs that are submitted from that environment are kept, if it says."""
+    text = environ.get(VARIABLES["keep"], "")
+    return _parse_keep(text) if text.strip() else None
 
 
 def strangers(environ: Mapping[str, str]) -> list[str]:
