@@ -3,9 +3,7 @@ from __future__ import annotations
 import click
 
 from elbowroom._cli import ids, options, output
-from elbowroom._errors import Refusal
 from elbowroom._governor.client import Client
-from elbowroom._input.spelling import shown
 from elbowroom._views.messages import count, say
 
 
@@ -23,7 +21,7 @@ Examples:
     metavar="FILE",
     type=click.Path(readable=False),
     default="elbowroom-report.html",
-    help="Where to write it (default elbowroom-report.html), or - for stdout.",
+    help="Where to write it (default elbowroom-report.html), or - for stdout. It replaces only a report.",
 )
 @ids.argument("job", "[ID]", required=False)
 def command(job: int | None, path: str) -> None:
@@ -33,17 +31,14 @@ def command(job: int | None, path: str) -> None:
     With no ID, it covers every job since the queue last stood empty for an hour.
     """
     from elbowroom._views.report.gather import gather
+    from elbowroom._views.report.output import is_stdout, write
     from elbowroom._views.report.page import render
 
     findings = gather(Client(*options.load({})), job)
     page = render(findings).encode()
-    if path == "-":
+    if is_stdout(path):
         with output.stdout() as out:
             out.write(page)
         return
-    try:
-        with open(path, "wb") as file:
-            file.write(page)
-    except OSError as error:
-        raise Refusal(f"cannot write {shown(path)}: {error.strerror}; name another with --output") from None
+    write(path, page)
     say(f"wrote {path}, on {findings.subject or count(len(findings.runs), 'job')}.")
