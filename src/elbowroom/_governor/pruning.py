@@ -7,25 +7,38 @@ import os
 import shutil
 import time
 
+from elbowroom._governor.ages import Ages, Uptime
 from elbowroom._governor.store import Store
 from elbowroom._system.places import Places
 
 MOST_ENDED_JOBS = 50_000
 MOST_FOOTPRINTS = 200_000
 _AT_A_TIME = 100  # so that waiting jobs are not kept waiting for this
-_PAUSE_SECONDS = 600.0
+_PAUSE_SECONDS, _SHORT_PAUSE_SECONDS = 600.0, 0.05
+_NOTE_SECONDS = 1.0
 _UNCLAIMED_SECONDS = 3600.0  # a ticket is written before its job is submitted
 
 
 class Pruner:
     def __init__(self, places: Places, store: Store, keep_seconds: float) -> None:
         self._places, self._store, self._keep_seconds = places, store, keep_seconds
-        self._due_at = 0.0
+        self._ages = Ages(store)
+        self._pause_seconds = min(_PAUSE_SECONDS, keep_seconds)
+        self._note_at = self._prune_at = 0.0
 
     def prune_if_due(self) -> None:
-        if time.monotonic() < self._due_at:
-            return
-        old = self._store.expired(time.time() - self._keep_seconds, MOST_ENDED_JOBS, _AT_A_TIME)
+        if (now := time.monotonic()) >= self._note_at:
+            keeps = self._ages.note_endings(Uptime.now(), _AT_A_TIME)
+            self._note_at = now + (_NOTE_SECONDS if len(keeps) < _AT_A_TIME else _SHORT_PAUSE_SECONDS)
+            self._pause_seconds = min([self._pause_seconds, *filter(None, keeps)])
+            self._prune_at = min(self._prune_at, now + self._pause_seconds)
+        if now >= self._prune_at:
+            is_done = self._prune()
+            self._prune_at = time.monotonic() + (self._pause_seconds if is_done else _SHORT_PAUSE_SECONDS)
+
+    def _prune(self) -> bool:
+        """Remove some of the expired jobs. Return whether that was all."""
+        old = self._ages.expired(Uptime.now(), self._keep_seconds, MOST_ENDED_JOBS, _AT_A_TIME)
         for number, _ in old:  # the files go first, since only the record leads to them
             _remove(self._places.log(number), self._places.exit_file(number))
             shutil.rmtree(self._places.flight(number), ignore_errors=True)
@@ -35,15 +48,18 @@ class Pruner:
         if is_done:
             self._remove_unclaimed_tickets()
             self._store.trim_footprints(MOST_FOOTPRINTS)
-        self._due_at = time.monotonic() + (min(_PAUSE_SECONDS, self._keep_seconds) if is_done else 0.05)
+        return is_done
 
     def _remove_unclaimed_tickets(self) -> None:
-        claimed = self._store.tickets()
-        with contextlib.suppress(OSError), os.scandir(os.path.dirname(self._places.ticket(""))) as entries:
+        claimed, folder = self._store.tickets(), os.path.dirname(self._places.ticket(""))
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            os.utime(folder)  # the clock that dated the tickets may be a file server's
+            now = os.stat(folder).st_mtime
             for entry in entries:
-                if entry.name.partition(".")[0] in claimed:
-                    continue
-                if entry.stat().st_mtime < time.time() - _UNCLAIMED_SECONDS:
+                if (
+                    entry.name.partition(".")[0] not in claimed
+                    and entry.stat().st_mtime < now - _UNCLAIMED_SECONDS
+                ):
                     _remove(entry.path)
 
 
