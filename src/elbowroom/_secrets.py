@@ -117,6 +117,9 @@ class Secrets(NamedTuple):
         return "".join(pieces) + text[done:]
 
 
+NO_SECRETS = Secrets({})
+
+
 def hide(text: str) -> str:
     """Return a command or a message without its own secrets, or those of this process's environment."""
     return Secrets.of(os.environ, text).hide(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import traceback
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from elbowroom._diagnose.sieve import Sieve
 from elbowroom._diagnose.signs import LANDMARKS, SIGNS, STEMS
 from elbowroom._diagnose.tracebacks import Tracebacks
 from elbowroom._diagnose.transcript import Transcript
+from elbowroom._secrets import Secrets
 
 
 def explain(text_or_exception: str | bytes | BaseException, /) -> Diagnosis:
@@ -22,24 +24,25 @@ def explain(text_or_exception: str | bytes | BaseException, /) -> Diagnosis:
     The result has `cause`, `summary`, `evidence`, `fixes` and `location`, as `elbowroom explain --json` has,
     and prints as that command's text. It keeps no reference to the exception, so none to its tensors.
     """
-    log = text_or_exception
+    log, secrets = text_or_exception, Secrets.of(os.environ)
     if isinstance(log, BaseException):
         heading = "" if log.__traceback__ else "Traceback (most recent call last):\n"
         log = heading + "".join(traceback.format_exception(log))
     if isinstance(log, str):
         step = streams.CHUNK_BYTES
-        return _diagnose(log[at : at + step].encode(errors="replace") for at in range(0, len(log), step))
+        chunks = (log[at : at + step].encode(errors="replace") for at in range(0, len(log), step))
+        return _diagnose(chunks, secrets)
     if isinstance(log, bytes):
-        return explain_file(io.BytesIO(log))
+        return explain_file(io.BytesIO(log), secrets)
     raise TypeError(
         f"explain() takes a log's text or bytes, or an exception, not {type(log).__name__};"
         " for a file, pass its contents"
     )
 
 
-def explain_file(file: io.BufferedIOBase) -> Diagnosis:
+def explain_file(file: io.BufferedIOBase, secrets: Secrets) -> Diagnosis:
     source = streams.Source(file)
-    diagnosis = _diagnose(source)
+    diagnosis = _diagnose(source, secrets)
     if source.damaged:
         return replace(
             diagnosis, summary=f"{diagnosis.summary} The archive is damaged, and was read in part."
@@ -47,7 +50,7 @@ def explain_file(file: io.BufferedIOBase) -> Diagnosis:
     return diagnosis
 
 
-def _diagnose(chunks: Iterable[bytes]) -> Diagnosis:
+def _diagnose(chunks: Iterable[bytes], secrets: Secrets) -> Diagnosis:
     head, chunks = streams.peek(chunks)
     if notebooks.is_notebook(head):
         chunks = notebooks.outputs(chunks)
@@ -56,4 +59,4 @@ def _diagnose(chunks: Iterable[bytes]) -> Diagnosis:
     tracebacks = Tracebacks(transcript)
     known = findings.find(transcript, tracebacks)
     found = sorted([*known, *strangers.find(transcript, tracebacks, known)], key=lambda each: each.start)
-    return wording.describe(transcript, tracebacks, verdict.judge(transcript, found))
+    return wording.describe(transcript, tracebacks, verdict.judge(transcript, found), secrets)

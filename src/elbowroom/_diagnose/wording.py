@@ -7,8 +7,9 @@ from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
 from elbowroom._diagnose.findings import Finding
 from elbowroom._diagnose.signs.model import Weight
 from elbowroom._diagnose.tracebacks import Tracebacks
-from elbowroom._diagnose.transcript import Transcript, plain
+from elbowroom._diagnose.transcript import LONGEST_LINE, Transcript, plain
 from elbowroom._diagnose.verdict import Verdict
+from elbowroom._secrets import Secrets
 
 MOST_EVIDENCE = 4
 MOST_FIXES = 4
@@ -17,7 +18,9 @@ _MOST_TRIED = 50
 _SURENESS = {Weight.STATED: "Certain", Weight.VAGUE: "Possible", Weight.ECHO: "Possible"}
 
 
-def describe(transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict | None) -> Diagnosis:
+def describe(
+    transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict | None, secrets: Secrets
+) -> Diagnosis:
     if verdict is None:
         why = "It has no error that Elbowroom recognises." if transcript.lines else "It is empty."
         summary = f"Unknown: {HEADLINES[Cause.UNKNOWN]}. {why}"
@@ -32,7 +35,8 @@ def describe(transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict | 
     if not fixes:
         fixes = [FIXES[Cause.UNKNOWN][0] if first.weight is Weight.HARMLESS else "Fix the error shown."]
     summary = " ".join(filter(None, sentences))
-    return Diagnosis(first.cause.value, summary, _evidence(transcript, verdict), fixes[:MOST_FIXES], location)
+    evidence = _evidence(transcript, verdict, secrets)
+    return Diagnosis(first.cause.value, summary, evidence, fixes[:MOST_FIXES], location)
 
 
 def _sureness(found: Finding) -> str:
@@ -80,7 +84,7 @@ def _without_numbers(text: str) -> str:
     return plain(text).translate(dict.fromkeys(range(ord("0"), ord("9") + 1)))
 
 
-def _evidence(transcript: Transcript, verdict: Verdict) -> list[Evidence]:
+def _evidence(transcript: Transcript, verdict: Verdict, secrets: Secrets) -> list[Evidence]:
     """The deciding line, and then one of each other kind that bears on it."""
     first = verdict.finding
     others = [found for found in verdict.related if found.weight < Weight.ECHO or found.cause is first.cause]
@@ -90,22 +94,23 @@ def _evidence(transcript: Transcript, verdict: Verdict) -> list[Evidence]:
     for found in [first, *others]:
         if len(quotes) < MOST_EVIDENCE and found.phrase not in phrases:
             phrases.add(found.phrase)
-            quotes.setdefault(_shape(transcript, found), _quote(transcript, found))
+            quotes.setdefault(_shape(transcript, found), _quote(transcript, found, secrets))
     return list(quotes.values())
 
 
-def _quote(transcript: Transcript, found: Finding) -> Evidence:
-    index = transcript.index_at(found.start)
+def _quote(transcript: Transcript, found: Finding, secrets: Secrets) -> Evidence:
+    lines, index = transcript.lines, transcript.index_at(found.start)
     last = min(transcript.index_at(found.end - 1), index + 3)
-    text = transcript.lines[index].text + "".join(
-        line.body for line in transcript.lines[index + 1 : last + 1]
-    )
-    start = min(
-        max(transcript.column_of(found.start) - LONGEST_QUOTE // 4, 0), max(len(text) - LONGEST_QUOTE, 0)
-    )
+    # A secret may lie across the place where a long line was cut into several.
+    before = lines[index - 1].text if index and len(lines[index - 1].text) == LONGEST_LINE else ""
+    last += len(lines[last].text) == LONGEST_LINE
+    text = before + lines[index].text + "".join(line.body for line in lines[index + 1 : last + 1])
+    column = len(secrets.hide(text[: len(before) + transcript.column_of(found.start)]))
+    text = secrets.hide(text)
+    start = min(max(column - LONGEST_QUOTE // 4, 0), max(len(text) - LONGEST_QUOTE, 0))
     end = start + LONGEST_QUOTE
     quote = "..." * (start > 0) + text[start:end].strip() + "..." * (end < len(text))
-    return Evidence(transcript.lines[index].number, _printable(quote))
+    return Evidence(lines[index].number, _printable(quote))
 
 
 def _location(transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict) -> Location | None:

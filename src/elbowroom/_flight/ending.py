@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 FILE = "ending.v1"
 LOG_TAIL = "log-tail.v1"
+LOG_TAIL_BYTES = 32 << 10
 SANITIZER_LOG = "sanitizer.log"
 
 

@@ -14,6 +14,7 @@ from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
 from elbowroom._flight.flight import CLOSING_SECONDS, Flight
 from elbowroom._flight.notes import Call
 from elbowroom._flight.timeline import Health, Neighbours, Ram, Xid
+from elbowroom._secrets import HIDDEN
 from elbowroom._views.messages import duration
 
 NO_LINE = 0  # of evidence that is not from the log
@@ -130,4 +131,5 @@ def rerun(flight: Flight, switch: str) -> str:
     if not words or "=" in words[0] or shlex.join(words) != command:  # a line that needs its shell
         command = shlex.join(["bash", "-c", command])
     parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", switch, flight.ending.flags]
-    return " ".join([*filter(None, parts), "--", command])
+    reminder = f" # first put back what {HIDDEN} hides" * (HIDDEN in command)
+    return " ".join([*filter(None, parts), "--", command]) + reminder

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.explain import explain, explain_file
+from elbowroom._diagnose.explain import explain_file
 from elbowroom._diagnose.streams import Unreadable
 from elbowroom._flight import ending, notes, timeline
 from elbowroom._flight.ending import Ending
 from elbowroom._flight.notes import Call, Notes, Raised, Signal
 from elbowroom._flight.timeline import Timeline
+from elbowroom._secrets import NO_SECRETS, Secrets
+from elbowroom._system.tails import read_tail
 
 CLOSING_SECONDS = 60.0  # a launcher may take this long to end after one of its workers has
 _MOST_READ_BYTES = 32 << 20
@@ -70,11 +73,19 @@ class Flight(NamedTuple):
 
 
 def gather(
-    folder: str, outcome: Outcome, found: Ending, log: str, most_log_bytes: int | None = None
+    folder: str,
+    outcome: Outcome,
+    found: Ending,
+    log: str,
+    most_log_bytes: int | None = None,
+    secrets: Secrets = NO_SECRETS,
 ) -> Flight:
     """With `most_log_bytes`, only that much of the log's end is read."""
-    told = _explained(log, found.log_bytes, most_log_bytes) or _explained(f"{folder}/{ending.LOG_TAIL}")
-    return Flight(outcome, found, timeline.read(folder), notes.read(folder), told, sanitizer_report(folder))
+    told = _explained(log, secrets, found.log_bytes, most_log_bytes)
+    told = told or _explained(f"{folder}/{ending.LOG_TAIL}", secrets)
+    noted = notes.read(folder)
+    noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
+    return Flight(outcome, found, timeline.read(folder), noted, told, sanitizer_report(folder))
 
 
 def sanitizer_report(folder: str) -> str:
@@ -85,11 +96,14 @@ def sanitizer_report(folder: str) -> str:
         return ""
 
 
-def _explained(path: str, end: int | None = None, most_bytes: int | None = None) -> Diagnosis | None:
-    with contextlib.suppress(OSError, Unreadable), open(path, "rb") as file:
-        end = os.fstat(file.fileno()).st_size if end is None else end
+def _explained(
+    path: str, secrets: Secrets, end: int | None = None, most_bytes: int | None = None
+) -> Diagnosis | None:
+    with contextlib.suppress(OSError, Unreadable):
+        end = os.path.getsize(path) if end is None else end
         if most_bytes is None and end > _MOST_READ_BYTES:
-            return explain_file(file)
-        start = file.seek(max(0, end - (most_bytes or end)))
-        return explain(text) if (text := file.read(max(0, end - start))) else None
+            with open(path, "rb") as file:
+                return explain_file(file, secrets)
+        data = read_tail(path, most_bytes or end, end).data
+        return explain_file(io.BytesIO(data), secrets) if data else None
     return None

@@ -8,7 +8,7 @@ import re
 
 from elbowroom._diagnose.diagnosis import Diagnosis, Evidence
 from elbowroom._errors import Refusal
-from elbowroom._flight import ending, facts, flight, verdict
+from elbowroom._flight import ending, facts, flight, secrets, verdict
 from elbowroom._governor import archive
 from elbowroom._governor.client import Client
 from elbowroom._governor.wire import Message
@@ -58,10 +58,9 @@ def diagnose(client: Client, record: Message) -> Diagnosis:
     outcome = flight.Outcome(
         record["state"], record["exit_code"], record["reason"], record["command"], directory
     )
-    folder = client.places.flight(record["id"])
-    found = verdict.judge(
-        flight.gather(folder, outcome, ending.read(folder), client.places.log(record["id"]))
-    )
+    folder, log = client.places.flight(record["id"]), client.places.log(record["id"])
+    known = secrets.of_job(client.places, record)
+    found = verdict.judge(flight.gather(folder, outcome, ending.read(folder), log, secrets=known))
     return (
         _unstarted(record) if record["started_at"] is None and found.cause in ("unknown", "killed") else found
     )

@@ -12,6 +12,7 @@ from elbowroom._errors import Refusal
 from elbowroom._governor.store import Record
 from elbowroom._input import commands, settings
 from elbowroom._input.options import Options
+from elbowroom._secrets import Secrets
 from elbowroom._system import processes
 
 
@@ -24,10 +25,12 @@ def record_of(pid: int) -> Record | None:
         return None
     if not argv or not (identity := processes.identity(pid)):
         return None
-    options = _options(process)
+    environ, command = _environ(process), shlex.join(argv)
+    options = _options(environ)
     spec = Spec(
-        shlex.join(argv),
+        command,
         commands.short_name(argv),
+        shown_command=Secrets.of(environ, command).hide(command),
         num_gpus=0,
         service=options.service,
         max_wait=None if math.isinf(options.max_wait) else options.max_wait,
@@ -36,9 +39,16 @@ def record_of(pid: int) -> Record | None:
     return Record(spec, identity, kind="guest", state="running")
 
 
-def _options(process: psutil.Process) -> Options:
+def _environ(process: psutil.Process) -> dict[str, str]:
+    try:
+        return process.environ()
+    except psutil.Error:
+        return {}
+
+
+def _options(environ: dict[str, str]) -> Options:
     """From the settings files, and the variables that it was started with."""
     try:
-        return settings.load({}, process.environ()).options
-    except (psutil.Error, Refusal):
+        return settings.load({}, environ).options
+    except Refusal:
         return Options()

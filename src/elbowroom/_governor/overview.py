@@ -7,7 +7,7 @@ from collections import Counter
 
 from elbowroom._core.model import Card
 from elbowroom._governor.jobs import Jobs
-from elbowroom._governor.snapshot import entry
+from elbowroom._governor.snapshot import private_entry
 from elbowroom._governor.store import Record
 from elbowroom._governor.wire import Message
 
@@ -43,8 +43,9 @@ def overview(jobs: Jobs, request: Message) -> Message:
 
 def _job(jobs: Jobs, record: Record) -> Message:
     job = jobs.state.running.get(record.id)
-    return entry(jobs, record) | {
-        "command": record.spec.command[:_COMMAND_CHARACTERS],
+    entry = private_entry(jobs, record)
+    return entry | {
+        "command": entry["command"][:_COMMAND_CHARACTERS],
         "name": record.spec.name,
         "directory": record.spec.directory,
         "batch": record.spec.batch,

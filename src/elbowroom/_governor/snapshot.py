@@ -10,6 +10,7 @@ from elbowroom._core.mobility import cards_of
 from elbowroom._core.model import Card
 from elbowroom._governor import orders
 from elbowroom._governor.jobs import Jobs
+from elbowroom._governor.shown import shown
 from elbowroom._governor.store import Record
 from elbowroom._governor.wire import PAGE, Message
 
@@ -57,7 +58,7 @@ def records(jobs: Jobs, request: Message) -> list[Message]:
     else:
         found = jobs.store.latest(min(request["most"], PAGE), request.get("below"), request.get("batch"))
     return [
-        entry(jobs, record)
+        private_entry(jobs, record)
         | {name: getattr(record, name) for name in ("kind", "submitted_at", "started_at", "ended_at")}
         | {name: getattr(record.spec, name) for name in ("name", "directory", "batch", "parent", "service")}
         | {"remote": record.spec.remote}
@@ -80,6 +81,13 @@ def _device(card: Card) -> Message:
     }
 
 
+def private_entry(jobs: Jobs, record: Record) -> Message:
+    """Return the entry, plus what `secrets.of_job` needs, which must never be shown."""
+    spec = record.spec
+    true_command = None if spec.shown_command == "" else spec.command[:_COMMAND_CHARACTERS]
+    return entry(jobs, record) | {"true_command": true_command, "ticket": spec.ticket}
+
+
 def entry(jobs: Jobs, record: Record) -> Message:
     state, reason, devices, peak_bytes = (
         record.state,
@@ -90,17 +98,18 @@ def entry(jobs: Jobs, record: Record) -> Message:
     if record.id in jobs.lineup:
         reason = jobs.reason(record.id)
     elif job := jobs.state.job(record.id):
-        state, reason = job.state, job.reason
+        state, reason = job.state, job.reason or record.reason
         if job.cards or job.uses_gpu:
             peak_bytes = job.peak_bytes
         if record.kind == "guest":
             cards = jobs.state.cards
             held = {uuid for each in jobs.state.members(job) for uuid in cards_of(each)}
             devices = sorted(cards[uuid].reading.index for uuid in held & cards.keys())
+    command, label = shown(jobs.places, record.spec)
     return {
         "id": record.id,
-        "label": record.spec.label,
-        "command": record.spec.command[:_COMMAND_CHARACTERS],
+        "label": label,
+        "command": command[:_COMMAND_CHARACTERS],
         "state": state,
         "reason": reason,
         "devices": devices,

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shlex
 import time
 from collections.abc import Mapping, Sequence
 
 from elbowroom._errors import Refusal
-from elbowroom._flight import ending
+from elbowroom._flight import ending, secrets
 from elbowroom._governor.client import BRIEF_SECONDS, Client
 from elbowroom._governor.wire import Message
 from elbowroom._input.options import Options
+from elbowroom._secrets import Secrets
 from elbowroom._system import cgroup
+from elbowroom._system.tails import read_tail
 from elbowroom._views.messages import say
 
-_TAIL_BYTES = 32 << 10
 _DIAGNOSED_BYTES = 1 << 20  # of the log's end, so that no job's end is held up for long
 
 
@@ -30,6 +32,12 @@ class Debrief:
         self._command = argv[2] if is_line else shlex.join(argv)
         self._pid: int | None = None
         self._kills: tuple[int | None, int | None] = (None, None)
+        if os.path.exists(self._log):
+            secrets.write_digests(self._folder, environ)
+
+    @functools.cached_property
+    def _secrets(self) -> Secrets:
+        return Secrets.of(self._environ, self._command)
 
     def begin(self, pid: int) -> None:
         """Once the job has started, so that it does not wait for this."""
@@ -40,6 +48,7 @@ class Debrief:
     def end(self, title: str, report: Message, *, has_log: bool) -> None:
         """Before the governor is told, so that whoever waits for the job finds its log complete."""
         try:
+            secrets.trim_digests(self._folder, self._log)
             if report["state"] == "failed":
                 self._diagnose(title, report, self._record(has_log))
             elif self._options.sanitize:
@@ -66,15 +75,13 @@ class Debrief:
 
     def _keep_tail(self) -> int:
         """People clear old logs away. Returns the log's length."""
-        from elbowroom._guard.helper import without_secrets
-
         length = 0
-        with contextlib.suppress(OSError), open(self._log, "rb") as log:
-            start = log.seek(max(0, (length := os.fstat(log.fileno()).st_size) - _TAIL_BYTES))
-            text = os.fsdecode(log.read(_TAIL_BYTES))
-            if text := text.partition("\n")[2] if start else text:  # a cut line could hold part of a secret
+        with contextlib.suppress(OSError):
+            data, start = read_tail(self._log, ending.LOG_TAIL_BYTES)
+            length = start + len(data)
+            if data:
                 with open(f"{self._folder}/{ending.LOG_TAIL}", "wb") as tail:
-                    tail.write(os.fsencode(without_secrets(text, self._environ)))
+                    tail.write(os.fsencode(self._secrets.hide(os.fsdecode(data))))
         return length
 
     def _diagnose(self, title: str, report: Message, found: ending.Ending) -> None:
@@ -91,8 +98,9 @@ class Debrief:
         if self._client.socket:
             with contextlib.suppress(Refusal):  # it looks, and so writes down the last moments
                 self._client.ask("status", timeout=BRIEF_SECONDS, most_lined_up=0)
-        outcome = flight.Outcome(report["state"], report["exit_code"], report["reason"], self._command)
-        gathered = flight.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES)
+        command = self._secrets.hide(self._command)
+        outcome = flight.Outcome(report["state"], report["exit_code"], report["reason"], command)
+        gathered = flight.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES, self._secrets)
         if found.sanitized and not sanitizer.diagnose(gathered.sanitizer):
             self._sum_up_sanitizer()
         if verdict.is_news(gathered, diagnosis := verdict.judge(gathered)):

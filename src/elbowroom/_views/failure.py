@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import textwrap
 from typing import TYPE_CHECKING
 
+from elbowroom._secrets import NO_SECRETS, Secrets
+from elbowroom._system.tails import read_tail
 from elbowroom._views.messages import printable, shortened
 
 if TYPE_CHECKING:
@@ -39,16 +40,14 @@ def gist(log_tail: str) -> list[str]:
     return list(found[-1]) if found and is_last else []
 
 
-def last_words(log: str) -> list[str]:
+def last_words(log: str, secrets: Secrets = NO_SECRETS) -> list[str]:
     """The gist of the diagnosis with which it ends, or else its last line."""
     try:
-        with open(log, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _LAST_WORDS_BYTES))
-            tail = file.read(_LAST_WORDS_BYTES).decode(errors="replace")
+        tail = read_tail(log, _LAST_WORDS_BYTES).data.decode(errors="replace")
     except OSError:
         return []
     last = next((line for line in reversed(tail.splitlines()) if line.strip()), "")
-    return gist(tail) or [shortened(last)]
+    return gist(tail) or [shortened(secrets.hide(last))]
 
 
 def whole(heading: str, diagnosis: Diagnosis, width: int) -> str:

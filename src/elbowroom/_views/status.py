@@ -12,7 +12,6 @@ from rich.text import Text
 
 from elbowroom._core.sizes import size
 from elbowroom._governor.wire import Message
-from elbowroom._views.failure import last_words
 from elbowroom._views.messages import count, printable, tally
 
 _ENDED_JOBS = 10
@@ -38,7 +37,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def render(reply: Message, log_of: Callable[[int], str]) -> str:
+def render(reply: Message, last_words: Callable[[int], list[str]]) -> str:
     status, batches, fault = reply["status"], reply.get("batches", ()), reply["fault"]
     on_screen = sys.stdout and sys.stdout.isatty()
     console = Console(
@@ -54,7 +53,7 @@ def render(reply: Message, log_of: Callable[[int], str]) -> str:
         if fault or not status["devices"]:
             console.print(f"The GPU cannot be used: {fault}." if fault else "This machine has no NVIDIA GPU.")
         console.print()
-        _jobs(console, status["jobs"], reply.get("unlisted", 0), log_of)
+        _jobs(console, status["jobs"], reply.get("unlisted", 0), last_words)
         if batches:
             console.print()
         for batch in batches:
@@ -74,7 +73,9 @@ def _devices(devices: list[Message]) -> Table:
     return table
 
 
-def _jobs(console: Console, jobs: list[Message], unlisted: int, log_of: Callable[[int], str]) -> None:
+def _jobs(
+    console: Console, jobs: list[Message], unlisted: int, last_words: Callable[[int], list[str]]
+) -> None:
     ended = [job["id"] for job in jobs if job["state"] not in ("queued", "running", "blocked", "parked")]
     queued = [job["id"] for job in jobs if job["state"] == "queued"]
     hidden = {*ended[:-_ENDED_JOBS], *queued[QUEUED_JOBS:]}
@@ -84,7 +85,7 @@ def _jobs(console: Console, jobs: list[Message], unlisted: int, log_of: Callable
             what = Text(
                 printable(f"[{job['label']}] " * bool(job["label"]) + " ".join(job["command"].split()))
             )
-            words = last_words(log_of(job["id"])) if job["state"] == "failed" else []
+            words = last_words(job["id"]) if job["state"] == "failed" else []
             if why := job["reason"] or ". ".join(words):
                 what.append(f"\n{printable(why)}", "dim")
             table.add_row(

@@ -93,15 +93,17 @@ def _width() -> int:
 def _of_log(file: str | None, as_json: bool) -> str:
     from elbowroom._diagnose.explain import explain_file
     from elbowroom._diagnose.streams import Unreadable
+    from elbowroom._secrets import Secrets
     from elbowroom._views.diagnosis import render
 
+    secrets = Secrets.of(os.environ)
     name = "stdin" if file in (None, "-") else shown(file)
     try:
         if file is not None and file != "-":
             with open(file, "rb") as log:
-                diagnosis = explain_file(log)
+                diagnosis = explain_file(log, secrets)
         elif sys.stdin is not None and isinstance(sys.stdin.buffer, io.BufferedIOBase):
-            diagnosis = explain_file(sys.stdin.buffer)
+            diagnosis = explain_file(sys.stdin.buffer, secrets)
         else:
             raise Refusal(f"there is no log to explain; {_NO_LOG}")
     except OSError as error:

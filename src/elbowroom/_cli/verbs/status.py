@@ -1,8 +1,12 @@
 from __future__ import annotations
 
+import contextlib
+import functools
+
 import click
 
 from elbowroom._cli import options, output
+from elbowroom._errors import Refusal
 from elbowroom._governor.client import Client
 
 
@@ -19,4 +23,14 @@ def command(as_json: bool) -> int:
     from elbowroom._views.status import QUEUED_JOBS, render
 
     reply = client.ask("status", capacity_bytes=capacity_bytes, most_lined_up=QUEUED_JOBS)
-    return output.line(render(reply, client.places.log))
+    return output.line(render(reply, functools.partial(_last_words, client)))
+
+
+def _last_words(client: Client, number: int) -> list[str]:
+    from elbowroom._flight import secrets
+    from elbowroom._views.failure import last_words
+
+    job = {"id": number}
+    with contextlib.suppress(Refusal):  # the governor is of another release, or has just removed the job
+        [job] = client.ask("records", job=number)["records"]
+    return last_words(client.places.log(number), secrets.of_job(client.places, job))

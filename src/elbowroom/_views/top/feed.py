@@ -9,8 +9,10 @@ import subprocess
 import sys
 
 from elbowroom._errors import Refusal
+from elbowroom._flight import secrets
 from elbowroom._governor.client import Client
 from elbowroom._governor.wire import Message
+from elbowroom._system.tails import read_tail
 from elbowroom._views.failure import gist
 from elbowroom._views.messages import printable
 
@@ -26,6 +28,7 @@ class Feed:
         self._client = client
         self.is_simulated = bool(client.settings.simulated_cards)
         self._last_words: dict[int, str] = {}
+        self._jobs: dict[int, Message] = {}
 
     def overview(self) -> Message:
         reply = (
@@ -33,11 +36,12 @@ class Feed:
             if self._client.socket or self._client.closing
             else self._client.ask("overview", measure=True)
         )
+        self._jobs = {job["id"]: job for job in reply["overview"]["jobs"]}
         known, self._last_words = self._last_words, {}
         for job in reply["overview"]["jobs"]:
             if job["state"] == "failed":
                 number = job["id"]
-                words = known[number] if number in known else _last_words(self.log(number) or "")
+                words = known[number] if number in known else self._read_last_words(number)
                 job["last_words"] = self._last_words[number] = words
         return reply
 
@@ -71,19 +75,23 @@ class Feed:
 
     def log(self, job: int) -> str | None:
         """Its end, or None if there is no such log."""
+        return (text := self._tail(job)) and self._hide(job, text)
+
+    def _tail(self, job: int) -> str | None:
         try:
-            with open(self._client.places.log(job), "rb") as file:
-                start = file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES))
-                text = as_displayed(file.read(LOG_BYTES))
+            data, start = read_tail(self._client.places.log(job), LOG_BYTES)
         except OSError:
             return None
-        return f"[`elbowroom logs {job}` has what comes before this]\n{text}" if start else text
+        return f"[`elbowroom logs {job}` has what comes before this]\n" * bool(start) + as_displayed(data)
 
+    def _hide(self, job: int, text: str) -> str:
+        return secrets.of_job(self._client.places, self._jobs.get(job, {"id": job})).hide(text)
 
-def _last_words(log: str) -> str:
-    """The diagnosis with which a failed job's log ends, or else its last line."""
-    last_line = log.rpartition("\n")[2]
-    return ". ".join(gist(log)) or (last_line and f"last output: {last_line}")
+    def _read_last_words(self, job: int) -> str:
+        """Return the diagnosis with which a failed job's log ends, or else its last line."""
+        log = self._tail(job) or ""
+        last_line = log.rpartition("\n")[2]
+        return ". ".join(gist(log)) or (last_line and f"last output: {self._hide(job, last_line)}")
 
 
 def as_displayed(output: bytes) -> str:
