@@ -84,7 +84,8 @@ def _device(card: Card) -> Message:
 def private_entry(jobs: Jobs, record: Record) -> Message:
     """Return the entry, plus what `secrets.of_job` needs, which must never be shown."""
     spec = record.spec
-    true_command = None if spec.shown_command == "" else spec.command[:_COMMAND_CHARACTERS]
+    is_needed = spec.shown_command != "" and record.state != "queued"
+    true_command = spec.command[:_COMMAND_CHARACTERS] if is_needed else None
     return entry(jobs, record) | {"true_command": true_command, "ticket": spec.ticket}
 
 
