@@ -13,6 +13,7 @@ import pytest
 from commands.harness import AT_ONCE, MIB, is_alive, until
 
 from elbowroom._core.events import Footprint
+from elbowroom._governor.ages import Ages, Uptime
 from elbowroom._governor.store import MIGRATIONS, Store
 
 # Written by each version of each format. Never edit them: a new version adds files of its own.
@@ -125,7 +126,7 @@ def test_the_footprints_of_every_version_are_read_whole(machine, version):
         1: Footprint(5016 * MIB, 25849856, True),
         2: Footprint(5016 * MIB, 26918912, True, 5016 * MIB, *map(pytest.approx, (0.0676033, 2.0147757))),
         3: Footprint(5016 * MIB, 27512832, True, 5016 * MIB, *map(pytest.approx, (0.1736057, 1.0983444))),
-    }[version]
+    }[min(version, 3)]  # version 4 has the same
     edit_store(machine, (FIXTURES / f"store-v{version}.sql").read_text())
     later = Footprint(3, 2, False, 1, 0.5, 1.5)
     with contextlib.closing(Store(machine.places.store)) as store:
@@ -141,6 +142,15 @@ def test_the_queue_in_a_version_3_store_runs(machine):
     assert "batch 3 (stdin) failed: 1 finished, 1 failed;" in machine.elbowroom("wait", "3", "6").end().err
     assert machine.states() == ["finished", "lost", "finished", "failed", "cancelled"]
     assert machine.log(4) == "bonjour été\n/\n0022\n"
+
+
+@pytest.mark.parametrize(("version", "seconds"), [(3, 100), (4, 40)])
+def test_the_age_of_a_stored_job_goes_on_from_what_was_counted(machine, version, seconds):
+    edit_store(machine, (FIXTURES / f"store-v{version}.sql").read_text())
+    with contextlib.closing(Store(machine.places.store)) as store:
+        (ages := Ages(store)).note_endings(Uptime("boot", 0), 10)
+        found = [ages.expired(Uptime("boot", at), 100, 10, 10) for at in (0, seconds - 1, seconds)]
+    assert found == [[], [], [(1, None)]]
 
 
 @pytest.mark.parametrize("version", [1, 2])
