@@ -76,6 +76,8 @@ HEADLINES = {
 }
 
 SMALLER = "Use a smaller batch, sequence, image or model, or a narrower type such as bfloat16."
+FREE_UNLISTED = "Ask for less, or close what `nvidia-smi` shows on that GPU outside any container."
+RUN_IN_TURN = "Run one after the other, with a file in place of any pipe between them."
 WHO_ELSE = "See who holds the GPU's memory with `nvidia-smi`, and end any leftover process of your own."
 _SYNCHRONOUS = "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised at its true line."
 _KERNEL_LOG = "Read the kernel's log from that time: `journalctl -k | elbowroom explain -`."

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from elbowroom._core.sizes import size
-from elbowroom._diagnose.causes import FIXES, WHO_ELSE, Cause
+from elbowroom._diagnose.causes import FIXES, FREE_UNLISTED, RUN_IN_TURN, WHO_ELSE, Cause
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.explain import explain
 from elbowroom._flight import facts
@@ -20,6 +20,10 @@ MOMENT_SECONDS = 10.0  # from a fatal error to the end of its process, which has
 _LIBRARIES = re.compile(r"cu[A-Z]\w+|MAGMA|NCCL")
 _LEAST_GROWTH_BYTES = 64 << 20  # less may be noise in NVML's figure
 _LEAST_SHARE = 0.02  # of the card: a neighbour with less is not why it is full
+_FIXES_BY_CODE = {
+    "unlisted": [FREE_UNLISTED],
+    "dependency": [RUN_IN_TURN, "Or have the holder free its GPU memory before it waits."],
+}
 
 
 def diagnose(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
@@ -82,7 +86,7 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     if denial and not is_too_big and denial.others_bytes > _LEAST_SHARE * total:
         says = f"{says}. Others held {size(denial.others_bytes)}."
         why = [f"It {' '.join(denial.why.split())}"] if denial.why else []
-        fixes = _remedies(denial.why or "")
+        fixes = _FIXES_BY_CODE.get(denial.code or "") or _remedies(denial.why or "")
         return facts.stated(Cause.OTHER_PROCESS, CERTAIN if why else LIKELY, says, why, fixes)
     if told and told.cause == Cause.FRAGMENTATION.value:  # only the pool knows what it holds unused
         return told

@@ -92,6 +92,7 @@ class Denial(NamedTuple):
     others_bytes: int
     usable_bytes: int
     why: str | None  # None if it would have failed alone too
+    code: str | None = None  # a `FailureCode`, where the reason has one
 
 
 class Ended(NamedTuple):

@@ -81,7 +81,7 @@ def _device(jobs: Jobs, card: Card) -> Message:
 def _foreign(card: Card) -> list[Message]:
     """What lies beyond a set capacity is no part of the card, so the ballast that fills it is left out."""
     found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in card.foreign.items()]
-    unlisted = [(None, None, card.unlisted_bytes)] if card.unlisted_bytes > card.size_bytes // 64 else []
+    unlisted = [(None, None, card.unlisted_bytes)] if card.unlisted_bytes > card.noise_bytes else []
     shares, gone_bytes = [], card.gone_bytes
     for pid, user, count in sorted([*found, *unlisted], key=lambda share: -(share[2] or 0)):
         if count and gone_bytes:

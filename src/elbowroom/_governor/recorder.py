@@ -211,7 +211,7 @@ def _follow(
 
 def _sample(job: Job, card: Card, shares: dict[Job, int], now: float) -> Sample:
     own_bytes = job.held.get(card.uuid, 0)
-    hidden_bytes = card.hidden_bytes if card.hidden_bytes > card.size_bytes // 64 else 0
+    hidden_bytes = card.hidden_bytes if card.hidden_bytes > card.noise_bytes else 0
     foreign_bytes = max(0, sum(each.bytes for each in card.foreign.values()) + hidden_bytes - card.gone_bytes)
     figures = own_bytes, sum(shares.values()) - own_bytes, foreign_bytes, card.total_bytes
     return Sample(now, card.uuid, card.reading.index, *figures)
@@ -243,4 +243,4 @@ def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[
                 others_bytes = max(0, card.size_bytes - card.free_bytes - own_bytes)
                 why = job.failure and job.failure[:_LONGEST_REASON]
                 figures = request.bytes, own_bytes, others_bytes, card.size_bytes
-                yield job.id, Denial(now, card.reading.index, *figures, why)
+                yield job.id, Denial(now, card.reading.index, *figures, why, job.failure_code)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elbowroom._diagnose.causes import Cause
+from elbowroom._diagnose.causes import FREE_UNLISTED, RUN_IN_TURN, Cause
 from elbowroom._diagnose.signs.model import Weight, signs
 
 _OPTIONAL = r"(?:lib)?(?:nvinfer|cupti)"
@@ -51,6 +51,19 @@ _OURS = [
         "after --max-wait, so that call fails as out of memory",
         says="Elbowroom waited for them until --max-wait ran out.",
         fix="Run it again with a longer --max-wait, or with --alone.",
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "has no room beside unlisted memory, so its request for",
+        fix=FREE_UNLISTED,
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "needs memory whose holder waits for it, so its request for",
+        says="The holder was blocked on this job, through a pipe or as its parent, and could not be parked.",
+        fix=RUN_IN_TURN,
     ),
     *signs(
         Cause.OTHER_PROCESS,
