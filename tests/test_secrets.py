@@ -86,6 +86,10 @@ def test_each_line_of_a_value_is_hidden_and_lines_keep_their_numbers():
     assert secrets.hide("[0] first line\r\n[0] second line") == "[0] $SIGNING_KEY\r\n[0] $SIGNING_KEY"
 
 
+def test_the_password_in_a_variables_url_is_hidden_by_itself_too():
+    assert Secrets.of({"DB_URL": "pg://me:madeup@db"}).hide("db refused madeup") == "db refused $DB_URL"
+
+
 def test_values_that_overlap_leave_nothing():
     assert Secrets.of({"A_KEY": "abcdefgh", "B_KEY": "efghijkl"}).hide("<abcdefghijkl>") == "<$A_KEY>"
 

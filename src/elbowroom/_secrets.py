@@ -127,14 +127,14 @@ def hide(text: str) -> str:
 
 @functools.lru_cache(maxsize=1)  # it is the same for each line of a batch
 def _in_variables(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    """Return the secret values, a line at a time, and also as `shlex.join` would write them."""
+    """Return each line of a secret value and each password in it, also as `shlex.join` writes them."""
     return {
         form: f"${name}"
         for name, value in variables
         if is_secret(name, value) and not name.startswith("BASH_FUNC_")
-        for line in value.splitlines()
-        if len(line.strip()) >= _SHORTEST_VALUE
-        for form in (line, line.replace("'", _JOINED_QUOTE))
+        for part in (*value.splitlines(), *(found.value for found in _written_in(value)))
+        if len(part.strip()) >= _SHORTEST_VALUE
+        for form in (part, part.replace("'", _JOINED_QUOTE))
     }
 
 
