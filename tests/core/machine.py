@@ -116,6 +116,7 @@ class Run:
     may_fail: bool = False
     reader: "Run | None" = field(default=None, repr=False)  # of its output
     writer: "Run | None" = field(default=None, repr=False)
+    may_meet: list = field(default_factory=list, repr=False)  # on its card, although it has --alone
     unread: int = 0  # messages that it has sent
 
     @property
@@ -212,6 +213,11 @@ class Machine:
             for card in self.cards
             for each in card.outsiders
             if each.awaits
+        }
+        found |= {
+            Dependency(None, each.job, True, each.pid, each.sibling.pid)
+            for each in self.processes
+            if each.alive and each.sibling and each.sibling.request
         }
         return frozenset(found)
 

@@ -63,6 +63,11 @@ def inside(script, **options):
     return ("inside", script, options)
 
 
+def join(position):
+    """Wait for the end of another process of the same job, as the writer of a full pipe to it does."""
+    return ("join", position)
+
+
 def hold(size, seconds):
     return [CONTEXT, take(size), work(seconds)]
 
@@ -91,7 +96,7 @@ class Process:
         self.entered_at = None
         self.place, self.ties = Place.RESIDENT, Tie.NONE if machine.parking else Tie.UNSUPPORTED
         self.motive, self.noted_implicit = Motive.NONE, 0
-        self.arrives_at = self.knock = self.void_to = self.blocked_on = None
+        self.arrives_at = self.knock = self.void_to = self.blocked_on = self.sibling = None
         self.parks = 0
         self.is_working = self.is_stopped = self.has_claimed = self.was_robbed = False
         self.life = self._live(script)
@@ -307,6 +312,12 @@ class Process:
 
     def _inside(self, script, options):
         yield from self._block_on(self.machine.submit(script, parent=self.job, **options), lambda: False)
+
+    def _join(self, position):
+        self.sibling = self.machine.runs[self.job].processes[position]
+        while self.sibling.alive:
+            yield
+        self.sibling = None
 
     def _send(self):
         run = self.machine.runs[self.job]

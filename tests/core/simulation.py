@@ -20,6 +20,7 @@ from core.programs import (
     drop,
     free,
     inside,
+    join,
     launch,
     probe,
     sleep,
@@ -54,10 +55,18 @@ class Checked(Machine):
         for card in self.cards:
             assert card.free >= 0
             roots = {self._root(process.job) for process in card.processes}
-            if any(run.spec.alone for run in roots):
-                assert len(roots) < 2 or all(run.reader or run.writer for run in roots), "a job is not alone"
+            for run in (run for run in roots if run.spec.alone):
+                assert roots <= {run, *run.may_meet}, "a job is not alone"
         assert not self.state.queue.keys() & self.state.running.keys()
         return actions
+
+    def _start(self, run, uuids):
+        """A stage of a pipeline may join jobs that have long been waiting, perhaps for that pipeline."""
+        super()._start(run, uuids)
+        for process in self.processes if run.reader or run.writer else ():
+            if process.request and self.now - process.request.since >= 30:
+                run.may_meet.append(self._root(process.job))
+                self._root(process.job).may_meet.append(run)
 
     def _root(self, number):
         run = self.runs[number]
@@ -107,7 +116,7 @@ def submit(machine, rng, *, lingers):
 
 
 def submit_pipeline(machine, rng):
-    """Each stage fits alone. One may fail only if some job that it meets cannot be parked."""
+    """Each stage fits alone. One may fail only if one of them cannot be parked."""
     count = rng.choice([2, 2, 3])
     stages = []
     for position in range(count):
@@ -119,9 +128,27 @@ def submit_pipeline(machine, rng):
         options = {"vram": rng.choice([0, MIB, 12 * GIB]), "idle_after": rng.choice([None, 300.0])}
         stages.append((script, options | {"alone": rng.random() < 0.3, "share": True}))
     is_tied = any(step[0] == "tie" for script, _ in stages for step in script)
-    for run in machine.pipeline(*stages):
-        run.may_fail = is_tied
+    runs = machine.pipeline(*stages)
+    for run in runs:
+        run.may_fail, run.may_meet = is_tied, list(runs)
     machine.shows_sleepers = is_tied or rng.random() < 0.8
+
+
+def submit_joined_processes(machine, rng):
+    """One process of a job holds memory until the other has ended."""
+    tied = rng.random() < 0.2
+    holder, other = (random_script(rng, tied=each, lingers=False) for each in (tied, False))
+    holder.insert(rng.randint(2, len(holder)), join(1))
+    machine.submit(holder, other, vram=MIB, share=True, idle_after=None).may_fail = tied
+
+
+def run_under_foreign_script(machine, rng):
+    """A foreign process holds memory until a job that needs that memory has ended."""
+    script = machine.outsider(9 * GIB)
+    script.awaits = machine.submit([CONTEXT, take(9 * GIB)], vram=rng.choice([MIB, 10 * GIB]), devices=[0])
+    script.awaits.may_fail = True
+    machine.finish(within=120)
+    script.bytes, script.awaits = 0, None
 
 
 def add_lasting_outsider(machine, rng):
@@ -131,7 +158,7 @@ def add_lasting_outsider(machine, rng):
         overflow = [CONTEXT, take(GIB), probe(CARD - GIB - LASTING_BYTES)]  # it would fit on an empty card
         machine.submit(overflow, vram=MIB, share=True, devices=[0])
     elif machine.nvml == "plain":
-        notebook = machine.outsider(rng.uniform(1, 12) * GIB, user="someone")
+        notebook = machine.outsider(rng.uniform(0.1, 0.9) * machine.cards[0].free, user="someone")
         notebook.bytes = LASTING_BYTES
 
 
@@ -167,6 +194,10 @@ def simulate(seed, *, lingers=True, has_extras=True, verbose=False):
     machine.is_verbose = verbose
     outsider = machine.outsider(0, user=rng.choice(["me", "someone"]), busy=True)
     extras = random.Random(f"{seed} extras")  # of its own, so that the rest of a seed stays as it is
+    if has_extras and nvml == "plain" and extras.random() < 0.05:
+        run_under_foreign_script(machine, extras)
+    if has_extras and extras.random() < 0.15:
+        submit_joined_processes(machine, extras)
     if has_extras and extras.random() < 0.3:
         add_lasting_outsider(machine, extras)
     if has_extras and extras.random() < 0.4:
@@ -194,7 +225,9 @@ def check_the_end(machine):
     for run in machine.runs.values():
         if run.outcome == "failed" and run.id not in robbed:
             assert run.may_fail, f"job {run.id} fits alone, and failed: {run.told}"
-            assert any("cannot be parked" in text for text in run.told), run.told
+            is_tied = any(step[0] == "tie" for script in run.scripts for step in script)
+            words = "cannot be parked" if is_tied else "needs memory whose holder waits for it"
+            assert any(words in text for text in run.told), run.told
         else:
             assert run.outcome in ("finished", "cancelled", "failed")
     steps = sum(len(script) for run in machine.runs.values() for script in run.scripts)

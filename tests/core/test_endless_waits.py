@@ -2,7 +2,7 @@
 
 import pytest
 from core.machine import CONTEXT_BYTES, Machine
-from core.programs import CONTEXT, RECEIVE, SEND, hold, inside, probe, sleep, take, tie, work
+from core.programs import CONTEXT, RECEIVE, SEND, hold, inside, join, probe, sleep, take, tie, work
 
 from elbowroom._core.events import Park, ParkAsked, Tie, UnparkAsked
 from elbowroom._core.model import GIB, MIB
@@ -92,6 +92,13 @@ def test_a_parked_job_returns_once_another_users_process_has_been_idle_for_a_min
     assert (machine.finish(within=20), machine.stranded) == (["finished"], [])
 
 
+def test_a_new_governor_also_brings_a_job_back_beside_an_idle_process():
+    machine, _, _ = parked_beside(9 * GIB, 5.5 * GIB)
+    machine.run(1)
+    machine.restart_governor()
+    assert (machine.finish(within=80), machine.stranded) == (["finished"], [])
+
+
 @pytest.mark.parametrize("sign", ["load", "size"])
 def test_a_parked_job_leaves_its_peak_to_a_foreign_process_that_is_at_work(sign):
     machine, run, theirs = parked_beside(9 * GIB, GIB, busy=sign == "load")
@@ -101,10 +108,12 @@ def test_a_parked_job_leaves_its_peak_to_a_foreign_process_that_is_at_work(sign)
     assert machine.job(run).state == "parked"
 
 
-def test_a_parked_job_is_not_failed_for_unlisted_memory_that_came_after_it():
-    machine, run, theirs = parked_beside(GIB, GIB, size=15 * GIB, nvml="hidden")
+@pytest.mark.parametrize("nvml", ["plain", "hidden"])
+def test_a_parked_job_is_not_failed_for_a_display_that_has_grown_since(nvml):
+    machine, run, _ = parked_beside(0, 0, size=15 * GIB, nvml=nvml)
+    theirs = machine.outsider(GIB, display=True)
     machine.run(300)
-    assert machine.job(run).state == "parked"
+    assert machine.job(run).state == "parked" and "It goes on only if" in run.told[-1]
     theirs.bytes = 0
     assert machine.finish() == ["finished"]
 
@@ -179,7 +188,7 @@ def test_a_call_fails_with_a_diagnosis_if_the_other_end_of_its_pipe_cannot_be_pa
     machine = Machine(CARD, parking=True)
     _, waiter = pipeline(machine, TIED, **options)
     assert (machine.finish(within=45), waiter.restarts) == (["finished", "failed"], 0)
-    assert "job 1 (program1) waits for this job, and cannot be parked: it uses managed" in waiter.told[-1]
+    assert "job 1 (program1) waits for it, and cannot be parked: it uses managed" in waiter.told[-1]
     assert not any(BY_ITSELF in text for text in waiter.told)
 
 
@@ -192,7 +201,7 @@ def test_a_parked_end_of_a_pipe_fails_if_the_other_takes_its_room_and_waits_for_
         ([sleep(1), CONTEXT, TIED, take(size), RECEIVE, RECEIVE], EAGER),
     )
     assert machine.finish(within=60) == ["failed", "finished"]
-    assert "job 2 (program2) waits for this job" in writer.told[-1]
+    assert "job 2 (program2) waits for it" in writer.told[-1]
 
 
 @pytest.mark.parametrize(("first", "state"), [((), None), ((TIED,), "blocked")])
@@ -214,6 +223,15 @@ def test_the_holder_is_not_parked_if_the_other_end_waits_for_a_job_that_will_end
     assert not any(isinstance(action, Park) for action in machine.actions)
 
 
+@pytest.mark.parametrize(("first", "outcome"), [((), "finished"), ((TIED,), "failed")])
+def test_a_pipe_between_two_processes_of_one_job_is_a_deadlock_too(first, outcome):
+    machine = Machine(CARD, parking=True)
+    run = machine.submit([CONTEXT, *first, take(9 * GIB), join(1)], [sleep(1), *hold(9 * GIB, 1)], alone=True)
+    assert machine.finish(within=35) == [outcome]
+    assert "only if another process of this job frees memory" in run.told[0]
+    assert ("pid 100 of job 1 (program1) waits for it" in run.told[-1]) == (outcome == "failed")
+
+
 def test_a_parent_that_waits_for_its_blocked_child_is_parked_at_once():
     machine = Machine(CARD, parking=True)
     machine.submit([CONTEXT, take(9 * GIB), inside(hold(9 * GIB, 1))], idle_after=None)
@@ -226,7 +244,7 @@ def test_a_call_fails_if_the_foreign_process_that_holds_the_memory_waits_for_its
     script = machine.outsider(9 * GIB)
     script.awaits = run = machine.submit(hold(9 * GIB, 1), vram=vram)
     assert machine.finish(within=65) == ["failed"]
-    assert "pid 100 (not started through elbowroom) waits for this job" in run.told[-1]
+    assert "pid 100 (not started through elbowroom) waits for it" in run.told[-1]
 
 
 @pytest.mark.parametrize("vram", [MIB, 10 * GIB], ids=["blocked", "queued"])

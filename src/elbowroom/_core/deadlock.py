@@ -31,8 +31,7 @@ def releasable(state: State, waiter: Process, card: Card, stalled: Container[Pro
     if any(card.uuid in other.estimated or not other.reading.steady for other in holders):
         # Too low a figure would fail a call for good, so whatever we cannot place may be theirs.
         ours = sum(process.held(card.uuid) for process in state.processes.values())
-        displays = sum(foreign.bytes for foreign in card.foreign.values() if foreign.listed.display)
-        doubtful = card.reading.used_bytes - card.gone_bytes - ours - displays
+        doubtful = card.reading.used_bytes - card.gone_bytes - ours - card.display_bytes
     if card.releasable_bytes > 0:  # if an outsider grew as a context was made, a part was put down to that
         guessed = (each for each in state.processes.values() if card.uuid in each.estimated)
         counted += sum(each.implicit.get(card.uuid, 0) for each in guessed if each not in holders)

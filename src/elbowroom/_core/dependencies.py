@@ -30,6 +30,16 @@ def is_quiet(state: State, job: Job) -> bool:
     )
 
 
+def quiet_siblings(state: State) -> list[Process]:
+    """Return the processes that do nothing on the GPU while another of their own job waits for memory."""
+    return [
+        process
+        for process in state.processes.values()
+        if (job := state.running.get(process.reading.job)) and job.blocked and not process.reading.requests
+        if state.now - process.worked_at >= QUIET_SECONDS
+    ]
+
+
 def quiet_foreign_pids(card: Card) -> list[int]:
     if card.outsiders_idle_seconds < QUIET_SECONDS:
         return []
@@ -39,8 +49,9 @@ def quiet_foreign_pids(card: Card) -> list[int]:
 
 
 def update(state: State, seen: frozenset[Dependency]) -> None:
-    """Note how long each dependency has held, and from that set each job's `awaits` fields and `partners`."""
+    """Note how long each dependency has held, and from that set every `awaits` field, and `partners`."""
     quiet_pids = {pid for card in state.cards.values() for pid in quiet_foreign_pids(card)}
+    quiet_pids |= {process.reading.pid for process in quiet_siblings(state)}
     quiet_jobs = {job.id for job in state.running.values() if seen and is_quiet(state, job)}
     state.dependencies = {
         each: state.dependencies.get(each, state.now)
@@ -58,9 +69,15 @@ def update(state: State, seen: frozenset[Dependency]) -> None:
             if (other := state.job(number)) and job not in state.ancestors(other.spec):
                 job.partners.add(other.id)
                 other.partners.add(job.id)
+    for process in state.processes.values():
+        process.awaits, process.surely_awaits = _siblings(process, likely), _siblings(process, proven)
     for card in state.cards.values():
         for pid, foreign in card.foreign.items():
             foreign.surely_awaits = {each.awaited for each in proven if each.pid == pid}
+
+
+def _siblings(process: Process, edges: list[Dependency]) -> set[int]:
+    return {each.awaited_pid for each in edges if each.pid == process.reading.pid and each.awaited_pid}
 
 
 def _waiting_jobs(state: State, job: Job, edges: list[Dependency]) -> set[int]:
@@ -84,7 +101,7 @@ def is_held_up(state: State, job: Job) -> bool:
 
 def surely_awaits(state: State, holder: Process, waiter: Process) -> bool:
     job = state.running.get(holder.reading.job)
-    return job is not None and waiter.reading.job in job.surely_awaits
+    return waiter.reading.pid in holder.surely_awaits or bool(job and waiter.reading.job in job.surely_awaits)
 
 
 def foreign_bytes_awaiting(card: Card, job: int) -> int:

@@ -204,12 +204,13 @@ class HostReading:
 
 @dataclass(frozen=True)
 class Dependency:
-    """A job, or else a foreign process, has a pipe to the awaited job, or has started it."""
+    """A job or a single process has a pipe to the awaited job, or has started it."""
 
-    job: int | None
+    job: int | None  # None for a single process: a foreign one, or one of the awaited job's own
     awaited: int
     is_certain: bool  # the kernel shows it asleep on that pipe, or waiting for that child
-    pid: int | None = None  # of the foreign process
+    pid: int | None = None  # of the single process
+    awaited_pid: int | None = None  # if both are of one job
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Code(Enum):
     UNPARKABLE = auto()
     NEVER_IDLE = auto()  # --idle-after never
     ALONE = auto()
+    SAME_JOB = auto()  # one of the above, where the holder is a part of the waiter's own job
     FOREIGN = auto()
     UNLISTED = auto()
     MARGIN = auto()  # a parked process's footprint is free, but not the room that makes its restore safe
@@ -61,20 +62,25 @@ def of_call(state: State, waiter: Process, request: Request) -> Holdup | None:
 
 def _of_shortage(state: State, waiter: Process, card: Card, need_bytes: int) -> Holdup | None:
     """Return the largest holder that may never give way, unless the others hold enough."""
-    sure_bytes = 0
+    own, sure_bytes = state.running.get(waiter.reading.job), 0
     unsure: list[tuple[int, Holdup]] = []
     for process in state.processes.values():
         held, job = process.held(card.uuid), state.running.get(process.reading.job)
         if process is waiter or not held or (state.is_service(process) and not state.is_service(waiter)):
             continue
         if holdup := _of_job(state, job, process) if job else Holdup(Code.FOREIGN):
-            unsure.append((held, holdup))
+            is_own = job is own or (
+                job and own and state.root(job) is state.root(own) and holdup.code == Code.ALONE
+            )
+            unsure.append((held, Holdup(Code.SAME_JOB) if is_own else holdup))
         else:
             sure_bytes += held
     if need_bytes <= card.reading.free_bytes + sure_bytes:
         return None
     if room.foreigners(card):
         unsure.append((card.foreign_bytes, Holdup(Code.FOREIGN)))
+    if waiter.is_away and card.display_bytes:
+        unsure.append((card.display_bytes, Holdup(Code.FOREIGN)))
     if card.hidden_bytes > card.noise_bytes and not card.has_only_ballast:
         seconds = None if waiter.is_away else outsiders.unlisted_patience(card)
         unsure.append((card.unlisted_bytes, Holdup(Code.UNLISTED, seconds=seconds)))

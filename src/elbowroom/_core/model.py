@@ -115,6 +115,10 @@ class Process:
     may_regrow_until: float = NEVER
     before_reclaim: Mapping[str, Holding] = field(default_factory=dict)
 
+    # The pids of its own job's waiting processes without which it cannot go on; as for a job.
+    awaits: set[int] = field(default_factory=set)
+    surely_awaits: set[int] = field(default_factory=set)
+
     motive: Motive = Motive.NONE
     ordered: bool = False  # to park, since the last observation
     moved_at: float = NEVER
@@ -190,6 +194,10 @@ class Card:
     def foreign_bytes(self) -> int:
         """What listed foreign processes hold, apart from displays."""
         return sum(foreign.bytes for foreign in self.foreign.values() if not foreign.listed.display)
+
+    @property
+    def display_bytes(self) -> int:
+        return sum(foreign.bytes for foreign in self.foreign.values() if foreign.listed.display)
 
     @property
     def has_only_ballast(self) -> bool:

@@ -107,12 +107,12 @@ def _idle(state: State) -> list[Process]:
 
 
 def _awaiting(state: State) -> list[Process]:
-    """Return those that could be parked and whose jobs wait for a waiting job. Their options do not count."""
+    """Return those that could be parked and that wait for a waiter. Their options do not count."""
     return [
         process
         for process in state.processes.values()
-        if (job := state.running.get(process.reading.job)) and job.awaits and not process.reading.requests
-        if not mobility.obstacle(state, process)
+        if (job := state.running.get(process.reading.job)) and (job.awaits or process.awaits)
+        if not process.reading.requests and not mobility.obstacle(state, process)
     ]
 
 

@@ -153,8 +153,8 @@ def _serve_parked(
     process.fitted_at = NEVER
     if wish.slot == returning.UNASKED:
         return None
-    # It did fit once, so unlisted memory that is in its way has come since, and may go again.
-    others_bytes = deadlock.releasable(state, process, card) + card.permanent_bytes
+    # It did fit once, so a display that is in its way has grown since, and may shrink again.
+    others_bytes = deadlock.releasable(state, process, card) + card.permanent_bytes + card.display_bytes
     if wish.kind != Kind.URGENT:
         process.signalled_at = NEVER
     elif state.now - process.signalled_at > 2 * URGENT_SECONDS:

@@ -66,7 +66,7 @@ def holders(state: State, card: Card, waiter: Process | None = None) -> str:
         shares[name] = shares.get(name, 0) + process.held(card.uuid)
     if not card.has_only_ballast:
         shares.update((stranger(foreign), foreign.bytes) for foreign in card.foreign.values())
-        if card.unlisted_bytes > card.size_bytes // 64:
+        if card.unlisted_bytes > card.noise_bytes:
             shares["something that NVML does not list"] = card.unlisted_bytes
     largest = sorted((item for item in shares.items() if item[1]), key=lambda item: -item[1])
     parts = [f"{name} holds {size(held)}" for name, held in largest[:NAMED_HOLDERS]]
@@ -124,12 +124,13 @@ def _condition(holdup: Holdup) -> str:
         Code.UNPARKABLE: f"{frees}, since that job cannot be parked ({holdup.obstacle}); {limit}",
         Code.NEVER_IDLE: f"{frees}, since that job has --idle-after never; or `elbowroom park {number}`",
         Code.ALONE: f"It goes on only when {name} ends; if that job is stuck, `elbowroom cancel {number}`",
+        Code.SAME_JOB: f"It goes on only if another process of this job frees memory or ends; {limit}",
         Code.FOREIGN: f"It goes on only if a process outside Elbowroom frees memory or ends; {limit}",
         Code.UNLISTED: f"{unlisted}. If that stays idle for {holdup.seconds:g} s, the call fails"
         if holdup.seconds
         else f"{unlisted}: look for its owner with nvidia-smi, outside any container; {limit}",
-        Code.MARGIN: "A restore that finds no room loses its data, so it also waits for a margin,"
-        " or for the others on the GPU to be idle for a minute",
+        Code.MARGIN: "A restore that finds no room loses its data, so it also waits for a margin:"
+        " until others on the GPU free memory or, as a rule, have been idle for a minute",
     }[holdup.code]
 
 
@@ -160,12 +161,12 @@ def beside_unlisted(state: State, process: Process, request: Request) -> str:
 def awaited_by_holder(state: State, process: Process, request: Request) -> str:
     card = state.cards[request.card]
     holders = [
-        f"{who(state, other)} waits for this job, and cannot be parked: {mobility.obstacle(state, other)}"
+        f"{who(state, other)} waits for it, and cannot be parked: {mobility.obstacle(state, other)}"
         for other in state.processes.values()
         if other.held(card.uuid) and dependencies.holds_for_good(state, other, process)
     ]
     holders += [
-        f"{stranger(foreign)} waits for this job"
+        f"{stranger(foreign)} waits for it"
         for foreign in card.foreign.values()
         if process.reading.job in foreign.surely_awaits
     ]

@@ -59,8 +59,15 @@ def need(state: State, process: Process, card: Card, wanted: Request) -> int:
     mortal = sum(other.held(card.uuid) for other in others if not _may_stay(state, other, process))
     once_ours_end = card.reading.free_bytes + mortal
     if outsiders.are_idle(card):  # they are waited for only if it may not fit at all
-        padded = min(padded, max(once_ours_end, wanted.bytes + process.doubtful_bytes))
+        doubtful = 0 if _measures_processes(card) else process.doubtful_bytes
+        padded = min(padded, max(once_ours_end, wanted.bytes + doubtful))
     return max(wanted.bytes, min(padded, once_ours_end + max(0, card.releasable_bytes)))
+
+
+def _measures_processes(card: Card) -> bool:
+    """Return whether NVML is seen to give sizes under pids that mean something here, so none was guessed."""
+    listed = [foreign.listed for foreign in room.foreigners(card)]
+    return bool(listed) and all(each.bytes is not None and each.user is not None for each in listed)
 
 
 def _may_stay(state: State, holder: Process, parked: Process) -> bool:

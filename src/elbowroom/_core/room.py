@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from elbowroom._core import dependencies, footprints, mobility, outsiders
-from elbowroom._core.model import Card, Foreign, Job, State
+from elbowroom._core.model import NEVER, Card, Foreign, Job, Process, State
 
 Claim = Callable[[State, Job, Card], int]
 
@@ -39,6 +39,10 @@ def must_go_next(state: State, job: Job, card: Card) -> bool:
     others = neighbours(state, job, card)
     if not any(each.awaits or each.id in job.partners for each in state.jobs_on(card)):
         return False
+    if any(
+        _is_about_to_move(each) and card.uuid in mobility.cards_of(each) for each in state.processes.values()
+    ):
+        return False
     if card.reading.mode == "exclusive":
         return not others
     return all(
@@ -47,6 +51,10 @@ def must_go_next(state: State, job: Job, card: Card) -> bool:
         else other.spec.service or dependencies.is_held_up(state, other)
         for other in others
     )
+
+
+def _is_about_to_move(process: Process) -> bool:
+    return process.is_moving or process.ordered or (process.is_away and process.fitted_at != NEVER)
 
 
 def foreigners(card: Card) -> list[Foreign]:

@@ -6,17 +6,17 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from elbowroom._core import dependencies
-from elbowroom._core.events import Dependency, Spec
-from elbowroom._core.model import State
+from elbowroom._core.events import Dependency, ProcessReading, Spec
+from elbowroom._core.model import Job, State
 from elbowroom._governor.live import Live
 from elbowroom._governor.peer import Peer
 from elbowroom._system import blocking, processes
 from elbowroom._system.trees import Trees
 
-_LEAST_REST_SECONDS = 0.5
+_LEAST_REST_SECONDS, _MOST_REST_SECONDS = 0.5, 10.0
 _REST_FACTOR = 100  # after a search, rest this many times as long as it took
 _MOST_WORDS = 256  # of a command, that are tried as the name of a FIFO
 
@@ -35,14 +35,15 @@ class Dependencies:
         elif time.monotonic() >= self._due_at:
             began = time.process_time()
             self._found = frozenset(self._search(state))
-            rest_seconds = (time.process_time() - began) * _REST_FACTOR
+            rest_seconds = min(_MOST_REST_SECONDS, (time.process_time() - began) * _REST_FACTOR)
             self._due_at = time.monotonic() + max(_LEAST_REST_SECONDS, rest_seconds)
         return self._found
 
     def _search(self, state: State) -> Iterator[Dependency]:
         idle = [job for job in state.running.values() if dependencies.is_quiet(state, job)]
         foreign = {pid for card in state.cards.values() for pid in dependencies.quiet_foreign_pids(card)}
-        if not (idle or foreign):
+        siblings = dependencies.quiet_siblings(state)
+        if not (idle or foreign or siblings):
             return
         agents = self._agents(state)
         members: dict[int, set[int]] = defaultdict(set)
@@ -56,22 +57,12 @@ class Dependencies:
         snapshot = blocking.Snapshot(nearby)
 
         for pid in foreign:
-            for awaited in _jobs_reached(snapshot, {pid}, owners, None):
-                yield Dependency(None, awaited, is_certain=True, pid=pid)
+            for other in _blocked_on(snapshot, [pid], owners):
+                yield from (Dependency(None, number, is_certain=True, pid=pid) for number in owners[other])
+        for process in siblings:
+            yield from _within_job(state, snapshot, process.reading)
         for job in idle:
-            own = members[job.id]
-            certain = _jobs_reached(snapshot, own - agents.keys(), owners, job.id)
-            adjacent = own.union(snapshot.pipe_peers(own), *map(snapshot.children, own))
-            likely = {number for pid in adjacent for number in owners.get(pid, ())}
-            if job.spec.batch is not None:  # they have only their batch's process in common
-                likely -= {each.id for each in state.queue.values() if each.spec.batch == job.spec.batch}
-            if any(map(snapshot.is_opening_fifo, own)):
-                named = _named_fifos(job.spec)
-                for other in (*state.running.values(), *state.queue.values()):
-                    if dependencies.is_waiting(other) and (theirs := _named_fifos(other.spec)):
-                        (certain if theirs & named else likely).add(other.id)
-            for awaited in (certain | likely) - {job.id}:
-                yield Dependency(job.id, awaited, is_certain=awaited in certain)
+            yield from _between_jobs(state, snapshot, job, members[job.id], owners)
 
     def _agents(self, state: State) -> dict[int, set[int]]:
         """Return, by pid, the jobs that a process stands for: it is their `run`, `batch` or `wait`."""
@@ -85,17 +76,40 @@ class Dependencies:
         return dict(found)
 
 
-def _jobs_reached(
-    snapshot: blocking.Snapshot, start: Iterable[int], owners: Mapping[int, set[int]], own: int | None
-) -> set[int]:
-    """Return the jobs on which these processes are blocked, also by way of others such as `tee`."""
+def _within_job(state: State, snapshot: blocking.Snapshot, holder: ProcessReading) -> Iterator[Dependency]:
+    readings = (process.reading for process in state.processes.values())
+    waiters = {each.pid for each in readings if each.job == holder.job and each.requests}
+    for pid in _blocked_on(snapshot, [holder.pid], waiters):
+        yield Dependency(None, holder.job, is_certain=True, pid=holder.pid, awaited_pid=pid)
+
+
+def _between_jobs(
+    state: State, snapshot: blocking.Snapshot, job: Job, pids: set[int], owners: Mapping[int, set[int]]
+) -> Iterator[Dependency]:
+    """`pids` are the job's processes, and `owners` has the jobs that each process is in or stands for."""
+    others = {pid for pid, numbers in owners.items() if numbers != {job.id}}
+    certain = {number for pid in _blocked_on(snapshot, pids - others, others) for number in owners[pid]}
+    adjacent = pids.union(snapshot.pipe_peers(pids), *map(snapshot.children, pids))
+    likely = {number for pid in adjacent & others for number in owners[pid]}
+    likely -= {each.id for each in state.ancestors(job.spec)}  # they may only be collecting its output
+    if any(map(snapshot.is_opening_fifo, pids)):
+        named = _named_fifos(job.spec)
+        for other in filter(dependencies.is_waiting, (*state.running.values(), *state.queue.values())):
+            if theirs := _named_fifos(other.spec):
+                (certain if theirs & named else likely).add(other.id)
+    for awaited in (certain | likely) - {job.id}:
+        yield Dependency(job.id, awaited, is_certain=awaited in certain)
+
+
+def _blocked_on(snapshot: blocking.Snapshot, start: Iterable[int], targets: Container[int]) -> set[int]:
+    """Return the targets on which these processes are blocked, also by way of others such as `tee`."""
     found: set[int] = set()
     seen, frontier = set(start), list(start)
     while frontier:
         for pid in snapshot.blockers(frontier.pop()) - seen:
             seen.add(pid)
-            if others := {number for number in owners.get(pid, ()) if number != own}:
-                found |= others
+            if pid in targets:
+                found.add(pid)
             else:
                 frontier.append(pid)
     return found

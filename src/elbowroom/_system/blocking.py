@@ -27,7 +27,6 @@ class Snapshot:
         self._pids = set(pids)
         self._ends = functools.cache(_open_files)
         self._sleeps_in = functools.cache(_wait_channel)
-        self._parent = functools.cache(_parent)
 
     def blockers(self, pid: int) -> set[int]:
         """Return the processes that its main thread is asleep for: its children, or a pipe's other end."""
@@ -37,24 +36,34 @@ class Snapshot:
         # By the age of the kernel: pipe_wait, pipe_read and pipe_write, or those two with anon_ in front.
         if "pipe_" not in channel:
             return set()
+        return self._holders_of_other_ends(self._pipe_blocked_on(pid, channel))
+
+    def _pipe_blocked_on(self, pid: int, channel: str) -> set[_End]:
+        """Return the end that it is asleep on or, where the kernel does not say which, the candidates."""
         ends = self._ends(pid)
-        descriptor = _first_argument(pid)
-        candidates = [ends[descriptor]] if descriptor in ends else ends.values()
-        wrong_way = {True: "read", False: "write"}
-        return self._holders_of_other_ends(
-            end for end in candidates if wrong_way[end.writes] not in channel and _is_pipe(end.target)
-        )
+        if (descriptor := _first_argument(pid)) in ends:
+            return {ends[descriptor]} & _one_way(ends.values())
+        pipes = {end for end in ends.values() if _is_pipe(end.target)}
+        written = {end for end in pipes if end.writes and "read" not in channel}
+        read = {end for end in pipes if not end.writes and "write" not in channel}
+        # Programs often wait long to read from their own helpers, but seldom to write to them.
+        return (written | (read if len(read) == 1 else set())) & _one_way(pipes)
 
     def children(self, pid: int) -> set[int]:
-        return {other for other in self._pids if self._parent(other) == pid}
+        return self._children.get(pid, set())
+
+    @functools.cached_property
+    def _children(self) -> dict[int, set[int]]:
+        found: dict[int, set[int]] = {}
+        for pid in self._pids:
+            with contextlib.suppress(psutil.Error):
+                found.setdefault(psutil.Process(pid).ppid(), set()).add(pid)
+        return found
 
     def pipe_peers(self, pids: Iterable[int]) -> set[int]:
-        """Return the processes at the other ends of these processes' pipes, whether or not anyone is blocked.
-
-        A pipe of which they hold both ends, such as make's jobserver, leads nowhere.
-        """
-        ends = {end for pid in pids for end in self._ends(pid).values() if end.target.startswith("pipe:")}
-        return self._holders_of_other_ends(end for end in ends if (end.target, not end.writes) not in ends)
+        """Return the processes at the other ends of these processes' pipes, whether or not any is blocked."""
+        ends = (end for pid in pids for end in self._ends(pid).values() if end.target.startswith("pipe:"))
+        return self._holders_of_other_ends(_one_way(ends))
 
     def is_opening_fifo(self, pid: int) -> bool:
         """Return whether it is asleep until some process opens the other end of a FIFO."""
@@ -79,6 +88,12 @@ def is_fifo(path: str) -> bool:
         return False
 
 
+def _one_way(ends: Iterable[_End]) -> set[_End]:
+    """Leave out the pipes of which both ends are there: a work queue or make's jobserver has no one peer."""
+    ends = set(ends)
+    return {end for end in ends if (end.target, not end.writes) not in ends}
+
+
 def _is_pipe(target: str) -> bool:
     return target.startswith("pipe:") or (target.startswith("/") and is_fifo(target))
 
@@ -87,13 +102,6 @@ def _session(pid: int) -> int | None:
     try:
         return os.getsid(pid)
     except OSError:
-        return None
-
-
-def _parent(pid: int) -> int | None:
-    try:
-        return psutil.Process(pid).ppid()
-    except psutil.Error:
         return None
 
 

@@ -11,6 +11,7 @@ work:SECONDS keeps the GPU busy
 managed      takes some managed memory
 handle       survives SIGTERM from now on
 linger:FILE  awaits that in an exit handler
+system:LINE  runs that in a shell, and waits for it
 touch:FILE   await:FILE   sleep:SECONDS   exit:STATUS   say:TEXT
 
 It uses the standard library alone, and suits Python 3.8.
@@ -110,6 +111,8 @@ def act(step):
     elif verb == "handle":
         signal.signal(signal.SIGTERM, lambda *_: None)
         say("handling")
+    elif verb == "system":
+        os.system(value)
     elif verb == "touch":
         open(value, "a").close()
     elif verb == "await":
