@@ -108,11 +108,3 @@ def test_a_keeper_that_dies_before_it_is_known_holds_up_nobody(machine):
     )
     batch = machine.batch(["true", "true"], *ONE_AT_A_TIME, env={"PYTHONPATH": "site"}).end()
     assert (batch.status, machine.states()) == (1, ["lost", "finished"])
-
-
-def test_what_a_line_leaves_running_is_ended_and_named(machine):
-    (machine.work / "launch.sh").write_text("sleep 600 &\n")
-    assert (
-        "its end killed the 1 process that it left: sleep" in machine.batch(["sh launch.sh"]).succeeds().err
-    )
-    assert not machine.leftovers()

@@ -1,4 +1,4 @@
-"""Signals reach a job once, its timeout counts running time, and nothing outlives it."""
+"""Signals reach a job once, its timeout counts running time, and nothing outlives a job that is ended."""
 
 import os
 import signal
@@ -125,10 +125,12 @@ def test_ctrl_c_ends_an_allocation_that_waits(machine):
 
 
 @pytest.mark.parametrize("trap", ["", 'trap "" TERM; '])
-def test_a_daemonised_grandchild_ends_with_the_job(machine, trap):
-    job = machine.run("sh", "-c", DAEMONISE.format(trap) + "; read a; exit 0")
+def test_a_daemonised_grandchild_ends_with_a_job_that_is_terminated(machine, trap):
+    job = machine.run("sh", "-c", DAEMONISE.format(trap) + "; exec cat")
     pid = first_pid(job)
-    assert "the 1 process that it left: sleep" in job.succeeds().err
+    os.kill(job.pid, signal.SIGTERM)
+    until(lambda: job.status is not None)
+    assert job.status == 143 and f"1 background process: sleep (pid {pid})" in job.err
     assert not is_alive(pid)
 
 

@@ -61,7 +61,7 @@ def test_running_blocked_and_queued_jobs_outlive_it(machine, number):
     machine.job(2, "blocked", "job 1 (actor.py) holds 5.9 GiB")
     assert len(machine.governors()) == 1 and machine.peek()["devices"][0]["foreign"] == []
     for job in (running, blocked, queued):
-        assert "that it left" not in job.succeeds().err
+        assert "background" not in job.succeeds().err
     peaks = [job["peak_bytes"] - CONTEXT_BYTES for job in machine.status()["jobs"]]
     assert peaks == [6000 * MIB, 5000 * MIB, 100 * MIB]
 

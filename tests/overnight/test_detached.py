@@ -136,7 +136,7 @@ def test_a_job_that_restarted_a_governor_does_not_take_its_keepers_along(machine
     machine.has("go.began")
     machine.kill_governor()
     until(lambda: any(each.ppid() == first.pid for each in helpers(machine)))
-    assert "that it left" not in first.succeeds().err
+    assert "background" not in first.succeeds().err
     machine.touch("go")
     assert machine.wait(number).status == 0
 

@@ -13,7 +13,7 @@ import pytest
 from commands.harness import AT_ONCE, held_until, is_alive, until
 
 from elbowroom._governor import wire
-from elbowroom._system import processes
+from elbowroom._system import processes, procfs
 
 
 def cut_the_power(machine, *statements):
@@ -109,7 +109,7 @@ def test_a_log_that_cannot_be_made_holds_the_job(machine):
 
 def test_a_keeper_that_cannot_start_holds_the_job(machine):
     broken = f"""import os, sys
-if "{processes.KEEPER_MODULE}" in sys.orig_argv and not os.path.exists("{machine.work}/mended"):
+if "{procfs.KEEPER_MODULE}" in sys.orig_argv and not os.path.exists("{machine.work}/mended"):
     os._exit(1)"""
     machine.environ |= machine.customised("broken", broken)
     machine.job(machine.detach("echo", "ran"), "queued", "its keeper could not start")

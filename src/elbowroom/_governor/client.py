@@ -12,7 +12,7 @@ from elbowroom._errors import Refusal, Unanswered
 from elbowroom._governor import wire
 from elbowroom._governor.wire import Message
 from elbowroom._input.settings import Settings
-from elbowroom._system import places
+from elbowroom._system import places, procfs
 from elbowroom._system.places import Places
 from elbowroom._views.messages import say
 
@@ -173,11 +173,8 @@ class Client:
                 raise TimeoutError
 
     def _is_stopped(self) -> bool:
-        try:
-            with open(f"/proc/{self.governor_pid}/stat", "rb") as stat:
-                return stat.read().rpartition(b")")[2].split()[:1] == [b"T"]
-        except OSError:
-            return False
+        found = procfs.stat(self.governor_pid or 0)
+        return found is not None and found.state == "T"
 
     def _exchange(self, message: Message, timeout: float) -> Message:
         self._send(message)

@@ -136,6 +136,14 @@ class Jobs:
         self._recorder.begin(record)
         return record.id
 
+    def _adopt_leftovers(self) -> None:
+        """Make a guest of each process that uses the GPU after its job has ended, to keep it governed."""
+        for ledger in self.observer.ledgers.values():
+            record = None if ledger.job in self.live else self.store.get(ledger.job)
+            # A lost job's processes are being killed, and a Ray task, which holds its own job, is exiting.
+            if record and record.state != "lost" and processes.pid_of(record.holder) != ledger.pid:
+                ledger.job = self._welcome(ledger) or ledger.job
+
     @property
     def kept(self) -> dict[int, Live]:
         """All but the guests, which go on as well without us."""
@@ -209,7 +217,7 @@ class Jobs:
             record.spec, alone=True, restartable=False, allowed=tuple(record.cards)
         )
         record.state, record.started_at, record.cards, record.peak_bytes = "queued", None, {}, None
-        live.shown, live.saved_peak_bytes = ("queued", False), 0
+        record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
         self.store.save(record)
         step(self.state, Submitted(number, record.spec, self.store.history(record.spec)))
         live.send("state", state="queued", waiting=True)
@@ -290,6 +298,7 @@ class Jobs:
         for number in self.launcher.reap():
             self.put_back(number, f"its keeper could not start; see {self.places.governor_log}")
         self._release()
+        self._adopt_leftovers()
         foreign_pids = (pid for card in self.state.cards.values() for pid in card.foreign)
         needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
         seen = self.observer.observe(self._welcome)

@@ -8,7 +8,7 @@ import time
 
 from elbowroom._governor.brief import Brief
 from elbowroom._governor.peer import Peer
-from elbowroom._system import processes
+from elbowroom._system import procfs
 
 _LONGEST_REST_SECONDS = 60.0
 _SENTINEL_SECONDS = 5.0  # between tries to start one
@@ -25,7 +25,7 @@ class Launcher:
         self._sentinel_coming: subprocess.Popen[bytes] | None = None
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes] | None:
-        command = [sys.executable, "-m", processes.KEEPER_MODULE, self._brief.encode(), *arguments]
+        command = [sys.executable, "-m", procfs.KEEPER_MODULE, self._brief.encode(), *arguments]
         try:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         except OSError:

@@ -6,7 +6,7 @@ import signal
 import time
 
 from elbowroom._errors import Refusal
-from elbowroom._governor import cluster, custody, orders, parking, snapshot, wire
+from elbowroom._governor import background, cluster, custody, orders, parking, snapshot, wire
 from elbowroom._governor.jobs import Jobs
 from elbowroom._governor.overview import overview
 from elbowroom._governor.peer import Peer
@@ -15,7 +15,7 @@ from elbowroom._governor.wire import Message
 from elbowroom._launch.outcome import SHUT_DOWN
 from elbowroom._system import processes
 
-_OF_KEEPERS = ("keep", "ended", "again", "withdraw", "begin")
+_OF_KEEPERS = ("keep", "ended", "again", "withdraw", "begin", "background")
 _UNREAD = (*_OF_KEEPERS, "overview", "cluster", "enrol")  # nobody would see what is said in reply to these
 
 
@@ -113,6 +113,8 @@ class Requests:
                 peer.send("closing")
         elif kind == "begin":
             return self._reception.begin(peer, message["job"], message["holdup"])
+        elif kind == "background":
+            return {"use": background.handle(jobs, message["job"], message["notice"])}
         elif kind == "withdraw":
             with jobs.store.together():
                 for number in message["jobs"]:

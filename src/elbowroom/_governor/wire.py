@@ -7,6 +7,7 @@ To the governor:
   batch     asks for a batch's id
   keep      the jobs and the batch that this process answers for; the first message to a new governor
   begin     a detached job's keeper asks for leave to run it
+  background a job's command has ended, and its other processes have not; asks how they use the GPU
   ended     a job's outcome
   withdraw  jobs that their command will not start
   again     a job has been ended at our wish, and is to be queued again
@@ -32,7 +33,7 @@ import socket
 import struct
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 MOST_JOBS = 50_000
 MOST_COMMAND_CHARACTERS = 16 << 20  # of all live jobs
 MOST_REQUEST_BYTES = 64 << 20

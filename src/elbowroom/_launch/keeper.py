@@ -8,24 +8,25 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from elbowroom._errors import TIMED_OUT, Refusal
 from elbowroom._governor.client import BRIEF_SECONDS, Client
 from elbowroom._governor.wire import Message
 from elbowroom._input.options import Options
-from elbowroom._launch import environment, outcome, restart, signals
+from elbowroom._launch import environment, outcome, restart, signals, tmux
+from elbowroom._launch.background import Background
 from elbowroom._launch.debrief import Debrief
-from elbowroom._launch.outcome import SHUT_DOWN, Verdict
+from elbowroom._launch.outcome import SHUT_DOWN, Remains, Verdict
 from elbowroom._launch.signals import Inbox, Witness
 from elbowroom._launch.tree import Tree
 from elbowroom._views.messages import duration, say
 
 _AGAIN = Verdict("queued", "it is run again")
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
-LINGER_SECONDS = 1.0  # for helpers such as `tee`, which end by themselves just after the job
-LINE_LINGER_SECONDS = 5.0  # longer, since nobody waits at a prompt, and ending them fails the line
-LEFTOVER_GRACE_SECONDS = 3.0
+_TERMINATED_SECONDS = 3.0  # between SIGTERM and SIGKILL, for what a killed command has left
+# Ctrl-C, a hangup and a closed pipe end a script, but not what it started with `&` or `nohup`.
+_SPARING_THE_BACKGROUND = {signal.SIGINT, signal.SIGHUP, signal.SIGPIPE}
 _STUCK_SECONDS = 10.0  # a killed process that is stuck in the kernel must not hold us for ever
 _STOP_SECONDS = 5.0
 _TICK_SECONDS = 1.0  # the most that a SIGSTOP, which we cannot see coming, can cost a timeout
@@ -46,7 +47,7 @@ class Keeper:
         self._kill_at = math.inf
         self._stop_asked_at = -math.inf
         self._warned = False
-        self._left: list[str] = []
+        self._background: Background | None = None  # once the command itself has ended
         self.died_of_interrupt = False
 
     def run(
@@ -84,7 +85,7 @@ class Keeper:
         self.died_of_interrupt = status == -signal.SIGINT or self._verdict == restart.interrupted(
             signal.SIGINT
         )
-        report = outcome.judge(status, self._verdict, self._signalled, self._left)
+        report = outcome.judge(status, self._verdict, self._signalled, self._account_for_background())
         report |= {"ram_bytes": Tree.largest_process_bytes(), "watched": watched}
         if report["state"] == "finished":
             on_success()
@@ -96,20 +97,41 @@ class Keeper:
         self, path: str, argv: Sequence[str], environ: Mapping[str, str], timeout: float, *, may_restart: bool
     ) -> tuple[int, bool]:
         """Returns the status, and whether a governor was there to see it end."""
-        self._tree = Tree(self._inbox, path, argv, environ)
+        self._tree, self._background = Tree(self._inbox, path, argv, environ), None
         if not may_restart:
             _let_go_of_descriptors()
         self._witness = Witness() if self._attached else None
         self._debrief.begin(self._tree.pid)
+        uses_tmux = tmux.is_used_by(argv)
         self._time_left = timeout
         while (status := self._tree.status) is None:
             self._turn(timeout)
         if self._witness:
             self._witness.dismiss()
         self._take_endings()
+        was_killed = status < 0 and -status not in _SPARING_THE_BACKGROUND
+        if not (self._verdict or was_killed or self._recent_ending(_SPARING_THE_BACKGROUND)):
+            self._background = Background(
+                self._client, self._tree, self._job, self._title, uses_tmux=uses_tmux, attached=self._attached
+            )
+            self._background.update()
+            while not (self._background.is_over or self._verdict):
+                self._turn(timeout)
         watched = self._client.socket is not None
-        self._left = self._end_leftovers()
+        if not (self._background and self._background.is_over):
+            self._end_the_rest(status)
         return status, watched
+
+    def _account_for_background(self) -> Remains:
+        """Return what became of the background processes, and say whatever is not plain success."""
+        if self._verdict or not self._background:
+            return Remains()
+        remains = self._background.remains(self._signalled)
+        if remains.failure:
+            say(f"{self._title}: {outcome.failed(remains.failure)}.")
+        for caveat in outcome.caveats(remains):
+            say(f"{self._title}: {caveat}.")
+        return remains
 
     def _take_endings(self) -> bool:
         """Whether any had come."""
@@ -117,10 +139,12 @@ class Keeper:
         self._signalled.update(dict.fromkeys(arrived, time.monotonic()))
         return bool(arrived)
 
-    def _recent_ending(self) -> int | None:
+    def _recent_ending(self, ignoring: Collection[int] = ()) -> int | None:
         """One that the job may still have been acting on. An older one, it has shrugged off."""
         since = time.monotonic() - GRACE_SECONDS
-        return next((number for number, at in self._signalled.items() if at > since), None)
+        return next(
+            (number for number, at in self._signalled.items() if at > since and number not in ignoring), None
+        )
 
     def _turn(self, timeout: float) -> None:
         began = time.monotonic()
@@ -128,13 +152,17 @@ class Keeper:
         limit = self._kill_at - began
         if is_running and not math.isinf(timeout):
             limit = min(self._time_left, _TICK_SECONDS)
+        if self._background:
+            limit = min(limit, self._background.sample_at - began)
         self._client.wait(None if math.isinf(limit) else limit, self._inbox.descriptor)
         if is_running:
             self._time_left -= min(time.monotonic() - began, _TICK_SECONDS)
         self._hear_signals()
         stops_before = self._tree.stops
         self._tree.reap()
-        if self._tree.status is not None:
+        if self._background:
+            self._background.update()
+        if self._background.is_over if self._background else self._tree.status is not None:
             return
         self._hear_governor()
         if self._time_left <= 0 and not self._verdict:
@@ -158,7 +186,20 @@ class Keeper:
             return True
         return time.monotonic() - self._stop_asked_at < _STOP_SECONDS
 
+    def _hear_signals_in_background(self) -> None:
+        """Background processes ignore Ctrl-C, or are out of the terminal's reach, so we end them."""
+        for number in self._inbox.take():
+            if number == signal.SIGHUP and self._attached:
+                self._signalled[number] = time.monotonic()
+            elif number in self._endings:
+                self._end(restart.interrupted(number), signal.SIGTERM)
+            elif number in signals.STOPS and self._attached:
+                signals.stop_like(number)
+
     def _hear_signals(self) -> None:
+        if self._background:
+            self._hear_signals_in_background()
+            return
         if self._witness:
             arrived = self._witness.sort(self._inbox)
         else:
@@ -203,21 +244,18 @@ class Keeper:
             self._witness.dismiss()
         self._tree.signal_all(number, signal.SIGCONT)
 
-    def _end_leftovers(self) -> list[str]:
-        """Returns the names of those that did not end by themselves."""
-        if not self._tree.reap():
-            return []
-        # After Ctrl-C, the rest of the tree may still be saving its work.
-        was_asked = self._verdict or self._recent_ending()
-        linger = LINGER_SECONDS if self._attached else LINE_LINGER_SECONDS
-        if self._await_empty(min(GRACE_SECONDS, self._kill_at - time.monotonic()) if was_asked else linger):
-            return []
-        names = self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)
-        if names and not was_asked:
-            say(f"{self._title} has ended; ending {outcome.left_behind(names)}.")
-        if not self._await_empty(0 if self._verdict else LEFTOVER_GRACE_SECONDS):
+    def _end_the_rest(self, status: int) -> None:
+        """End what is left of a job that was cancelled or killed. It may still be saving its work."""
+        number = self._recent_ending()
+        grace_seconds = min(GRACE_SECONDS, self._kill_at - time.monotonic())
+        if self._await_empty(grace_seconds if self._verdict or number else outcome.FOLLOWING_SECONDS):
+            return
+        if (found := self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)) and not self._verdict:
+            say(f"{self._title} was ended, and with it {outcome.background(found)}.")
+            if number and not status:  # its command caught the signal, but its work is cut short
+                self._verdict = restart.interrupted(number)
+        if not self._await_empty(0 if math.isfinite(self._kill_at) else _TERMINATED_SECONDS):
             self._await_empty(_STUCK_SECONDS, signal.SIGKILL)
-        return names
 
     def _await_empty(self, seconds: float, *numbers: int) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.002

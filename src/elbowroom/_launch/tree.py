@@ -1,4 +1,4 @@
-"""A job's process tree, from its keeper's side: start it, reap it, and leave nothing of it."""
+"""A job's process tree, from its keeper's side: start it, reap it, list it and signal it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from collections.abc import Mapping, Sequence
 
 from elbowroom._errors import REFUSED, Refusal
 from elbowroom._launch import program
+from elbowroom._launch.outcome import Exit
 from elbowroom._launch.signals import Inbox
+from elbowroom._system import procfs
+from elbowroom._system.native import JOB_VARIABLE
+from elbowroom._system.procfs import Stat
 from elbowroom._views.messages import say
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -23,6 +28,9 @@ class Tree:
         self.status: int | None = None  # as os.waitstatus_to_exitcode gives it
         self.stopped_by: int | None = None
         self.stops = 0
+        self.exits: list[Exit] = []  # of the orphans that we reaped with the command, or after it
+        self.start_ticks = procfs.now_ticks()
+        self._mark = environ.get(JOB_VARIABLE)
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         keeper = os.getpid()
         try:
@@ -49,18 +57,38 @@ class Tree:
 
     def reap(self) -> bool:
         """Whether we still have children."""
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-            except ChildProcessError:
-                return False
-            if not pid:
-                return True
-            if pid == self.pid:
-                self.stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
-                self.stops += os.WIFSTOPPED(status)
-                if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-                    self.status = os.waitstatus_to_exitcode(status)
+        exits, has_children = [], True
+        try:
+            # First without reaping, since a zombie still has its name in /proc.
+            while found := os.waitid(os.P_ALL, 0, _ANY_CHANGE | os.WNOHANG | os.WNOWAIT):
+                process = procfs.stat(found.si_pid)
+                pid, status = os.waitpid(found.si_pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                has_ended = pid != 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status))
+                if pid == self.pid and self.status is None:
+                    self.stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
+                    self.stops += os.WIFSTOPPED(status)
+                    self.status = os.waitstatus_to_exitcode(status) if has_ended else None
+                elif has_ended and process:
+                    exits.append(Exit(process, os.waitstatus_to_exitcode(status), process.age_seconds))
+        except ChildProcessError:
+            has_children = False
+        if self.status is not None:
+            self.exits += exits
+        return has_children
+
+    def members(self, table: Mapping[int, Stat]) -> list[Stat]:
+        return procfs.descendants(table, [os.getpid()], self._is_foreign)
+
+    def _is_foreign(self, process: Stat) -> bool:
+        """We also adopt a governor that we restart, and the idle processes that its jobs leave."""
+        if process.pid == self.pid and self.status is None:
+            return False
+        mark = procfs.variable(process.pid, JOB_VARIABLE) if self.is_child(process) else None
+        return mark not in (None, self._mark) or procfs.is_daemon(process.pid)
+
+    @staticmethod
+    def is_child(process: Stat) -> bool:
+        return process.parent == os.getpid()
 
     def pass_on(self, number: int, *, sent_to_group: bool) -> None:
         """Give the job a signal that was meant for it, unless it has had it already."""
@@ -70,15 +98,12 @@ class Tree:
             elif (group := os.getpgid(self.pid)) != os.getpgrp():
                 os.killpg(group, number)
 
-    def signal_all(self, *numbers: int) -> list[str]:
-        """Returns the names of the processes that were there."""
-        from elbowroom._system import processes  # psutil is slow to import, and most jobs leave nothing
-
-        found = processes.descendants()
-        names = [processes.name(process) for process in found]
+    def signal_all(self, *numbers: int) -> list[Stat]:
+        """Returns the processes that were there."""
+        found = self.members(procfs.table())
         for number in numbers:
-            processes.signal_all(found, number)
-        return names
+            procfs.signal_all(found, number)
+        return found
 
     @staticmethod
     def largest_process_bytes() -> int:

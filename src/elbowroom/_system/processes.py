@@ -10,10 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from elbowroom._system import procfs
 from elbowroom._system.native import JOB_VARIABLE
-
-GOVERNOR_MODULE = "elbowroom._governor"
-KEEPER_MODULE = "elbowroom._launch.unattended"
 
 
 @functools.cache
@@ -24,18 +22,10 @@ def _boot() -> str:
         return ""
 
 
-def _stat(pid: int) -> list[bytes]:
-    """The fields after the name."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
-
-
 def is_stopped(name: str) -> bool:
     """Of the process with that identity."""
     pid = pid_of(name)
-    return pid is not None and _stat(pid)[:1] == [b"T"]
+    return pid is not None and (found := procfs.stat(pid)) is not None and found.state == "T"
 
 
 def stderr_of(pid: int) -> tuple[int, int] | None:
@@ -52,8 +42,8 @@ def identity(pid: int) -> str | None:
 
     Not psutil's creation time, which moves when the wall clock is set.
     """
-    fields = _stat(pid)
-    return None if not fields or fields[0] == b"Z" else f"{pid}:{int(fields[19])}:{_boot()}"
+    found = procfs.stat(pid)
+    return None if not found or found.state == "Z" else f"{pid}:{found.start_ticks}:{_boot()}"
 
 
 def pid_of(name: str) -> int | None:
@@ -74,36 +64,11 @@ def send_signal(name: str, number: int) -> None:
 
 
 def is_governor(process: psutil.Process) -> bool:
-    return _module(process) == GOVERNOR_MODULE
+    return procfs.python_module(process.pid) == procfs.GOVERNOR_MODULE
 
 
 def is_daemon(process: psutil.Process) -> bool:
-    """A keeper inherits a governor that it restarts, and that one's keepers. They are no part of its job."""
-    module = _module(process)
-    # A keeper's child has the same command line until it becomes the job, but leads no session.
-    return module == GOVERNOR_MODULE or (
-        module == KEEPER_MODULE and _stat(process.pid)[3:4] == [b"%d" % process.pid]
-    )
-
-
-def _module(process: psutil.Process) -> str | None:
-    try:
-        argv = process.cmdline()
-    except psutil.Error:
-        return None
-    return argv[2] if argv[2:] and argv[1] == "-m" else None
-
-
-def descendants() -> list[psutil.Process]:
-    """This process's own that still run."""
-    found, spared = [], set()
-    for process in psutil.Process().children(recursive=True):  # parents come first
-        with contextlib.suppress(psutil.Error):
-            if process.ppid() in spared or is_daemon(process):
-                spared.add(process.pid)
-            elif process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                found.append(process)
-    return found
+    return procfs.is_daemon(process.pid)
 
 
 def marked(value: str) -> list[psutil.Process]:
@@ -120,10 +85,3 @@ def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-
-
-def name(process: psutil.Process) -> str:
-    try:
-        return process.name()
-    except psutil.Error:
-        return str(process.pid)
