@@ -29,6 +29,7 @@ from elbowroom._core.step import step
 from elbowroom._errors import REFUSED, Refusal
 from elbowroom._governor import guests
 from elbowroom._governor.brief import Brief
+from elbowroom._governor.dependencies import Dependencies
 from elbowroom._governor.launcher import Launcher
 from elbowroom._governor.ledger import Ledger
 from elbowroom._governor.live import Live, over
@@ -67,6 +68,7 @@ class Jobs:
         self._endings: deque[_Ending] = deque()  # that are yet to be recorded
         self._recorder = Recorder(self.places, observer)
         self._placards = Placards()
+        self._dependencies = Dependencies(observer.trees, self.live, self.watchers)
         self._stopped_holders: set[str] = set()
         self._stops_seen_at = 0.0
         for record in store.unfinished():
@@ -302,6 +304,7 @@ class Jobs:
         foreign_pids = (pid for card in self.state.cards.values() for pid in card.foreign)
         needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
         seen = self.observer.observe(self._welcome)
+        seen = dataclasses.replace(seen, dependencies=self._dependencies.find(self.state))
         actions = step(self.state, dataclasses.replace(seen, stopped=self._stopped(), foreign_needs=needs))
         self.observer.post(self.state)  # first: whoever is woken must find the flags already set
         self._act(actions)

@@ -50,7 +50,7 @@ def _withdraw(client: Client, number: int) -> None:
 
 def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     settings, environ = client.settings, client.environ
-    description = submission.describe(argv, settings.options, environ)
+    description = submission.describe(argv, settings.options, environ, submission.redirected_streams())
     path = program.locate(argv[0], environ)
     jobs: list[int] = []
     client.claims = lambda: {"jobs": jobs, "as_keeper": True}

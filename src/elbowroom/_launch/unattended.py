@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
@@ -79,8 +80,9 @@ def _keep(client: Client, job: int) -> None:
         )
         argv = submission.argv_of_spec(spec)
         path = program.locate(argv[0], environ)
+        on_success = _recorder_of_success(places.shared, spec, inherited.environ)
         inherited.assume()
-        keeper.run(path, argv, environ, _options(spec), lambda: _note_finished(places.shared, spec))
+        keeper.run(path, argv, environ, _options(spec), lambda: forked.or_say_why(on_success))
     except Refusal as refusal:
         say(str(refusal))
         keeper.report(unstarted("failed", refusal.status, str(refusal)))
@@ -106,9 +108,10 @@ def _options(spec: Spec) -> Options:
     )
 
 
-def _note_finished(shared: str, spec: Spec) -> None:
-    if spec.line is not None:
-        forked.or_say_why(lambda: Journal(shared, spec.directory, resume=False).finish(spec.line or ""))
+def _recorder_of_success(shared: str, spec: Spec, environ: dict[str, str]) -> Callable[[], None]:
+    if spec.line is None:
+        return lambda: None
+    return Journal(shared, spec.directory, environ, resume=False).on_success(spec.line, spec.command)
 
 
 def main() -> None:

@@ -173,5 +173,5 @@ class Progress:
         if failures[_LISTED_FAILURES:]:
             lines.append(f"  and {len(failures) - _LISTED_FAILURES} more.")
         if not self.all_is_well:
-            lines.append("  With --resume, the same command runs only the lines that have not finished.")
+            lines.append("  With --resume, the same command runs only the lines that still need it.")
         self.say("\n".join(lines))
