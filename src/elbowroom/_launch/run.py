@@ -60,7 +60,7 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     jobs += reply["jobs"]
     for notice in (*reply["notices"], *submission.notes(argv)):
         say(notice)
-    title = f"job {jobs[0]} ({settings.options.label or description['spec']['name']})"
+    title = f"job {jobs[0]} ({description['spec']['label'] or description['spec']['name']})"
     machine, simulated = Machine(**reply["machine"]), settings.simulated_cards
 
     cards, has_waited = _await_start(client, title)

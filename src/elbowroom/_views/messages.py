@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from elbowroom._secrets import hide
+
 
 def printable(text: str) -> str:
     """Commands and paths may hold control characters, which must not reach the terminal."""
@@ -16,7 +18,7 @@ def say(text: str) -> None:
     # With SIGTTOU blocked, a write from the background goes through even under `stty tostop`.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU]) if sys.platform != "win32" else None
     with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, hung up, or never open
-        sys.stderr.write(f"elbowroom: {printable(text)}\n")
+        sys.stderr.write(f"elbowroom: {printable(hide(text))}\n")
         sys.stderr.flush()
     if before is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -66,5 +68,5 @@ def gpus(indices: list[int], *, simulated: bool) -> str:
 
 def shortened(text: str, most: int = 160) -> str:
     """Lines of a sweep differ at their ends, so the middle goes."""
-    text = " ".join(text.split())
+    text = " ".join(hide(text).split())
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

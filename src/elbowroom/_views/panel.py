@@ -41,7 +41,7 @@ class Panel:
                 state,
                 row.where,
                 age,
-                Text(messages.printable(label + " ".join(row.command.split()))),
+                Text(messages.printable(label + row.shown_command)),
             )
         counts = (
             Counter(row.state for row in active) + Counter(queued=total - ended.total() - len(active)) + ended

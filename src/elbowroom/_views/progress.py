@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from elbowroom._core.sizes import size
 from elbowroom._governor.wire import Message
+from elbowroom._secrets import Secrets, hide
 from elbowroom._views import failure, messages
 from elbowroom._views.messages import shortened
 
@@ -40,6 +42,10 @@ class Row:
     @property
     def title(self) -> str:
         return f"job {self.job} ({self.label or self.name})"
+
+    @functools.cached_property
+    def shown_command(self) -> str:
+        return " ".join(hide(self.command).split())
 
     @property
     def heading(self) -> str:
@@ -169,7 +175,8 @@ class Progress:
             lines.append(f"  {row.title}, {row.place}: {row.ending}")
             if row.started_at is not None:
                 log = self._logs and f"log: {row.log}"
-                lines += [f"    {text}" for text in (*failure.last_words(row.log), log) if text]
+                last_words = failure.last_words(row.log, Secrets.of(os.environ, row.command))
+                lines += [f"    {text}" for text in (*last_words, log) if text]
         if failures[_LISTED_FAILURES:]:
             lines.append(f"  and {len(failures) - _LISTED_FAILURES} more.")
         if not self.all_is_well:
