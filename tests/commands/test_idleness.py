@@ -39,7 +39,7 @@ POLLERS = {
     "watchdog": lambda now: [process(30, Wait.INPUT, others=[Thread(Wait.SLEEP, now)])],
     "client": lambda now: [process(31, Wait.INPUT, is_connected=True)],
     "reader": lambda now: [process(32, Wait.INPUT, now)],
-    "unreadable": lambda now: [process(33, Wait.UNKNOWN, now)],
+    "unreadable": lambda now: [process(33, Wait.UNKNOWN)],
 }
 WORK = {
     "delay": shell_loop(3 * HOURS, shell=11),

@@ -93,7 +93,7 @@ def _is_daemon(process: Activity, pids: set[int]) -> bool:
     if process.name in KEY_AGENTS or (process.name == "sleep" and process.parent not in pids):
         return True  # no command follows a `sleep` that has lost its shell
     if process.listens:
-        return process.threads[0].wait in (Wait.INPUT, Wait.TIMED_INPUT)
+        return process.threads[0].wait != Wait.SLEEP
     return waits == {Wait.INPUT}
 
 
@@ -108,7 +108,7 @@ def _sleep(process: Activity) -> tuple[int, tuple[int, int]] | None:
 
     A shell sleeps through a new `sleep` process each time, so there the sleeper is the parent.
     """
-    timed = [each for each in process.threads if each.wait not in (Wait.NONE, Wait.INPUT)]
+    timed = [each for each in process.threads if each.wait in (Wait.SLEEP, Wait.TIMED_INPUT)]
     if not timed:
         return None
     if process.name == "sleep":

@@ -8,6 +8,8 @@ import signal
 import time
 from collections.abc import Iterable
 
+from elbowroom._system.procfs import SHELLS
+
 STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 ENDINGS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
 INTERRUPTS = ENDINGS - {signal.SIGHUP}  # of a batch, which outlives a hangup
@@ -16,7 +18,6 @@ _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 CATCHABLE = frozenset(signal.valid_signals() - _OF_OUR_OWN - _IGNORED_BY_PYTHON)
 _FROM_A_TERMINAL = STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _STOP_AND_GO = STOPS | {signal.SIGCONT}
-_SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh", "csh", "ash")
 _GROUP_SECONDS = 0.003  # the kernel signals the members of a group one after another
 _MOST_RELIEFS = 50  # a storm of signals must not keep us from the job
 
@@ -163,6 +164,6 @@ def stop_like(number: int | None) -> None:
 def pass_on_interrupt() -> None:
     """A shell leaves its loop at Ctrl-C only if the command died of the signal. To it, that is 130 too."""
     with contextlib.suppress(OSError):
-        if os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")) in _SHELLS:
+        if os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")) in SHELLS:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGINT)

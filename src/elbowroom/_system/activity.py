@@ -89,14 +89,24 @@ def _thread(pid: int, number: int) -> Thread | None:
     found = procfs.stat(pid, number)
     if not found or found.state == "Z" or (number != pid and found.name.startswith(_RUNTIME_THREADS)):
         return None
-    wait = _wait(procfs.read(pid, f"task/{number}/syscall").split()) if found.state == "S" else Wait.NONE
+    if found.state != "S":
+        wait = Wait.NONE
+    elif _BY_NUMBER and (words := procfs.read(pid, f"task/{number}/syscall").split()):
+        wait = _wait(words)
+    else:
+        wait = _guessed_wait(found.name, procfs.read(pid, f"task/{number}/wchan"))
     return Thread(wait, _figure("voluntary_ctxt_switches", procfs.read(pid, f"task/{number}/status")))
+
+
+def _guessed_wait(name: str, kernel_function: str) -> Wait:
+    """For a thread whose system call we may not read: under Yama, that of any process outside our tree."""
+    if name == "sleep" or "nanosleep" in kernel_function:
+        return Wait.SLEEP
+    return Wait.INPUT if name in procfs.SHELLS else Wait.UNKNOWN
 
 
 def _wait(words: list[str]) -> Wait:
     """`words` are the call's number and its arguments, or "running"."""
-    if not (words and _BY_NUMBER):
-        return Wait.UNKNOWN
     if not words[0].isdecimal():
         return Wait.NONE
     if not (call := _BY_NUMBER.get(int(words[0]))):

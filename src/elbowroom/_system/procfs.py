@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 GOVERNOR_MODULE = "elbowroom._governor"
 KEEPER_MODULE = "elbowroom._launch.unattended"
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh", "csh", "ash")
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
