@@ -14,6 +14,7 @@ from elbowroom._cluster import flights
 from elbowroom._cluster.orders import Footprints
 from elbowroom._core.footprints import REMEMBERED_RUNS
 from elbowroom._errors import Refusal
+from elbowroom._flight import secrets
 from elbowroom._governor.client import BRIEF_SECONDS, Client
 from elbowroom._governor.wire import Message
 
@@ -45,8 +46,13 @@ class Books:
         if verdict.get("peak_bytes") is not None:
             self.note(number, peak_bytes=verdict["peak_bytes"])
         self._notes.pop(number, None)
+        secrets.trim_digests(self._client.places.flight(number), self._client.places.log(number))
         report = {name: verdict[name] for name in ("state", "exit_code", "reason")}
         self._tell("ended", job=number, report=report | {"ram_bytes": 0, "watched": False})
+
+    def note_secrets(self, job: int) -> None:
+        """Store what another shell's `top` needs to hide the batch's secrets in a job's log."""
+        secrets.write_digests(self._client.places.flight(job), self._client.environ)
 
     def append(self, job: int, data: bytes) -> None:
         path = self._client.places.log(job)

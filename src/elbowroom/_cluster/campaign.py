@@ -35,7 +35,7 @@ class Campaign:
 
     def add(self, job: int, entry: Entry, num_gpus: int, log: str) -> None:
         options, spec = entry.options, entry.description["spec"]
-        row = Row(job, spec["name"], entry.place, entry.line.command, log, options.label)
+        row = Row(job, spec["name"], entry.place, entry.line.command, log, spec["label"])
         self._progress.add(row)
         self.errands[job] = Errand(job, row.title, row.command, options, entry.description, num_gpus)
         self._needs_no_gpu |= not num_gpus
@@ -101,6 +101,7 @@ class Campaign:
         self._on_success[work.job] = self._journal.on_success(
             errand.description["spec"]["line"], errand.command
         )
+        self._books.note_secrets(work.job)
         self._log(work.job, b"")
         self._progress.start_on(work.job, node.name, [*cards.values()], time.monotonic(), simulated=simulated)
         where = f"on {node.name}, as its job {message['id']}"

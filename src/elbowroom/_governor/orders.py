@@ -9,6 +9,7 @@ from elbowroom._errors import Refusal
 from elbowroom._governor.jobs import Jobs
 from elbowroom._governor.live import Live, over
 from elbowroom._governor.peer import Peer
+from elbowroom._governor.shown import shown
 from elbowroom._governor.store import Record
 from elbowroom._governor.wire import PAGE, Message
 from elbowroom._system import processes
@@ -117,7 +118,7 @@ def logs(jobs: Jobs, number: int | None, above: int) -> Message:
         "id": record.id,
         "title": title(record),
         "is_batch": is_batch,
-        "new": [(each.id, each.spec.command) for each in new],
+        "new": [(each.id, shown(jobs.places, each.spec).command) for each in new],
         "running": [each for each in jobs.state.running if each in live],
         "has_more": len(new) == PAGE,
         "live": list(live),

@@ -360,17 +360,6 @@ class Store:
         failed = "ended_at >= ? AND kind = 'job' AND state IN ('failed', 'lost')"
         return self._select(f"{failed} ORDER BY ended_at DESC LIMIT ?", since, ENDED_JOBS)
 
-    def expired(self, before: float, most_kept: int, most: int) -> list[tuple[int, str | None]]:
-        """Ids and tickets. A batch's jobs stay for as long as the batch does."""
-        surplus = (
-            "SELECT ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
-        )
-        before = max([before, *(row[0] for row in self._database.execute(surplus, (most_kept,)))])
-        query = """SELECT id, ticket FROM jobs AS job WHERE ended_at <= :before AND NOT EXISTS (
-            SELECT 1 FROM jobs WHERE id = job.batch AND (ended_at IS NULL OR ended_at > :before)
-        ) ORDER BY ended_at LIMIT :most"""
-        return [tuple(row) for row in self._database.execute(query, {"before": before, "most": most})]
-
     def remove(self, numbers: Iterable[int]) -> bool:
         return self.write(*(("DELETE FROM jobs WHERE id = ?", (number,)) for number in numbers))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+from elbowroom._secrets import hide
+
 _SHOWN_CHARACTERS = 40
 
 
 def shown(value: object) -> str:
     """A value as it appears in a message: quoted, short, printable and on one line."""
-    text = str(value)
+    text = hide(str(value))  # first, since a secret that has been cut is not recognised
     return repr(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
 
 

@@ -183,8 +183,8 @@ class Batch:
         self._machine = Machine(**reply["machine"])
         for job, entry in zip(reply["jobs"], entries, strict=True):
             self._entries[job] = entry
-            name, log = entry.description["spec"]["name"], self._client.places.log(job)
-            self._progress.add(Row(job, name, entry.place, entry.line.command, log, entry.options.label))
+            spec, log = entry.description["spec"], self._client.places.log(job)
+            self._progress.add(Row(job, spec["name"], entry.place, entry.line.command, log, spec["label"]))
         for notice in reply["notices"]:
             self._progress.say(notice)
         self._begin(entries)

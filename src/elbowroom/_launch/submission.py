@@ -17,8 +17,10 @@ from elbowroom._governor.client import REPLY_SECONDS, Client
 from elbowroom._governor.wire import Message
 from elbowroom._input import background, commands, identity
 from elbowroom._input.options import Options
+from elbowroom._input.settings import own_keep_seconds
 from elbowroom._input.units import Size
 from elbowroom._launch import program
+from elbowroom._secrets import Secrets
 
 if TYPE_CHECKING:
     from elbowroom._core.events import Spec
@@ -75,15 +77,17 @@ def describe(
     name = commands.short_name(argv)
     family = commands.family(argv, lambda word: program.which(word, environ), directory)
     text = command if isinstance(command, str) else shlex.join(command)
+    hide = Secrets.of(environ, text).hide  # only the submitter has the environment
     words = _plain_words(command) if isinstance(command, str) else argv
     own = commands.own_cards(command)
     vram, ram = options.vram or Size(), options.ram or Size()
     return {
         "spec": {
             "command": text,
-            "name": name,
+            "shown_command": "" if (shown := hide(text)) == text else shown,
+            "name": hide(name),
             "directory": directory,
-            "label": options.label,
+            "label": options.label and hide(options.label),
             "exact_key": hashlib.sha256(ascii((family, directory, words)).encode()).hexdigest()[:32],
             "family_key": family,
             "fingerprint": identity.fingerprint(words, directory, environ, streams),
@@ -103,6 +107,7 @@ def describe(
             "timeout": None if math.isinf(options.timeout) else options.timeout,
             "debug": options.debug,
             "sanitize": options.sanitize,
+            "keep_seconds": own_keep_seconds(environ),
             **spec,
         },
         "placement": {
