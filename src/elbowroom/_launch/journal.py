@@ -25,9 +25,7 @@ def _digest(text: str) -> str:
 
 
 class Journal:
-    def __init__(
-        self, shared: str, directory: str, environ: Mapping[str, str] = os.environ, *, resume: bool
-    ) -> None:
+    def __init__(self, shared: str, directory: str, environ: Mapping[str, str], *, resume: bool) -> None:
         self._path = f"{shared}/finished/{_digest(directory)}.v1"
         self._directory, self._environ, self._resume = directory, environ, resume
         self._finished: dict[str, list[int]] = {}  # by key: where in the file its unused runs are recorded
@@ -88,9 +86,6 @@ class Journal:
         """Return what records a line as finished. Call this as it starts: its scripts may change later."""
         key = self._key(text, command)
         return lambda: self._append("finished", [key])
-
-    def finish(self, text: str) -> None:
-        self._append("finished", [_digest(text)])
 
     def _append(self, word: str, keys: Iterable[str]) -> None:
         try:
