@@ -40,6 +40,8 @@ def shown(command, environ=ENVIRON):
         ("srun --export=ALL,A_TOKEN=madeup t.py", "srun --export=ALL,A_TOKEN=*** t.py"),
         ("A_KEY=${B:-madeup} t.py", "A_KEY=*** t.py"),
         ("A_KEY='$madeup' t.py", "A_KEY=*** t.py"),
+        ("env 'A_KEY=$madeup' t.py", "env 'A_KEY=***' t.py"),
+        ("my_key=madeup t.py; export db_url=madeup", "my_key=*** t.py; export db_url=***"),
         ("X=9f8e7d6c5b4a39281706 t.py", "X=*** t.py"),
         ("A_KEY=madeup t.py madeup", "A_KEY=*** t.py $A_KEY"),
         ("DB_PASSWORD=abc t.py abc", "DB_PASSWORD=*** t.py abc"),
@@ -58,7 +60,8 @@ def shown(command, environ=ENVIRON):
 )
 def test_a_secret_is_hidden_and_the_rest_stays(command, expected):
     assert shown(command) == expected
-    assert Secrets.of(ENVIRON).hide(expected) == expected
+    for again in (expected, shlex.join(["bash", "-c", expected])):  # as a diagnosis offers it
+        assert shown(again) == again
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def test_a_secret_is_hidden_and_the_rest_stays(command, expected):
         'HF_TOKEN=$HF_TOKEN A_KEY="${B}" C_KEY=$(cat key) t.py --token "$T" https://me:$PW@host',
         "git clone ssh://git@host:22/x && docker run -u 1000:1000 x hf_hub_download_with_retries",
         "KeyError: 'weight'; Invalid token: expired; bad key name on ip-172-31-22-101.internal",
-        "t.py text_key=content --monkey banana task-specific-learning-rate-0001",
+        "t.py text_key=content data_url=https://host/x --monkey banana task-specific-learning-rate-0001",
     ],
 )
 def test_ordinary_text_is_left_alone(text):

@@ -25,7 +25,11 @@ _OPTION = (
     r"(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|auth(?:orization)?|cookie|sig(?:nature)?))"
     r"""(?P<separator>=|["']?:[ ]?(?:(?:bearer|basic|token)[ ])?|[ \t]+)"""
 )
-_VARIABLE = r"(?<![\w.$/-])(?P<name>[A-Z_][A-Z0-9_]*)(?P<separator>=)"
+# A lower-case name is a variable's only where a command begins. Elsewhere it is an option's.
+_VARIABLE = (
+    r"(?<![\w.$/-])(?P<name>[A-Z_][A-Z0-9_]*"
+    r"|(?:^|(?<=[;&|] )|(?<=export )|(?<=env )|(?<=-c '))[A-Za-z]\w*)(?P<separator>=)"
+)
 # Options whose value is a secret whatever it looks like. `--sort-key` and `--pad-token` are not among them.
 _SURE_OPTION = (
     r"(?i)(?!-*(?:use|no|with|ask)[_-])(?:-*token|.*(?:password|passwd|passphrase|secret|authorization"
@@ -48,7 +52,7 @@ _SHELL_WORD = (
     rf"""(?:(?!(?<!['"])['"][\s;&|),]|(?<=['"])[,\]}}])(?:{_QUOTED}|\\.|[^\s'"\\&;|()<>]+))*"""
 )
 _REST_OF_QUOTE = {"'": r"""(?:'"'"'|[^'\n])*""", '"': r'(?:\\.|[^"\\\n])*'}
-_REFERENCE = r"""["\\]*(?:`|\$(?:$|\(|\w|\{\w+\}))|\*\*\*\W*$"""
+_REFERENCE = r"""["\\]*(?:`|\$(?:$|\(|\w|\{\w+\}))|\*\*\*"""
 _SWITCHES = ("true", "false", "none", "null", "yes", "no", "0", "1")
 
 _pattern = functools.cache(re.compile)  # most commands never need most of them
@@ -162,22 +166,24 @@ def _after_names(pattern: str, judge: Callable[[re.Match[str], str], bool], text
     at = 0
     while name := _pattern(pattern).search(text, at):
         at = name.end()
-        word, value = _word_after(name, _JUDGED_CHARACTERS)
-        is_switch = value.partition(" ")[0].lower() in _SWITCHES
-        if value and not is_switch and not _pattern(_REFERENCE).match(word) and judge(name, value):
+        value = _word_after(name, _JUDGED_CHARACTERS)[1]
+        if value and value.partition(" ")[0].lower() not in _SWITCHES and judge(name, value):
             word, value = _word_after(name, len(text))
             at += len(word)
             yield _Written(name.end(), at, value, f"${name['name']}" if pattern == _VARIABLE else HIDDEN)
 
 
 def _word_after(name: re.Match[str], most: int) -> tuple[str, str]:
-    """Return the shell word that follows, as it is written and without its quotes."""
+    """Return the shell word that follows, as it is written and without its quotes. `$NAME` has no value."""
     before = name.string[max(0, name.start() - 3) : name.start()]
     # In `env 'KEY=a b'` the quote holds one word, and in `sh -c 'KEY=a b'` a whole command.
     is_in_quotes = name["separator"] == "=" and before[-1:] in _REST_OF_QUOTE and before[:2] != "c "
     pattern = _pattern(_REST_OF_QUOTE[before[-1]] if is_in_quotes else _SHELL_WORD)
     match = pattern.match(name.string, name.end(), name.end() + most)
     word = match[0] if match else ""
+    is_literal = is_in_quotes and before[-1] == "'" and not word.startswith(HIDDEN)
+    if not is_literal and _pattern(_REFERENCE).match(word):
+        return word, ""
     return word, word.replace(_JOINED_QUOTE, "'") if is_in_quotes else _unquoted(word)
 
 
