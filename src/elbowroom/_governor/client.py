@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from elbowroom._errors import Refusal, Unanswered
-from elbowroom._governor import wire
+from elbowroom._governor import spawn, wire
 from elbowroom._governor.wire import Message
 from elbowroom._input.settings import Settings
 from elbowroom._system import places, procfs
@@ -152,8 +152,6 @@ class Client:
         if not self.connect():
             if self.closing:
                 raise Unanswered("the governor was shut down")
-            from elbowroom._governor import spawn
-
             spawn.start(self.places, self.settings, self.environ, self.connect)
             if not self.socket:
                 raise ConnectionError

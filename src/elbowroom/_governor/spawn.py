@@ -36,6 +36,7 @@ def start(
             ):
                 time.sleep(0.02)
             if not (connected or connect()):
+                native.pin(places)
                 complaint = _launch(places, settings, environ)
                 if not connect() and complaint:
                     raise Unanswered(complaint)
@@ -86,5 +87,5 @@ def _environment(places: Places, settings: Settings, environ: Mapping[str, str])
                 plain[name] = ":".join(map(os.path.abspath, plain[name].split(":")))
     if settings.simulated_cards:
         plain |= simulator.environment(settings.simulated_cards, Path(places.runtime))
-        native.prepend(plain, "LD_LIBRARY_PATH", str(simulator.libraries()))
+        native.prepend(plain, "LD_LIBRARY_PATH", str(simulator.libraries(native.pinned(places))))
     return plain

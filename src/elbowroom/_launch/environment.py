@@ -55,11 +55,12 @@ def for_job(
     for name, value, overrides in _GROW_ON_DEMAND:
         if not any(other in result for other in overrides):
             result.setdefault(name, value)
+    libraries = native.pinned(places)
     if simulated:
         result |= simulator.environment(simulated, Path(places.runtime))
-        native.prepend(result, "LD_LIBRARY_PATH", str(simulator.libraries()))
+        native.prepend(result, "LD_LIBRARY_PATH", str(simulator.libraries(libraries)))
     if machine.driver:
-        links = native.links(places.runtime, _driver_on_path(result) or machine.driver)
+        links = native.links(places.runtime, _driver_on_path(result) or machine.driver, libraries)
         native.prepend(result, "LD_LIBRARY_PATH", links)
         result["_ELBOWROOM_FLIGHT"] = places.flight(job)
         # Last, and with the check off: a sanitizer's runtime insists on being loaded first.

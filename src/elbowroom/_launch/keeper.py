@@ -1,4 +1,7 @@
-"""Keeps one running job: its process tree, its signals, its timeout and its exit status."""
+"""Keeps one running job: its process tree, its signals, its timeout and its exit status.
+
+All that a keeper needs is imported up front, since the package may be reinstalled while its job runs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from elbowroom._errors import TIMED_OUT, Refusal
 from elbowroom._governor.client import BRIEF_SECONDS, Client
 from elbowroom._governor.wire import Message
 from elbowroom._input.options import Options
-from elbowroom._launch import environment, outcome, restart, signals, tmux
+from elbowroom._launch import environment, instruments, outcome, restart, signals, tmux
 from elbowroom._launch.background import Background
 from elbowroom._launch.debrief import Debrief
 from elbowroom._launch.outcome import SHUT_DOWN, Remains, Verdict
@@ -65,8 +68,6 @@ class Keeper:
             environ = {"PYTHONUNBUFFERED": "1", **environ}
         command = argv
         if options.debug or options.sanitize:
-            from elbowroom._launch import instruments
-
             flight = self._client.places.flight(self._job)
             path, argv, environ = instruments.fit(path, argv, environ, options, flight)
         self._debrief = Debrief(self._client, self._job, command, environ, options)

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import elbowroom
 from elbowroom._errors import Refusal
+from elbowroom._system.places import Places
 
 ANCHOR = "libelbowroom-anchor.so"
 JOB_VARIABLE = "_ELBOWROOM_JOB"
+_SHIM = "libelbowroom-shim.so"
+_LOADED_BY_JOBS = (_SHIM, ANCHOR, "simulator/libcuda.so.1", "simulator/libnvidia-ml.so.1")
 _LINKS_PREFIX = "elbowroom-shim-"
 
 
@@ -22,11 +25,51 @@ def directory() -> Path:
     raise Refusal("this copy has no compiled parts; install it with pip, on Linux, with a C compiler")
 
 
-def links(runtime: str, driver: str) -> str:
+def pin(places: Places) -> None:
+    """Give the jobs of a governor that is about to start a copy of the libraries that they load.
+
+    Reinstalling the package removes or changes the originals, while jobs go on starting processes.
+    """
+    source = directory()
+    try:
+        contents = {name: (source / name).read_bytes() for name in _LOADED_BY_JOBS}
+    except OSError as error:
+        raise Refusal(f"cannot read {error.filename}: {error.strerror}; install Elbowroom again") from None
+    copy = Path(places.shared, "libraries", hashlib.sha256(b"".join(contents.values())).hexdigest()[:16])
+    link = Path(places.libraries)
+    link.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # jobs then load the originals
+        # The loader could not map the copy from a `noexec` mount, nor take a path with a colon.
+        if os.statvfs(places.shared).f_flag & os.ST_NOEXEC or ":" in str(copy):
+            return
+        for name, data in contents.items():
+            if not (copy / name).is_file() or (copy / name).read_bytes() != data:
+                _write_whole(copy / name, data)
+        link.symlink_to(copy)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Another host that shares the home may be loading the file, or writing it too."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(os.urandom(8).hex())
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def pinned(places: Places) -> Path:
+    """Return the copy that `pin` made or, if there is none, the package's own folder."""
+    copy = Path(os.path.realpath(places.libraries))
+    return copy if (copy / _SHIM).is_file() else directory()
+
+
+def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
     """A folder in which `libcuda.so.1` is the shim, and the shim's placeholder is `driver`."""
-    native = directory()
+    native = libraries or directory()
     folder = f"{runtime}/{_LINKS_PREFIX}{hashlib.sha256(os.fsencode(f'{native}:{driver}')).hexdigest()[:8]}"
-    shim = native / "libelbowroom-shim.so"
+    shim = native / _SHIM
     targets = {
         "libcuda.so.1": shim,
         "libcuda.so": shim,

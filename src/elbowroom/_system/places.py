@@ -30,6 +30,11 @@ class Places(NamedTuple):
         return f"{self.runtime}/doorbell"
 
     @property
+    def libraries(self) -> str:
+        """A link to the copy of the compiled parts that this governor's jobs load."""
+        return f"{self.runtime}/libraries"
+
+    @property
     def store(self) -> str:
         return f"{self.state}/store.sqlite"
 

@@ -8,9 +8,9 @@ from elbowroom._system import native
 MAX_CARDS = 16  # as in native/simulator/common/cards.h
 
 
-def libraries() -> Path:
+def libraries(compiled_parts: Path | None = None) -> Path:
     """The folder with the simulated `libcuda.so.1` and `libnvidia-ml.so.1`."""
-    return native.directory() / "simulator"
+    return (compiled_parts or native.directory()) / "simulator"
 
 
 def environment(card_bytes: Sequence[int], directory: Path) -> dict[str, str]:

@@ -111,7 +111,8 @@ class Progress:
         now = time.monotonic()
         if self._panel and now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
-            self._panel.show(list(self._active.values()), self._ended, self._total, now - self._began_at)
+            with contextlib.suppress(ImportError):  # rich imports as it draws, and pip may be replacing it
+                self._panel.show(list(self._active.values()), self._ended, self._total, now - self._began_at)
         return _REFRESH_SECONDS if self._panel else 1.0
 
     def add(self, row: Row) -> None:
