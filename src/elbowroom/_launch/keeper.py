@@ -128,7 +128,7 @@ class Keeper:
         if self._verdict or not self._background:
             return Remains()
         remains = self._background.remains(self._signalled)
-        if remains.failure:
+        if remains.failure and not self._tree.status:
             say(f"{self._title}: {outcome.failed(remains.failure)}.")
         for caveat in outcome.caveats(remains):
             say(f"{self._title}: {caveat}.")
