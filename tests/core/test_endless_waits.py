@@ -2,7 +2,7 @@
 
 import pytest
 from core.machine import CONTEXT_BYTES, Machine
-from core.programs import CONTEXT, RECEIVE, SEND, hold, inside, join, probe, sleep, take, tie, work
+from core.programs import CONTEXT, RECEIVE, SEND, drop, hold, inside, join, probe, sleep, take, tie, work
 
 from elbowroom._core.events import Park, ParkAsked, Tie, UnparkAsked
 from elbowroom._core.model import GIB, MIB
@@ -213,6 +213,15 @@ def test_a_pipe_that_is_not_seen_to_block_is_reason_to_park_but_never_to_fail(fi
     assert holder.parks == 0
     machine.run(200)
     assert (machine.job(waiter) and machine.job(waiter).state) == state and not machine.refusals
+
+
+def test_an_end_of_a_pipe_that_has_long_been_blocked_is_asked_for_its_cache_before_a_call_fails():
+    machine = Machine(CARD, parking=True)
+    machine.pipeline(
+        ([CONTEXT, sleep(100), take(9 * GIB), SEND], EAGER),
+        ([CONTEXT, TIED, take(9 * GIB), drop(), RECEIVE], EAGER),
+    )
+    assert machine.finish() == ["finished"] * 2 and machine.runs[1].waited
 
 
 def test_the_holder_is_not_parked_if_the_other_end_waits_for_a_job_that_will_end():

@@ -13,6 +13,7 @@ from elbowroom._core.model import Card, Job, Process, State
 QUIET_SECONDS = 0.5
 QUIET_CORES = 0.2
 BLOCKED_SECONDS = 2.0  # seen asleep on the other job for this long, it may be parked or joined
+RECLAIM_SECONDS = 5.0
 LASTING_SECONDS = 30.0  # for this long, a call may be failed; or, if it is only connected, the above
 
 
@@ -100,7 +101,10 @@ def is_held_up(state: State, job: Job) -> bool:
 
 
 def surely_awaits(state: State, holder: Process, waiter: Process) -> bool:
+    """Return whether the holder cannot go on before the waiter does, and has had time to empty its caches."""
     job = state.running.get(holder.reading.job)
+    if all(state.now - request.since < RECLAIM_SECONDS for request in waiter.reading.requests):
+        return False
     return waiter.reading.pid in holder.surely_awaits or bool(job and waiter.reading.job in job.surely_awaits)
 
 
