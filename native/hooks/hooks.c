@@ -15,6 +15,7 @@ struct watch { /* _executor/native_hooks.py has the same fields */
     uint64_t held_bytes;
     uint64_t allowed_bytes; /* 0 between tasks, and while a callback runs */
     void (*before_growth)(uint64_t bytes);
+    void (*on_pool_growth)(uint64_t bytes); /* it is about to take so much GPU memory from the driver */
     bool (*after_failure)(uint64_t bytes, int earlier_failures); /* whether to try again */
 };
 static _Thread_local struct watch *this_threads;
@@ -89,6 +90,7 @@ static int (*host_memalign)(void **, size_t, size_t);
 
 static int torch_cuda_malloc(void **memory, size_t size) {
     struct watch *watch = begin(size);
+    if (watch) watch->on_pool_growth(size);
     for (int failures = 0;; failures++) {
         int result = cuda_malloc(memory, size);
         if (!result && watch) watch->held_bytes += size;

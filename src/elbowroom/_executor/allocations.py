@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from elbowroom._executor.engine import Engine
 
 _OFF, _READY = int(SlotState.OFF), int(SlotState.READY)  # an enum's members are slow to look up
+_LIBRARY_BYTES = 128 << 20  # enough for a handle of cuBLAS or cuSOLVER
 _STEPS = 256  # a task asks again once it has grown by this fraction of the capacity
 
 
@@ -47,10 +48,11 @@ class Allocations:
         self._unhooked = [frameworks.CUPY if venue.card else frameworks.NUMPY, frameworks.TORCH]
         self._undo = contextlib.ExitStack()
         self._call: Call | None = None
+        self._has_trimmed = False  # once for each task at most, or one that fills the card would thrash
         self._posted: Request | None = None  # for the shim
 
     def __enter__(self) -> None:
-        self._watch.attach(self._before_growth, self._after_failure)
+        self._watch.attach(self._before_growth, self._on_pool_growth, self._after_failure)
         self._undo.callback(self._watch.detach)
         if self._venue.card and set_shim_slot(slot := ShimSlot()):
             self._slot = slot
@@ -63,8 +65,9 @@ class Allocations:
         for framework in self._unhooked:
             if framework.name in sys.modules and framework.is_loaded():
                 self._unhooked = [each for each in self._unhooked if each is not framework]
-                framework.hook(self._watch, self._venue.card, self._undo)
-        self._call, self._watch.held_bytes = call, 0
+                framework.hook(self._watch, on_gpu=bool(self._venue.card))
+        self._call, self._watch.held_bytes, self._has_trimmed = call, 0, False
+        self._watch.task = call.number
         self._resume(call)
 
     def end(self) -> None:
@@ -119,6 +122,16 @@ class Allocations:
                 watch.held_bytes = self._seat.correct_held_bytes(watch.held_bytes)
                 if watch.held_bytes + size_bytes > allowed_bytes and size_bytes <= self._venue.total_bytes:
                     self._await(call, size_bytes, has_failed=False)
+
+    def _on_pool_growth(self, size_bytes: int) -> None:
+        """Keep the streams' caches from filling the card: without the shim, a library's call cannot wait."""
+        with self._callback() as call:
+            card, lane = self._venue.card, self._lane
+            if not (call and card) or lane.workers < 2 or self._has_trimmed:
+                return
+            if card.memory()[0] < size_bytes + _LIBRARY_BYTES:
+                self._venue.trim()
+                self._has_trimmed = True
 
     def _after_failure(self, size_bytes: int, earlier_failures: int) -> bool:
         """Return whether to try again. The first time, that is at once, with the caches emptied."""

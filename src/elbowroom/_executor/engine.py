@@ -292,7 +292,7 @@ class Engine:
 
     def _hire(self, lane: Lane, call: Call) -> Worker | None:
         # Where room is short, a handle that the tasks never use would keep one of them out.
-        warms = lane.has_costly_workers and (lane.is_warming or not (lane.is_tight and call.may_retry))
+        warms = lane.has_costly_workers and (lane.is_warming or not lane.is_tight)
         worker = Worker(self, lane, self.venues[lane.index], call, warms=warms)
         try:
             worker.thread.start()

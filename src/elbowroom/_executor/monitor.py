@@ -191,7 +191,7 @@ class Monitor:
             self._first_cached_bytes.setdefault(lane, reading.cached_bytes)
             if (crew := self._engine.crews[lane.index]).is_settled:
                 lane.audit_workers(reading.outside_pools_bytes, len(crew.cold))
-            # CuPy counts an allocation that is waiting as if it had the block in its cache.
+            # CuPy counts an allocation that waits in the shim as if it had the block in its cache.
             if not any(wait.has_failed for wait in lane.waits.values()):
                 lane.survey(reading.available_bytes, venue.margin)
         return reading

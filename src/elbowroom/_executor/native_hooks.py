@@ -12,8 +12,8 @@ from typing import Any
 from elbowroom._errors import Refusal
 from elbowroom._system import loaded_driver, native
 
-_BeforeGrowth = ctypes.CFUNCTYPE(None, c_uint64)
-_AfterFailure = ctypes.CFUNCTYPE(c_bool, c_uint64, c_int)
+_Before = ctypes.CFUNCTYPE(None, c_uint64)
+_After = ctypes.CFUNCTYPE(c_bool, c_uint64, c_int)
 _SET_HANDLER, _GET_HANDLER, _DEFAULT_HANDLER = 304, 305, 306  # in NumPy's C API, from version 1.22
 _HANDLER_CAPSULE = b"mem_handler"
 
@@ -21,23 +21,31 @@ _HANDLER_CAPSULE = b"mem_handler"
 class Watch(ctypes.Structure):
     """What one worker's task holds and may hold, and whom its allocator hooks call."""
 
+    task = 0  # its number; C has no need of it
     _fields_ = (
         ("held_bytes", c_uint64),
         ("allowed_bytes", c_uint64),  # 0 between tasks, and while a callback runs
-        ("before_growth", _BeforeGrowth),
-        ("after_failure", _AfterFailure),
+        ("before_growth", _Before),
+        ("on_pool_growth", _Before),
+        ("after_failure", _After),
     )
 
-    def attach(self, before_growth: Callable[[int], None], after_failure: Callable[[int, int], bool]) -> None:
+    def attach(
+        self,
+        before_growth: Callable[[int], None],
+        on_pool_growth: Callable[[int], None],
+        after_failure: Callable[[int, int], bool],
+    ) -> None:
         """Make it the calling thread's."""
-        self.before_growth, self.after_failure = _BeforeGrowth(before_growth), _AfterFailure(after_failure)
+        self.before_growth, self.on_pool_growth = _Before(before_growth), _Before(on_pool_growth)
+        self.after_failure = _After(after_failure)
         if library := _library():
             library.hooks_watch_thread(byref(self))
 
     def detach(self) -> None:
         if library := _library():
             library.hooks_watch_thread(None)
-        self.before_growth, self.after_failure = _BeforeGrowth(), _AfterFailure()
+        self.before_growth, self.on_pool_growth, self.after_failure = _Before(), _Before(), _After()
 
 
 class SlotState(IntEnum):

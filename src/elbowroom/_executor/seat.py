@@ -23,7 +23,7 @@ class Seat:
 
     route = Route()
 
-    def set_up(self, *, warms: bool, finds_cost: bool) -> Cost | None:
+    def set_up(self, *, warms: bool, finds_cost: bool, cache_bytes: int) -> Cost | None:
         return None
 
     def enter(self, call: Call) -> None:
@@ -57,7 +57,7 @@ class GpuSeat(Seat):
         self._bound: tuple[Framework, ...] = ()
         self._undo = contextlib.ExitStack()
 
-    def set_up(self, *, warms: bool, finds_cost: bool) -> Cost | None:
+    def set_up(self, *, warms: bool, finds_cost: bool, cache_bytes: int) -> Cost | None:
         """For the frameworks that the first call seems to use. If this fails so will that, and retry."""
         with contextlib.suppress(Exception):
             self._bind()
@@ -66,12 +66,14 @@ class GpuSeat(Seat):
             holding = [each for each in self._bound if each.pool(self._card.ordinal).held_bytes]
             chosen = [each for each in self._bound if each in self._used] or holding or list(self._bound)
             for framework in chosen:
-                framework.prime()
+                framework.prime(0)
             if finds_cost:
                 return self._find_cost(chosen) if chosen else Cost(0)
             for framework in chosen if warms else ():
                 for make in framework.handle_makers(self._card):
                     make()
+                # Beside busy tasks, the driver can keep an allocation waiting for as long as they go on.
+                framework.prime(cache_bytes)
         return Cost(_MOST_WORKER_BYTES) if finds_cost else None
 
     def _find_cost(self, chosen: list[Framework]) -> Cost:

@@ -46,6 +46,7 @@ class Worker:
     def __init__(self, engine: Engine, lane: Lane, venue: Venue, first_call: Call, *, warms: bool) -> None:
         self.engine, self.lane, self.number = engine, lane, next(_numbers)
         self.warms, self._finds_cost = warms, lane.is_warming
+        self._first_cache_bytes = lane.first_cache_bytes(first_call)
         self.call: Call | None = None
         self.inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         # A daemon, so that Ctrl-C need not wait for it. Any other exit does: see lifetime.py.
@@ -62,7 +63,9 @@ class Worker:
     def _serve(self) -> None:
         this_thread.worker = self
         with contextlib.closing(self._seat), self.allocations:
-            cost = self._seat.set_up(warms=self.warms, finds_cost=self._finds_cost)
+            cost = self._seat.set_up(
+                warms=self.warms, finds_cost=self._finds_cost, cache_bytes=self._first_cache_bytes
+            )
             if self.warms:
                 self.engine.warmed(self, cost)
             while (call := self.inbox.get()) is not None:

@@ -22,8 +22,9 @@ typedef unsigned long long u64;
 template <typename Word> __device__ void add(const Word *words, u64 count, u64 *total) {
     u64 sum = 0, stride = (u64)gridDim.x * blockDim.x;
     for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < count; at += stride) {
-        u64 mixed = (words[at] ^ at * 0x9e3779b97f4a7c15ull) * 0xd6e8feb86659fd93ull;
-        sum += (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull;
+        u64 mixed = words[at] + at * 0x9e3779b97f4a7c15ull;
+        for (int round = 0; round < 2; round++) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull;
+        sum += mixed ^ mixed >> 32;
     }
     for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
     if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
@@ -149,8 +150,8 @@ def _of_numpy(array: Any) -> object:
 def _of_tensor(tensor: Any) -> object:
     """The version misses changes through `.data`, NumPy or a custom kernel, so the values are summed too.
 
-    Sums in the tensor's own width need no temporary copy. The bits show any single change, and the norm
-    shows a change of scale, which can cancel out in the bits.
+    Sums in the tensor's own width need no temporary copy. The bits show any single change. The sum and the
+    norm show a change of sign or scale, which can cancel out in the bits.
     """
     if not is_dense(tensor):
         return version(tensor)
@@ -160,9 +161,13 @@ def _of_tensor(tensor: Any) -> object:
     if plain.is_complex():
         plain = torch.view_as_real(plain)
     word = getattr(torch, f"int{8 * plain.element_size()}")
-    sums = [plain.view(word).sum(dtype=word)]
+    bits = plain.view(word)
+    if bits.is_contiguous() and bits.nbytes % 8 == 0 == bits.storage_offset() * bits.element_size() % 8:
+        bits = bits.view(-1).view(torch.int64)
+    sums = [bits.sum(dtype=bits.dtype)]
     if plain.is_floating_point() and plain.element_size() > 1:
-        sums.append(torch.linalg.vector_norm(plain, dtype=torch.float32 if word is torch.int16 else None))
+        wider = torch.float32 if word is torch.int16 and plain.is_cuda else None
+        sums += [plain.sum(dtype=wider), torch.linalg.vector_norm(plain, dtype=wider)]
     return Pending((version(tensor), tuple(tensor.shape)), tuple(sums))
 
 

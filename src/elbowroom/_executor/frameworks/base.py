@@ -159,8 +159,8 @@ class Framework:
         """Whether `hook` has a task ask before it takes more GPU memory."""
         return False
 
-    def hook(self, watch: Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
-        """Have this thread's allocations on the card, or on the host, call the watch."""
+    def hook(self, watch: Watch, *, on_gpu: bool) -> None:
+        """Have this thread's allocations on a GPU, or else on the host, call the watch."""
 
     def live_bytes(self, ordinal: int, stream: int) -> int | None:
         """Return what is in use on a stream, if the hooks count allocations but cannot count frees."""
@@ -178,8 +178,8 @@ class Framework:
     def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
         """Make them this thread's."""
 
-    def prime(self) -> None:
-        """Ready the cache of this thread's stream."""
+    def prime(self, size_bytes: int) -> None:
+        """Ready the cache of this thread's stream, with a free block of that size."""
 
     def handle_makers(self, card: Card) -> list[Callable[[], object]]:
         """Each makes one of this thread's library handles: cuBLAS's, or cuSOLVER's."""

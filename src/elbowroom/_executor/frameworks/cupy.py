@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from elbowroom._executor.frameworks import cupy_allocator
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
 from elbowroom._executor.native_hooks import Watch
 from elbowroom._guard import digests
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from elbowroom._executor.card import Card
 
 _SMALL_BLOCK_BYTES = 1 << 20
-_PAGE_BYTES = 2 << 20
 
 
 class _Foreign:
@@ -68,11 +68,11 @@ class CuPy(Framework):
 
     @property
     def sees_gpu_growth(self) -> bool:
-        return self._pool() is not None
+        return cupy_allocator.install(self.module.cuda)
 
-    def hook(self, watch: Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
-        assert card
-        undo.enter_context(self._hook_type(_Waiter)(watch, card))
+    def hook(self, watch: Watch, *, on_gpu: bool) -> None:
+        cupy_allocator.this_thread.watch = watch
+        cupy_allocator.install(self.module.cuda)
 
     def uses_gpus(self) -> bool:
         return True
@@ -86,9 +86,11 @@ class CuPy(Framework):
         self.module.cuda.Device(card.ordinal).use()
         self._wrap(stream).__enter__()
 
-    def prime(self) -> None:
+    def prime(self, size_bytes: int) -> None:
         """With no small free block, a small result is cut from a large one, which no task can reuse."""
-        self.module.empty(_SMALL_BLOCK_BYTES, "u1")
+        small = self.module.empty(_SMALL_BLOCK_BYTES, "u1")
+        self.module.empty(size_bytes, "u1")
+        del small
 
     def handle_makers(self, card: Card) -> list[Callable[[], object]]:
         return [self.module.cuda.device.get_cublas_handle, self.module.cuda.device.get_cusolver_handle]
@@ -102,7 +104,7 @@ class CuPy(Framework):
             pool.free_all_blocks(self._wrap(stream))
 
     def meter(self, ordinal: int, stream: int) -> Meter | None:
-        return self._hook_type(_Counter)().__enter__() if self._pool() else None
+        return self._hook_type().__enter__() if self._pool() else None
 
     def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
         """CuPy has no `record_stream`. The block is kept until the worker's stream has been told to wait."""
@@ -132,51 +134,9 @@ class CuPy(Framework):
                 self._streams[stream] = cuda.ExternalStream(stream)
         return self._streams[stream]
 
-    def _hook_type(self, methods: type) -> Any:
-        return _subclass(methods, self.module.cuda.MemoryHook)
-
-
-@functools.cache
-def _subclass(*bases: type) -> type:
-    return type("_Hook", bases, {})
-
-
-class _Waiter:
-    """A memory hook that has its thread ask before it grows, and wait before the pool tries again."""
-
-    name = "elbowroom-wait"
-    malloc_postprocess: Any = dict  # the quickest thing to call that takes any keywords
-    free_preprocess: Any = dict
-
-    def __init__(self, watch: Watch, card: Card) -> None:
-        self._watch, self._card = watch, card
-        self._has_failed = False
-
-    def malloc_preprocess(self, device_id: int, size: int, mem_size: int) -> None:
-        self._has_failed, watch = False, self._watch
-        if allowed_bytes := watch.allowed_bytes:
-            if watch.held_bytes + mem_size > allowed_bytes:
-                watch.before_growth(mem_size)
-            watch.held_bytes += mem_size
-
-    def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, pmem_id: int) -> None:
-        if (watch := self._watch).allowed_bytes:
-            watch.held_bytes = max(0, watch.held_bytes - mem_size)
-
-    def alloc_preprocess(self, device_id: int, mem_size: int) -> None:
-        """The pool tries three times, and has emptied itself before the second."""
-        watch, failures = self._watch, 0
-        if not (self._has_failed and watch.allowed_bytes):
-            return
-        watch.held_bytes = max(0, watch.held_bytes - mem_size)
-        while self._card.memory()[0] < mem_size + 2 * _PAGE_BYTES:
-            if not watch.after_failure(mem_size, failures):
-                return
-            failures += 1
-        watch.held_bytes += mem_size
-
-    def alloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int) -> None:
-        self._has_failed = not mem_ptr
+    @functools.cached_property
+    def _hook_type(self) -> Any:
+        return type("_Hook", (_Counter, self.module.cuda.MemoryHook), {})
 
 
 class _Counter:

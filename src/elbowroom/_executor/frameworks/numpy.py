@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor import native_hooks
@@ -29,7 +28,7 @@ class NumPy(Framework):
     def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
         return self.module.empty(shape, dtype)
 
-    def hook(self, watch: native_hooks.Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
+    def hook(self, watch: native_hooks.Watch, *, on_gpu: bool) -> None:
         native_hooks.wrap_numpy(self.module)
 
     def for_reading(self, array: Any) -> Any:

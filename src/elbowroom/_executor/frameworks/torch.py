@@ -108,8 +108,8 @@ class Torch(Framework):
             return False
         return helper.unlock_torch() and native_hooks.wrap_torch_cuda()
 
-    def hook(self, watch: native_hooks.Watch, card: Card | None, undo: contextlib.ExitStack) -> None:
-        if card is None:
+    def hook(self, watch: native_hooks.Watch, *, on_gpu: bool) -> None:
+        if not on_gpu:
             native_hooks.wrap_torch_host()
         elif self.sees_gpu_growth:
             # Or every task's backward pass would run on one thread of PyTorch's, where none could wait.
@@ -139,6 +139,9 @@ class Torch(Framework):
     def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
         self.module.cuda.set_device(card.ordinal)
         self.module.cuda.set_stream(self._wrap(card, stream))
+
+    def prime(self, size_bytes: int) -> None:
+        self.module.empty((size_bytes,), dtype=self.module.uint8, device="cuda")
 
     def handle_makers(self, card: Card) -> list[Callable[[], object]]:
         """The first use of linalg also loads a library, and fails if two threads are at it at once."""

@@ -10,6 +10,7 @@ from elbowroom._executor.policy.residency import Residency
 from elbowroom._executor.policy.width import Width
 
 _ROOMY_WORKERS = 4
+_CACHE_MARGIN = 2
 _TOLERATED_WASTE = 1 / 16
 
 
@@ -117,6 +118,11 @@ class Lane:
         """Of tasks that each need so much, and a worker."""
         cost_bytes = self.worker_cost_bytes
         return max(0, self.capacity_bytes - self.result_bytes + cost_bytes) // max(1, need_bytes + cost_bytes)
+
+    def first_cache_bytes(self, task: Task) -> int:
+        """Return what a new worker caches in advance for tasks like this one, or 0 if that is much."""
+        size_bytes = _CACHE_MARGIN * (own_bytes(task) - task.written_bytes)
+        return size_bytes if size_bytes * self.width.most <= _TOLERATED_WASTE * self.capacity_bytes else 0
 
     def would_waste(self, cached_bytes: int, task: Task) -> bool:
         """A small task cuts up a large block in its stream's cache, and none of that can then be freed.
