@@ -47,7 +47,7 @@ static int rescue_or_wait(struct call *call, const struct need *need, struct res
     int result = rescue_call(call, need, rescue, true);
     bool could_fit = need->bytes <= process_card_total(need->card);
     while (result == CUDA_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
-        result = rescue_call(call, need, rescue, false);
+        result = rescue_call(call, need, rescue, true);
         if (result != CUDA_OUT_OF_MEMORY) return result; /* a wait is no rescue, and is not reported */
     }
     if (result == CUDA_OUT_OF_MEMORY && could_fit) {

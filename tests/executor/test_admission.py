@@ -1,4 +1,4 @@
-"""Tasks wait for memory, and climb the ladder when they run out. The failures are injected."""
+"""Tasks wait for memory, and with consent are retried when they run out. The failures are injected."""
 
 import concurrent.futures as futures
 import gc
@@ -115,7 +115,7 @@ def test_a_task_that_awaits_itself_is_told(make):
 
 
 def test_four_threads_that_each_need_thirty_percent_at_once(make, reclaims):
-    ex, gauge, barrier = make(4), Gauge(100), threading.Barrier(4, timeout=PATIENCE)
+    ex, gauge, barrier = make(4).options(retry=True), Gauge(100), threading.Barrier(4, timeout=PATIENCE)
     first_time = set(range(4))
 
     def task(number):
@@ -145,7 +145,7 @@ def test_the_ladder_ends_truly_alone_and_others_never_notice(make, reclaims):
         time.sleep(0.03)
         return running.level
 
-    future = ex.submit(greedy)
+    future = ex.options(retry=True).submit(greedy)
     others = [ex.submit(neighbour, n) for n in range(3000)]
     assert future.result(PATIENCE) == crowds[-1] == 0 and len(crowds) in (3, 4)
     done.set()
@@ -159,7 +159,7 @@ def test_the_last_error_says_what_was_needed_and_holds_nothing(make, reclaims):
         seen.append(weakref.ref(scratch := numpy.empty(9)))
         raise RuntimeError(f"CUDA out of memory. Tried to allocate 3.00 GiB{' ' * len(scratch)}")
 
-    error = make().submit(solve).exception()
+    error = make().options(retry=True).submit(solve).exception()
     assert isinstance(error, MemoryError) and isinstance(error.__cause__, RuntimeError)
     assert "solve() ran out of memory even alone on cpu: it needed at least 3.0 GiB, and " in str(error)
     assert [each() for each in seen] == [None] * 3

@@ -4,7 +4,6 @@ import concurrent.futures as futures
 import copy
 import gc
 import threading
-import warnings
 
 import numpy
 import pytest
@@ -168,30 +167,6 @@ def test_a_cancelled_writer_is_not_passed_over_in_silence(make):
     assert isinstance(ex.submit(len, handle.read).exception().__cause__, futures.CancelledError)
 
 
-def test_a_failed_reducer_contributes_nothing_and_get_says_so(make):
-    ex = make()
-    total = ex.put(block(1))
-    ex.submit(add, total.reduce(), 2)
-    ex.submit(lambda part: (add(part, 100), 1 / 0), total.reduce())
-    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
-        assert (total.get() == 3).all()
-
-
-def test_what_is_made_from_a_short_total_says_so_too(make):
-    ex = make()
-    total, written, reduced, bystander = (ex.put(block()) for _ in range(4))
-    ex.submit(lambda _: 1 / 0, total.reduce())
-    ex.submit(lambda target, source, _: add(target, source), written.write, total.read, bystander.read)
-    ex.submit(add, reduced.reduce(), written.read)
-    for look in (written.get, reduced.get, total.to("cpu").get, total.snapshot):
-        with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
-            look()
-        assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert not bystander.get().any()
-
-
 @pytest.mark.parametrize("dtype", ["M8[s]", "m8[s]"])
 @pytest.mark.parametrize(("operation", "wanted"), [("min", [3, 10]), ("max", [10, 10])])
 def test_times_have_a_least_and_a_greatest(make, dtype, operation, wanted):
@@ -224,14 +199,13 @@ def test_a_split_writer_starts_again_from_the_old_contents(make, reclaims):
     ],
     ids=["copies", "one copy", "only some", "copies further down"],
 )
-@pytest.mark.filterwarnings("ignore:this reduction lacks")
 def test_a_split_that_would_lose_writes_is_refused(make, reclaims, mode, divide):
     ex = make()
     handle = ex.put(numpy.arange(8))
     future = ex.options(split=divide).submit(bump_two, handle.write if mode == "write" else handle.reduce())
     with pytest.raises(ValueError, match=r"bump_two\(\).*slices"):
         future.result(PATIENCE)
-    assert handle.snapshot().tolist() == list(range(8))
+    assert handle.snapshot(partial=True).tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

@@ -46,7 +46,7 @@ def test_a_handle_is_never_taken_for_an_array(make):
 
 
 def test_parents_do_not_repeat_a_child_that_has_failed_alone(make, reclaims):
-    executor, calls = make(2), []
+    executor, calls = make(2).options(retry=True), []
 
     def descend(depth):
         calls.append(depth)
@@ -74,7 +74,7 @@ def test_a_task_whose_descendant_wrote_is_not_run_again(make, reclaims, mode):
         executor.submit(child).result()
         raise MemoryError
 
-    error = executor.submit(parent).exception(PATIENCE)
+    error = executor.options(retry=True).submit(parent).exception(PATIENCE)
     assert "parent() is not run again" in error.__notes__[0] and handle.get().tolist() == [1]
 
 

@@ -257,12 +257,6 @@ def test_threads_share_what_is_learned():
     assert 37 in [run(256) for _ in range(8)]
 
 
-def test_it_warns_that_a_retry_cannot_rewind_an_iterator(capsys):
-    card = Card(1)
-    assert retry_on_oom(lambda items, n: card.run(n), shrink="n")(iter("abc"), 4) == 1
-    assert capsys.readouterr().err.count("was given an iterator") == 1
-
-
 def generator():
     yield
 

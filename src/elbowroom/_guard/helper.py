@@ -221,6 +221,7 @@ def _let_signal_replace_torch_error() -> None:
 def _users_line(thread: int) -> str:
     """The innermost line of that thread outside the standard library and installed packages."""
     frames = sys._current_frames()
+    frames.pop(_thread.get_ident())  # or a cycle through this frame would keep every thread's tensors alive
     frame: FrameType | None = frames.get(thread)
     if frame is None:  # a backward pass runs on a thread of PyTorch's, while its caller waits
         waiting = (each for each in frames.values() if "autograd" in each.f_code.co_filename)

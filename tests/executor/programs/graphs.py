@@ -2,7 +2,6 @@
 
 import random
 import time
-import warnings
 
 import numpy
 
@@ -67,6 +66,8 @@ def check(seed, make, place):
     ex = make(rng.randint(1, 6), memory=8 * LENGTH * rng.choice([5, 6, 9, 100]))
     model, spoilt, expected, results = {}, set(), [], []
 
+    short = set()  # totals that lack a failed reducer's part
+
     def create():
         values = numpy.array([rng.randrange(PRIME)] * rng.randint(1, LENGTH), "i8")
         model[ex.put(place.source(values, rng), group=rng.choice([None, None, "a", "b"]))] = values
@@ -74,22 +75,25 @@ def check(seed, make, place):
     def compare(handle):
         try:
             assert numpy.array_equal(place.view(handle.get()), model[handle]), seed
-            assert handle not in spoilt, seed
+            assert handle not in spoilt | short, seed
         except RuntimeError as error:
-            assert handle in spoilt and isinstance(error.__cause__, ArithmeticError), (seed, error)
+            assert handle in spoilt | short and isinstance(error.__cause__, ArithmeticError), (seed, error)
+        if handle in short - spoilt:
+            assert numpy.array_equal(place.view(handle.get(partial=True)), model[handle]), seed
 
     def submit(number):
         step, chosen = Step(rng, number, place), rng.sample(list(model), 5)
         reads, writes = chosen[: rng.randint(0, 2)], chosen[2 : rng.randint(2, 4)]
         sums = [(each, *rng.choice(REDUCTIONS)) for each in chosen[4 : rng.randint(4, 5)]]
         accesses = [each.read for each in reads], [each.write for each in writes]
-        submitter = ex.options(memory=rng.choice([None, 0, 8 * LENGTH]))
+        submitter = ex.options(memory=rng.choice([None, 0, 8 * LENGTH]), retry=True)
         results.append(submitter.submit(step, *accesses, [each.reduce(*how[:2]) for each, *how in sums]))
-        if not spoilt.isdisjoint(reads + writes):
+        if not (spoilt | short).isdisjoint(reads + writes):
             spoilt.update(writes, [each[0] for each in sums])
             return RuntimeError
         if step.is_faulty:
             spoilt.update(writes)
+            short.update(each[0] for each in sums)
             return ArithmeticError
         parts = [numpy.full_like(model[each[0]], each[4]) for each in sums]
         value = step.compute([model[each] for each in reads], [model[each] for each in writes], parts)
@@ -97,27 +101,26 @@ def check(seed, make, place):
             model[handle] = merge(model[handle], part)
         return value
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this reduction lacks")
-        for number in range(80):
-            while len(model) < 10:
-                create()
-            handle, choice = rng.choice(list(model)), rng.random()
-            if choice < 0.1:
-                del model[handle]
-                handle.free() if choice < 0.05 else spoilt.discard(handle)
-            elif choice < 0.14:
-                compare(handle)
-            elif choice < 0.2:
-                model[copy := handle.to(rng.choice(place.devices))] = model[handle].copy()
-                spoilt.update([copy] * (handle in spoilt))
-            else:
-                expected.append(submit(number))
-        assert [
-            type(each.exception(30)) if each.exception(30) else each.result() for each in results
-        ] == expected, seed
-        for handle in model:
+    for number in range(80):
+        while len(model) < 10:
+            create()
+        handle, choice = rng.choice(list(model)), rng.random()
+        if choice < 0.1:
+            del model[handle]
+            short.discard(handle)
+            handle.free() if choice < 0.05 else spoilt.discard(handle)
+        elif choice < 0.14:
             compare(handle)
+        elif choice < 0.2:
+            model[copy := handle.to(rng.choice(place.devices))] = model[handle].copy()
+            spoilt.update([copy] * (handle in spoilt | short))
+        else:
+            expected.append(submit(number))
+    assert [
+        type(each.exception(30)) if each.exception(30) else each.result() for each in results
+    ] == expected, seed
+    for handle in model:
+        compare(handle)
     ex.shutdown()
     for handle in (*model, *spoilt):
         handle.free()

@@ -1,11 +1,13 @@
 """As much of CuPy and PyTorch as the adapters use, on the simulated GPU, whose memory the host can reach."""
 
 import collections
+import contextlib
 import ctypes
 import math
 import sys
 import threading
 import weakref
+import zlib
 from types import SimpleNamespace
 
 import numpy
@@ -110,12 +112,14 @@ class Stream:
 
 class Array:
     flags = SimpleNamespace(forc=True, c_contiguous=True)
-    base = None
+    base, strides, device = None, None, contextlib.nullcontext()
+    allocate = Memory
 
     def __init__(self, shape, dtype="u1", data=None, **how):
         self.shape, self.dtype = tuple(numpy.atleast_1d(shape).tolist()), numpy.dtype(dtype)
-        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
-        self.data = data or Memory(self.nbytes, **how)
+        self.itemsize = self.dtype.itemsize
+        self.nbytes = math.prod(self.shape) * self.itemsize
+        self.data = data or (Memory(self.nbytes, **how) if how else Array.allocate(self.nbytes))
 
     @property
     def __cuda_array_interface__(self):
@@ -136,6 +140,9 @@ class Array:
     def fill(self, value):
         self[...] = value
 
+    def tolist(self):
+        return view(self).tolist()
+
     def __rmul__(self, factor):
         return factor * view(self)
 
@@ -145,6 +152,7 @@ class Array:
 
 class Tensor(Array):
     layout, is_cuda, is_quantized, is_nested = "strided", True, False, False
+    _version, is_leaf = 0, True
     detach, clone = Array.view, Array.copy
 
     def fill_(self, value):
@@ -179,7 +187,7 @@ class Tensor(Array):
     def is_conj(self):
         return False
 
-    is_neg = is_conj
+    is_neg = is_inference = is_conj
 
     def __matmul__(self, other):
         blas()
@@ -214,7 +222,8 @@ UFUNCS = {
 
 def install_cupy():
     class MemoryPool:
-        def malloc(self): ...
+        def malloc(self, size):
+            return Memory(size)
 
         def free_all_blocks(self, stream=None):
             emptied.append(stream and stream.ptr)
@@ -233,18 +242,31 @@ def install_cupy():
         def __exit__(self, *_):
             this.hooks.remove(self)
 
+    def checksum(_blocks, _threads, arguments):
+        address, size, total = arguments
+        total[...] = zlib.crc32(ctypes.string_at(int(address), int(size)))
+
     pool = MemoryPool()
+    Array.allocate = pool.malloc
     inner = SimpleNamespace(
         Stream=Stream,
         MemoryPool=MemoryPool,
         MemoryHook=MemoryHook,
         Device=lambda ordinal: SimpleNamespace(use=lambda: use(ordinal)),
         device=SimpleNamespace(get_cublas_handle=blas, get_cusolver_handle=solver),
-        get_allocator=lambda: pool.malloc,
+        get_allocator=lambda: Array.allocate,
+        set_allocator=lambda allocate: setattr(Array, "allocate", allocate),
+        memory=SimpleNamespace(OutOfMemoryError=RuntimeError),
         get_current_stream=Stream.current,
     )
     sys.modules["cupy"] = SimpleNamespace(
-        ndarray=Array, empty=Array, cuda=inner, get_default_memory_pool=lambda: pool, **UFUNCS
+        ndarray=Array,
+        empty=Array,
+        zeros=Array,
+        RawKernel=lambda *_: checksum,
+        cuda=inner,
+        get_default_memory_pool=lambda: pool,
+        **UFUNCS,
     )
     return Array
 
@@ -281,6 +303,7 @@ def install_torch():
         Tensor=Tensor,
         strided="strided",
         float32="f4",
+        uint8="u1",
         cuda=inner,
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: Stream.current(ordinal).ptr),
         is_inference_mode_enabled=lambda: False,
@@ -292,6 +315,7 @@ def install_torch():
     )
     from elbowroom._executor import frameworks
 
+    vars(frameworks.TORCH)["sees_gpu_growth"] = False  # there is no libc10_cuda.so to hook
     frameworks.TORCH.extremes = frameworks.NUMPY.extremes  # these tensors have NumPy's types
     return Tensor
 

@@ -30,6 +30,7 @@ class Footprint:
     def __init__(self, family: Family, size: int, prior_bytes: int) -> None:
         self.family, self.size, self._prior_bytes = family, size, prior_bytes
         self.known_bytes: int | None = None
+        self.varies = False  # from call to call
         self._runs, self._least_bytes, self._most_bytes = 0, 0, math.inf
         self._guess_bytes, self._guessed_from = 0, -1
 
@@ -43,8 +44,13 @@ class Footprint:
             self._guess_bytes, self._guessed_from = _extrapolate(family.known, self.size), len(family.known)
         return self._guess_bytes
 
-    def unproven_bytes(self) -> int:
-        """Return the part of the estimate that comes from calls which have not ended, and may yet grow."""
+    def doubtful_bytes(self) -> int:
+        """Return the part of the estimate that not every such call is known to need.
+
+        That is what unfinished calls were seen to use, or how far the largest call exceeded the smallest.
+        """
+        if self.known_bytes is not None:
+            return self.known_bytes - min(self.known_bytes, int(self._most_bytes))
         return 0 if self.family.known else max(0, self.family.glimpsed_bytes - self._prior_bytes)
 
     def glimpse(self, seen_bytes: int) -> None:
@@ -62,6 +68,7 @@ class Footprint:
         self._least_bytes = max(self._least_bytes, least_bytes)
         self._most_bytes = min(self._most_bytes, most_bytes)
         self.known_bytes = max(self._least_bytes, int(self._most_bytes))
+        self.varies = self._least_bytes > self._most_bytes
 
 
 class Footprints:

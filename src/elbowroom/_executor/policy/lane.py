@@ -165,7 +165,7 @@ class Lane:
         """Returns whether data has to be moved before it can run."""
         self.admitted[task] = None
         task.lane, task.reserved_bytes = self, 0 if task.is_void else own_bytes(task)
-        task.allowed_bytes = task.reserved_bytes
+        task.allowed_bytes = task.reserved_bytes and usual_bytes(task)
         self.reserved_bytes += task.reserved_bytes
         if task.is_void:
             return False
@@ -243,3 +243,13 @@ def own_bytes(task: Task) -> int:
     if size_bytes < task.floor_bytes:
         size_bytes = task.floor_bytes
     return size_bytes + task.written_bytes
+
+
+def expected_bytes(task: Task) -> int:
+    """Return the part of `own_bytes` that it is declared or known to need."""
+    return own_bytes(task) - (task.footprint.doubtful_bytes() if task.declared_bytes is None else 0)
+
+
+def usual_bytes(task: Task) -> int:
+    """Return what it may take without asking: its estimate or, where such calls vary, the least they need."""
+    return expected_bytes(task) if task.declared_bytes is None and task.footprint.varies else own_bytes(task)

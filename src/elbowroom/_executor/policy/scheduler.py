@@ -372,7 +372,11 @@ class Scheduler:
             return True
         if task.is_careful and now - max(began_at, 0.0 if task.may_retry else lane.grew_at) < PILOT_SECONDS:
             return False
-        sizes = {each: each.reserved_bytes for each in lane.admitted} | {task: own_bytes(task)}
+        sizes = {
+            each: each.allowed_bytes if each.footprint.varies else each.reserved_bytes
+            for each in lane.admitted
+        }
+        sizes[task] = own_bytes(task)
         return task.may_retry or waiting.leaves_room_to_finish(lane, sizes, now)
 
     def _is_crowded(self, lane: Lane, task: Task) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from operator import attrgetter
 
-from elbowroom._executor.policy.lane import Lane, own_bytes
+from elbowroom._executor.policy.lane import Lane, expected_bytes, usual_bytes
 from elbowroom._executor.policy.model import Answer, Task, Wait
 
 STEADY_SECONDS = 5.0  # without growth, after which the largest task is believed to need at most twice as much
@@ -22,7 +22,7 @@ _OVERDRAFT = 1 / 32  # of the capacity: half of the margin that is kept for frag
 
 def leaves_room_to_finish(lane: Lane, sizes: dict[Task, int], now: float) -> bool:
     """Return whether, at these sizes, the task that is furthest beyond its estimate could still grow."""
-    excesses = [max(0, size_bytes - _expected_bytes(task)) for task, size_bytes in sizes.items()]
+    excesses = [max(0, size_bytes - expected_bytes(task)) for task, size_bytes in sizes.items()]
     largest, share_bytes = max(excesses), _FOLLOWERS_SHARE * lane.capacity_bytes
     if now - lane.grew_at >= STEADY_SECONDS:
         share_bytes = max(share_bytes, lane.capacity_bytes - 2 * largest)
@@ -61,14 +61,9 @@ def answers(lane: Lane, now: float, *, awaits_consumer: bool) -> Iterator[tuple[
         yield _end(lane, _victim(lane, failed), Answer.REFUSE, now)
 
 
-def _expected_bytes(task: Task) -> int:
-    """Return its size as declared or learned, without what calls that have not ended were seen to use."""
-    return own_bytes(task) - (task.footprint.unproven_bytes() if task.declared_bytes is None else 0)
-
-
 def _wanted_bytes(wait: Wait) -> int:
     """A task asks for all that others like it have needed, so that it does not stop again half way."""
-    return max(wait.held_bytes + wait.size_bytes, own_bytes(wait.task))
+    return max(wait.held_bytes + wait.size_bytes, usual_bytes(wait.task))
 
 
 def _may_grow(lane: Lane, wait: Wait, now: float) -> bool:
