@@ -117,7 +117,7 @@ class _Walk:
                 continue
             if isinstance(value, _CONTAINERS):
                 pending += self._add_container(value)
-            elif _is_stream(value) or digests.digester(type(value)):
+            elif _is_stream(type(value)) or digests.digester(type(value)):
                 self._seen.add(id(value))
                 self._add_leaf(value, is_held=False)
             else:
@@ -151,7 +151,7 @@ class _Walk:
                 self._add_leaf(tensor, is_held=True)
         elif digest := digests.digester(type(value)):
             self._add_array(value, digest, is_held=is_held)
-        elif _is_stream(value):
+        elif _is_stream(type(value)):
             kind = Kind.FILE if isinstance(value, io.IOBase) else Kind.ITERATOR
             if not is_held or _is_input(value):
                 self._check(kind, functools.partial(_position, value, is_strict=not is_held))
@@ -164,7 +164,7 @@ class _Walk:
                 self._check(Kind.GRADIENT, read)
             if (is_held or self._is_nested) and not array.is_inference():
                 digest = digests.version  # there may be thousands, and each digest takes two launches
-        before = digests.recent(array, digest)
+        before = digest(array) if digest is digests.version else digests.recent(array, digest)
         find = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
         self.checks.append(
             _Check(
@@ -185,12 +185,13 @@ def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> boo
     return (value := attributes.get(name)) is None or value is reference()
 
 
-def _is_stream(value: object) -> bool:
-    return issubclass(type(value), Iterator | AsyncIterator | io.IOBase | queue.Queue | queue.SimpleQueue)
+@functools.lru_cache(4096)
+def _is_stream(kind: type) -> bool:
+    return issubclass(kind, Iterator | AsyncIterator | io.IOBase | queue.Queue | queue.SimpleQueue)
 
 
 def _is_leaf(value: object) -> bool:
-    return _is_stream(value) or models.is_module(value) or bool(digests.digester(type(value)))
+    return bool(digests.digester(kind := type(value))) or _is_stream(kind) or models.is_module(value)
 
 
 def _is_input(stream: Any) -> bool:

@@ -50,6 +50,7 @@ def settle(digest: object) -> object:
     return digest.known, *(repr(each.tolist()) for each in digest.arrays)  # as text, NaN equals NaN
 
 
+@functools.lru_cache(4096)
 def digester(kind: type) -> Callable[[Any], object] | None:
     """Return the function that digests arrays of this type, or None if it is no array type."""
     for module, name, function in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import logging
 import threading
@@ -26,6 +27,7 @@ _NOT_DATA = (
 )
 
 
+@functools.lru_cache(4096)
 def is_data(kind: type) -> bool:
     """Return False for the types of code, and of Elbowroom's own objects."""
     return not (issubclass(kind, _NOT_DATA) or str(kind.__module__).startswith("elbowroom."))
