@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from elbowroom._guard import digests, models
 from elbowroom._guard.arguments import Arguments
-from elbowroom._guard.reachable import PLAIN, is_data, reachable
+from elbowroom._guard.reachable import PLAIN, by_type, is_data, reachable
 
 _CONTAINERS = (list, tuple, dict, set, deque)
 _LONG, _SAMPLES = 64, 8
@@ -185,7 +185,7 @@ def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> boo
     return (value := attributes.get(name)) is None or value is reference()
 
 
-@functools.lru_cache(4096)
+@by_type
 def _is_stream(kind: type) -> bool:
     return issubclass(kind, Iterator | AsyncIterator | io.IOBase | queue.Queue | queue.SimpleQueue)
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from elbowroom._guard.reachable import by_type
+
 _LARGE_BYTES = 1 << 20
 _SAMPLES = 256
 _GPU_BYTES_PER_SECOND = 1e12
@@ -50,7 +52,7 @@ def settle(digest: object) -> object:
     return digest.known, *(repr(each.tolist()) for each in digest.arrays)  # as text, NaN equals NaN
 
 
-@functools.lru_cache(4096)
+@by_type
 def digester(kind: type) -> Callable[[Any], object] | None:
     """Return the function that digests arrays of this type, or None if it is no array type."""
     for module, name, function in (

@@ -9,7 +9,9 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MOST_OBJECTS = 10_000
@@ -27,7 +29,12 @@ _NOT_DATA = (
 )
 
 
-@functools.lru_cache(4096)
+def by_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """Remember a function's answer for each type. It is bounded, as some programs keep making classes."""
+    return functools.lru_cache(4096)(function)
+
+
+@by_type
 def is_data(kind: type) -> bool:
     """Return False for the types of code, and of Elbowroom's own objects."""
     return not (issubclass(kind, _NOT_DATA) or str(kind.__module__).startswith("elbowroom."))
