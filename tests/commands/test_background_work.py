@@ -252,10 +252,12 @@ def test_ctrl_c_ends_the_command_and_a_second_one_its_work(machine):
     machine.job(1, "cancelled", "SIGINT")
 
 
-def test_a_command_that_exits_0_at_sigterm_has_not_finished_if_its_work_is_cut_short(machine):
-    job = machine.run("sh", "-c", f"trap 'exit 0' TERM; sh -c {WORK} & wait")
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_command_that_exits_0_at_sigterm_has_not_finished_if_its_work_is_cut_short(machine, send):
+    slow_to_end = shlex.quote(f"trap 'sleep 0.5; exit 143' TERM; {held_until('go')}")
+    job = machine.run("sh", "-c", f"trap 'exit 0' TERM; sh -c {slow_to_end} & wait")
     machine.has("go.began")
-    os.kill(job.pid, signal.SIGTERM)
+    send(job.pid, signal.SIGTERM)
     assert job.end().status == 143 and machine.states() == ["cancelled"]
 
 

@@ -249,14 +249,15 @@ class Keeper:
         """End what is left of a job that was cancelled or killed. It may still be saving its work."""
         number = self._recent_ending()
         grace_seconds = min(GRACE_SECONDS, self._kill_at - time.monotonic())
-        if self._await_empty(grace_seconds if self._verdict or number else outcome.FOLLOWING_SECONDS):
-            return
-        if (found := self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)) and not self._verdict:
-            say(f"{self._title} was ended, and with it {outcome.background(found)}.")
-            if number and not status:  # its command caught the signal, but its work is cut short
-                self._verdict = restart.interrupted(number)
-        if not self._await_empty(0 if math.isfinite(self._kill_at) else _TERMINATED_SECONDS):
-            self._await_empty(_STUCK_SECONDS, signal.SIGKILL)
+        found = []
+        if not self._await_empty(grace_seconds if self._verdict or number else outcome.FOLLOWING_SECONDS):
+            if (found := self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)) and not self._verdict:
+                say(f"{self._title} was ended, and with it {outcome.background(found)}.")
+            if not self._await_empty(0 if self._verdict else _TERMINATED_SECONDS):
+                self._await_empty(_STUCK_SECONDS, signal.SIGKILL)
+        was_cut_short = found or any(each.status for each in self._tree.exits)
+        if number and was_cut_short and not (status or self._verdict):  # the command caught the signal
+            self._verdict = restart.interrupted(number)
 
     def _await_empty(self, seconds: float, *numbers: int) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.002
