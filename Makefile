@@ -1,5 +1,5 @@
 # `make demo` and `make test` do all of their own set-up. They need a C compiler and Python 3.10 or later.
-#   make test PYTHON=python3.12 VENV=/tmp/other TESTS="tests/core -x"
+#   make test PYTHON=python3.12 VENV=/tmp/other TESTS="tests/_core -x"
 
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +7,7 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 
 # Python edits take effect at once, except helper.py, which is compiled into the shim.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt src/elbowroom/_guard/helper.py $(shell find native)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt src/elbowroom/_injected/helper.py $(shell find native)
 
 # A real card is used by one test at a time.
 PARALLEL ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),,--numprocesses auto --maxprocesses 4 --dist loadfile)
@@ -27,10 +27,10 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
 
 simulate: $(INSTALLED)
-	cd tests && $(abspath $(BIN))/python -m core.simulation $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m _core.simulation $(SEEDS)
 
 crashes: $(INSTALLED)
-	cd tests && $(abspath $(BIN))/python -m overnight.crashes $(or $(ROUNDS),1000)
+	cd tests && $(abspath $(BIN))/python -m _governor.crashes $(or $(ROUNDS),1000)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -33,12 +33,13 @@ def run_line(line: str) -> None:
     """A Ray task. Unless it is governed, it has to be shown the node's simulated driver."""
     import os
 
-    from elbowroom._input import settings
-    from elbowroom._system import native, places, simulator
+    from elbowroom._config import settings
+    from elbowroom._cuda import simulator
+    from elbowroom._platform import native, paths
 
     environ = dict(os.environ)
     if (cards := settings.load({}, environ).simulated_cards) and native.JOB_VARIABLE not in environ:
-        (found := places.find(environ, cards)).create()
+        (found := paths.find(environ, cards)).create()
         environ |= simulator.environment(cards, Path(found.runtime))
         environ["LD_LIBRARY_PATH"] = str(simulator.libraries())
     subprocess.run(["bash", "-c", line], env=environ, check=False)
@@ -68,9 +69,9 @@ def smallest_card_mib(*, real: bool) -> int:
 def measure(launcher: str, root: Path, options: argparse.Namespace) -> tuple[float, list[str]]:
     """On a cluster of its own. Returns the seconds, and the node of each job that finished."""
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-    from cluster.nodes import Cluster
+    from _ray.nodes import Cluster
     from commands import harness
-    from commands.harness import ELBOWROOM, Machine
+    from support.harness import ELBOWROOM, Machine
 
     harness.PATIENCE_SECONDS = options.timeout
     card_mib = smallest_card_mib(real=options.real)
@@ -83,7 +84,7 @@ def measure(launcher: str, root: Path, options: argparse.Namespace) -> tuple[flo
         with (desk.work / "jobs.txt").open("w") as jobs:
             for seed, shares in enumerate(SHARES, 1):
                 sizes = [int(share * card_mib) for share in shares]
-                words = [sys.executable, "-m", "elbowroom._demo.training", seed, *sizes, options.steps]
+                words = [sys.executable, "-m", "elbowroom._cli.demo.training", seed, *sizes, options.steps]
                 print(f"{shlex.join(map(str, words))} && echo $NODE >> {shlex.quote(str(done))}", file=jobs)
         argv = [sys.executable, Path(__file__).resolve(), "--drive", launcher]
         began = time.monotonic()

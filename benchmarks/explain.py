@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 from harness import ELBOWROOM, MIB, print_table
 
-from elbowroom._diagnose.signs import SIGNS
-from elbowroom._diagnose.transcript import plain
+from elbowroom._diagnose.log.transcript import plain
+from elbowroom._diagnose.patterns import SIGNS
 
 GB = 10**9
 MOST_SECONDS, MOST_BYTES = 20, 200 * MIB

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from elbowroom._governor.client import Client
-from elbowroom._input import settings
+from elbowroom._config import settings
+from elbowroom._protocol.client import Client
 
 AT_ONCE = 2
 ELBOWROOM = (sys.executable, "-m", "elbowroom")

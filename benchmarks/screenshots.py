@@ -27,14 +27,14 @@ from harness import ELBOWROOM, PROGRAMS, START_TIMEOUT_S, Card, Program, Stage, 
 from sweeps.venue import Venue
 from sweeps.workloads import CAPACITY_GIB, TRAIN, Training
 
-from elbowroom._governor.client import Client
-from elbowroom._input import settings
-from elbowroom._views.report.gather import gather
-from elbowroom._views.report.page import render
-from elbowroom._views.top.app import Top
-from elbowroom._views.top.feed import Feed
+from elbowroom._config import settings
+from elbowroom._protocol.client import Client
+from elbowroom._ui.report.gather import gather
+from elbowroom._ui.report.page import render
+from elbowroom._ui.top.app import Top
+from elbowroom._ui.top.feed import Feed
 
-ACTOR = Path(__file__).resolve().parents[1] / "tests/commands/programs/actor.py"
+ACTOR = Path(__file__).resolve().parents[1] / "tests/_jobs/programs/actor.py"
 PYTHON = Path(sys.executable)
 NOTEBOOK_MIB = 12 << 10
 BUSY_AT_MOST_S, SWEEP_AT_MOST_S = 40, 150

@@ -1,11 +1,11 @@
-"""Skips the tests marked `gpu` where there is no real NVIDIA GPU."""
+"""Gives every test the `machine` fixture, and skips those marked `gpu` where there is no real NVIDIA GPU."""
 
 import signal
 
 import pynvml
 import pytest
 
-pytest.register_assert_rewrite("commands.harness")
+pytest_plugins = ["support.harness"]
 
 
 def pytest_configure():

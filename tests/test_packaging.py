@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import elbowroom
-from elbowroom._system import simulator
+from elbowroom._cuda import simulator
 
 ROOT = Path(__file__).parents[1]
 PUBLIC_NAMES = ["Executor", "available", "explain", "guard", "on_pressure", "retry_on_oom"]
@@ -22,7 +22,7 @@ OLDEST_GLIBC = (2, 17)
 # The driver fails the first allocation, so only a working shim gets it through.
 USE_NATIVE_PARTS = """
 import ctypes
-from elbowroom._system import native
+from elbowroom._platform import native
 
 driver, result = ctypes.CDLL("libcuda.so.1"), ctypes.byref(ctypes.c_void_p())
 print(native.directory())

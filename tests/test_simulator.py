@@ -8,7 +8,7 @@ import psutil
 import pytest
 from contract.remote import EMPTY_KERNEL, GIB, MIB, CallFailed, Machine, fails, physical, pool_of
 
-from elbowroom._system import simulator
+from elbowroom._cuda import simulator
 
 CARD, SECOND_CARD = {"card": 0}, {"card": 1}
 CONTEXT_BYTES = 16 * MIB

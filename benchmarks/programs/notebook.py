@@ -1,6 +1,6 @@
 """A notebook's kernel, for the screenshots: it needs a rescue, then sits on its data. Each line is a cell.
 
-It speaks as tests/commands/programs/actor.py does, which takes its place on the simulated GPU.
+It speaks as tests/_jobs/programs/actor.py does, which takes its place on the simulated GPU.
 """
 
 import sys

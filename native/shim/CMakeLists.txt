@@ -4,7 +4,7 @@ set(PLACEHOLDER elbowroom-driver)
 file(CONFIGURE OUTPUT placeholder.c CONTENT "typedef int nothing;\n")
 add_library(${PLACEHOLDER} SHARED ${CMAKE_CURRENT_BINARY_DIR}/placeholder.c)
 
-set(HELPER ${PROJECT_SOURCE_DIR}/src/elbowroom/_guard/helper.py)
+set(HELPER ${PROJECT_SOURCE_DIR}/src/elbowroom/_injected/helper.py)
 set_source_files_properties(python.c PROPERTIES OBJECT_DEPENDS ${HELPER})
 
 add_library(elbowroom-shim MODULE

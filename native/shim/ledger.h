@@ -1,4 +1,4 @@
-/* The page that a process shares with its governor. src/elbowroom/_governor/ledger.py mirrors it.
+/* The page that a process shares with its governor. src/elbowroom/_cuda/shared_page.py mirrors it.
  *
  * It holds states, never messages, so a lost wake-up or a new governor loses nothing. Each field has
  * one writer unless it says otherwise, and nobody locks it, so a killed process stalls no one. */

@@ -4,21 +4,21 @@ TYPE_CHECKING = False  # `run` starts through this file, and must not wait for `
 if TYPE_CHECKING:
     from elbowroom._diagnose.explain import explain
     from elbowroom._executor.executor import Executor
-    from elbowroom._guard.available import available
-    from elbowroom._guard.callbacks import on_pressure
-    from elbowroom._guard.guard import guard
-    from elbowroom._guard.retry import retry_on_oom
+    from elbowroom._runtime.available import available
+    from elbowroom._runtime.callbacks import on_pressure
+    from elbowroom._runtime.guard import guard
+    from elbowroom._runtime.retry.decorator import retry_on_oom
 del TYPE_CHECKING
 
 __all__ = ["Executor", "available", "explain", "guard", "on_pressure", "retry_on_oom"]
 
 _HOMES = {
     "Executor": "_executor.executor",
-    "available": "_guard.available",
+    "available": "_runtime.available",
     "explain": "_diagnose.explain",
-    "guard": "_guard.guard",
-    "on_pressure": "_guard.callbacks",
-    "retry_on_oom": "_guard.retry",
+    "guard": "_runtime.guard",
+    "on_pressure": "_runtime.callbacks",
+    "retry_on_oom": "_runtime.retry.decorator",
 }
 
 

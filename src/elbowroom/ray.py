@@ -10,13 +10,13 @@ try:
 except ModuleNotFoundError as _error:
     if _error.name != "ray":
         raise
-    from elbowroom._cluster.connection import NO_RAY as _NO_RAY
+    from elbowroom._ray.connection import NO_RAY as _NO_RAY
 
     raise ModuleNotFoundError(_NO_RAY, name="ray") from None
 
-from elbowroom._cluster.executor import Executor
-from elbowroom._cluster.leases import SLIVER as _SLIVER
-from elbowroom._cluster.sealing import governed as _governed
+from elbowroom._ray.executor import Executor
+from elbowroom._ray.lazy_import import governed as _governed
+from elbowroom._ray.leases import SLIVER as _SLIVER
 
 __all__ = ["Executor", "remote", "with_resources"]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from elbowroom._system import simulator
+from elbowroom._cuda import simulator
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -12,7 +12,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
 
 from harness import Card, Stage
 
-pytest.register_assert_rewrite("gpu.troupe")
+pytest.register_assert_rewrite("gpu.gpu_harness")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ Each test then judges one program's record.
 import time
 
 import pytest
-from gpu.troupe import KINDS, Troupe, each_of
+from gpu.gpu_harness import KINDS, Troupe, each_of
 from harness import MIB, Usage, poll, repeating
 
 pytestmark = pytest.mark.gpu

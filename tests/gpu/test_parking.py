@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from gpu.troupe import KINDS, PROGRAMS, Kind, Troupe, each_of
+from gpu.gpu_harness import KINDS, PROGRAMS, Kind, Troupe, each_of
 from harness import ELBOWROOM, GIB, MIB, START_TIMEOUT_S, poll
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason="needs torch")]

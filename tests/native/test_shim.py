@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from elbowroom._system import simulator
+from elbowroom._cuda import simulator
 
 HERE = Path(__file__).parent
 ROUTES = ["linked", "dlsym", "lookup", "lookup-per-thread"]

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands.harness import until
+from support.harness import until
 
 HERE = Path(__file__).parent
 PAGE = (HERE.parents[1] / "docs" / "recipes.md").read_text()

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import click
 
-from elbowroom._errors import REFUSED, Refusal
-from elbowroom._input.spelling import shown, suggestion
-from elbowroom._views.messages import say
+from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.messages import say
+from elbowroom._base.suggestions import shown, suggestion
 
 _PORTABLE_VERBS = ("explain",)
 _ELSEWHERE = {  # what other queues call our verbs

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from elbowroom._errors import Refusal
-from elbowroom._views.messages import printable
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import printable
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -30,9 +30,9 @@ def _item(value: str, **more: str) -> CompletionItem:
 def ids(states: Collection[str]) -> Completer:
     def offer(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[CompletionItem]:
         """A key press starts no governor, and does not wait long for one."""
-        from elbowroom._governor import wire
-        from elbowroom._governor.client import Client
-        from elbowroom._input import settings
+        from elbowroom._config import settings
+        from elbowroom._protocol import wire
+        from elbowroom._protocol.client import Client
 
         with contextlib.suppress(Refusal):
             client = Client(settings.load({}, os.environ), os.environ)

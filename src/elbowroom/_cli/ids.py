@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from elbowroom._cli import completion
-from elbowroom._input.options import parse_id
+from elbowroom._config.options import parse_id
 
 LIVE, ENDED = completion.LIVE, completion.ENDED
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from elbowroom._cli import options
-from elbowroom._governor.client import Client
-from elbowroom._governor.wire import Message
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
 
 _PAUSE_SECONDS = 0.05
 

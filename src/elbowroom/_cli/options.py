@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import say
 from elbowroom._cli import completion
-from elbowroom._errors import Refusal
-from elbowroom._input import settings
-from elbowroom._launch.environment import inherited
-from elbowroom._views.messages import say
+from elbowroom._config import settings
+from elbowroom._jobs.environment import inherited
 
 _OPTIONS = (
     ("--vram", "SIZE", "GPU memory to find room for, per GPU: 20G, 512M or 50%. A hint, never a cap."),

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import click
 
-from elbowroom._errors import Refusal
+from elbowroom._base.errors import Refusal
 
 
 @contextlib.contextmanager

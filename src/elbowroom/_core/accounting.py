@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core import dependencies, matching, mobility, outsiders, reasons
-from elbowroom._core.events import CardReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
-from elbowroom._core.matching import MOST_IMPLICIT_BYTES
-from elbowroom._core.model import GIB, MIB, NEVER, Card, Foreign, Job, Process, State
+from elbowroom._core import dependencies, foreign_activity, pid_matching, reasons
+from elbowroom._core.pid_matching import MOST_IMPLICIT_BYTES
+from elbowroom._core.pressure import parkability
+from elbowroom._core.state import GIB, MIB, NEVER, Card, Foreign, Job, Process, State
+from elbowroom._model.events import CardReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
 
 DEPARTURE_SECONDS = 2.0  # the driver frees a dead process's memory after it stops listing the process
 OWN_FOREIGN_PEAK_SECONDS = 60.0
@@ -104,9 +105,9 @@ def _update_card(state: State, card: Card, reading: CardReading) -> None:
         card.unlisted_bytes - len(unseen) * min(GIB, usable // 16),
         card.hidden_bytes - max(0, unlisted_before - card.unlisted_bytes),
     )
-    outsiders.track_idleness(state, card)
+    foreign_activity.track_idleness(state, card)
     has_departure = state.now - card.departure_at < DEPARTURE_SECONDS
-    card.permanent_bytes = 0 if has_departure else outsiders.permanent_bytes(card)
+    card.permanent_bytes = 0 if has_departure else foreign_activity.permanent_bytes(card)
     is_real = card.hidden_bytes > card.noise_bytes or has_departure
     unlisted_bytes = card.unlisted_bytes - card.permanent_bytes if is_real else 0
     beyond_gone = card.foreign_bytes + unlisted_bytes - card.gone_bytes
@@ -125,7 +126,7 @@ def _measure_processes(state: State, card: Card, listed: dict[int, Listed]) -> l
     """Take our processes' entries out of `listed`. Returns those that have a share and no entry."""
     unseen = []
     present = [process for process in state.processes.values() if card.uuid in process.reading.holdings]
-    matching.match(present, card, listed)
+    pid_matching.match(present, card, listed)
     for process in present:
         holding = process.reading.holdings[card.uuid]
         if process.reading.place == Place.LEAVING:
@@ -224,14 +225,14 @@ def _update_whereabouts(state: State, job: Job, members: list[Process]) -> None:
     gone = [process for process in users if process.reading.place in (Place.PARKED, Place.RETURNING)]
     is_paused = state.paused_by(job) is not None
     job.away = (bool(gone) or is_paused) and all(
-        process in gone or not (mobility.cards_of(process) or (process.reading.requests and not is_paused))
+        process in gone or not (parkability.cards_of(process) or (process.reading.requests and not is_paused))
         for process in users
     )
     if any(process.reading.place == Place.STRANDED and not process.reading.alive for process in members):
         job.failure = reasons.STRANDED
     job.was_parked |= bool(gone)
     job.tied |= any(
-        process.reading.ties != Tie.CAPTURE and mobility.tie(state, process) is not None
+        process.reading.ties != Tie.CAPTURE and parkability.tie(state, process) is not None
         for process in members
         if process.has_shim or state.now - job.since > DEPARTURE_SECONDS  # it may yet ring a new governor
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elbowroom._core.model import Card, Process, State
+from elbowroom._core.state import Card, Process, State
 
 
 def ceiling(state: State, process: Process, card: Card) -> int:

@@ -6,9 +6,9 @@ the harm that a mistake would do: little to park a job or to start one beside it
 
 from __future__ import annotations
 
-from elbowroom._core import mobility
-from elbowroom._core.events import Dependency
-from elbowroom._core.model import Card, Job, Process, State
+from elbowroom._core.pressure import parkability
+from elbowroom._core.state import Card, Job, Process, State
+from elbowroom._model.events import Dependency
 
 QUIET_SECONDS = 0.5
 QUIET_CORES = 0.2
@@ -115,7 +115,7 @@ def foreign_bytes_awaiting(card: Card, job: int) -> int:
 
 def holds_for_good(state: State, holder: Process, waiter: Process) -> bool:
     """Return whether the holder cannot go on before the waiter's job does, and cannot be parked either."""
-    return surely_awaits(state, holder, waiter) and mobility.obstacle(state, holder) is not None
+    return surely_awaits(state, holder, waiter) and parkability.obstacle(state, holder) is not None
 
 
 def bytes_awaiting(state: State, waiter: Process, card: Card) -> int:

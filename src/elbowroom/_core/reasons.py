@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from elbowroom._core import dependencies, mobility
-from elbowroom._core.events import Kind, Motive, Place, Request, Tell
-from elbowroom._core.footprints import Estimate
-from elbowroom._core.holdups import Code, Holdup
-from elbowroom._core.model import MIB, NEVER, Card, Foreign, Job, Process, State
-from elbowroom._core.sizes import size as size
+from elbowroom._base.sizes import size as size
+from elbowroom._core import dependencies
+from elbowroom._core.estimates import Estimate
+from elbowroom._core.pressure import parkability
+from elbowroom._core.state import MIB, NEVER, Card, Foreign, Job, Process, State
+from elbowroom._core.wait_causes import Code, Holdup
+from elbowroom._model.events import Kind, Motive, Place, Request, Tell
 
 REPEAT_SECONDS = 300.0  # a job that waits at every step must not fill its log with us
 NAMED_HOLDERS = 4
@@ -161,7 +162,7 @@ def beside_unlisted(state: State, process: Process, request: Request) -> str:
 def awaited_by_holder(state: State, process: Process, request: Request) -> str:
     card = state.cards[request.card]
     holders = [
-        f"{who(state, other)} waits for it, and cannot be parked: {mobility.obstacle(state, other)}"
+        f"{who(state, other)} waits for it, and cannot be parked: {parkability.obstacle(state, other)}"
         for other in state.processes.values()
         if other.held(card.uuid) and dependencies.holds_for_good(state, other, process)
     ]
@@ -206,7 +207,7 @@ def knot(state: State, process: Process, request: Request) -> str:
     ties = [
         f"{who(state, other)} cannot be parked: {why}"
         for other in in_the_way
-        if (why := mobility.obstacle(state, other))
+        if (why := parkability.obstacle(state, other))
     ]
     return (
         f"  It holds {size(process.held(request.card))}; {_others(state, process, request)}."
@@ -219,7 +220,7 @@ def standoff(state: State, process: Process, request: Request) -> str:
     return (
         f"  It holds {size(process.held(request.card))}; {_others(state, process, request)}."
         " Those are another governor's jobs, and wait for this one in turn.\n"
-        f"  It cannot be parked: {mobility.obstacle(state, process) or 'there is too little host RAM'}."
+        f"  It cannot be parked: {parkability.obstacle(state, process) or 'there is too little host RAM'}."
     )
 
 
@@ -246,7 +247,7 @@ def parking(state: State, job: Job, process: Process, why: str) -> str:
         Motive.BY_HAND: f"`elbowroom unpark {job.id}` brings it back",
         Motive.IDLE: "It comes back at its next CUDA call, once there is room",
     }.get(process.motive, "It comes back when there is room")
-    held = size(sum(map(process.held, mobility.cards_of(process))))
+    held = size(sum(map(process.held, parkability.cards_of(process))))
     return f"{who(state, process)} is being parked {why}.\n  Its {held} goes to host RAM. {then}."
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from elbowroom._core import accounting, admission, caches, footprints, parking, pressure, reasons, standoff
-from elbowroom._core.events import (
+from elbowroom._core import accounting, estimates, reasons
+from elbowroom._core.pressure import caches, cross_user_deadlock, preemption, waiters
+from elbowroom._core.queue import admission
+from elbowroom._core.state import Job, State
+from elbowroom._model.events import (
     Action,
     Adopted,
     Ended,
@@ -14,7 +17,6 @@ from elbowroom._core.events import (
     Tell,
     UnparkAsked,
 )
-from elbowroom._core.model import Job, State
 
 _MOST_HISTORIES = 1000
 
@@ -24,11 +26,11 @@ def step(state: State, event: Event) -> list[Action]:
     match event:
         case Observed():
             accounting.observe(state, event)
-            actions, waiting = pressure.resolve(state)
-            actions += standoff.resolve(state, waiting)
+            actions, waiting = waiters.resolve(state)
+            actions += cross_user_deadlock.resolve(state, waiting)
             actions += admission.admit(state)
-            actions += parking.park_by_hand(state) + parking.park_idle(state, waiting)
-            return actions + parking.park_long_waiters(state, waiting) + caches.ask(state, waiting)
+            actions += preemption.park_by_hand(state) + preemption.park_idle(state, waiting)
+            return actions + preemption.park_long_waiters(state, waiting) + caches.ask(state, waiting)
         case Submitted():
             state.history.update(event.history)
             state.queue[event.job] = Job(event.job, event.spec, state.now)
@@ -42,9 +44,9 @@ def step(state: State, event: Event) -> list[Action]:
         case Ended():
             return _end(state, event)
         case ParkAsked():
-            parking.ask_by_hand(state, state.running[event.job])
+            preemption.ask_by_hand(state, state.running[event.job])
         case UnparkAsked():
-            parking.summon(state, state.running[event.job])
+            preemption.summon(state, state.running[event.job])
     return []
 
 
@@ -56,7 +58,7 @@ def _end(state: State, event: Ended) -> list[Action]:
     if not job.was_parked:
         job.ram_peak_bytes = max(job.ram_peak_bytes, event.ram_bytes)
     complete = event.outcome == "finished" and event.watched
-    actions: list[Action] = [*footprints.learn(state, job, complete=complete)]
+    actions: list[Action] = [*estimates.learn(state, job, complete=complete)]
     if len(state.history) > _MOST_HISTORIES:  # each submission brings its own again
         specs = [each.spec for each in (*state.running.values(), *state.queue.values())]
         keys = {key for spec in specs for key in (spec.exact_key, spec.family_key)}

@@ -28,6 +28,6 @@ class Diagnosis:
     location: Location | None
 
     def __str__(self) -> str:
-        from elbowroom._views.diagnosis import render
+        from elbowroom._diagnose.display import render
 
         return render(self)

@@ -8,14 +8,14 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import replace
 
-from elbowroom._diagnose import findings, notebooks, strangers, streams, verdict, wording
+from elbowroom._base.secrets import Secrets
 from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.lookout import Lookout
-from elbowroom._diagnose.sieve import Sieve
-from elbowroom._diagnose.signs import LANDMARKS, SIGNS, STEMS
-from elbowroom._diagnose.tracebacks import Tracebacks
-from elbowroom._diagnose.transcript import Transcript
-from elbowroom._secrets import Secrets
+from elbowroom._diagnose.log import findings, first_cause, notebooks, render, streams, unmatched_lines
+from elbowroom._diagnose.log.phrase_search import Lookout
+from elbowroom._diagnose.log.prefilter import Sieve
+from elbowroom._diagnose.log.tracebacks import Tracebacks
+from elbowroom._diagnose.log.transcript import Transcript
+from elbowroom._diagnose.patterns import LANDMARKS, SIGNS, STEMS
 
 
 def explain(text_or_exception: str | bytes | BaseException, /) -> Diagnosis:
@@ -58,5 +58,7 @@ def _diagnose(chunks: Iterable[bytes], secrets: Secrets) -> Diagnosis:
     transcript = Transcript(Sieve(lookout).sift(chunks))
     tracebacks = Tracebacks(transcript)
     known = findings.find(transcript, tracebacks)
-    found = sorted([*known, *strangers.find(transcript, tracebacks, known)], key=lambda each: each.start)
-    return wording.describe(transcript, tracebacks, verdict.judge(transcript, found), secrets)
+    found = sorted(
+        [*known, *unmatched_lines.find(transcript, tracebacks, known)], key=lambda each: each.start
+    )
+    return render.describe(transcript, tracebacks, first_cause.judge(transcript, found), secrets)

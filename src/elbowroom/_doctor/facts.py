@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from elbowroom._core.events import CardReading
-from elbowroom._system.driver import Driver
+from elbowroom._cuda.probe import Driver
+from elbowroom._model.events import CardReading
 
 SILENCE = "gave no answer"  # how the fault of a probe that ran out of time starts
 

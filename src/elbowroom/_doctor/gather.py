@@ -12,14 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elbowroom._core.events import CardReading, Listed
-from elbowroom._core.model import GIB
+from elbowroom._base.errors import Refusal
+from elbowroom._core.state import GIB
+from elbowroom._cuda import simulator
+from elbowroom._cuda.probe import Driver
 from elbowroom._doctor import plan
 from elbowroom._doctor.facts import Card, Facts, Framework, Host, Logind, Nvml, Opener, Trial
-from elbowroom._doctor.throwaway import Throwaway
-from elbowroom._errors import Refusal
-from elbowroom._system import native, places, simulator
-from elbowroom._system.driver import Driver
+from elbowroom._doctor.probe_process import Throwaway
+from elbowroom._model.events import CardReading, Listed
+from elbowroom._platform import native, paths
 
 SECONDS = 60.0  # for each probe. Eight cold cards, or a framework on a network disk, take half of that
 _FRAMEWORKS = Path(__file__).parent / "probes" / "frameworks.py"
@@ -117,7 +118,7 @@ class _Examination:
 
     def _runtime(self) -> str:
         """The governor's, where jobs find the shim and share the simulated cards."""
-        folder = places.find(self._plain, self._simulated).runtime
+        folder = paths.find(self._plain, self._simulated).runtime
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         except OSError as error:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from elbowroom._core.events import CardReading
-from elbowroom._core.model import GIB, MIB
+from elbowroom._core.state import GIB, MIB
+from elbowroom._model.events import CardReading
 
 _LEAST_FREE_BYTES = 2 * GIB  # a context takes about half of one
 _MOST_TESTED_BYTES, _MODEST_BYTES = 8 * GIB, 128 * MIB

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from elbowroom._executor import frameworks
 from elbowroom._executor.call import Call
+from elbowroom._executor.device import Venue
 from elbowroom._executor.native_hooks import ShimSlot, SlotState, Watch, set_shim_slot
-from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy.device_budget import Lane
 from elbowroom._executor.policy.model import Answer, Version, Wait
-from elbowroom._executor.seat import Seat
-from elbowroom._executor.venues import Venue
-from elbowroom._guard.frameworks import is_capturing
-from elbowroom._guard.reclaim import reclaim
+from elbowroom._executor.worker_stream import Seat
+from elbowroom._runtime.pools import is_capturing
+from elbowroom._runtime.reclaim import reclaim
 
 if TYPE_CHECKING:
     from elbowroom._executor.engine import Engine

@@ -14,11 +14,11 @@ from elbowroom._executor.options import Function, Options
 from elbowroom._executor.policy.model import Task, Use
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Mark
+    from elbowroom._executor.cuda_context import Mark
     from elbowroom._executor.engine import Engine
     from elbowroom._executor.frameworks.base import Framework
     from elbowroom._executor.meters import Measurement
-    from elbowroom._guard.changes import Snapshot
+    from elbowroom._runtime.retry.changes import Snapshot
 
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)

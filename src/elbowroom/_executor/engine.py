@@ -12,22 +12,22 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import cast
 
-from elbowroom._executor import reports
+from elbowroom._executor import errors
 from elbowroom._executor.allocations import Request
 from elbowroom._executor.call import Call
-from elbowroom._executor.crew import Crew
+from elbowroom._executor.data.prefetch import Traffic
+from elbowroom._executor.deferred_calls import Mailbox
+from elbowroom._executor.device import Venue
 from elbowroom._executor.interrupts import deferring_signals
-from elbowroom._executor.mailbox import Mailbox
 from elbowroom._executor.monitor import Monitor
+from elbowroom._executor.policy.device_budget import Cost, Lane
 from elbowroom._executor.policy.footprints import Footprints
-from elbowroom._executor.policy.ladder import Rung
-from elbowroom._executor.policy.lane import Cost, Lane
 from elbowroom._executor.policy.model import Answer, Failure, Record
+from elbowroom._executor.policy.oom_policy import Rung
 from elbowroom._executor.policy.scheduler import Scheduler
 from elbowroom._executor.results import Found, Results
-from elbowroom._executor.traffic import Traffic
-from elbowroom._executor.venues import Venue
 from elbowroom._executor.worker import Worker, this_thread
+from elbowroom._executor.worker_pool import Crew
 
 _COUNTED_AS = {Rung.SPLIT: "splits", Rung.FALLBACK: "fallbacks"}
 
@@ -232,7 +232,7 @@ class Engine:
             names = [call.name for call in self._unfinished() if self._is_running(call) and not call.is_void]
             if self.is_broken and self.refusal:
                 return str(self.refusal())
-            self.refusal = refusal = functools.partial(reports.broken, names, cause)
+            self.refusal = refusal = functools.partial(errors.broken, names, cause)
         self._fail_pending(refusal)
         return str(refusal())
 

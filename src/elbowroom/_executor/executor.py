@@ -11,17 +11,17 @@ from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from elbowroom._executor import lifetime, mapping, trial
-from elbowroom._executor.desk import Desk
+from elbowroom._executor.data.handle import Handle
+from elbowroom._executor.device import open_venues
 from elbowroom._executor.engine import Engine
-from elbowroom._executor.handle import Handle
 from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes, read_size
-from elbowroom._executor.policy.lane import own_bytes
+from elbowroom._executor.policy.device_budget import own_bytes
 from elbowroom._executor.policy.model import Mode
-from elbowroom._executor.venues import open_venues
+from elbowroom._executor.submit import Desk
 from elbowroom._executor.worker import this_thread
-from elbowroom._guard.arguments import Arguments, name_of
-from elbowroom._guard.callbacks import on_pressure
+from elbowroom._runtime.arguments import Arguments, name_of
+from elbowroom._runtime.callbacks import on_pressure
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from elbowroom._executor.device import Venue
 from elbowroom._executor.frameworks.base import Meter
-from elbowroom._executor.venues import Venue
 
 
 class Measurement:

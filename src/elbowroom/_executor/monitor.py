@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, cast
 import psutil
 
 from elbowroom._executor.call import Call
-from elbowroom._executor.policy.lane import Lane
-from elbowroom._executor.venues import Reading, Venue
+from elbowroom._executor.device import Reading, Venue
+from elbowroom._executor.policy.device_budget import Lane
 
 if TYPE_CHECKING:
     from elbowroom._executor.engine import Engine

@@ -9,8 +9,9 @@ from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p, 
 from enum import IntEnum
 from typing import Any
 
-from elbowroom._errors import Refusal
-from elbowroom._system import loaded_driver, native
+from elbowroom._base.errors import Refusal
+from elbowroom._cuda import loaded_driver
+from elbowroom._platform import native
 
 _Before = ctypes.CFUNCTYPE(None, c_uint64)
 _After = ctypes.CFUNCTYPE(c_bool, c_uint64, c_int)

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsIndex
 
-from elbowroom._errors import Refusal
-from elbowroom._input.units import Size, parse_size
+from elbowroom._base.errors import Refusal
+from elbowroom._base.units import Size, parse_size
 
 Function = Callable[..., Any]
 Split = Function | tuple[Function, Function]

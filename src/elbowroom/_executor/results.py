@@ -8,12 +8,12 @@ import weakref
 from typing import Any, NamedTuple
 
 from elbowroom._executor import frameworks
+from elbowroom._executor.arguments import Contents
 from elbowroom._executor.call import Call
-from elbowroom._executor.contents import Contents
+from elbowroom._executor.deferred_calls import Mailbox
 from elbowroom._executor.frameworks.base import Framework
-from elbowroom._executor.mailbox import Mailbox
-from elbowroom._executor.policy.lane import Lane
-from elbowroom._guard.reachable import reachable
+from elbowroom._executor.policy.device_budget import Lane
+from elbowroom._runtime.reachable import reachable
 
 
 class Found(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from elbowroom._executor import frameworks
+from elbowroom._executor.arguments import PLAIN, Contents
 from elbowroom._executor.call import Call
-from elbowroom._executor.contents import PLAIN, Contents
 from elbowroom._executor.frameworks.base import Framework
 from elbowroom._executor.policy.model import Mode
 

@@ -11,9 +11,9 @@ import threading
 import types
 from typing import Any
 
-from elbowroom._guard import digests, models
-from elbowroom._guard.arguments import Arguments
-from elbowroom._guard.reachable import is_data, reachable
+from elbowroom._runtime.arguments import Arguments
+from elbowroom._runtime.reachable import is_data, reachable
+from elbowroom._runtime.retry import digests, models
 
 # They hold no data of the call's, and cannot be copied.
 _SHARED = (

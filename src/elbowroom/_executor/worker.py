@@ -11,23 +11,24 @@ import time
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from elbowroom._executor import modes, reports, results, splitting
+from elbowroom._executor import errors, results, splitting
 from elbowroom._executor.allocations import Allocations
+from elbowroom._executor.arguments import PLAIN
 from elbowroom._executor.call import Call
-from elbowroom._executor.contents import PLAIN
+from elbowroom._executor.data import modes
+from elbowroom._executor.device import Venue
 from elbowroom._executor.meters import Measurement
-from elbowroom._executor.policy import ladder
-from elbowroom._executor.policy.ladder import Rung
-from elbowroom._executor.policy.lane import Lane
+from elbowroom._executor.policy import oom_policy
+from elbowroom._executor.policy.device_budget import Lane
 from elbowroom._executor.policy.model import Failure, Mode, Use
-from elbowroom._executor.seat import GpuSeat, Seat
-from elbowroom._executor.venues import Venue
-from elbowroom._guard import tracebacks
-from elbowroom._guard.arguments import Arguments
-from elbowroom._guard.attempts import has_room
-from elbowroom._guard.changes import Snapshot
-from elbowroom._guard.errors import Verdict, classify
-from elbowroom._guard.reclaim import reclaim
+from elbowroom._executor.policy.oom_policy import Rung
+from elbowroom._executor.worker_stream import GpuSeat, Seat
+from elbowroom._runtime import tracebacks
+from elbowroom._runtime.arguments import Arguments
+from elbowroom._runtime.oom import Verdict, classify
+from elbowroom._runtime.reclaim import reclaim
+from elbowroom._runtime.retry.attempts import has_room
+from elbowroom._runtime.retry.changes import Snapshot
 
 if TYPE_CHECKING:
     from elbowroom._executor.engine import Engine
@@ -85,7 +86,7 @@ class Worker:
         if call.is_settled:
             error = call.cause.error if call.cause else CancelledError()
         elif call.is_void:
-            error = call.cause and reports.spoilt(f"{call.name}() did not run", call.cause)
+            error = call.cause and errors.spoilt(f"{call.name}() did not run", call.cause)
         else:
             try:
                 result = self._attempt(call)
@@ -175,7 +176,7 @@ class Worker:
 
     def _spoil_reads(self, call: Call, changed: list[Use]) -> RuntimeError:
         """A reader has changed the only copy of these handles' contents that is sure to exist."""
-        error = reports.changed_by_reader(call.name)
+        error = errors.changed_by_reader(call.name)
         with self.engine.lock:
             for use in changed:
                 assert use.pinned
@@ -218,16 +219,16 @@ class Worker:
         ):
             return error
         options, crowd = call.options, engine.scheduler.crowd(call)
-        is_a_childs = reports.has_failed_alone(error)  # that has been through the retries already
+        is_a_childs = errors.has_failed_alone(error)  # that has been through the retries already
         was_called = call.rung >= Rung.ALONE or call.seconds
-        rung = ladder.after(
+        rung = oom_policy.after(
             max(call.rung, Rung.ALONE) if is_a_childs else call.rung,
             crowd=crowd,
             may_retry=call.may_retry or not was_called,
             may_split=bool(options.divide) and call.may_split,
             has_fallback=bool(options.fallback),
         )
-        seen_bytes = (self._bounds[0] if self._bounds else 0) + reports.requested_bytes(error)
+        seen_bytes = (self._bounds[0] if self._bounds else 0) + errors.requested_bytes(error)
         if rung is Rung.FAILED:
             with engine.lock:
                 engine.scheduler.ran_short(call, crowd, seen_bytes)
@@ -235,7 +236,7 @@ class Worker:
                 return error
             if is_in_doubt or options.retry is False:
                 if not (call.may_retry or (is_in_doubt and has_room(health.free_bytes, health.total_bytes))):
-                    _note(error, f"{call.name}() was called once. {reports.CALLED_ONCE}")
+                    _note(error, f"{call.name}() was called once. {errors.CALLED_ONCE}")
                 return error
             return self._final_error(call, error, seen_bytes, crowd)
         if call.has_written:
@@ -261,14 +262,14 @@ class Worker:
             )
         if call.rung < Rung.ALONE:
             self._had_bytes = self._venue.read().available_bytes
-            seen_bytes *= bool(reports.requested_bytes(cause))
-            remedy = f"{remedy} {reports.CALLED_ONCE}"
+            seen_bytes *= bool(errors.requested_bytes(cause))
+            remedy = f"{remedy} {errors.CALLED_ONCE}"
         is_alone = len(lane.admitted) - lane.blocked == 1 and (crowd == 1 or call.cleared_at == lane.releases)
         if is_alone or call.rung >= Rung.ALONE or seen_bytes > self._venue.total_bytes:
             needed_bytes = max(seen_bytes, call.declared_bytes or 0)
-            error = reports.out_of_memory(call.name, needed_bytes, self._had_bytes, lane, where, remedy)
+            error = errors.out_of_memory(call.name, needed_bytes, self._had_bytes, lane, where, remedy)
         else:
-            error = reports.among_others(call.name, where, crowd)
+            error = errors.among_others(call.name, where, crowd)
         error.__cause__ = cause
         return error
 

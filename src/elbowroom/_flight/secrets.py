@@ -8,10 +8,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from elbowroom._flight import ending
-from elbowroom._secrets import Digest, Secrets
-from elbowroom._system.places import Places
-from elbowroom._system.tails import read_tail
+from elbowroom._base.secrets import Digest, Secrets
+from elbowroom._flight import exit_record
+from elbowroom._platform.paths import Places
+from elbowroom._platform.tails import read_tail
 
 FILE = "secrets.v1"
 _MOST_SEARCHED_BYTES = 1 << 20
@@ -72,8 +72,8 @@ def of_job(places: Places, job: Mapping[str, Any]) -> Secrets:
 def _hidden_in_tail(folder: str, log: str) -> Iterator[tuple[str, str]]:
     """Yield each piece of the log that the flight record's copy has replaced, with its replacement."""
     try:
-        copy = read_tail(f"{folder}/{ending.LOG_TAIL}", _MOST_SEARCHED_BYTES)
-        original = read_tail(log, 4 * ending.LOG_TAIL_BYTES, ending.read(folder).log_bytes)
+        copy = read_tail(f"{folder}/{exit_record.LOG_TAIL}", _MOST_SEARCHED_BYTES)
+        original = read_tail(log, 4 * exit_record.LOG_TAIL_BYTES, exit_record.read(folder).log_bytes)
     except OSError:
         return
     lines = (reversed(each.data.decode(errors="replace").splitlines()) for each in (original, copy))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from elbowroom._flight import timeline
-from elbowroom._flight.thinning import thin
+from elbowroom._flight.downsample import thin
 from elbowroom._flight.timeline import Began, Entry
 
 MOST_BYTES = 256 << 10

@@ -11,10 +11,10 @@ import signal
 import sys
 import time
 
-from elbowroom._errors import Refusal
-from elbowroom._governor import brief
+from elbowroom._base.errors import Refusal
 from elbowroom._governor.server import Server
-from elbowroom._system.places import Places
+from elbowroom._platform.paths import Places
+from elbowroom._protocol import daemon_config
 
 _PREDECESSOR_SECONDS = 10.0
 
@@ -48,7 +48,7 @@ def main() -> None:
     # The processes that we start inherit stdout. With the pipe, they would keep `spawn` reading.
     to_starter = os.dup(1)
     os.dup2(2, 1)
-    given = brief.decode(sys.argv[1])
+    given = daemon_config.decode(sys.argv[1])
     try:
         _become_the_only_one(given.places)
         server = Server(given)

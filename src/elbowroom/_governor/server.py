@@ -10,16 +10,17 @@ import select
 import socket
 import time
 
-from elbowroom._core.events import Motive
-from elbowroom._governor import custody, wire
-from elbowroom._governor.brief import Brief
-from elbowroom._governor.jobs import Jobs
-from elbowroom._governor.observer import Observer
-from elbowroom._governor.peer import Peer
-from elbowroom._governor.pruning import Pruner
-from elbowroom._governor.reception import Reception
-from elbowroom._governor.requests import Requests
-from elbowroom._governor.store import Store
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.handlers.dispatch import Requests
+from elbowroom._governor.handlers.submit import Reception
+from elbowroom._governor.observe.observer import Observer
+from elbowroom._governor.queue import ownership
+from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._governor.queue.pruning import Pruner
+from elbowroom._governor.queue.store import Store
+from elbowroom._model.events import Motive
+from elbowroom._protocol import wire
+from elbowroom._protocol.daemon_config import Brief
 
 WATCH_SECONDS = 0.005  # between cheap looks at free memory, while a call waits for some
 BRISK_SECONDS = 0.1
@@ -55,7 +56,7 @@ class Server:
         self._jobs = jobs = Jobs(brief, store, Observer(self._doorbell))
         if any(job.cards for job in jobs.state.running.values()):
             time.sleep(_ROLL_CALL_SECONDS)  # or a queued job would start ahead of a blocked one
-        notices = [store.notice, _lost_in_restart(custody.find_deserted(jobs, watched=False))]
+        notices = [store.notice, _lost_in_restart(ownership.find_deserted(jobs, watched=False))]
         reception = Reception(jobs, simulated=bool(settings.simulated_cards))
         self._requests = Requests(jobs, reception, [notice for notice in notices if notice])
         self._pruner = Pruner(places, store, settings.keep_seconds)
@@ -111,7 +112,7 @@ class Server:
             due |= self._hear(self._peers[descriptor])
         if due or (watching and jobs.observer.free_memory_changed()):
             began = time.monotonic()
-            custody.find_deserted(jobs)
+            ownership.find_deserted(jobs)
             if jobs.state.queue and not jobs.state.cards and began >= self._reopen_at:
                 self._reopen_at = began + _REOPEN_SECONDS
                 jobs.observer.cards.open()
@@ -125,7 +126,7 @@ class Server:
 
     def _interval(self, now: float) -> float:
         state = self._jobs.state
-        if now - self._parted_at < 1 and custody.unattended(self._jobs):
+        if now - self._parted_at < 1 and ownership.unattended(self._jobs):
             return WATCH_SECONDS  # a dying process closes its socket a moment before it is dead
         if any(now - process.fitted_at < 0.5 for process in state.processes.values()):
             return WATCH_SECONDS  # a restore waits only for the flags to have gone up
@@ -162,9 +163,9 @@ class Server:
         if peer.gone:
             del self._peers[peer.connection.fileno()]
             peer.connection.close()
-            custody.part_with(self._jobs, peer)
+            ownership.part_with(self._jobs, peer)
             self._parted_at = time.monotonic()
-        return bool(messages) or (peer.gone and bool(custody.unattended(self._jobs)))
+        return bool(messages) or (peer.gone and bool(ownership.unattended(self._jobs)))
 
 
 def _lost_in_restart(numbers: list[int]) -> str | None:

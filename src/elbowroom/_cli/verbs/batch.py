@@ -4,11 +4,11 @@ import importlib
 
 import click
 
+from elbowroom._base.errors import Refusal
 from elbowroom._cli import completion, options, output
-from elbowroom._errors import Refusal
-from elbowroom._launch.batch import Batch
-from elbowroom._launch.detach import batch as detached_batch
-from elbowroom._launch.source import Source
+from elbowroom._jobs.batch.runner import Batch
+from elbowroom._jobs.batch.source import Source
+from elbowroom._jobs.detach import batch as detached_batch
 
 
 @click.command(
@@ -50,7 +50,7 @@ def command(
     settings, environ = options.load(flags)
     source = Source(file, settings, environ, {"batch_jobs": jobs, "batch_gpus": max_gpus})
     if ray is not None:
-        cluster = importlib.import_module("elbowroom._cluster.batch")
+        cluster = importlib.import_module("elbowroom._ray.batch")
         return int(cluster.run(ray, source, settings, environ, resume=resume))
     if detach:
         number = detached_batch(source, settings, environ, resume=resume)

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import ending, say
 from elbowroom._cli import ids, options
-from elbowroom._errors import Refusal
-from elbowroom._governor.client import Client
-from elbowroom._launch import watching
-from elbowroom._views.messages import ending, say
+from elbowroom._jobs import watching
+from elbowroom._protocol.client import Client
 
 
 @click.command("cancel", epilog="\b\nExample:\n  elbowroom cancel 12 13")

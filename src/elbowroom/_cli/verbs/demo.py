@@ -11,7 +11,7 @@ def command() -> int:
 
     It takes about a minute, on a real GPU if one is idle, and otherwise on a simulated one.
     """
-    from elbowroom._demo.show import show
+    from elbowroom._cli.demo.show import show
 
     settings, environ = options.load({})
     return show(environ, simulate=bool(settings.simulated_cards))

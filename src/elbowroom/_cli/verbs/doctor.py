@@ -26,11 +26,11 @@ def command(test: bool, as_json: bool) -> int:
       elbowroom doctor
       CUDA_VISIBLE_DEVICES=1 elbowroom doctor --test
     """
+    from elbowroom._base.messages import say
     from elbowroom._cli import options
     from elbowroom._doctor.checks import judge
+    from elbowroom._doctor.display import render
     from elbowroom._doctor.gather import gather
-    from elbowroom._views.doctor import render
-    from elbowroom._views.messages import say
 
     settings, environ = options.load({})
     if os.isatty(2):

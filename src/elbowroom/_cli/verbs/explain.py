@@ -12,10 +12,10 @@ from dataclasses import asdict
 
 import click
 
+from elbowroom._base.errors import Refusal
+from elbowroom._base.suggestions import shown
 from elbowroom._cli import completion
-from elbowroom._errors import Refusal
-from elbowroom._input.options import parse_id
-from elbowroom._input.spelling import shown
+from elbowroom._config.options import parse_id
 
 _NARROWEST = 40
 _PATIENCE_SECONDS = 2.0
@@ -85,16 +85,16 @@ def _is_in_pipeline() -> bool:
 
 
 def _width() -> int:
-    from elbowroom._views.diagnosis import WIDTH
+    from elbowroom._diagnose.display import WIDTH
 
     return max(min(shutil.get_terminal_size((WIDTH, 0)).columns, WIDTH), _NARROWEST)
 
 
 def _of_log(file: str | None, as_json: bool) -> str:
+    from elbowroom._base.secrets import Secrets
+    from elbowroom._diagnose.display import render
     from elbowroom._diagnose.explain import explain_file
-    from elbowroom._diagnose.streams import Unreadable
-    from elbowroom._secrets import Secrets
-    from elbowroom._views.diagnosis import render
+    from elbowroom._diagnose.log.streams import Unreadable
 
     secrets = Secrets.of(os.environ)
     name = "stdin" if file in (None, "-") else shown(file)
@@ -119,16 +119,16 @@ def _of_job(number: int | None, as_json: bool) -> str:
     if sys.platform != "linux":
         raise Refusal(f"there is no log to explain, and jobs run on Linux only; {_NO_LOG}")
     from elbowroom._cli import options
-    from elbowroom._flight import inquiry
-    from elbowroom._governor.client import Client
-    from elbowroom._views.failure import whole
+    from elbowroom._diagnose.job import explain_job
+    from elbowroom._diagnose.job.display import whole
+    from elbowroom._protocol.client import Client
 
     client = Client(*options.load({}))
-    record = inquiry.last_failed(client) if number is None else inquiry.named(client, number)
+    record = explain_job.last_failed(client) if number is None else explain_job.named(client, number)
     if record is None:
         raise Refusal(f"no job has failed, and there is no log to explain; {_NO_LOG}")
-    diagnosis = inquiry.diagnose(client, record)
+    diagnosis = explain_job.diagnose(client, record)
     if not as_json:
-        return whole(inquiry.heading(record), diagnosis, _width())
+        return whole(explain_job.heading(record), diagnosis, _width())
     evidence = [{"line": each.line or None, "text": each.text} for each in diagnosis.evidence]
     return json.dumps(asdict(diagnosis) | {"evidence": evidence}, indent=2)

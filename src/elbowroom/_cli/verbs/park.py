@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import say
 from elbowroom._cli import ids, moves
-from elbowroom._errors import Refusal
-from elbowroom._views.messages import say
 
 
 @click.command("park", epilog="\b\nExample:\n  elbowroom park 12")

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.messages import count, say
 from elbowroom._cli import ids, options, output
-from elbowroom._governor.client import Client
-from elbowroom._views.messages import count, say
+from elbowroom._protocol.client import Client
 
 
 @click.command(
@@ -30,9 +30,9 @@ def command(job: int | None, path: str) -> None:
     It shows GPU memory over time, waits, parks, rescues, failures and the time saved, for one job or batch.
     With no ID, it covers every job since the queue last stood empty for an hour.
     """
-    from elbowroom._views.report.gather import gather
-    from elbowroom._views.report.output import is_stdout, write
-    from elbowroom._views.report.page import render
+    from elbowroom._ui.report.gather import gather
+    from elbowroom._ui.report.output import is_stdout, write
+    from elbowroom._ui.report.page import render
 
     findings = gather(Client(*options.load({})), job)
     page = render(findings).encode()

@@ -3,8 +3,8 @@ from __future__ import annotations
 import click
 
 from elbowroom._cli import ids, options, output
-from elbowroom._governor.client import Client
-from elbowroom._launch import detach
+from elbowroom._jobs import detach
+from elbowroom._protocol.client import Client
 
 
 @click.command(

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.errors import Refusal
 from elbowroom._cli import completion, options
-from elbowroom._errors import Refusal
-from elbowroom._launch.run import run
+from elbowroom._jobs.run import run
 
 
 @click.command(
@@ -34,7 +34,7 @@ def command(argv: tuple[str, ...], detach: bool, **flags: str | bool | None) -> 
         raise Refusal("there is no command to run; write it last, as in `elbowroom run -- python train.py`")
     if detach:
         from elbowroom._cli import output
-        from elbowroom._launch.detach import run as submit
+        from elbowroom._jobs.detach import run as submit
 
         return output.line(submit(argv, *options.load(flags)))
     return run(argv, *options.load(flags))

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import count, say
 from elbowroom._cli import moves, options
-from elbowroom._errors import Refusal
-from elbowroom._governor.client import Client
-from elbowroom._views.messages import count, say
+from elbowroom._protocol.client import Client
 
 
 def _restore_the_parked(client: Client, *, force: bool) -> None:

@@ -5,9 +5,9 @@ import functools
 
 import click
 
+from elbowroom._base.errors import Refusal
 from elbowroom._cli import options, output
-from elbowroom._errors import Refusal
-from elbowroom._governor.client import Client
+from elbowroom._protocol.client import Client
 
 
 @click.command(
@@ -20,15 +20,15 @@ def command(as_json: bool) -> int:
     capacity_bytes = client.settings.capacity_bytes
     if as_json:
         return output.line(client.ask("status", capacity_bytes=capacity_bytes, as_text=True)["text"])
-    from elbowroom._views.status import QUEUED_JOBS, render
+    from elbowroom._ui.status import QUEUED_JOBS, render
 
     reply = client.ask("status", capacity_bytes=capacity_bytes, most_lined_up=QUEUED_JOBS)
     return output.line(render(reply, functools.partial(_last_words, client)))
 
 
 def _last_words(client: Client, number: int) -> list[str]:
+    from elbowroom._diagnose.job.display import last_words
     from elbowroom._flight import secrets
-    from elbowroom._views.failure import last_words
 
     job = {"id": number}
     with contextlib.suppress(Refusal):  # the governor is of another release, or has just removed the job

@@ -4,9 +4,9 @@ import os
 
 import click
 
+from elbowroom._base.errors import Refusal
 from elbowroom._cli import options
-from elbowroom._errors import Refusal
-from elbowroom._governor.client import Client
+from elbowroom._protocol.client import Client
 
 
 @click.command("top", epilog="\b\nExamples:\n  elbowroom top\n  ssh -t gpu-box elbowroom top")
@@ -21,8 +21,8 @@ def command() -> int:
     """
     if not all(map(os.isatty, (0, 1, 2))) or os.environ.get("TERM") == "dumb":
         raise Refusal("`top` needs a terminal; use `elbowroom status`, or `ssh -t` from another machine")
-    from elbowroom._views.top.app import Top
-    from elbowroom._views.top.feed import Feed
+    from elbowroom._ui.top.app import Top
+    from elbowroom._ui.top.feed import Feed
 
     feed = Feed(Client(*options.load({})))
     top = Top(feed, feed.overview())

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import click
 
+from elbowroom._base.messages import ending, say
 from elbowroom._cli import ids, options
-from elbowroom._governor.client import Client
-from elbowroom._launch import watching
-from elbowroom._views.messages import ending, say
+from elbowroom._jobs import watching
+from elbowroom._protocol.client import Client
 
 
 @click.command("wait", epilog="\b\nExamples:\n  elbowroom wait\n  elbowroom wait 12 13 && python plot.py")

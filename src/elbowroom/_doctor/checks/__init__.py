@@ -1,11 +1,11 @@
 """From facts to findings. Nothing here does any I/O."""
 
-from elbowroom._doctor.checks import cards, host, software, trials
+from elbowroom._doctor.checks import device_tests, gpus, host, software
 from elbowroom._doctor.facts import Facts
 from elbowroom._doctor.findings import Finding
 
 
 def judge(facts: Facts) -> list[Finding]:
     """Those about the machine come first, and then each card's."""
-    found = [finding for subject in (software, host, cards, trials) for finding in subject.check(facts)]
+    found = [finding for subject in (software, host, gpus, device_tests) for finding in subject.check(facts)]
     return sorted(found, key=lambda finding: -1 if finding.gpu is None else finding.gpu)

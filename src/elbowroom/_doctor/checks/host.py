@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from elbowroom._core.model import GIB
-from elbowroom._core.sizes import size
+from elbowroom._base.sizes import size
+from elbowroom._core.state import GIB
 from elbowroom._doctor.checks.phrases import some
 from elbowroom._doctor.facts import Facts, Host, Logind
 from elbowroom._doctor.findings import Finding

@@ -6,10 +6,10 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from elbowroom._cuda import driver_errors
 from elbowroom._doctor.checks.phrases import SEE_KERNEL_LOG, cause_and_fix, dotted, fix_for, some
 from elbowroom._doctor.facts import SILENCE, Facts, Framework, Version
 from elbowroom._doctor.findings import Finding, Status
-from elbowroom._system import faults
 
 # By major version: the first CUDA for an architecture, and the oldest architecture that a CUDA still has.
 _FIRST_CUDA = {8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)}
@@ -58,11 +58,11 @@ def _driver(facts: Facts) -> Iterator[Finding]:
 
 def _cuda(facts: Facts) -> Finding:
     driver = facts.driver
-    if driver.code == faults.CUDA_NO_DEVICE and facts.visible is not None:
+    if driver.code == driver_errors.CUDA_NO_DEVICE and facts.visible is not None:
         fix = "Unset it, or list GPUs that exist, as in CUDA_VISIBLE_DEVICES=0."
         return Finding("cuda", "warning", f"CUDA_VISIBLE_DEVICES={facts.visible!r} hides every GPU.", fix)
     if driver.fault or driver.code:
-        cause, fix = cause_and_fix(driver.fault or faults.of_cuda(driver.code))
+        cause, fix = cause_and_fix(driver.fault or driver_errors.of_cuda(driver.code))
         loaded = f" The library is {driver.path}." * bool(driver.path)
         return Finding("cuda", "problem", f"CUDA does not start. {cause}{loaded}", fix)
     summary = f"CUDA starts, and shows {len(driver.order)} of {len(facts.nvml.cards)} GPUs"

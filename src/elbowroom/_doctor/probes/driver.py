@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from elbowroom._system import driver
+from elbowroom._cuda import probe as driver
 
 
 def probe() -> Iterator[dict[str, object]]:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 
 import pynvml
 
-from elbowroom._core.events import CardReading
+from elbowroom._cuda.nvml import Cards, or_none
 from elbowroom._doctor.facts import Card
-from elbowroom._system.nvml import Cards, or_none
+from elbowroom._model.events import CardReading
 
 
 def probe() -> Iterator[dict[str, object]]:

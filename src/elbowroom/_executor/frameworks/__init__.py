@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from elbowroom._executor.frameworks.bare import Bare
 from elbowroom._executor.frameworks.base import Framework
 from elbowroom._executor.frameworks.cupy import CuPy
 from elbowroom._executor.frameworks.jax import Jax
 from elbowroom._executor.frameworks.numpy import NumPy
+from elbowroom._executor.frameworks.raw import Bare
 from elbowroom._executor.frameworks.torch import Torch
 
 NUMPY, TORCH, CUPY, JAX, BARE = NumPy(), Torch(), CuPy(), Jax(), Bare()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Card
+    from elbowroom._executor.cuda_context import Card
     from elbowroom._executor.native_hooks import Watch
 
 _MOST_BASES = 100  # another library's `base` can be anything, even the way back to the array

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from elbowroom._executor.frameworks import cupy_allocator
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
 from elbowroom._executor.native_hooks import Watch
-from elbowroom._guard import digests
+from elbowroom._runtime.retry import digests
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Card
+    from elbowroom._executor.cuda_context import Card
 
 _SMALL_BLOCK_BYTES = 1 << 20
 

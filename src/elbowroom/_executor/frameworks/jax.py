@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from elbowroom._executor.frameworks.base import Framework, Pool
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Card
+    from elbowroom._executor.cuda_context import Card
 
 
 class Jax(Framework):

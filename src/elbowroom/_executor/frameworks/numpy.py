@@ -8,7 +8,7 @@ from elbowroom._executor import native_hooks
 from elbowroom._executor.frameworks.base import Framework
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Card
+    from elbowroom._executor.cuda_context import Card
 
 
 class NumPy(Framework):

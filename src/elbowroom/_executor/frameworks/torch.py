@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elbowroom._executor import native_hooks
 from elbowroom._executor.frameworks.base import Framework, Meter, Pool
-from elbowroom._guard import digests, helper
+from elbowroom._injected import helper
+from elbowroom._runtime.retry import digests
 
 if TYPE_CHECKING:
-    from elbowroom._executor.card import Card
+    from elbowroom._executor.cuda_context import Card
 
 
 class Torch(Framework):

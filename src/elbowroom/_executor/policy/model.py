@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from elbowroom._executor.policy.ladder import Rung
+from elbowroom._executor.policy.oom_policy import Rung
 
 if TYPE_CHECKING:
+    from elbowroom._executor.policy.device_budget import Lane
     from elbowroom._executor.policy.footprints import Footprint
-    from elbowroom._executor.policy.lane import Lane
 
 NEVER = math.inf
 # A task is "waiting" for earlier ones that use its data, and "staging" when it has its memory and data is

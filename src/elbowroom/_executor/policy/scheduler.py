@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from elbowroom._executor.policy import graph, ladder, waiting
-from elbowroom._executor.policy.ladder import Rung
-from elbowroom._executor.policy.lane import Lane, own_bytes
+from elbowroom._executor.policy import graph, oom_policy, waiting
+from elbowroom._executor.policy.device_budget import Lane, own_bytes
 from elbowroom._executor.policy.model import Answer, Failure, Record, Task, Version, Wait
-from elbowroom._executor.policy.outlook import Outlook, would_stay_busy
+from elbowroom._executor.policy.oom_policy import Rung
+from elbowroom._executor.policy.worker_budget import Outlook, would_stay_busy
 
 MOST_AHEAD = 3  # tasks whose data is fetched before there is a worker for them
 PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, after it last grew
@@ -122,7 +122,7 @@ class Scheduler:
         lane.release(task)
         lane.width.run_short(crowd)
         task.tried_at = task.cleared_at = task.refused_at = -1
-        task.rung, task.crowd_limit = rung, ladder.crowd_limit(rung, crowd)
+        task.rung, task.crowd_limit = rung, oom_policy.crowd_limit(rung, crowd)
         if rung is Rung.FALLBACK:
             task.declared_bytes = task.floor_bytes = 0
         else:

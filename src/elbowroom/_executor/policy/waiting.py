@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from operator import attrgetter
 
-from elbowroom._executor.policy.lane import Lane, expected_bytes, usual_bytes
+from elbowroom._executor.policy.device_budget import Lane, expected_bytes, usual_bytes
 from elbowroom._executor.policy.model import Answer, Task, Wait
 
 STEADY_SECONDS = 5.0  # without growth, after which the largest task is believed to need at most twice as much

@@ -1,0 +1,72 @@
+"""Our own words go to stderr, and never get in a job's way."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from elbowroom._base.secrets import hide
+
+
+def printable(text: str) -> str:
+    """Commands and paths may hold control characters, which must not reach the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def say(text: str) -> None:
+    # With SIGTTOU blocked, a write from the background goes through even under `stty tostop`.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU]) if sys.platform != "win32" else None
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, hung up, or never open
+        sys.stderr.write(f"elbowroom: {printable(hide(text))}\n")
+        sys.stderr.flush()
+    if before is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def tally(batch: Mapping[str, Any]) -> str:
+    """How the jobs of a batch stand."""
+    counts, named = batch["tally"], batch["failures"]
+    order = ("finished", "failed", "lost", "cancelled", "running", "blocked", "parked", "queued")
+    text = ", ".join(f"{counts[state]} {state}" for state in order if counts.get(state)) or "no jobs"
+    if named:
+        text += f"; see {'jobs' if named[1:] else 'job'} {', '.join(map(str, named))}"
+    more = counts.get("failed", 0) + counts.get("lost", 0) - len(named)
+    return f"{text} and {more} more" if more else text
+
+
+def ending(outcome: Mapping[str, Any]) -> str:
+    """How a job or a batch ended, as a governor tells a command that watches it."""
+    verb = {"cancelled": "was cancelled", "lost": "was lost"}.get(outcome["state"], outcome["state"])
+    code, reason = outcome["exit_code"], outcome["reason"] or ""
+    if outcome["tally"] is not None:
+        why = f", as {reason}" if outcome["state"] == "lost" else ""
+        return f"{outcome['title']} {verb}{why}: {tally(outcome)}."
+    if reason.startswith("cancelled by"):
+        return f"{outcome['title']} was {reason}."
+    return f"{outcome['title']} {verb}" + (
+        f": {reason}." if reason else f" with exit status {code}." if code else "."
+    )
+
+
+def gpus(indices: list[int], *, simulated: bool) -> str:
+    if not indices:
+        return "the CPU"
+    return f"{'simulated ' * simulated}GPU{'s' * (len(indices) > 1)} {','.join(map(str, indices))}"
+
+
+def shortened(text: str, most: int = 160) -> str:
+    """Lines of a sweep differ at their ends, so the middle goes."""
+    text = " ".join(hide(text).split())
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

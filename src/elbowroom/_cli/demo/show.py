@@ -1,0 +1,117 @@
+"""Runs the jobs twice, and prints what became of each."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from elbowroom._base.sizes import size
+from elbowroom._cli.demo import choose_gpu as venues
+from elbowroom._cli.demo.choose_gpu import Venue
+from elbowroom._config.settings import VARIABLES
+from elbowroom._cuda import simulator
+from elbowroom._jobs.batch.runner import SCRATCH_VARIABLE
+from elbowroom._platform import native, paths
+
+JOBS, STEPS = 6, 12
+MODEL_SHARE, ACTIVATION_SHARE = 0.03, 0.26
+_ELBOWROOM = (sys.executable, "-m", "elbowroom")
+
+
+def show(environ: Mapping[str, str], *, simulate: bool) -> int:
+    venue = venues.choose(environ, simulate=simulate)
+    sizes = [int(venue.free_bytes * share) >> 20 for share in (MODEL_SHARE, ACTIVATION_SHARE)]
+    commands = [["training.py", *map(str, (seed, *sizes, STEPS))] for seed in range(1, JOBS + 1)]
+    _print(f"This demo uses {venue.description}. It has {size(venue.free_bytes)} free.")
+    model, activations = (size(mib << 20) for mib in sizes)
+    _print(f"{JOBS} jobs each hold {model}, and take {activations} more during each of {STEPS} steps.")
+
+    with _scratch(environ, venue) as (folder, job_environ):
+        _print("\nWithout Elbowroom, all at once:")
+        without = _ungoverned(commands, folder, job_environ, venue)
+        _print("\nWith `elbowroom batch jobs.txt`, and no sizes declared:")
+        governed = _governed(commands, folder, job_environ)
+    where = "the real GPU" if venue.uuid else "the simulated GPU"
+    _print(
+        f"\nRight results on {where}: {without} of {JOBS} without Elbowroom, {governed} of {JOBS} with it."
+    )
+    return int(governed < JOBS)
+
+
+def _print(text: str) -> None:
+    print(text, flush=True)
+
+
+@contextlib.contextmanager
+def _scratch(environ: Mapping[str, str], venue: Venue) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A folder and a governor of the demo's own, so that it leaves nothing among the user's jobs."""
+    with tempfile.TemporaryDirectory(prefix="elbowroom-demo-") as name:
+        folder = Path(name)
+        shutil.copy(Path(__file__).with_name("training.py"), folder)
+        own = {
+            key: value for key, value in native.without_shim(environ).items() if key not in VARIABLES.values()
+        }
+        own |= {"ELBOWROOM_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": venue.uuid or "0"}
+        own[SCRATCH_VARIABLE] = "1"
+        if not venue.uuid:
+            own["ELBOWROOM_SIMULATE"] = f"1x{venue.free_bytes >> 20}M"
+        try:
+            yield folder, own
+        finally:
+            subprocess.run([*_ELBOWROOM, "shutdown", "--force"], env=own, capture_output=True)
+            shutil.rmtree(
+                paths.find(own, () if venue.uuid else (venue.free_bytes,)).runtime, ignore_errors=True
+            )
+
+
+def _is_right(command: list[str], output: str) -> bool:
+    return output.strip() == str(int(command[1]) * STEPS * (STEPS + 1) // 2)
+
+
+def _ungoverned(commands: list[list[str]], folder: Path, environ: dict[str, str], venue: Venue) -> int:
+    if not venue.uuid:
+        environ = environ | simulator.environment([venue.free_bytes], folder)
+        native.prepend(environ, "LD_LIBRARY_PATH", str(simulator.libraries()))
+    right, began = 0, time.monotonic()
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for number, command in enumerate(commands, 1):
+            process = subprocess.Popen(
+                [sys.executable, *command],
+                cwd=folder,
+                env=environ,
+                text=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            running[number] = stack.enter_context(process)
+            stack.callback(process.kill)
+        while running:
+            time.sleep(0.05)
+            for number in [number for number, process in running.items() if process.poll() is not None]:
+                output = running.pop(number).communicate()[0]
+                right += (is_right := _is_right(commands[number - 1], output))
+                fate = "finished" if is_right else f"crashed: {''.join(output.splitlines()[-1:])}"
+                _print(f"  seed {number}, after {time.monotonic() - began:.1f} s, {fate}")
+    return right
+
+
+def _governed(commands: list[list[str]], folder: Path, environ: dict[str, str]) -> int:
+    results = [folder / f"{command[1]}.out" for command in commands]
+    lines = (
+        f'[label="seed {command[1]}"] {shlex.join([sys.executable, *command])} > {result.name}\n'
+        for command, result in zip(commands, results, strict=True)
+    )
+    (folder / "jobs.txt").write_text("".join(lines))
+    subprocess.run([*_ELBOWROOM, "batch", "jobs.txt"], cwd=folder, env=environ, stderr=sys.stdout)
+    return sum(
+        result.exists() and _is_right(command, result.read_text())
+        for command, result in zip(commands, results, strict=True)
+    )

@@ -1,0 +1,102 @@
+"""The `[vram=18G gpus=2]` block that may lead a line of a job file. Every block of gpusched's is valid."""
+
+import re
+from typing import NamedTuple
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.suggestions import field_name, shown, suggestion
+from elbowroom._base.units import is_bare_number
+from elbowroom._config.options import SWITCHES, Options, check, with_values
+
+_NAMES = (*Options._fields, "gpus", "retries", "cancel")
+_BARE_UNITS = {"vram": "M", "timeout": "s"}
+# No CUDA context is this small, so the writer probably meant GiB.
+_SUSPICIOUS_MIB = 200
+_BLOCK = r"""\[((?:[^]"']|"[^"]*"|'[^']*')*)\]\s*"""
+_ATTRIBUTE = r"""(?x)
+    ([^\s=,]+)
+    (?: \s*=\s* (?: "([^"]*)" | '([^']*)' | (
+        [0-9.]+ \s+ (?i:[kmgt]i?b?|[shd%]) (?![^\s,])  # a number, a space and a unit
+        | (?<==) \S+                                   # anything, straight after the sign
+        | [^\s=]* (?!\S)                               # after a space, anything but the next attribute
+    )))?
+    [\s,]*
+"""
+
+
+class Block(NamedTuple):
+    command: str
+    values: dict[str, str | bool | int]
+    notes: tuple[str, ...] = ()
+    cancelled: bool = False
+
+
+def split_block(text: str) -> Block:
+    """Separate a line's attributes from its command, and check them."""
+    if not _starts_with_block(text):
+        return Block(text, {})
+    match = re.match(_BLOCK, text)
+    if not match:
+        raise Refusal(f"the options in {shown(text)} never end; close them with ]")
+    written, command = _attributes(match[1]), text[match.end() :]
+    if "cancel" in written:
+        if written["cancel"] is not None:
+            raise Refusal(f"cancel takes no value, but has {shown(written['cancel'])}; write [cancel]")
+        return Block("", {}, ("marked [cancel], so it is not run",), cancelled=True)
+    if not command or command.startswith("#"):
+        raise Refusal(f"no command follows {shown(match[0].strip())}; put it on the same line")
+    if _starts_with_block(command):
+        raise Refusal(f"{shown(text)} has two blocks of options; put them all in one pair of brackets")
+
+    values: dict[str, str | bool | int] = {}
+    notes = []
+    for name, value in written.items():
+        if value is None:
+            if name not in SWITCHES:
+                raise Refusal(f"{name} has no value; write {name}=VALUE")
+            values[name] = True
+        elif name == "retries":
+            if not re.fullmatch(r"\+?[0-9]{1,9}", value):
+                raise Refusal(f"retries: {shown(value)} is not a count; give a whole number, or remove it")
+            if int(value):
+                notes.append(f"retries={value} is ignored: a job short of memory waits instead of crashing")
+        elif name in _BARE_UNITS and is_bare_number(value):
+            values[name] = value + _BARE_UNITS[name]
+            if name == "vram" and float(value) < _SUSPICIOUS_MIB:
+                notes.append(f"vram={value} is read as {value} MiB; write vram={value}G for GiB")
+        else:
+            values[name] = value
+    check(with_values(Options(), values, ""))
+    return Block(command, values, tuple(notes))
+
+
+def _starts_with_block(text: str) -> bool:
+    if not text.startswith("[") or text.startswith("[["):
+        return False
+    if not text[1:2].isspace():
+        return True
+    # After a space it may be the shell's `[` command, whose result is only of use before an operator.
+    if re.match(r"[^]]*\s\]\s*[&|;]", text):
+        return False
+    first = re.match(r"\[\s+(?:\]|([A-Za-z][\w-]*)(=?))", text)
+    return first is not None and (not first[1] or bool(first[2]) or field_name(first[1]) in _NAMES)
+
+
+def _attributes(block: str) -> dict[str, str | None]:
+    """Each attribute's value by field name, or None if it has none. The last of a name wins."""
+    written: dict[str, str | None] = {}
+    block = block.strip()
+    pattern = re.compile(_ATTRIBUTE)
+    at = 0
+    while at < len(block):
+        match = pattern.match(block, at)
+        if not match:
+            raise Refusal(f"cannot read the options in {shown(block)}; write them like [vram=18G gpus=2]")
+        key, double_quoted, single_quoted, plain = match.groups()
+        name = field_name(key)
+        if name not in _NAMES:
+            raise Refusal(f"{shown(key)} is not an option; {suggestion(name, _NAMES)}")
+        quoted = single_quoted if double_quoted is None else double_quoted
+        written["num_gpus" if name == "gpus" else name] = quoted if plain is None else plain.rstrip(",")
+        at = match.end()
+    return written

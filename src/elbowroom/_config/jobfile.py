@@ -1,0 +1,280 @@
+"""Job files, read as their bytes arrive. docs/job-files.md describes the format."""
+
+import re
+import shlex
+from collections.abc import Collection
+from typing import NamedTuple
+
+from elbowroom._base.decoding import BYTE_ORDER_MARK, Decoder
+from elbowroom._base.errors import Refusal
+from elbowroom._base.suggestions import shown
+from elbowroom._config.attributes import Block, split_block
+from elbowroom._config.shell import background
+from elbowroom._config.shell.multiline import Construct
+from elbowroom._config.shell.scripts import Dependencies
+from elbowroom._config.shell.syntax import Scanner
+
+# A line becomes one argument of bash, and Linux refuses an argument over 128 KiB.
+MAX_LINE_BYTES = 100 * 1024
+
+_KEPT_CHARACTERS = 200  # of a line that cannot be read, to see what it would have changed
+_DOCUMENT_STARTS = ("{\\rtf", "%PDF-", "PK\x03\x04", "\udc89PNG", "\x1f\udc8b", "\x7fELF")
+_AWAITS_COMMAND = ("&&", "||", "|", "|&")
+_INSIDE_A_CONSTRUCT = r"(?:do|done|then|elif|else|fi|esac|\}|\))(?![^\s;&|<>])"
+# What a web page or a terminal leaves in pasted text. To bash, each is a letter of the word beside it.
+_PASTED = {
+    "\u00a0": "a no-break space",
+    "\u202f": "a no-break space",
+    "\u200b": "a zero-width space",
+    "\x1b": "a terminal's colour code",
+}
+_DOS_END_OF_FILE = "\x1a"
+_ANOTHER_INTERPRETER = r"#!.*[/ ](?:i?python|pypy|uv|perl|ruby|node|julia|Rscript|lua)[0-9.]*(?:\s|$)"
+_PYTHON = r"import [\w.]+(?:$|[,;]| as |\s+#)|from [\w.]+ import |def \w+\(|class \w+[:(]|\"{3}|'{3}"
+_NOT_TEXT = "this is not plain text, so reading stops here; save it as UTF-8 text"
+_A_PROGRAM = "this is a program, not a list of commands, so reading stops here; start it with `elbowroom run`"
+
+
+class Line(NamedTuple):
+    """One job. A cancelled one has an empty command, and is there for its note alone."""
+
+    number: int
+    command: str
+    text: str
+    values: dict[str, str | bool | int]
+    notes: tuple[str, ...] = ()
+    cancelled: bool = False
+
+    @property
+    def is_wait(self) -> bool:
+        """It is no job, but holds the lines below until those above have ended."""
+        return background.is_wait(self.command)
+
+
+class BadLine(NamedTuple):
+    number: int
+    message: str
+    is_of_script: bool = False  # then the message lacks its fix, which is to run the file with a shell
+
+
+class Reader:
+    """Returns each line as soon as it is whole. The result does not depend on how the bytes were cut."""
+
+    def __init__(self, environment: Collection[str] = ()) -> None:
+        """`environment` has the names of the variables that the jobs inherit."""
+        self._decoder = Decoder()
+        self._dependencies = Dependencies(environment)
+        self._number = 0
+        self._partial = ""
+        self._ending = ""
+        self._command: _Command | None = None
+        self._construct: Construct | None = None  # one that has been refused, and has yet to end
+        self._has_options = False  # which bash would take for a command
+        self.has_stopped = False
+
+    def feed(self, data: bytes) -> list[Line | BadLine]:
+        return self._read(self._decoder.decode(data))
+
+    def close(self) -> list[Line | BadLine]:
+        lines = self._read(self._decoder.decode(b"", final=True))
+        if self._partial:
+            lines += self._read("\n")
+        if self._command and (last := self._finish(self._command)):
+            lines.append(last)
+        return lines
+
+    def advice_for_script(self, path: str | None) -> str:
+        """Return how to run the file as a script. `path` is None if the file cannot be read again."""
+        command = f"`elbowroom run -- {self._dependencies.shell} {shlex.quote(path or 'FILE')}`"
+        steps = []
+        if self._has_options:
+            steps.append("take out its [options]")
+        if not self._decoder.is_plain:  # to bash, a CR is a letter of the word before it
+            steps.append("save it as UTF-8 with LF line endings")
+        elif not path:
+            steps.append("save it")
+        steps.append(f"run it as one job with {command}")
+        return f"make each line of the file self-contained, or {' and '.join(steps)}"
+
+    def _read(self, text: str) -> list[Line | BadLine]:
+        lines = []
+        *whole, rest = text.split("\n")
+        for piece in whole:
+            self._keep(piece)
+            physical, self._partial, self._ending = self._partial + self._ending, "", ""
+            self._has_options |= re.match(r"\s*\[[\w-]", physical) is not None
+            if not self.has_stopped and (line := self._take(physical)):
+                lines.append(line)
+        self._keep(rest)
+        return lines
+
+    def _keep(self, piece: str) -> None:
+        """Of an endless line keep enough to refuse it, and its end, which says whether it is continued."""
+        room = MAX_LINE_BYTES + 1 - len(self._partial)
+        self._partial += piece[:room]
+        self._ending = (self._ending + piece[room:])[-16:]
+
+    def _take(self, physical: str) -> Line | BadLine | None:
+        self._number += 1
+        # Files that were joined with `cat` have a mark at the start of each.
+        physical = physical.lstrip(BYTE_ORDER_MARK)
+        if _is_binary(physical, first=self._number == 1):
+            return self._stop(_NOT_TEXT)
+        if self._construct and self._construct.is_open:
+            self._construct.take(physical)
+            self._dependencies.take_refused(self._number, physical)
+            return None
+        if not self._command and _is_of_a_program(physical, first=self._number == 1):
+            return self._stop(_A_PROGRAM)
+        if not self._command and (fault := self._dependencies.take_comment(self._number, physical.strip())):
+            return self._stop_at_script(self._number, fault)
+        command = self._command = self._command or _Command(self._number)
+        return None if command.add(physical) else self._finish(command)
+
+    def _finish(self, command: "_Command") -> Line | BadLine | None:
+        line = command.finish()
+        self._command, self._construct = None, command.construct
+        if isinstance(line, BadLine):
+            self._dependencies.take_refused(line.number, command.as_meant)
+        elif line and line.is_wait:
+            self._dependencies.take_wait()
+        elif line and line.command and (fault := self._dependencies.take_job(line.number, line.command)):
+            return self._stop_at_script(line.number, fault)
+        return line
+
+    def _stop_at_script(self, number: int, fault: str) -> BadLine:
+        """Any later line may depend on this one too."""
+        self.has_stopped = True
+        return BadLine(number, f"{fault}. Reading stops here", is_of_script=True)
+
+    def _stop(self, message: str) -> BadLine:
+        """Stretches of another kind of file can pass for commands, and must never reach a shell."""
+        self.has_stopped, self._command = True, None
+        return BadLine(self._number, message)
+
+
+class _Command:
+    """A logical line, put together from physical ones."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._scanner = Scanner()
+        self._parts: list[str] = []
+        self._bytes = 0
+        self._notes: list[str] = []
+        self._fault = ""
+        self._last_piece = ""
+        self._pasted: list[str] = []
+        self._continued = False
+        self.construct: Construct | None = None
+
+    @property
+    def as_meant(self) -> str:
+        """The text of a refused command, without its options or pasted characters."""
+        text = re.sub(r"^\[[^]]*\]\s*(?=\w)", "", "".join(self._parts))
+        return re.sub(rf"\x1b\[[0-9;]*m|[{''.join(_PASTED)}]", " ", text)
+
+    def add(self, physical: str) -> bool:
+        """Take the next physical line, and say whether the command goes on after it."""
+        self._bytes += len(physical.encode("utf-8", "replace")) + bool(self._parts)
+        if "\0" in physical:
+            self._fault = "it has a NUL byte or a broken character; save the whole file as UTF-8 text"
+        elif self._bytes > MAX_LINE_BYTES:
+            self._fault = "it is longer than 100 KiB; move the command into a script"
+        if self._fault:
+            self._parts = self._parts or [physical[:_KEPT_CHARACTERS]]
+            return physical.rstrip().endswith("\\")
+
+        if not self._parts:
+            physical = physical.lstrip()
+        pieces = self._scan(physical)
+        self._parts += [piece for kind, piece in pieces if kind != "join"]
+        for kind, piece in pieces:
+            if kind not in ("space", "comment", "join") and piece != "\n":
+                self._last_piece = piece
+        # Between single quotes bash keeps the backslash and the newline, and reads on all the same.
+        self._continued = pieces[-1][0] == "join" or (bool(self._scanner.open) and physical.endswith("\\"))
+        return self._continued or (self._last_piece in _AWAITS_COMMAND and not self._scanner.open)
+
+    def _scan(self, physical: str) -> list[tuple[str, str]]:
+        trimmed = physical.rstrip()
+        if trimmed != physical and re.search(r"(?:^|\s)\\$", trimmed):
+            # To bash this is an argument of one space, but nobody who typed it could see that.
+            pieces = self._pieces(trimmed)
+            if pieces[-1][0] == "join":
+                self._notes.append("spaces follow a backslash; it is read as continuing the line")
+            return pieces
+        escaped_space = (len(trimmed) - len(trimmed.rstrip("\\"))) % 2 == 1
+        return self._pieces(physical[: len(trimmed) + 1] if escaped_space else trimmed)
+
+    def _pieces(self, text: str) -> list[tuple[str, str]]:
+        pieces = []
+        for kind, piece in self._scanner.scan(text + "\n"):
+            pieces.append((kind, piece))
+            if piece in _PASTED and not self._scanner.open:
+                self._pasted.append(piece)
+        return pieces
+
+    def finish(self) -> Line | BadLine | None:
+        if self._fault:
+            return BadLine(self._number, self._fault)
+        while self._parts and self._parts[-1].isspace():
+            self._parts.pop()
+        text = "".join(self._parts).lstrip()
+        if text in ("", _DOS_END_OF_FILE) or text.startswith("#"):
+            return None
+        try:
+            block = self._split(text)
+            if self.construct and self.construct.is_open and not block.cancelled:
+                return BadLine(self._number, self.construct.fault, is_of_script=True)
+            if not block.cancelled:
+                self._check(block.command)
+        except Refusal as refusal:
+            return BadLine(self._number, str(refusal))
+        if re.match(_INSIDE_A_CONSTRUCT, block.command):
+            fault = f"{shown(text)} is part of a construct that is not all on one line"
+            return BadLine(self._number, fault, is_of_script=True)
+        notes = [*block.notes, *dict.fromkeys(self._notes)]
+        if self._continued:
+            notes.append("the file ends after a backslash; the command is taken as it stands")
+        if background.is_wait(block.command):
+            notes.append("`wait` holds the lines below it until those above have ended")
+        elif background.awaited(block.command) != block.command:
+            notes.append("no & is needed, since lines run side by side; the job lasts until its work ends")
+        return Line(self._number, block.command, text, block.values, tuple(notes), block.cancelled)
+
+    def _split(self, text: str) -> Block:
+        """A construct has to be followed to its end even if the options before it are bad, or cancel it."""
+        block = None
+        try:
+            block = split_block(text)
+        finally:
+            self.construct = Construct(block.command if block and block.command else text.partition("]")[2])
+        return block
+
+    def _check(self, command: str) -> None:
+        if self._scanner.open:
+            opening = self._scanner.open[-1]
+            raise Refusal(f"a {opening} is never closed in {shown(command)}; close it on the same line")
+        if self._last_piece in _AWAITS_COMMAND:
+            raise Refusal(f"the file ends after {self._last_piece}; finish the command")
+        for character in self._pasted:
+            if character in command:
+                raise Refusal(
+                    f"{shown(command)} has {_PASTED[character]}; type that part again, or put it in quotes"
+                )
+        if command.startswith("-"):
+            raise Refusal(
+                f"{shown(command)} is an option, not a command; end the line above with a backslash"
+            )
+
+
+def _is_binary(physical: str, first: bool) -> bool:
+    if first and physical.startswith(_DOCUMENT_STARTS):
+        return True
+    # NULs alone may be one damaged line. Beside other control bytes, they are data.
+    return "\0" in physical and re.search(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", physical) is not None
+
+
+def _is_of_a_program(physical: str, first: bool) -> bool:
+    return bool(re.match(_PYTHON, physical.rstrip()) or (first and re.match(_ANOTHER_INTERPRETER, physical)))

@@ -1,0 +1,166 @@
+"""Settings from flags, then variables, then the user's file, then the machine's."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from elbowroom._base.decoding import decode
+from elbowroom._base.errors import Refusal
+from elbowroom._base.suggestions import field_name, nearest, shown, suggestion
+from elbowroom._base.units import parse_cards, parse_duration, parse_size
+from elbowroom._config.options import Options, check, overlay
+
+MACHINE_FILE = "/etc/elbowroom/config.toml"
+_OF_THE_GOVERNOR = ("capacity", "simulate", "keep")
+VARIABLES = {name: f"ELBOWROOM_{name.upper()}" for name in (*Options._fields, *_OF_THE_GOVERNOR)}
+
+_MAX_FILE_BYTES = 1 << 20
+_PREFIX = "ELBOWROOM_"
+_OTHER_VARIABLES = ("ELBOWROOM_HOME", "ELBOWROOM_WERROR")  # the second is the build's
+_SLIP_LIKENESS = 0.75
+
+
+class Settings(NamedTuple):
+    options: Options
+    capacity_bytes: int | None
+    simulated_cards: tuple[int, ...]
+    origins: Mapping[str, str]  # where each value was written, by field name
+    keep_seconds: float = 30 * 86400.0  # for which an ended job is kept, unless it has a time of its own
+
+    def attribute(self, refusal: str, overridden: Collection[str] = ()) -> str:
+        """Refusals call options by their flags. Say where those come from that nobody typed as flags."""
+        for name, origin in self.origins.items():
+            flag = _flag(name)
+            if origin != flag and name not in overridden and re.search(rf"{flag}(?![\w-])", refusal):
+                refusal += f" ({flag} comes from {origin})"
+        return refusal
+
+
+def load(flags: Mapping[str, str | bool | int], environ: Mapping[str, str]) -> Settings:
+    """Combine every source, and check the result. `flags` holds only those given, by field name."""
+    settings = Settings(Options(), None, (), {})
+    for path in (MACHINE_FILE, _user_file(environ)):
+        settings = _with_file(settings, path)
+    variables = {name: environ[key] for name, key in VARIABLES.items() if environ.get(key, "").strip()}
+    kept_seconds = settings.keep_seconds
+    settings = _with(settings, variables, VARIABLES.__getitem__)
+    # A governor gets the settings of whichever command starts it, and applies this one to every other's jobs.
+    settings = settings._replace(keep_seconds=max(kept_seconds, settings.keep_seconds))
+    settings = _with(settings, flags, _flag)
+    try:
+        check(settings.options)
+    except Refusal as refusal:
+        raise Refusal(settings.attribute(str(refusal))) from None
+    return settings
+
+
+def own_keep_seconds(environ: Mapping[str, str]) -> float | None:
+    """Return how long the jobs that are submitted from that environment are kept, if it says."""
+    text = environ.get(VARIABLES["keep"], "")
+    return _parse_keep(text) if text.strip() else None
+
+
+def strangers(environ: Mapping[str, str]) -> list[str]:
+    """Variables that look like ours, but are not. One that is probably a slip for a setting is refused."""
+    known = (*VARIABLES.values(), *_OTHER_VARIABLES)
+    found = [key for key, value in environ.items() if key.startswith(_PREFIX) and key not in known and value]
+    names = [key.removeprefix(_PREFIX) for key in known]
+    for key in found:
+        if meant := nearest(key.removeprefix(_PREFIX).upper(), names, _SLIP_LIKENESS):
+            raise Refusal(f"{shown(key)} is not a setting; did you mean {_PREFIX}{meant}?")
+    return found
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _with(
+    settings: Settings, values: Mapping[str, str | bool | int], place: Callable[[str], str]
+) -> Settings:
+    for name, value in values.items():
+        try:
+            if name == "capacity":
+                settings = settings._replace(capacity_bytes=_parse_capacity(str(value)))
+            elif name == "simulate":
+                settings = settings._replace(simulated_cards=parse_cards(str(value)))
+            elif name == "keep":
+                settings = settings._replace(keep_seconds=_parse_keep(str(value)))
+        except Refusal as refusal:
+            raise Refusal(f"{place(name)}: {refusal}") from None
+    of_jobs = {name: value for name, value in values.items() if name not in _OF_THE_GOVERNOR}
+    origins = {**settings.origins, **{name: place(name) for name in of_jobs}}
+    return settings._replace(options=overlay(settings.options, of_jobs, place), origins=origins)
+
+
+def _parse_capacity(text: str) -> int:
+    size = parse_size(text)
+    if size.fraction:
+        raise Refusal(f"{shown(text)} is a share, not a card's size; write it like 24G")
+    return size.bytes
+
+
+def _parse_keep(text: str) -> float:
+    if text.strip().lower() == "never":
+        raise Refusal("'never' could mean never keep, or never remove; give a time, like 3650d")
+    if (seconds := parse_duration(text)) < 1:
+        raise Refusal(
+            f"{shown(text)} would remove a job before anyone could see how it ended; give a time, like 7d"
+        )
+    return seconds
+
+
+def _user_file(environ: Mapping[str, str]) -> str:
+    if home := environ.get("ELBOWROOM_HOME"):
+        return os.path.join(os.path.expanduser(home), "config.toml")
+    from platformdirs import user_config_dir
+
+    return os.path.join(user_config_dir("elbowroom"), "config.toml")
+
+
+def _with_file(settings: Settings, path: str) -> Settings:
+    keys: dict[str, str] = {}
+    values: dict[str, str] = {}
+    for key, value in _read_toml(path).items():
+        name = field_name(key)
+        if isinstance(value, dict):
+            raise Refusal(f"{path}: {shown(key)} is a table; write settings at the top, with no [heading]")
+        if name not in VARIABLES:
+            raise Refusal(f"{path}: {shown(key)} is not a setting; {suggestion(name, VARIABLES)}")
+        if name in keys:
+            raise Refusal(f"{path}: {shown(keys[name])} and {shown(key)} are the same setting; keep one")
+        keys[name] = key
+        if isinstance(value, list) and name not in ("devices", "simulate"):
+            raise Refusal(f"{path}: {key}: {shown(value)} is a list; give one value")
+        values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return _with(settings, values, lambda name: f"{path}: {keys[name]}")
+
+
+def _read_toml(path: str) -> dict[str, object]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        # Under `sudo -u` and in containers, HOME often names a directory that we may not even enter.
+        if not os.path.lexists(path):
+            return {}
+        raise Refusal(
+            f"cannot read {path}: {error.strerror}; make it a readable file, or remove it"
+        ) from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise Refusal(f"{path} is over 1 MiB, so it cannot be settings; replace or remove it")
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        return tomllib.loads(decode(data))
+    except (ValueError, RecursionError) as error:
+        raise Refusal(
+            f'{path} is not valid TOML: {error}; write each setting like max-wait = "10m"'
+        ) from None

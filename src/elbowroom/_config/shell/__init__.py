@@ -1,0 +1,1 @@
+"""Tells what a shell command does, without running it."""

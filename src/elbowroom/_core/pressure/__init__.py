@@ -1,0 +1,1 @@
+"""Decides what happens when running jobs want more memory than there is."""

@@ -1,0 +1,1 @@
+"""Decides which queued jobs start, and on which GPUs."""

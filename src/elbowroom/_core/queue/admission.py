@@ -1,0 +1,307 @@
+"""Who leaves the queue, and for which cards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from operator import attrgetter
+
+from elbowroom._core import capacity, dependencies, estimates, reasons, wait_causes
+from elbowroom._core.capacity import FREE_OVERTAKES
+from elbowroom._core.queue import prestart
+from elbowroom._core.state import Card, Job, State
+from elbowroom._model.events import Action, GiveUp, Start
+
+LOOKAHEAD = 16  # jobs of one batch that may be passed over; the rest wait their turn
+UNSEEN_SECONDS = 0.5  # a job this young does not show in the CPU load yet
+SATURATED = 0.9
+CPU_PATIENCE_SECONDS = 15.0
+CPU_NOTICE_SECONDS = 3.0  # a shorter wait for the CPU is only the pacing of starts
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    kind: str
+    text: str
+    for_good: bool = False
+
+
+NOT_ITS_TURN = Obstacle("turn", "older jobs of its batch go first")
+
+
+def admit(state: State) -> list[Action]:
+    actions: list[Action] = []
+    waiting: list[Job] = []
+    passed_over: Counter[int | None] = Counter()
+    full_batches: set[int | None] = set()
+    queue = sorted(state.queue.values(), key=attrgetter("rank"))
+    for job in queue:
+        spec, job.waited_for, job.waits_for, job.lacks = job.spec, job.waits_for, "", {}
+        placed: tuple[str, ...] | Obstacle
+        if job.id in state.stopped:  # it would keep room that it cannot use
+            job.reason, job.reserved = reasons.STOPPED, ()
+            continue
+        if spec.batch is not None and passed_over[spec.batch] >= LOOKAHEAD:
+            placed = NOT_ITS_TURN
+        elif spec.batch in full_batches or _batch_is_full(state, job):
+            full_batches.add(spec.batch)
+            job.reason = f"its batch runs at most {spec.batch_jobs} at once (--jobs)"
+            job.since = state.now  # --max-wait is not for that
+            continue
+        else:
+            placed = place(state, job, waiting)
+        if not isinstance(placed, Obstacle):
+            actions.append(_start(state, job, placed, waiting))
+        elif placed.for_good or (spec.max_wait is not None and state.now - job.since >= spec.max_wait):
+            del state.queue[job.id]
+            actions.append(GiveUp(job.id, reasons.not_started(job, placed.text, for_good=placed.for_good)))
+        else:
+            job.reason = placed.text
+            if placed is not NOT_ITS_TURN:
+                passed_over[spec.batch] += 1
+                waiting.append(job)
+                if job.overtaken >= FREE_OVERTAKES or spec.priority > queue[-1].spec.priority:
+                    _reserve(state, job)
+                holdup = wait_causes.of_turn(state, job)
+                job.waits_for, job.reason = placed.kind, reasons.with_holdup(placed.text, holdup)
+                if placed.kind == "cpu" and state.now - job.since < CPU_NOTICE_SECONDS:
+                    continue
+                actions += reasons.tell_once(
+                    state, job, placed.kind, f"{reasons.title(job)} is queued: {job.reason}.", holdup
+                )
+    return actions
+
+
+def _start(state: State, job: Job, cards: tuple[str, ...], older: list[Job]) -> Start:
+    for other in older:
+        if other.waits_for in ("ram", "cpu") or not set(cards).isdisjoint(other.spec.allowed):
+            other.overtaken += 1
+    for other in state.running.values():
+        other.overtaken += other.away and other.blocked and not set(cards).isdisjoint(other.cards)
+    state.running[job.id] = state.queue.pop(job.id)
+    job.running, job.cards, job.since = True, cards, state.now
+    job.reason, job.waits_for, job.reserved, job.lacks = None, "", (), {}
+    return Start(job.id, cards)
+
+
+def _batch_mates(state: State, job: Job) -> list[Job]:
+    return [other for other in state.running.values() if other.spec.batch == job.spec.batch]
+
+
+def _batch_cards(state: State, job: Job) -> set[str]:
+    """The cards that count against its --max-gpus."""
+    return (
+        {uuid for mate in _batch_mates(state, job) for uuid in mate.cards} if job.spec.batch_gpus else set()
+    )
+
+
+def _batch_is_full(state: State, job: Job) -> bool:
+    return job.spec.batch_jobs is not None and len(_batch_mates(state, job)) >= job.spec.batch_jobs
+
+
+def _allowed(state: State, job: Job) -> list[Card]:
+    return [state.cards[uuid] for uuid in job.spec.allowed if uuid in state.cards]
+
+
+def _need(state: State, job: Job, card: Card) -> int:
+    """Sizes are hints, so none keeps a job from a card that has all it ever will."""
+    return min(
+        estimates.vram_to_start(estimates.vram(state, job, card), card), capacity.ever(state, job, card)
+    )
+
+
+def place(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | Obstacle:
+    # An older job that waits for our ancestor to end would wait for us in turn.
+    older = [other for other in older if job.spec.parent in (None, other.spec.parent)]
+    cards = _choose_cards(state, job, older)
+    job.early = False
+    if isinstance(cards, Obstacle) and not older and (card := prestart.card_for(state, job)):
+        job.early, cards = True, (card.uuid,)
+    if not isinstance(cards, Obstacle):
+        job.lacks = {}
+    return cards if isinstance(cards, Obstacle) else _host_obstacle(state, job, older) or cards
+
+
+def _choose_cards(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | Obstacle:
+    count = job.spec.num_gpus
+    if not count:
+        return ()
+    allowed = _allowed(state, job)
+    if len(allowed) < count:
+        # After a reboot the driver may come late, and nobody is there to submit a detached job again.
+        text = "a GPU that it needs no longer answers; see `nvidia-smi`"
+        return Obstacle("gone", text, for_good=not job.spec.ticket)
+    largest = max(estimates.vram(state, job, card).bytes for card in allowed)
+    large_enough = [card for card in allowed if card.total_bytes >= largest]
+    if job.spec.vram_fraction or len(large_enough) < count:
+        large_enough = allowed
+    found = {card.uuid: _card_obstacle(state, job, card, older) for card in large_enough}
+    usable = [card for card in large_enough if found[card.uuid] is None]
+    in_use, limit = _batch_cards(state, job), job.spec.batch_gpus or len(state.cards)
+    if len(usable) > 1:
+        usable.sort(key=lambda card: _preference(state, job, card))
+    chosen: list[str] = []
+    for card in usable:
+        if len(chosen) < count and len({*in_use, *chosen, card.uuid}) <= limit:
+            chosen.append(card.uuid)
+    if len(chosen) == count:
+        return tuple(uuid for uuid in job.spec.allowed if uuid in chosen)
+
+    obstacles = [obstacle for obstacle in found.values() if obstacle]
+    if len(usable) >= count:
+        obstacles.append(Obstacle("limit", f"its batch uses at most {job.spec.batch_gpus} GPUs (--max-gpus)"))
+    text = "; ".join(obstacle.text for obstacle in obstacles)
+    for_good = len(found) - sum(obstacle.for_good for obstacle in obstacles) < count
+    return Obstacle(obstacles[0].kind, f"it needs {count} GPUs, and {text}" if count > 1 else text, for_good)
+
+
+def _preference(state: State, job: Job, card: Card) -> tuple[bool, int, int]:
+    """Away from other people; then the fewest jobs, since they share its cores too; then the most room."""
+    others = capacity.neighbours(state, job, card)
+    strangers = any(not foreign.listed.mine for foreign in capacity.foreigners(card))
+    return (
+        strangers,
+        len(others) + len(capacity.foreigners(card)),
+        -capacity.now(state, card, others, estimates.likely_claim),
+    )
+
+
+def _fixed_obstacle(state: State, job: Job, card: Card) -> Obstacle | None:
+    """What the end of our other jobs would not remove."""
+    gpu, nested = reasons.gpu(card), job.spec.parent is not None
+    for foreign in capacity.foreigners(card):
+        if card.reading.mode == "exclusive":
+            return Obstacle(
+                "taken", f"{gpu} is in exclusive-process mode, and {reasons.stranger(foreign)} has it"
+            )
+        if not (foreign.listed.mine or job.spec.share or nested):
+            return Obstacle(
+                "stranger", f"{gpu} is in use by {reasons.stranger(foreign)} (add --share to join it)"
+            )
+    for other in capacity.neighbours(state, job, card):
+        if not other.spec.service or nested:
+            continue
+        declared = estimates.vram(state, job, card)
+        too_large = declared.basis == "declared" and declared.bytes > capacity.ever(state, job, card)
+        if too_large or job.wants_whole(card) or other.wants_whole(card):
+            text = (
+                f"{reasons.title(other)} is a service, and leaves it no room on {gpu}; stop the service first"
+            )
+            return Obstacle("service", text, for_good=True)
+    return None
+
+
+def _card_obstacle(state: State, job: Job, card: Card, older: list[Job]) -> Obstacle | None:
+    if obstacle := _fixed_obstacle(state, job, card):
+        return obstacle
+    if capacity.must_go_next(state, job, card):
+        return None
+    gpu, others = reasons.gpu(card), capacity.neighbours(state, job, card)
+    if job.spec.parent is not None:
+        if not any(other.spec.parent == job.spec.parent and not other.spec.service for other in others):
+            return None  # the parent was admitted for this, and is waiting for it
+    elif card.blocked:
+        return Obstacle("blocked", f"a running job is waiting for memory on {gpu}, and goes first")
+    for other in others:
+        if other.wants_whole(card) or job.wants_whole(card):
+            job.lacks[card.uuid] = card.total_bytes
+        if other.wants_whole(card):
+            return Obstacle("taken", f"{reasons.title(other)} has {gpu} to itself")
+        if job.wants_whole(card):
+            return Obstacle("taken", f"it needs a GPU to itself, and {reasons.title(other)} is on {gpu}")
+
+    estimate, need = estimates.vram(state, job, card), _need(state, job, card)
+    claim = estimates.firm_claim if estimate.basis == "declared" else estimates.likely_claim
+    need -= capacity.in_common(state, job, card, others, claim, need)
+    available = capacity.now(state, card, others, claim)
+    if need > max(available, 0):
+        job.lacks[card.uuid] = min(need - available, card.total_bytes - 1)
+        return Obstacle("memory", reasons.no_room(state, card, estimate, need, available))
+    for other in older:
+        if card.uuid in other.reserved and _would_delay(state, job, other, card):
+            return Obstacle("older", reasons.cleared_for(gpu, other, job))
+    return None
+
+
+def _would_delay(state: State, job: Job, older: Job, card: Card) -> bool:
+    """Whether the older job would still lack room when everything older than it has ended."""
+    if older.wants_whole(card) or job.wants_whole(card):
+        return True
+    younger = sum(
+        estimates.likely_claim(state, other, card)
+        for other in state.jobs_on(card)
+        if other.id > older.id or (other.spec.priority < older.spec.priority and other.since >= older.since)
+    )
+    return younger + _need(state, job, card) + _need(state, older, card) > capacity.once_ours_end(
+        state, older, card
+    )
+
+
+def _reserve(state: State, job: Job) -> None:
+    hopeful = [
+        card
+        for card in _allowed(state, job)
+        if not _fixed_obstacle(state, job, card)
+        and _need(state, job, card) <= capacity.once_ours_end(state, job, card)
+    ]
+    # It keeps the cards that it chose before: if it hopped to whichever is emptiest, none would drain.
+    in_use = _batch_cards(state, job)
+    hopeful.sort(
+        key=lambda card: (
+            card.uuid not in in_use,
+            card.uuid not in job.reserved,
+            -card.total_bytes,
+            len(state.jobs_on(card)),
+        )
+    )
+    enough = len(hopeful) >= job.spec.num_gpus
+    job.reserved = tuple(card.uuid for card in hopeful[: job.spec.num_gpus]) if enough else ()
+
+
+def _host_obstacle(state: State, job: Job, older: list[Job]) -> Obstacle | None:
+    spec, host = job.spec, state.host
+    ancestors = {ancestor.id for ancestor in state.ancestors(spec)}
+    others = [
+        other
+        for other in state.running.values()
+        if other.id not in ancestors and (spec.parent is None or other.spec.parent == spec.parent)
+    ]
+    mortal = [other for other in others if not other.spec.service]
+    if not job.partners.isdisjoint(state.running) and all(
+        dependencies.is_held_up(state, each) for each in mortal
+    ):
+        return None
+    declared = spec.declares_vram or bool(spec.ram_bytes)
+    for other in older:
+        goes_first = other.overtaken >= FREE_OVERTAKES or other.spec.priority > spec.priority
+        if mortal and other.waits_for == "ram" and goes_first:
+            return Obstacle("older", reasons.cleared_for("host RAM", other, job))
+
+    if spec.ram_bytes or (mortal and not declared):
+        need = spec.ram_bytes or max(estimates.ram(state, job).bytes, host.total_bytes // 32)
+        to_come = capacity.still_to_take(
+            others, lambda other: estimates.ram_claim(state, other, firm=declared) - other.ram_bytes
+        )
+        available = host.available_bytes - to_come
+        # The kernel and the desktop never leave all of it free, so a near miss on an idle host is a fit.
+        if need > available and (mortal or (spec.parent is None and available < host.total_bytes * 0.8)):
+            return Obstacle(
+                "ram",
+                f"it needs {reasons.size(need)} of host RAM, and {reasons.size(available)} is to be had",
+            )
+    if not declared and job.overtaken < FREE_OVERTAKES and _waits_for_cpu(state, job, mortal):
+        return Obstacle("cpu", f"all {host.cores:g} CPU cores are busy")
+    return None
+
+
+def _waits_for_cpu(state: State, job: Job, others: list[Job]) -> bool:
+    """A full CPU only slows a job. It paces a batch, but one job on every core does not shut others out."""
+    unseen = [other for other in others if state.now - other.since < UNSEEN_SECONDS]
+    busy = {*unseen, *(other for other in others if other.is_computing)}
+    if not busy or state.host.busy_cores + len(unseen) < state.host.cores * SATURATED:
+        return False
+    return (
+        len(busy) > state.host.cores
+        or (job.spec.batch is not None and any(other.spec.batch == job.spec.batch for other in busy))
+        or state.now - max(other.since for other in busy) < CPU_PATIENCE_SECONDS
+    )

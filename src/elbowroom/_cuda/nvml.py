@@ -1,0 +1,232 @@
+"""The cards, and who is on them, as NVML has it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import psutil
+import pynvml
+
+from elbowroom._cuda import driver_errors
+from elbowroom._model.events import CardReading, Listed, Mode
+
+_RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
+_ACTIVITY_SECONDS = 1.0  # NVML's utilisation is an average over as long as this
+_LOST_SECONDS = 10.0  # a card that has not answered for this long is gone
+_DESKTOP_BYTES = 512 << 20  # a graphics process with a compute context this small is a part of the desktop
+_MODES: dict[int, Mode] = {
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+}
+_MOST_XIDS = 32  # at a time: one bad kernel can raise hundreds
+# NVML's bits for the reasons that a clock is held down. The others are idleness and settings.
+_THROTTLING = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "heat",
+    0x40: "severe heat",
+    0x80: "power brake",
+}
+
+
+class Vitals(NamedTuple):
+    celsius: int | None = None
+    watts: int | None = None
+    throttling: str = ""
+
+
+@dataclass
+class _Card:
+    handle: Any
+    reading: CardReading
+    listed_at: float = -_RELIST_SECONDS
+    answered_at: float = 0.0
+    sampled_at: float = -_ACTIVITY_SECONDS
+
+
+class Cards:
+    """`fault` says why a GPU that is there cannot be used. With no fault and no cards, there is no GPU."""
+
+    def __init__(self) -> None:
+        self._cards: list[_Card] = []
+        self.fault: str | None = None
+        self._events: Any = None
+        self.open()
+
+    def open(self) -> None:
+        """Look for cards, unless some are known: a driver may be mended while we run."""
+        if self._cards:
+            return
+        self.fault = None
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self.fault = driver_errors.of_nvml(error.value, driver_errors.nvidia_on_the_bus())
+            return
+        for index in range(count):
+            try:
+                self._cards.append(_open(index))
+            except pynvml.NVMLError as error:
+                if error.value != pynvml.NVML_ERROR_NO_PERMISSION or count == 1:  # else another's, in Slurm
+                    self.fault = driver_errors.of_nvml(error.value, True)
+        self._events = _listen_for_xids(self._cards)
+
+    def vitals(self, uuid: str) -> Vitals:
+        handle = next((card.handle for card in self._cards if card.reading.uuid == uuid), None)
+        if handle is None:
+            return Vitals()
+        celsius = or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+        milliwatts = or_none(pynvml.nvmlDeviceGetPowerUsage, handle)
+        bits = or_none(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+        throttling = ", ".join(name for bit, name in _THROTTLING.items() if bits & bit)
+        return Vitals(celsius, milliwatts and milliwatts // 1000, throttling)
+
+    def xids(self) -> list[tuple[str, int]]:
+        """Those since the last call, each with its card. NVML does not say whose work raised one."""
+        found = []
+        for _ in range(_MOST_XIDS if self._events else 0):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+            except pynvml.NVMLError:  # a timeout, when there is none
+                break
+            with contextlib.suppress(pynvml.NVMLError):
+                found.append((_uuid_of(event.device, self._cards), event.eventData))
+        return list(dict.fromkeys(found))
+
+    def free_bytes(self) -> list[int]:
+        try:
+            return [_memory(card.handle).free for card in self._cards]
+        except pynvml.NVMLError:
+            return []
+
+    def read(
+        self, now: float, job_of: Callable[[int], int | None], *, relist: bool
+    ) -> tuple[CardReading, ...]:
+        for card in self._cards:
+            try:
+                _refresh(card, now, job_of, relist or now - card.listed_at >= _RELIST_SECONDS)
+                card.answered_at = now
+                if now - card.sampled_at >= _ACTIVITY_SECONDS:
+                    _sample_activity(card, now)
+            except pynvml.NVMLError as error:
+                self.fault = driver_errors.of_nvml(error.value, True)
+        return tuple(card.reading for card in self._cards if now - card.answered_at < _LOST_SECONDS)
+
+
+def _open(index: int) -> _Card:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return _Card(handle, CardReading(uuid, index, name, 0, 0, 0))
+
+
+def _listen_for_xids(cards: list[_Card]) -> Any:
+    """None where no card allows it."""
+    events, is_heard = cards and or_none(pynvml.nvmlEventSetCreate), False
+    for card in cards if events else ():
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlDeviceRegisterEvents(card.handle, pynvml.nvmlEventTypeXidCriticalError, events)
+            is_heard = True
+    return events if is_heard else None
+
+
+def _uuid_of(handle: Any, cards: list[_Card]) -> str:
+    """By the handle where possible, since a card that has fallen off the bus answers no question."""
+    known = {bytes(card.handle): card.reading.uuid for card in cards}
+    return known.get(bytes(handle)) or str(pynvml.nvmlDeviceGetUUID(handle))
+
+
+def or_none(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _memory(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError_FunctionNotFound:  # before driver 510, where "used" includes the reserve
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+
+
+def _optional(query: Callable[[Any], Any], handle: Any, default: Any) -> Any:
+    try:
+        return query(handle)
+    except pynvml.NVMLError as error:
+        absent = pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+        if error.value in (*absent, pynvml.NVML_ERROR_NO_PERMISSION):
+            return default
+        raise
+
+
+def _refresh(card: _Card, now: float, job_of: Callable[[int], int | None], relist: bool) -> None:
+    may_be_split = relist or card.reading.mode == "mig" or not card.reading.total_bytes
+    if may_be_split and _optional(pynvml.nvmlDeviceGetMigMode, card.handle, [0])[0]:
+        card.reading = replace(card.reading, mode="mig")
+        return
+    memory = _memory(card.handle)
+    if not relist and memory.used == card.reading.used_bytes and card.reading.total_bytes:
+        return
+    for _ in range(3):  # the list and the totals should be of one moment
+        listed, before, memory = _listed(card.handle, job_of), memory, _memory(card.handle)
+        if memory.used == before.used:
+            break
+    card.listed_at = now
+    card.reading = replace(
+        card.reading,
+        total_bytes=memory.total,
+        used_bytes=memory.used,
+        free_bytes=memory.free,
+        mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, card.handle, 0), "shared"),
+        listed=listed,
+    )
+
+
+def _sample_activity(card: _Card, now: float) -> None:
+    """Read the two signs of other processes that NVML gives even where it does not list them."""
+    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, card.handle)
+    has_display = bool(or_none(pynvml.nvmlDeviceGetDisplayActive, card.handle))
+    card.reading = replace(card.reading, busy_percent=rates.gpu if rates else 0, has_display=has_display)
+    card.sampled_at = now
+
+
+def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[Listed, ...]:
+    compute, graphics = (
+        {process.pid: process.usedGpuMemory for process in _optional(query, handle, [])}
+        for query in (
+            pynvml.nvmlDeviceGetComputeRunningProcesses,
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        )
+    )
+    found = []
+    for pid, held in (graphics | compute).items():
+        display = pid in graphics and (pid not in compute or (held or 0) < _DESKTOP_BYTES)
+        uid = _uid(pid)
+        job = None if uid is None else job_of(pid)
+        found.append(Listed(pid, held, display, _user(uid), uid == os.geteuid(), job))
+    return tuple(found)
+
+
+def _uid(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).uids().effective
+    except (psutil.Error, ValueError):
+        return None
+
+
+_users: dict[int, str] = {}  # a look-up may go to a directory server
+
+
+def _user(uid: int | None) -> str | None:
+    if uid is not None and uid not in _users:
+        try:
+            _users[uid] = pwd.getpwuid(uid).pw_name
+        except KeyError:
+            _users[uid] = str(uid)
+    return None if uid is None else _users[uid]

@@ -1,0 +1,240 @@
+"""The page that a process shares with us. native/shim/ledger.h describes each field."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+import struct
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from elbowroom._model.events import Holding, Kind, Motive, Place, ProcessReading, Request, Tie
+
+MAGIC = 0x34306D6F6F72626C
+_NOTICE_BYTES = 1024
+_RESCUE_NOTES = 16
+_GO, _FAIL = 1, 2
+_ASK_SECONDS = 2.0
+_PARK_SECONDS, _RESTORE_SECONDS = 1.0, 0.25  # for which an order holds; room that was seen may not last
+_FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(os.uname().machine)  # else waiters poll
+_FUTEX_WAKE = 1
+_FLOCK = struct.Struct("hhqqi4x")
+_libc = ctypes.CDLL(None)
+
+
+def _cells(names: str) -> list[tuple[str, type[ctypes.c_uint64]]]:
+    return [(name, ctypes.c_uint64) for name in names.split()]
+
+
+class _Card(ctypes.Structure):
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        *_cells("known bytes peak_bytes contexts reclaimed_bytes reclaimed_down_to_bytes cached"),
+        *_cells("ask_until_ns ceiling_bytes implicit_bytes"),
+    )
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        *_cells("taken question kind card bytes since_ns alive_ns answer"),
+        ("where", ctypes.c_char * 120),
+    )
+
+
+class _Rescue(ctypes.Structure):
+    _fields_ = (*_cells("number bytes"), ("library", ctypes.c_char * 16), ("where", ctypes.c_char * 120))
+
+
+class Page(ctypes.Structure):
+    _fields_ = (
+        *_cells("magic job"),
+        ("bell", ctypes.c_uint32),
+        ("is_ending", ctypes.c_uint32),
+        *_cells("worked ties place order_done changes_begun changes_ended reclaims_done rescues"),
+        *_cells("reclaims_asked sizes_asked rescues_read heard_ns order order_until_ns motive has_notice"),
+        ("notice", ctypes.c_char * _NOTICE_BYTES),
+        ("cards", _Card * 32),
+        ("requests", _Request * 64),
+        ("rescue_notes", _Rescue * _RESCUE_NOTES),
+    )
+
+
+class Changes(NamedTuple):
+    ended: int
+    begun: int
+    place: Place
+
+
+class Rescued(NamedTuple):
+    library: str
+    where: str
+    bytes: int
+
+
+def _text(data: bytes) -> str:
+    return "".join(filter(str.isprintable, data.decode(errors="replace")))
+
+
+class Ledger:
+    def __init__(self, descriptor: int, key: int, pid: int, ancestors: frozenset[int]) -> None:
+        """Takes over the descriptor, unless it raises ValueError for a page of another layout."""
+        if os.fstat(descriptor).st_size != ctypes.sizeof(Page):
+            raise ValueError("not a ledger")
+        self._page = Page.from_buffer(mmap.mmap(descriptor, 0))  # unmapped when the last view goes
+        if self._page.magic != MAGIC:
+            raise ValueError("not a ledger")
+        self._descriptor, self._ancestors = descriptor, ancestors
+        self._cards, self._requests = list(self._page.cards), list(self._page.requests)
+        self._uuids: dict[int, str] = {}
+        self.key, self.pid, self.job = key, pid, int(self._page.job)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def changes(self) -> Changes:
+        return Changes(self._page.changes_ended, self._page.changes_begun, self._place())
+
+    def _place(self) -> Place:
+        """The process announces a move before it looks at the time, so this reads the time first."""
+        page = self._page
+        is_ordered = time.monotonic_ns() <= page.order_until_ns and page.order != page.order_done
+        place = Place(min(page.place, Place.STRANDED))
+        moves = {(Place.RESIDENT, 1): Place.LEAVING, (Place.PARKED, 0): Place.RETURNING}
+        return moves.get((place, page.order & 1), place) if is_ordered else place
+
+    def read(self, before: Changes) -> ProcessReading:
+        """`before` is from before NVML was read."""
+        alive = self._is_alive()  # first, so that the last reading has the final place and peak
+        page, place = self._page, self._place()
+        if place not in (before.place, Place.STRANDED):  # NVML may have seen either
+            is_coming = before.place in (Place.PARKED, Place.RETURNING)
+            place = Place.RETURNING if is_coming else Place.LEAVING
+        if worked := bool(page.worked):
+            page.worked = 0
+        reclaiming = page.reclaims_asked != page.reclaims_done
+        for index, card in enumerate(self._cards):
+            if card.known and index not in self._uuids:
+                self._uuids[index] = f"GPU-{uuid.UUID(bytes=bytes(card.uuid))}"
+        requests = tuple(self._read_requests()) if alive else ()
+        holdings = {
+            name: Holding(
+                card.bytes,
+                card.peak_bytes,
+                card.contexts,
+                card.reclaimed_bytes,
+                card.reclaimed_down_to_bytes,
+                card.implicit_bytes,
+            )
+            for name, card in self._known()
+        }
+        return ProcessReading(
+            key=self.key,
+            pid=self.pid,
+            job=self.job,
+            holdings=holdings,
+            requests=requests,
+            alive=alive,
+            steady=before.ended == page.changes_begun and place == before.place,
+            worked=worked,
+            ties=Tie(page.ties & sum(Tie)),
+            place=place,
+            motive=Motive(min(page.motive, Motive.SUMMONED)),
+            reclaiming=reclaiming,
+            is_ending=bool(page.is_ending),
+            ancestors=self._ancestors,
+        )
+
+    def post(self, now: float, blocked: set[str], ceilings: dict[str, int]) -> None:
+        for name, card in self._known():
+            card.ask_until_ns = int((now + _ASK_SECONDS) * 1e9) if name in blocked else 0
+            card.ceiling_bytes = ceilings.get(name, 0)
+        self._page.heard_ns = int(now * 1e9)
+
+    def note(self, motive: Motive, implicit: Mapping[str, int]) -> None:
+        """What a later governor could not find out of a parked process."""
+        self._page.motive = motive
+        for name, card in self._known():
+            card.implicit_bytes = implicit.get(name, 0)
+
+    def order(self, *, park: bool) -> None:
+        self._page.order_until_ns = time.monotonic_ns() + int(
+            (_PARK_SECONDS if park else _RESTORE_SECONDS) * 1e9
+        )
+        self._page.order = (self._page.order | 1) + 1 + park
+        self._wake()
+
+    def answer(self, slot: int, question: int, *, go: bool) -> None:
+        self._requests[slot].answer = question << 2 | (_GO if go else _FAIL)
+        self._wake()
+
+    def tell(self, text: str) -> None:
+        """For a waiting call to print."""
+        line = f"elbowroom: {text}".encode(errors="replace")[: _NOTICE_BYTES - 2]
+        self._page.notice = line + b"\n"
+        self._page.has_notice = 1
+        self._wake()
+
+    def ask_for_caches(self) -> None:
+        self._page.reclaims_asked += 1
+        self._wake()
+
+    def ask_for_cache_sizes(self) -> None:
+        """The process measures them when it safely can, which is usually within milliseconds."""
+        self._page.sizes_asked += 1
+        self._wake()
+
+    def cached_bytes(self) -> dict[str, int]:
+        """What it could give back, by card, as last measured. A card that is absent is unknown."""
+        if self._page.place != Place.RESIDENT:
+            return {}
+        return {name: cached - 1 for name, card in self._known() if (cached := card.cached)}
+
+    def take_rescues(self) -> list[Rescued]:
+        """Those since any governor last took them."""
+        page, found = self._page, []
+        latest = page.rescues
+        for number in range(max(page.rescues_read, latest - _RESCUE_NOTES) + 1, latest + 1):
+            shared = page.rescue_notes[number % _RESCUE_NOTES]
+            if shared.number < number:  # it is being written
+                break
+            copy = _Rescue.from_buffer_copy(shared)
+            if shared.number == number:
+                found.append(Rescued(_text(copy.library), _text(copy.where), copy.bytes))
+            page.rescues_read = number
+        return found
+
+    def _known(self) -> Iterator[tuple[str, _Card]]:
+        return ((name, self._cards[index]) for index, name in self._uuids.items())
+
+    def _is_alive(self) -> bool:
+        holder = fcntl.fcntl(self._descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        return bool(_FLOCK.unpack(holder)[0] != fcntl.F_UNLCK)
+
+    def _read_requests(self) -> Iterator[Request]:
+        for slot, shared in enumerate(self._requests):
+            if not (question := shared.question):
+                continue
+            copy = _Request.from_buffer_copy(shared)
+            if copy.card in self._uuids and 1 <= copy.kind <= len(Kind):
+                yield Request(
+                    slot=slot,
+                    question=question,
+                    kind=Kind(copy.kind),
+                    card=self._uuids[copy.card],
+                    bytes=copy.bytes,
+                    since=copy.since_ns / 1e9,
+                    alive_at=copy.alive_ns / 1e9,
+                    answered=copy.answer >> 2 == question,
+                    where=_text(copy.where),
+                )
+
+    def _wake(self) -> None:
+        # Not atomic, so a long stride: it cannot land on the value that the process has just counted to.
+        self._page.bell += 1 << 16
+        if _FUTEX:
+            bell = ctypes.byref(self._page, Page.bell.offset)
+            _libc.syscall(ctypes.c_long(_FUTEX), bell, ctypes.c_long(_FUTEX_WAKE), ctypes.c_long(1 << 30))

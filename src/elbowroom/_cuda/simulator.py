@@ -1,0 +1,26 @@
+"""How to point a process at the simulated GPU. See docs/simulator.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from elbowroom._platform import native
+
+MAX_CARDS = 16  # as in native/simulator/common/cards.h
+
+
+def libraries(compiled_parts: Path | None = None) -> Path:
+    """The folder with the simulated `libcuda.so.1` and `libnvidia-ml.so.1`."""
+    return (compiled_parts or native.directory()) / "simulator"
+
+
+def environment(card_bytes: Sequence[int], directory: Path) -> dict[str, str]:
+    """The variables that describe the cards to those libraries.
+
+    Processes that are given the same `directory` share the cards. It must exist, on local storage.
+    Making the loader find the libraries is left to the caller.
+    """
+    return {
+        "_ELBOWROOM_SIM_CARDS": ",".join(str(size) for size in card_bytes),
+        # The number is the file's layout: a process of another release must not read it as its own.
+        "_ELBOWROOM_SIM_STATE": str(directory.absolute() / "simulated-gpus.1"),
+    }

@@ -1,0 +1,80 @@
+"""`explain` for a job: finds which one is meant, and diagnoses it from its record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+from elbowroom._base.errors import Refusal
+from elbowroom._diagnose.diagnosis import Diagnosis, Evidence
+from elbowroom._diagnose.job import evidence, first_cause
+from elbowroom._diagnose.job import record as flight
+from elbowroom._flight import exit_record, secrets
+from elbowroom._protocol import history
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
+
+_FAILED = ("failed", "lost")
+_SEARCHES = (1000, 100_000)  # the second only if none of the latest has failed
+
+
+def last_failed(client: Client) -> Message | None:
+    if not os.path.exists(client.places.store):  # no governor need be started to tell us so
+        return None
+    for most in _SEARCHES:
+        records = history.latest(client, most)
+        if (found := _latest_failure(records)) or len(records) < most:
+            return found
+    return None
+
+
+def named(client: Client, number: int) -> Message:
+    """A batch stands for the last of its jobs to fail."""
+    record, *members = history.family(client, number)
+    if record["kind"] == "batch":
+        if found := _latest_failure(members):
+            return found
+        raise Refusal(f"no job of batch {number} has failed; `elbowroom status` lists them")
+    if record["state"] not in (*_FAILED, "cancelled"):
+        raise Refusal(f"job {number} has not failed (its state is {record['state']}); name one that has")
+    return dict(record)
+
+
+def _latest_failure(records: list[Message]) -> Message | None:
+    failures = [each for each in records if each["kind"] == "job" and each["state"] in _FAILED]
+    return max(failures, key=lambda each: (each["ended_at"] or 0, each["id"]), default=None)
+
+
+def heading(record: Message) -> str:
+    how = {"lost": "was found lost", "cancelled": "was cancelled"}.get(record["state"], "failed")
+    when = f" at {evidence.clock(record['ended_at'])}" if record["ended_at"] else ""
+    status = f", with exit status {record['exit_code']}" if record["exit_code"] else ""
+    return f"Job {record['id']} ({record['label'] or record['name']}) {how}{when}{status}."
+
+
+def diagnose(client: Client, record: Message) -> Diagnosis:
+    directory = record["directory"]
+    with contextlib.suppress(OSError):
+        directory = None if directory == os.getcwd() else directory
+    outcome = flight.Outcome(
+        record["state"], record["exit_code"], record["reason"], record["command"], directory
+    )
+    folder, log = client.places.flight(record["id"]), client.places.log(record["id"])
+    known = secrets.of_job(client.places, record)
+    found = first_cause.judge(flight.gather(folder, outcome, exit_record.read(folder), log, secrets=known))
+    return (
+        _unstarted(record) if record["started_at"] is None and found.cause in ("unknown", "killed") else found
+    )
+
+
+def _unstarted(record: Message) -> Diagnosis:
+    reason, fixes = (
+        record["reason"] or "it was cancelled",
+        [f"Queue it again: elbowroom rerun {record['id']}"],
+    )
+    if earlier := re.match(r"it was to follow \w+ (\d+)", reason):
+        fixes.insert(0, f"See why that did not succeed: elbowroom explain --job {earlier[1]}")
+    elif "--max-wait" in reason:
+        fixes = ["Submit it again with a longer --max-wait, or with none."]
+    return Diagnosis("not-started", "Certain: it never left the queue.", [Evidence(0, reason)], fixes, None)

@@ -1,0 +1,110 @@
+"""All that is known of one job that has ended, gathered from its folder and its log."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+from elbowroom._base.secrets import NO_SECRETS, Secrets
+from elbowroom._diagnose.diagnosis import Diagnosis
+from elbowroom._diagnose.explain import explain_file
+from elbowroom._diagnose.log.streams import Unreadable
+from elbowroom._flight import exit_record as ending
+from elbowroom._flight import notes, timeline
+from elbowroom._flight.exit_record import Ending
+from elbowroom._flight.notes import Call, Notes, Raised, Signal
+from elbowroom._flight.timeline import Timeline
+from elbowroom._platform.tails import read_tail
+
+CLOSING_SECONDS = 60.0  # a launcher may take this long to end after one of its workers has
+_MOST_READ_BYTES = 32 << 20
+_Note = TypeVar("_Note", Call, Signal, Raised)
+
+
+class Outcome(NamedTuple):
+    """As `status` has it."""
+
+    state: str
+    exit_code: int | None
+    reason: str | None
+    command: str
+    directory: str | None = None  # if it is another than the reader's
+
+
+class Flight(NamedTuple):
+    outcome: Outcome
+    ending: Ending
+    timeline: Timeline
+    notes: Notes
+    log: Diagnosis | None = None  # of its output, where we hold that
+    sanitizer: str = ""  # that tool's report
+
+    @property
+    def ended_at(self) -> float:
+        """For a job that was lost, when it was last heard of."""
+        if self.ending.at is not None:
+            return self.ending.at
+        seen = [
+            entry.at for entry in self.timeline.entries if not self.was_lost or entry != self.timeline.ended
+        ]
+        return max([*seen, *(note.at for kind in self.notes for note in kind)], default=0.0)
+
+    @property
+    def was_lost(self) -> bool:
+        return self.outcome.state == "lost"
+
+    @property
+    def signal(self) -> signal.Signals | None:
+        """The one that ended it, or that a shell's exit status stands for."""
+        number = (self.outcome.exit_code or 0) - 128
+        return next((each for each in signal.Signals if each == number), None)
+
+    @property
+    def died_of_signal(self) -> bool:
+        return (self.outcome.reason or "").startswith("killed by ")
+
+    def closing(self, notes: Iterable[_Note]) -> list[_Note]:
+        """Without those of the processes that it long outlived."""
+        since = self.ended_at - CLOSING_SECONDS
+        return [note for note in notes if note.pid == self.ending.pid or note.at >= since]
+
+
+def gather(
+    folder: str,
+    outcome: Outcome,
+    found: Ending,
+    log: str,
+    most_log_bytes: int | None = None,
+    secrets: Secrets = NO_SECRETS,
+) -> Flight:
+    """With `most_log_bytes`, only that much of the log's end is read."""
+    told = _explained(log, secrets, found.log_bytes, most_log_bytes)
+    told = told or _explained(f"{folder}/{ending.LOG_TAIL}", secrets)
+    noted = notes.read(folder)
+    noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
+    return Flight(outcome, found, timeline.read(folder), noted, told, sanitizer_report(folder))
+
+
+def sanitizer_report(folder: str) -> str:
+    try:
+        with open(f"{folder}/{ending.SANITIZER_LOG}", errors="replace") as file:
+            return file.read(_MOST_READ_BYTES)
+    except OSError:
+        return ""
+
+
+def _explained(
+    path: str, secrets: Secrets, end: int | None = None, most_bytes: int | None = None
+) -> Diagnosis | None:
+    with contextlib.suppress(OSError, Unreadable):
+        end = os.path.getsize(path) if end is None else end
+        if most_bytes is None and end > _MOST_READ_BYTES:
+            with open(path, "rb") as file:
+                return explain_file(file, secrets)
+        data = read_tail(path, most_bytes or end, end).data
+        return explain_file(io.BytesIO(data), secrets) if data else None
+    return None

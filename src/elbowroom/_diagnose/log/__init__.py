@@ -1,0 +1,1 @@
+"""Explains a failure from any program's log."""

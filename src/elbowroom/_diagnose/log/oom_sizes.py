@@ -1,0 +1,119 @@
+"""The figures in an out-of-memory message, in whichever form its library gives them."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from elbowroom._diagnose.log.transcript import tight_pattern
+
+_REACH, _LONGEST_SIZE = 1500, 12
+_SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,6})? (?:[kmgtp]i?b|bytes|b))"
+_UNITS = {unit: 1 << 10 * power for power, unit in enumerate("bkmgtp")}
+
+
+class Figures(NamedTuple):
+    """In bytes. Whatever the message does not give is None."""
+
+    request: int | None = None
+    total: int | None = None
+    free: int | None = None
+    live: int | None = None  # allocated from the pool, and in use
+    reserved: int | None = None  # the whole pool
+    spare: int | None = None  # reserved, and not in use
+    own: int | None = None  # the whole process
+    used: int | None = None  # the whole card
+    cap: int | None = None  # a limit that the program set itself
+    processes: tuple[int, ...] = ()  # listed by pid, perhaps with this one among them
+
+
+# For each figure, the ways in which it is printed.
+_FORMS = {
+    "request": (
+        "(?:tried|trying|failed) to allocate (?:request for)? #",  # PyTorch, XLA, CUDA.jl, RMM
+        "memory (?:allocating|to allocate) #",  # CuPy
+        "requested : #",  # PyTorch on cudaMallocAsync
+        "asking for #",
+    ),
+    "total": (
+        "; # total capacity",  # PyTorch before 2.1
+        "total capaci?ty of #",
+        "device limit : #",
+        r"gpu memory usage: [\d.]+% \( [\d.]+[a-z]+ / #",  # CUDA.jl
+    ),
+    "free": ("; # free", "of which # is free", r"free \(according to cuda\) : #"),
+    "live": (
+        "; # already allocated",
+        "allocated memory # is allocated",
+        "currently allocated : #",
+        "pool usage: #",
+    ),
+    "reserved": ("; # reserved in total", r"pool usage: [\d.]+[a-z]+ \( # reserved", "allocated so far: #"),
+    "spare": ("; # cached", "and # is reserved by pytorch but unallocated"),
+    "own": ("this process has #", "this process holds #"),
+    "used": (r"gpu memory usage: [\d.]+% \( #",),
+    "cap": ("[;.] # allowed", "limit set to: #"),
+}
+_PATTERNS = {
+    name: [tight_pattern(form.replace("#", _SIZE)) for form in forms] for name, forms in _FORMS.items()
+}
+# With the spaces gone, only "has" parts a pid from its figure.
+_PROCESS = tight_pattern(rf"process \d+ has {_SIZE} memory in use")
+_NEXT_MESSAGE = tight_pattern("(?:tried|trying) to allocate | memory allocating")
+_AT_LIBRARY_FAILURE = tight_pattern(f"memory usage: {_SIZE} free, {_SIZE} total")
+_ARENA = tight_pattern(r"limit: (\d{1,15}) inuse: (\d{1,15}) maxinuse")
+_GRANTED = tight_pattern(r"/device:gpu:\d{1,2} with (\d{1,7}mb) memory")
+_IN_SMI_TABLE = tight_pattern(r"\| (\d{1,7}mib) / (\d{1,7}mib) \|")
+_AT_STARTUP = tight_pattern(
+    rf"totalmemory: {_SIZE} freememory: {_SIZE}|total memory: {_SIZE} free memory: {_SIZE}"
+)
+
+
+def read(tight: str, start: int) -> Figures:
+    """The figures of the message at an offset."""
+    text = tight[start : start + _REACH]
+    if text.startswith("totalcapacity"):  # its figure may come before it
+        text = tight[max(start - _LONGEST_SIZE, 0) : start] + text
+    if len(messages := list(_NEXT_MESSAGE.finditer(text))) > 1:
+        text = text[: messages[1].start()]
+    sizes = {name: _first(patterns, text) for name, patterns in _PATTERNS.items()}
+    return Figures(**sizes, processes=tuple(_bytes(size) for size in _PROCESS.findall(text)))
+
+
+def at_startup(tight: str, end: int, opening_end: int) -> tuple[int, int] | None:
+    """The size of the emptiest card, and what was free on it before the program had any.
+
+    TensorFlow prints that. So does a job script that opens with nvidia-smi; a later table may show the
+    program's own memory.
+    """
+    cards = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(tight, 0, end)]
+    for used, total in _IN_SMI_TABLE.findall(tight, 0, min(end, opening_end)):
+        cards.append((_bytes(total), _bytes(total) - _bytes(used)))
+    return max(((total, free) for total, free in cards), key=lambda card: card[1], default=None)
+
+
+def arena(tight: str, start: int) -> tuple[int, int] | None:
+    """The limit of TensorFlow's pool and its bytes in use, which end a long dump."""
+    match = _ARENA.search(tight, start)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def granted(tight: str, end: int) -> int | None:
+    """What TensorFlow took at its start, which is nearly all that was free."""
+    return max(map(_bytes, _GRANTED.findall(tight, 0, end)), default=None)
+
+
+def at_library_failure(tight: str, start: int) -> tuple[int, int] | None:
+    """The card's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
+    match = _AT_LIBRARY_FAILURE.search(tight, start, start + _REACH)
+    return (_bytes(match[2]), _bytes(match[1])) if match else None
+
+
+def _first(patterns: list[re.Pattern[str]], text: str) -> int | None:
+    matches = [match for pattern in patterns if (match := pattern.search(text))]
+    return _bytes(min(matches, key=re.Match.start)[1]) if matches else None
+
+
+def _bytes(size: str) -> int:
+    number = size.rstrip("kmgtpibyes")
+    return round(float(number.replace(",", "")) * _UNITS[size[len(number)]])

@@ -1,0 +1,139 @@
+"""A verdict as a diagnosis: how sure it is, the lines that show it, and what to do."""
+
+from __future__ import annotations
+
+from elbowroom._base.secrets import Secrets
+from elbowroom._diagnose.causes import FIXES, HEADLINES, STICKY, Cause
+from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
+from elbowroom._diagnose.log.findings import Finding
+from elbowroom._diagnose.log.first_cause import Verdict
+from elbowroom._diagnose.log.tracebacks import Tracebacks
+from elbowroom._diagnose.log.transcript import LONGEST_LINE, Transcript, plain
+from elbowroom._diagnose.patterns.model import Weight
+
+MOST_EVIDENCE = 4
+MOST_FIXES = 4
+LONGEST_QUOTE = 480  # PyTorch's figures end within this
+_MOST_TRIED = 50
+_SURENESS = {Weight.STATED: "Certain", Weight.VAGUE: "Possible", Weight.ECHO: "Possible"}
+
+
+def describe(
+    transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict | None, secrets: Secrets
+) -> Diagnosis:
+    if verdict is None:
+        why = "It has no error that Elbowroom recognises." if transcript.lines else "It is empty."
+        summary = f"Unknown: {HEADLINES[Cause.UNKNOWN]}. {why}"
+        return Diagnosis(Cause.UNKNOWN.value, summary, [], list(FIXES[Cause.UNKNOWN][::2]), None)
+    first = verdict.finding
+    location = _location(transcript, tracebacks, verdict)
+    sentences = [f"{_sureness(first)}: {HEADLINES[first.cause]}.", first.meaning.says]
+    sentences += _remarks(transcript, verdict, location)
+    fixes = list(dict.fromkeys(filter(None, (first.meaning.fix, *FIXES[first.cause]))))
+    if any(line.text.startswith("elbowroom: job ") for line in transcript.lines):
+        fixes = [fix for fix in fixes if "`elbowroom run -- COMMAND`" not in fix]  # it was
+    if not fixes:
+        fixes = [FIXES[Cause.UNKNOWN][0] if first.weight is Weight.HARMLESS else "Fix the error shown."]
+    summary = " ".join(filter(None, sentences))
+    evidence = _evidence(transcript, verdict, secrets)
+    return Diagnosis(first.cause.value, summary, evidence, fixes[:MOST_FIXES], location)
+
+
+def _sureness(found: Finding) -> str:
+    if found.cause is Cause.UNKNOWN:
+        return "Unknown"
+    if not found.phrase and found.cause is not Cause.NOT_GPU:  # a reading of the program's own words
+        return "Possible"
+    # An ordinary exception or a timeout is plainly what it is, though it may not have come first.
+    if found.weight is Weight.VAGUE and found.cause in (Cause.NOT_GPU, Cause.COLLECTIVE):
+        return "Likely"
+    return _SURENESS.get(found.weight, "Likely")
+
+
+def _remarks(transcript: Transcript, verdict: Verdict, location: Location | None) -> list[str]:
+    first, remarks = verdict.finding, []
+    if first.weight is Weight.HARMLESS:
+        return ["The log has notices or warnings, but no error that Elbowroom recognises."]
+    if first.weight is Weight.WARNING:
+        remarks.append("It was printed as a warning, so the program may have gone on.")
+    if first.phrase and (count := _repeats(transcript, first)) > 1:
+        remarks.append(f"The message appears {'' if transcript.is_whole else 'at least '}{count:,} times.")
+    if location and first.cause in STICKY:
+        remarks.append("Unless launches were synchronous, the fault may lie before the line given.")
+    if earlier := [found for found in verdict.survived if found.weight <= Weight.VAGUE]:
+        number = transcript.lines[transcript.index_at(earlier[0].start)].number
+        remarks.append(f"Work went on after an earlier error, at line {number}.")
+    return remarks
+
+
+def _repeats(transcript: Transcript, found: Finding) -> int:
+    """Lines that differ from this one only in their numbers."""
+    shape = _shape(transcript, found)
+    if transcript.count(found.phrase) < 2 or transcript.index_at(found.start) < transcript.index_at(
+        found.end - 1
+    ):
+        return 1
+    return sum(_without_numbers(line.body) == shape for line in transcript.lines)
+
+
+def _shape(transcript: Transcript, found: Finding) -> str:
+    return _without_numbers(transcript.lines[transcript.index_at(found.start)].body)
+
+
+def _without_numbers(text: str) -> str:
+    return plain(text).translate(dict.fromkeys(range(ord("0"), ord("9") + 1)))
+
+
+def _evidence(transcript: Transcript, verdict: Verdict, secrets: Secrets) -> list[Evidence]:
+    """The deciding line, and then one of each other kind that bears on it."""
+    first = verdict.finding
+    others = [found for found in verdict.related if found.weight < Weight.ECHO or found.cause is first.cause]
+    others.sort(key=lambda found: (found.cause is not first.cause, found.weight, found.start))
+    quotes: dict[str, Evidence] = {}
+    phrases = set()
+    for found in [first, *others]:
+        if len(quotes) < MOST_EVIDENCE and found.phrase not in phrases:
+            phrases.add(found.phrase)
+            quotes.setdefault(_shape(transcript, found), _quote(transcript, found, secrets))
+    return list(quotes.values())
+
+
+def _quote(transcript: Transcript, found: Finding, secrets: Secrets) -> Evidence:
+    lines, index = transcript.lines, transcript.index_at(found.start)
+    last = min(transcript.index_at(found.end - 1), index + 3)
+    # A secret may lie across the place where a long line was cut into several.
+    before = lines[index - 1].text if index and len(lines[index - 1].text) == LONGEST_LINE else ""
+    last += len(lines[last].text) == LONGEST_LINE
+    text = before + lines[index].text + "".join(line.body for line in lines[index + 1 : last + 1])
+    column = len(secrets.hide(text[: len(before) + transcript.column_of(found.start)]))
+    text = secrets.hide(text)
+    start = min(max(column - LONGEST_QUOTE // 4, 0), max(len(text) - LONGEST_QUOTE, 0))
+    end = start + LONGEST_QUOTE
+    quote = "..." * (start > 0) + text[start:end].strip() + "..." * (end < len(text))
+    return Evidence(lines[index].number, _printable(quote))
+
+
+def _location(transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict) -> Location | None:
+    """A native message has no Python line, but the exception that it led to has."""
+    first = verdict.finding
+    if first.weight is Weight.HARMLESS:
+        return None
+    echoes = [
+        found
+        for found in verdict.related
+        if found.cause is first.cause
+        or (
+            found.start > first.start and found.weight <= Weight.VAGUE and found.cause is not Cause.COLLECTIVE
+        )
+    ]
+    echoes.sort(key=lambda found: found.cause is not first.cause)
+    for index in list(dict.fromkeys(transcript.index_at(each.start) for each in [first, *echoes]))[
+        :_MOST_TRIED
+    ]:
+        if location := tracebacks.location(index):
+            return Location(_printable(location.file), location.line)
+    return None
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text)

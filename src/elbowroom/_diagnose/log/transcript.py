@@ -1,0 +1,189 @@
+"""Passages as clean lines, and as one text in which wrapping makes no difference."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from elbowroom._diagnose.log.prefilter import Excerpt
+
+LONGEST_LINE = 2000  # longer ones are cut into several, so that no pattern ever sees more
+_NARROWEST_TERMINAL, _WIDEST_TERMINAL = 20, 250
+_MOST_WRAPS = 6
+_DEEPEST_INDENT = 40
+
+_ESCAPES = re.compile(
+    r"(?:\x1b|\\u001[bB]|\\x1[bB]|\\033|\^\[|#033|\u241b|\ufffd)\[[0-9;:?]{0,40}[A-Za-z]|\x9b[0-9;]{0,40}m"
+    r"|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\x1b[()][A-Z0-9]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,6}m(?![a-z])"
+)
+_UNSEEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
+# A string in JSON, or in a repr, has its line breaks written out. In a Windows path, they are not breaks.
+_QUOTED = re.compile(r'^\s{0,40}[{"]|\\n(?:\s|["\'A-Z]|\\[nt]|$)|\\"')
+_QUOTED_CHARACTER = re.compile(r'\\(u(?![dD])[0-9a-fA-F]{4}|[nrt"\'\\/])')
+_JSON_OPENING = re.compile(r'^\s{0,40}(?:\{"log":\s?|"(?:text|evalue)": ?\[?)?"')
+_JSON_CLOSING = re.compile(r'"[\]},]{0,9}$')
+# What launchers, loggers and terminals put before each line of a program's output.
+_PREFIX = re.compile(
+    r"""(?:\s{0,4}(?:
+        \[(?:rank|default|node|worker)\s?\d+\]:? | \[\d+,\d+\]<std\w+>: | \[\d+\]:? | \d{1,4}:(?=\s)
+      | \([\w.:-]{0,60}\s?pid=\d+[^()]{0,60}\)
+      | (?:ERROR|INFO|WARNING|CRITICAL)\s\d\d-\d\d\s[\d:.]{8,15}\s\[?[\w./]{1,80}:\d+\]
+      | \[?\d{4}[-/]\d\d[-/]\d\d[T\s][\d:.,]{8,18}(?:Z|[+-]\d\d:?\d\d)?\]?:?(?:\sstd(?:err|out)\s[FP])?
+      | \[\s*\d+\.\d+\] | \[\d\d:\d\d:\d\d[.,\d]{0,7}\]
+      | [A-Z][a-z]{2}\s[\s\d]\d\s\d\d:\d\d:\d\d\s[\w.-]{1,60}\s[\w.-]{1,60}(?:\[\d+\])?:
+      | [\w.-]{1,60}[-_]\d+\s{1,20}\| | (?!lib\S{1,40}\.so)[a-z][\w.-]{0,40}\d:(?=\s)
+      | \[pod/[\w./-]{1,120}\]
+      | [>|\u2502\u2503] | E(?=\s{3})
+    )\s?){1,6}""",
+    re.VERBOSE,
+)
+_SPEAKER = re.compile(r"(?:rank|default|pid=)\s?\d+|^\s*\d{1,4}:|\[\d+,\d+\]|^\[\d+\]")
+_WORDY = re.compile(r"[^\W\d]|.{6}")
+_VISIBLE = re.compile(r"[!-~]")
+_NOT_TIGHT = re.compile(r"[^!-~]+")
+_NOT_PLAIN = re.compile(r"[^a-z0-9]+")
+_PLAIN = re.compile(r"[a-z0-9]")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    body_at: int  # where the program's own output starts
+
+    @property
+    def body(self) -> str:
+        return self.text[self.body_at :]
+
+    @property
+    def indent(self) -> int:
+        return len(self.body) - len(self.body.lstrip())
+
+    @property
+    def speaker(self) -> str:
+        """The rank or process that wrote it, where the log says."""
+        match = _SPEAKER.search(self.text, 0, self.body_at)
+        return match[0] if match else ""
+
+
+def plain(text: str) -> str:
+    """`CUDA_ERROR_NO_DEVICE`, `cudaErrorNoDevice` and `CUDA error: no device` are all one phrase."""
+    return _NOT_PLAIN.sub("", text.lower())
+
+
+def tight_pattern(pattern: str) -> re.Pattern[str]:
+    """For searching `Transcript.tight`. Spaces in the pattern are only there for its reader."""
+    return re.compile(pattern.replace(" ", ""))
+
+
+class Transcript:
+    """`tight` is the lines' bodies end to end, in lower case and with no white space. Offsets are into it."""
+
+    def __init__(self, excerpt: Excerpt) -> None:
+        self.is_whole = excerpt.is_whole
+        self.lines = list(_lines(excerpt))
+        bodies = [_NOT_TIGHT.sub("", line.body).lower() for line in self.lines]
+        self.tight = "".join(bodies)
+        self._starts = _starts(bodies)
+        self._plain = plain(self.tight)
+        self._plain_starts = _starts(map(plain, bodies))
+        self._width = _wrapping_width(self.lines)
+
+    def column_of(self, offset: int) -> int:
+        """Where an offset falls in its line's text."""
+        index = self.index_at(offset)
+        line = self.lines[index]
+        visible = islice(_VISIBLE.finditer(line.text, line.body_at), offset - self._starts[index], None)
+        return next((match.start() for match in visible), len(line.text))
+
+    def lead_up(self, index: int) -> str:
+        """What a line continues, if the log looks wrapped there."""
+        text = ""
+        for at in range(index, max(index - _MOST_WRAPS, 0), -1):
+            above, first_word = self.lines[at - 1].text, self.lines[at].body.partition(" ")[0]
+            if not first_word or len(above) + len(first_word) < self._width:
+                break
+            text = self.lines[at - 1].body + " " * (len(above) < self._width) + text
+        return text
+
+    def start_of(self, index: int) -> int:
+        return self._starts[min(index, len(self.lines))]
+
+    def index_at(self, offset: int) -> int:
+        return min(bisect_right(self._starts, offset), len(self.lines)) - 1
+
+    def find(self, phrase: str, at_each_end: int) -> Iterator[tuple[int, int]]:
+        """Where a plain phrase starts and ends: its first appearances, and its last."""
+        at = -1
+        for _ in range(at_each_end):
+            if (at := self._plain.find(phrase, at + 1)) < 0:
+                return
+            yield self._span(at, len(phrase))
+        end = len(self._plain)
+        for _ in range(at_each_end):
+            if (end := self._plain.rfind(phrase, at + 1, end)) < 0:
+                return
+            yield self._span(end, len(phrase))
+
+    def count(self, phrase: str) -> int:
+        return self._plain.count(phrase)
+
+    def _span(self, plain_start: int, length: int) -> tuple[int, int]:
+        return self._offset(plain_start), self._offset(plain_start + length - 1) + 1
+
+    def _offset(self, plain_offset: int) -> int:
+        index = bisect_right(self._plain_starts, plain_offset) - 1
+        at, missing = self._starts[index], plain_offset - self._plain_starts[index] + 1
+        while missing:
+            at, missing = at + missing, missing - len(_PLAIN.findall(self.tight, at, at + missing))
+        return at - 1
+
+
+def _wrapping_width(lines: list[Line]) -> int:
+    """A wrapped log has several lines that end at the same column, and none that go beyond it."""
+    widths = nlargest(2, (len(line.text) for line in lines))
+    is_wrapped = len(widths) == 2 and widths[0] - 2 <= widths[1] <= _WIDEST_TERMINAL
+    return widths[0] if is_wrapped else 3 * LONGEST_LINE
+
+
+def _starts(texts: Iterable[str]) -> array[int]:
+    return array("q", accumulate(map(len, texts), initial=0))
+
+
+def _lines(excerpt: Excerpt) -> Iterator[Line]:
+    length = 0
+    for first_line, data in excerpt.passages:
+        text = _UNSEEN.sub("", _ESCAPES.sub("", data.replace(b"\0", b"").decode(errors="replace")))
+        # Lines are numbered as grep numbers them, unless carriage returns are all that the log has.
+        separator = "\r" if excerpt.is_whole and "\n" not in text.rstrip() else "\n"
+        for number, whole in enumerate(text.split(separator), first_line):
+            for part in _parts(whole):
+                for at in range(0, len(part), LONGEST_LINE):
+                    piece = part[at : at + LONGEST_LINE].rstrip()
+                    # A few digits or marks matter only as the end of a wrapped line.
+                    if piece and (length >= _NARROWEST_TERMINAL or _WORDY.search(piece)):
+                        prefix = _PREFIX.match(piece)
+                        yield Line(number, piece, prefix.end() if prefix else 0)
+                    length = len(piece)
+
+
+def _parts(line: str) -> Iterator[str]:
+    """A progress bar, or a quoted traceback, puts many lines in one."""
+    for part in line.replace("\u2028", "\r").split("\r"):
+        if ("\\" in part or '"' in part[:_DEEPEST_INDENT]) and _QUOTED.search(part, 0, LONGEST_LINE):
+            if opening := _JSON_OPENING.match(part):
+                part = _JSON_CLOSING.sub("", part[opening.end() :])
+            yield from _QUOTED_CHARACTER.sub(_unquoted, part).split("\n")
+        else:
+            yield part
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    code = match[1]
+    if len(code) > 1:
+        return _UNSEEN.sub("", chr(int(code[1:], 16)))
+    return {"n": "\n", "r": "\n", "t": " "}.get(code, code)

@@ -1,0 +1,178 @@
+"""What the lines with no known sign amount to: an exception, a paraphrase, some other error, or a warning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from elbowroom._diagnose.causes import Cause
+from elbowroom._diagnose.log.findings import SUPPOSITION, WARNING, Finding
+from elbowroom._diagnose.log.tracebacks import Tracebacks
+from elbowroom._diagnose.log.transcript import Transcript
+from elbowroom._diagnose.patterns import topics
+from elbowroom._diagnose.patterns.model import Meaning, Weight
+from elbowroom._diagnose.patterns.paraphrases import HINT, MIXED_DEVICES, PARAPHRASES, WITHOUT_AN_ERROR
+
+_REACH = 400
+_MESSAGE_LINES = 3
+_MOST_PARAPHRASED = 500  # distinct lines, from the end: these patterns are the slow ones
+
+_EXCEPTION = re.compile(
+    r"(?:^|[\s\]])(?:[a-zA-Z_]\w{0,60}\.){0,9}([A-Z]\w{0,60}(?:Error|Exception)|Exception)(?::|$|\s+Traceback)"
+)
+_ANY_EXCEPTION = re.compile(r"(?:[a-zA-Z_]\w{0,60}\.){0,9}([A-Z]\w{2,60})(?:: |$)")
+_OTHER_ERROR = re.compile(
+    r"(?:\b[Ee]rror|ERROR|[Ff]atal|FATAL|panic)(?::(?!\s*\d+\.\d)|\]| in | at |\s\s| -| [a-z]{2,12}ing )"
+    r"|^Error\b|\BError\] |command not found|Permission denied"
+    r"|No such file or directory|No space left on device|quota exceeded|Check failed"
+    r"|Assertion .{0,200} failed"
+)
+_GPU_WORDS = re.compile(
+    r"(?i)cuda|gpu|nvidia|cublas|cudnn|cufft|cusolver|cusparse|nccl|nvml|nvrtc|vram|ptx|compute cap|\bsm_\d"
+)
+# A type, a module, a folder, an option or a quoted name may have such a word, and say nothing of the GPU.
+_NAMES = re.compile(rf"torch\.cuda\.(?:\w+Tensor|amp)|{topics.FOLDER}|--[\w-]+|'[\w.-]+'|\"[\w.-]+\"")
+# Whatever these mention, the mistake is in the Python.
+_PLAIN_MISTAKE = re.compile(
+    r"(?:Attribute|Name|Key|Index|Type|Syntax|Indentation|UnboundLocal|ZeroDivision|ModuleNotFound"
+    r"|FileNotFound|Recursion|UnicodeDecode|Method|UndefVar)Error"
+)
+_LOST_PEER = frozenset({"BrokenPipeError", "EOFError", "ConnectionResetError"})
+_BARE_ASSERTION = re.compile(r"AssertionError:?")
+# Its message is on the lines below.
+_HEADING = re.compile(r"(?i:error|exception|fail(?:ed|ure))\b[^.:]{0,50}[:=]$|\wException$|^\W*ERROR\W*$")
+_LONGEST_HEADING = 70
+_DIGITS = re.compile(r"\d\d+")
+_FAILURE = re.compile(r"(?i)error|err!|fatal|exception|abort|fail(?:ed|ure)|critical|panic")
+_CHATTER = re.compile(
+    r"\b(?:INFO|DEBUG|Debug)\b|(?:^|\s)I(?:\d{4})? \S{1,200}[:\]]"
+    r"|(?i:^\W{0,9}(?:if|note|hint|tip|to)\b|falling back|ignor)"
+)
+_OWN_WORDS = "That is a reading of the program's own words, not a message that Elbowroom knows."
+
+
+def find(transcript: Transcript, tracebacks: Tracebacks, known: list[Finding]) -> Iterator[Finding]:
+    covered = _lines_of(transcript, known)
+    # The words around a code that has no single cause may yet say which it was.
+    settled = _lines_of(transcript, [found for found in known if not _is_open(found)])
+    readings: dict[tuple[str, bool, bool], Meaning | None] = {}
+    may_guess = True
+    for index in reversed(range(len(transcript.lines))):
+        if index in settled or index in tracebacks.code:
+            continue
+        body = transcript.lines[index].body
+        name = _exception(transcript, tracebacks, index)
+        if name and ("Traceback (most" in body or _goes_on_to_a_sign(transcript, tracebacks, index, covered)):
+            continue
+        meaning = _of_exception(transcript, index, name) if name else _of_other_line(body)
+        reading = None
+        if _PLAIN_MISTAKE.fullmatch(name):
+            may_guess = False  # a guess at an earlier line must not outrank this
+            if name == "TypeError" and MIXED_DEVICES.search(body[:_REACH].lower()):
+                reading = Meaning(Cause.WRONG_DEVICE, Weight.VAGUE, _OWN_WORDS)
+        elif HINT.search((text := _wording(transcript, tracebacks, index)).lower()):
+            question = text, bool(name), may_guess
+            if question not in readings and len(readings) < _MOST_PARAPHRASED:
+                readings[question] = _read(*question)
+            reading = readings.get(question)
+        if meaning := reading or (None if index in covered else meaning):
+            yield Finding(transcript.start_of(index), transcript.start_of(index + 1), meaning)
+
+
+def _wording(transcript: Transcript, tracebacks: Tracebacks, index: int) -> str:
+    """A line with the rest of its message, and without what differs between its repeats."""
+    body, lead_up = transcript.lines[index].body, transcript.lead_up(index)
+    if _BARE_ASSERTION.fullmatch(body):  # its source is all that it has to say
+        body = " ".join(line.body for line in transcript.lines[max(index - 2, 0) : index + 1])
+    elif _HEADING.search(body[-_LONGEST_HEADING:]):
+        below = range(index + 1, min(index + _MESSAGE_LINES + 1, len(transcript.lines)))
+        body = " ".join([body, *(transcript.lines[at].body for at in below if at not in tracebacks.code)])
+    text = (lead_up + body)[-2 * _REACH :] if lead_up else body[: 2 * _REACH]
+    return _DIGITS.sub("00", text).replace("\u2019", "'")  # a chat or a mail curls the one in "can't"
+
+
+def _read(text: str, is_exception: bool, may_guess: bool) -> Meaning | None:
+    return _paraphrased(text, is_exception) or (_guessed(text, is_exception) if may_guess else None)
+
+
+def _lines_of(transcript: Transcript, findings: list[Finding]) -> set[int]:
+    spans = ((transcript.index_at(found.start), transcript.index_at(found.end - 1)) for found in findings)
+    return {index for first, last in spans for index in range(first, last + 1)}
+
+
+def _is_open(found: Finding) -> bool:
+    return found.cause is Cause.UNKNOWN and found.weight is Weight.VAGUE and not found.meaning.fix
+
+
+def _exception(transcript: Transcript, tracebacks: Tracebacks, index: int) -> str:
+    body = transcript.lines[index].body
+    match = _EXCEPTION.search(body, 0, _REACH) if "Error" in body or "Exception" in body else None
+    is_last = tracebacks.ends_at(index) or transcript.lines[max(index - 1, 0)].body.startswith("Traceback (")
+    if not match and is_last and not transcript.lead_up(index):
+        match = _ANY_EXCEPTION.match(body)
+    return match[1] if match and not WARNING.search(body, 0, match.end()) else ""
+
+
+def _of_exception(transcript: Transcript, index: int, name: str) -> Meaning:
+    above = transcript.lines[max(index - 12, 0) : index]
+    is_echo = name in _LOST_PEER or any(line.body.startswith("Exception ignored") for line in above)
+    weight = Weight.ECHO if is_echo else Weight.VAGUE
+    if not _PLAIN_MISTAKE.fullmatch(name) and _mentions_gpu(transcript.lines[index].body):
+        return _unrecognised(weight)
+    return Meaning(
+        Cause.NOT_GPU,
+        weight,
+        f"The program raised {name}, an ordinary error.",
+        "Fix the error that it names.",
+    )
+
+
+def _mentions_gpu(body: str) -> bool:
+    return bool(_GPU_WORDS.search(body) and _GPU_WORDS.search(_NAMES.sub("", body[: 2 * _REACH])))
+
+
+def _of_other_line(body: str) -> Meaning | None:
+    if WARNING.search(body, 0, _REACH):
+        return Meaning(Cause.NOT_GPU, Weight.HARMLESS)
+    if not _OTHER_ERROR.search(body, 0, _REACH):
+        return None
+    return _unrecognised(Weight.ECHO) if _mentions_gpu(body) else Meaning(Cause.NOT_GPU, Weight.ECHO)
+
+
+def _paraphrased(text: str, is_exception: bool) -> Meaning | None:
+    is_error = is_exception or bool(_FAILURE.search(text) and not WARNING.search(text))
+    lower = text.lower()
+    for cause, pattern in PARAPHRASES:
+        if (is_error or cause in WITHOUT_AN_ERROR) and (match := pattern.search(lower)):
+            if SUPPOSITION.search(lower, max(match.start() - 80, 0), match.start()):
+                return None
+            if cause is Cause.NOT_GPU:
+                return Meaning(cause, Weight.VAGUE, "The error is about the data.") if is_exception else None
+            return Meaning(cause, Weight.VAGUE if is_error else Weight.WARNING, _OWN_WORDS)
+    return None
+
+
+def _guessed(text: str, is_exception: bool) -> Meaning | None:
+    if not is_exception and (
+        not topics.COMPLAINT.search(text) or WARNING.search(text) or _CHATTER.search(text)
+    ):
+        return None
+    cause = topics.cause_of(text)
+    return Meaning(cause, Weight.VAGUE, _OWN_WORDS) if cause else None
+
+
+def _goes_on_to_a_sign(transcript: Transcript, tracebacks: Tracebacks, index: int, covered: set[int]) -> bool:
+    """An exception's message may run over several lines."""
+    for below in range(index + 1, min(index + 5, len(transcript.lines))):
+        if below in covered:
+            head, rest = transcript.lines[index], transcript.lines[below]
+            is_a_title = head.body.endswith(("Error", "Exception")) and not tracebacks.ends_at(index)
+            is_opening = below == index + 1 and (
+                is_a_title or head.body.endswith(":") or rest.indent > head.indent
+            )
+            return is_opening or bool(transcript.lead_up(below))
+    return False
+
+
+def _unrecognised(weight: Weight) -> Meaning:
+    return Meaning(Cause.UNKNOWN, weight, "This error mentions the GPU, but is not one that Elbowroom knows.")

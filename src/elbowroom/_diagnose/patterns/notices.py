@@ -1,0 +1,160 @@
+"""Messages that sound like failures and are not, and Elbowroom's own."""
+
+from __future__ import annotations
+
+from elbowroom._diagnose.causes import FREE_UNLISTED, RUN_IN_TURN, Cause
+from elbowroom._diagnose.patterns.model import Weight, signs
+
+_OPTIONAL = r"(?:lib)?(?:nvinfer|cupti)"
+_LOADING = ("could not load dynamic library", "could not dlopen library")
+
+_OURS = [
+    *signs(
+        Cause.NOT_GPU,
+        Weight.HARMLESS,
+        "ran out of GPU memory",
+        after=r"(?:askingfor[\d.]+[a-z]+)?,andwasrescued",
+        says="Elbowroom made room, and the call went through.",
+    ),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "it goes on by itself when there is room"),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "it needs a GPU to itself"),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "could not be brought back to the GPU (another process took its room",
+        says="It was parked, and the driver allows no second try at a restore.",
+        fix="Run it again, with --restartable or on a GPU that nobody else is starting work on.",
+    ),
+    *signs(
+        Cause.KILLED,
+        Weight.STATED,
+        "was interrupted while parked",
+        says="It got a signal while it was parked, with no room to come back into.",
+    ),
+    # The library may yet cope, as cuDNN does when it probes for a workspace.
+    *signs(
+        Cause.LIBRARY_MEMORY,
+        Weight.WARNING,
+        "ran out of GPU memory",
+        before=r"(?:cublas|cudnn|cusolver|cusparse|cufft|curand|cutensor|magma)[\w.]*,?",
+        after=r"(?:askingfor[\d.]+[a-z]+)?,and(?:nothing|reclaiming)",
+    ),
+    *signs(
+        Cause.CAPACITY,
+        Weight.WARNING,
+        "ran out of GPU memory",
+        after=r"(?:askingfor[\d.]+[a-z]+)?,and(?:nothing|reclaiming)",
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "after --max-wait, so that call fails as out of memory",
+        says="Elbowroom waited for them until --max-wait ran out.",
+        fix="Run it again with a longer --max-wait, or with --alone.",
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "has no room beside unlisted memory, so its request for",
+        fix=FREE_UNLISTED,
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "needs memory whose holder waits for it, so its request for",
+        says="The holder was blocked on this job, through a pipe or as its parent, and could not be parked.",
+        fix=RUN_IN_TURN,
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "is in a deadlock, so its request for",
+        says="Every job on the GPU needed more, and this one was the youngest.",
+        fix="Run it again with --alone or --restartable, or with its peak as --vram.",
+    ),
+    *signs(
+        Cause.OTHER_PROCESS,
+        Weight.STATED,
+        "has no room beside a service, so its request for",
+        fix="Stop the service, which is never waited for, or use another GPU.",
+    ),
+    *signs(Cause.OTHER_PROCESS, Weight.STATED, "gave up after --max-wait", after=r".{0,200}hasroomfor"),
+    *signs(Cause.OTHER_PROCESS, Weight.LIKELY, "gave up waiting for GPU memory: the governor has been gone"),
+    *signs(Cause.OTHER_PROCESS, Weight.VAGUE, "failed on a GPU that others were using"),
+]
+
+_OTHERS = [
+    *signs(
+        Cause.NOT_GPU,
+        Weight.HARMLESS,
+        "ran out of memory trying to allocate",
+        after=r".{0,60}thecallerindicatesthatthisisnotafailure",
+        says="The allocator says itself that this is not a failure.",
+    ),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "garbage collection: deallocate free memory regions"),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "ran out of memory", before=r"approachingthethreshold.{0,200}"),
+    # A heading or a count of nought, in a report on the card's health.
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "uncorrectable ECC errors", line=r"(?i)errors(?:\W+0)?\W*$"),
+    # Each of these takes in the "cannot open shared object file" that follows it.
+    *signs(
+        Cause.NOT_GPU, Weight.HARMLESS, *_LOADING, after=rf"'{_OPTIONAL}.{{0,90}}?(?:objectfile|notfound)"
+    ),
+    *signs(
+        Cause.NOT_GPU,
+        Weight.HARMLESS,
+        *_LOADING,
+        after=r"'(?:lib)?cudart.{0,90}?(?:objectfile|notfound)",
+        near="ignoreabovecudartdlerror",
+    ),
+    *signs(
+        Cause.NOT_GPU,
+        Weight.HARMLESS,
+        "failed to load image Python extension",
+        after=r"(?:.{0,120}?objectfile)?",
+    ),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "plan failed with a cudnnException", after=r".{0,160}?_supported"),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "NCCL INFO NET/IB: No device found"),
+    *signs(Cause.NOT_GPU, Weight.HARMLESS, "NCCL WARN", after=r"net/ib:nodevice|failedtoopenlibibverbs"),
+    *signs(
+        Cause.NOT_GPU, Weight.HARMLESS, "NCCL INFO", after=r"(?:net/plugin|tuner/|plugin).{0,160}?objectfile"
+    ),
+    *signs(
+        Cause.NOT_GPU,
+        Weight.HARMLESS,
+        "attempting to register factory for plugin",
+        "producer process has been terminated before all shared CUDA tensors released",
+        "computation placer already registered",
+        "TF-TRT Warning",
+        "NCCL INFO",
+        "has a minor version mismatch with the version that was used to compile",
+        "slow_operation_alarm.cc",
+        "delay kernel timed out: measured time has sub-optimal accuracy",
+        "is not a recognized feature for this target",
+        "not enough SMs to use max_autotune_gemm mode",
+        "just got forked, after parallelism has already been used",
+        "SHMEM allocation limit is set to the default",
+        "CUDA lazy loading is not enabled",
+        "successful NUMA node read from SysFS had negative value",
+        "could not open file to read NUMA node",
+        "this TensorFlow binary is optimized",
+        "oneDNN custom operations are on",
+        "your CPU supports instructions that this TensorFlow binary",
+        "could not find cuda drivers on your machine",
+        "unable to initialize backend 'tpu'",
+        "unable to initialize backend 'rocm'",
+        "was not called before program exit",
+        "has NOT been destroyed before we destruct ProcessGroupNCCL",
+        "ld: skipping incompatible",
+        "TPU available: False, using",
+        "did not contain libcudart.so as expected",
+        "kernel exec timeout is not disabled",
+        "could not identify NUMA node of",
+        "may have been built without NUMA support",
+        "module verification failed: signature",
+        "loading out-of-tree module taints kernel",
+        "module license 'NVIDIA' taints kernel",
+        "you are using a CUDA device (",
+    ),
+]
+
+SIGNS = [*_OURS, *_OTHERS]

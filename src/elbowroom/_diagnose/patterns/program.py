@@ -1,0 +1,296 @@
+"""A program's own mistakes: in its kernels, and in its use of processes and devices."""
+
+from __future__ import annotations
+
+from elbowroom._diagnose.causes import Cause
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, signs
+
+_IN_KERNEL = r"thread:\[\d+,\d+,\d+\].{0,200}"
+_LAUNCHING = r"launchkernel|kernellaunch|launch(?:ing)?(?:cuda)?kernel|cudalaunch|cufuncset|cudafuncset"
+_SPACES, _USES = ("global", "shared", "local", "constant"), ("read", "write", "atomic", "?")
+_TYPE = r"type(?:variable\[)?torch\."
+_IN_CHILD = (
+    r"_worker_loop|dataloaderworker|popen_fork|forkpoolworker|forkprocess|multiprocess(?:ing)?[/\\](?:process|pool)"
+    r"|processprocess-\d|remotetraceback|billiard|/celery/|gunicorn|uwsgi"
+)
+
+_KERNELS = [
+    *signs(
+        Cause.ASSERT,
+        Weight.STATED,
+        "Assertion `t >= 0 && t < n_classes` failed",
+        "Assertion `cur_target >= 0 && cur_target < n_classes` failed",
+        says="A class label is negative, or not below the number of classes.",
+        before=_IN_KERNEL,
+    ),
+    *signs(
+        Cause.ASSERT,
+        Weight.STATED,
+        "Assertion `srcIndex < srcSelectDimSize` failed",
+        says="An index is beyond its table: often a token id, or a position, too large for an embedding.",
+    ),
+    *signs(
+        Cause.ASSERT,
+        Weight.STATED,
+        "Assertion `input_val >= zero && input_val <= one` failed",
+        "Assertion `target_val >= zero && target_val <= one` failed",
+        says="Binary cross-entropy was given a value outside 0 to 1, or NaN.",
+        fix="Use the loss that takes logits, and check its inputs for NaN.",
+    ),
+    *signs(
+        Cause.ASSERT,
+        Weight.STATED,
+        "Assertion `probability tensor contains either `inf`, `nan` or element < 0` failed",
+        says="Sampling was given NaN or infinite probabilities.",
+        fix="Find where the logits first overflow: try bfloat16 or float32 in place of float16.",
+    ),
+    *signs(Cause.ASSERT, Weight.STATED, "Assertion", before=r"thread:\[\d+,\d+,\d+\]:?"),
+    # Only the device's printf quotes the condition between two backticks; glibc closes it with an apostrophe.
+    *signs(
+        Cause.ASSERT, Weight.LIKELY, "Assertion", after=r"`[^`']{1,250}`failed", near=r"\.cuh?:\d|outofbounds"
+    ),
+    *signs(Cause.ASSERT, Weight.STATED, "Assertion failed", after=r".{0,200}block:\[[\d,]+\],thread"),
+    *signs(Cause.ASSERT, Weight.STATED, "was thrown during kernel execution", "KernelException"),
+    *signs(
+        Cause.ILLEGAL_ACCESS,
+        Weight.STATED,
+        *(f"Invalid __{space}__ {use} of size" for space in _SPACES for use in _USES),
+        "illegal access to address (@",
+        "misaligned shared or local address",
+        "out-of-range shared or local address",
+        "Device Illegal Address",
+        "Warp Illegal Instruction",
+        "Warp Invalid Address Space",
+        "Warp Illegal Address",
+        "Warp Out-of-range Address",
+        "Warp Misaligned Address",
+        "Lane Illegal Address",
+        "illegal address in cuCtx",
+        "illegal address in CUDA",
+        "illegal address during kernel execution",
+        "memory access fault by GPU",
+    ),
+    *signs(
+        Cause.LAUNCH,
+        Weight.STATED,
+        "out of resource: shared memory",
+        "uses too much shared data",
+        "exceeds shared memory limit",
+        "shared memory size limit exceeded",
+        "failed to configure kernel dynamic shared memory",
+        "failed to set the allowed dynamic shared memory size",
+        "requested too much scratch memory",
+        says="The kernel wants more on-chip shared memory than this GPU has. That is not /dev/shm.",
+        fix="Use smaller tiles, or fewer pipeline stages (num_stages in Triton).",
+    ),
+    *signs(
+        Cause.LAUNCH,
+        Weight.STATED,
+        "out of resource: threads",
+        "out of resource: registers",
+        "out of resource: tensor memory",
+        "exceeds kernel limit",
+        "number of threads per block exceeds",
+        "grid dimensions should be non-null",
+        "block dimensions should be non-null",
+        "too large launch parameter",
+        "Check failed: work_element_count > 0",
+        "requested too large team size",
+        "could not find a valid team size",
+        "INVALID_WORK_GROUP_SIZE",
+        "INVALID_WORK_ITEM_SIZE",
+    ),
+    *signs(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel results in CUDA_ERROR_INVALID_VALUE"),
+    *signs(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel failed: invalid"),
+    *signs(
+        Cause.LAUNCH,
+        Weight.VAGUE,
+        "invalid argument",
+        "CUDA_ERROR_INVALID_VALUE",
+        "cudaErrorInvalidValue",
+        says="The launch was refused, most often for a grid that is empty or too large.",
+        before=rf"tritonerror\[cuda\]:|(?:{_LAUNCHING}).{{0,160}}",
+    ),
+    *signs(
+        Cause.WATCHDOG,
+        Weight.STATED,
+        "nvlddmkm stopped responding",
+        "display driver stopped responding",
+        "launch exceeded timeout",
+        "a TDR has been detected",
+        "exceeding the Windows Time-Out limit",
+        "launch timeout in cu",
+        "DXGI_ERROR_DEVICE_HUNG",
+        "RC watchdog: GPU is probably locked",
+    ),
+]
+
+_PROCESSES = [
+    *signs(
+        Cause.FORK,
+        Weight.STATED,
+        "cannot re-initialize CUDA in forked subprocess",
+        "CUDA initialized before forking",
+        "CUDA was initialized before fork",
+        "create new processes if CUDA is already initialized",
+        "CUDA has been initialized before the `notebook_launcher`",
+        "need to avoid running any instruction using `torch.cuda`",
+    ),
+    *signs(
+        Cause.FORK,
+        Weight.LIKELY,
+        "initialization error",
+        "cudaErrorInitializationError",
+        "CUDA_ERROR_NOT_INITIALIZED",
+        says="CUDA could not start in a worker process.",
+        near=_IN_CHILD,
+    ),
+    *signs(
+        Cause.FORK,
+        Weight.LIKELY,
+        "could not retrieve CUDA device count: CUDA_ERROR_NOT_INITIALIZED",
+        "failed setting context: CUDA_ERROR_NOT_INITIALIZED",
+    ),
+    *signs(Cause.FORK, Weight.LIKELY, "failed to get device properties, error code: 3", after=r"(?!\d)"),
+    *signs(
+        Cause.FORK, Weight.LIKELY, "initialization error", after=r".{0,400}(?:exchangedevice|insert_events)"
+    ),
+    # With no sign of a child, a program's very first call fails like this because the driver would not start.
+    *signs(
+        Cause.NO_DEVICE,
+        Weight.VAGUE,
+        "initialization error",
+        "cudaErrorInitializationError",
+        "CUDA_ERROR_NOT_INITIALIZED",
+        says="CUDA could not start. A broken driver is the usual reason, and a fork is the other.",
+        before=r"(?:getdevicecount(?!\(\)\.did)|cuinit|initializecuda).{0,40}",
+    ),
+    *signs(Cause.BUSY, Weight.STATED, "compute mode is prohibited", "CUDA-capable devices are busy"),
+    *signs(
+        Cause.BUSY,
+        Weight.LIKELY,
+        "running in <Compute Mode Prohibited>",
+        "prohibited compute mode",
+        "prohibited mode",
+        near="cuda|gpu",
+    ),
+    *signs(Cause.BUSY, Weight.LIKELY, "device or resource busy", before=r"/dev/nvidia.{0,20}"),
+    *signs(Cause.BUSY, Weight.LIKELY, "is in use", before=r"modulenvidia\w*"),
+    *signs(Cause.BUSY, Weight.LIKELY, "is currently being used by one or more other processes"),
+    *signs(Cause.BUSY, Weight.LIKELY, "being used by some other process", before="gpu.{0,60}"),
+    *signs(Cause.BUSY, Weight.VAGUE, "wasn't able to create a context on any of the"),
+    *signs(Cause.BUSY, Weight.STATED, "busy or unavailable", before=AFTER_CUDA),
+    *signs(Cause.BUSY, Weight.VAGUE, "no more unused GPUs", "no free GPU", after="(?!mem)"),
+    *signs(Cause.BUSY, Weight.LIKELY, "in use by another client"),
+    *signs(
+        Cause.BUSY,
+        Weight.LIKELY,
+        "cuDevicePrimaryCtxRetain: CUDA_ERROR_INVALID_DEVICE",
+        "cuDevicePrimaryCtxRetain failed: CUDA_ERROR_INVALID_DEVICE",
+        "cuDevicePrimaryCtxRetain results in CUDA_ERROR_INVALID_DEVICE",
+        "cuCtxCreate failed: invalid device",
+        "clCreateContext failed: INVALID_DEVICE",
+        "cuDevicePrimaryCtxRetain failed: invalid device",
+        says="The GPU is listed but gives no context, which is how older drivers report exclusive mode.",
+    ),
+]
+
+_DEVICES = [
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.STATED,
+        "expected all tensors to be on the same device",
+        "tensors must be on the same device",
+        "tensors must be on the same GPU",
+        "must be on the same device and the same dtype",
+        "numpy and cupy must not be used together",
+        "incompatible array types are mixed",
+        "must be CUDA tensor",
+        "holds the wrong place",
+        "tensors are on different GPUs",
+        "arguments are located on different GPUs",
+        "input and hidden tensors are not at the same device",
+        "input and parameter tensors are not at the same device",
+        "indices should be either on cpu or on the same device",
+        "must be on the current device",
+        "module must have its parameters and buffers on device",
+        "is on CPU, but expected it to be on GPU",
+        "is on CPU, but expected them to be on GPU",
+        "to have the same device as tensor for argument",
+        "is not on the expected device",
+        "unhandled FakeTensor device propagation",
+        "array device must be same as the current device",
+        "is different from the current device",
+        "received incompatible devices for",
+        "cannot be accessed from Triton (cpu tensor",
+        "must be a CUDA tensor",
+        "tensors must be CUDA and dense",
+        "device type for generator but found",
+        "only dense CPU tensors can be pinned",
+        "argument should be a 1D CPU int64 tensor",
+        "trying to access resource",
+        "cannot take the CPU address of a",
+        "conversion to pointer not defined for CuArray",
+        "illegal conversion of a CUDA.DeviceMemory to a Ptr",
+        "cannot take the GPU address of",
+        "no backend type associated with device type cpu",
+    ),
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.STATED,
+        "to copy the tensor to host memory first",
+        "device type tensor to numpy",
+        "can't convert CUDA tensor to numpy",
+        "implicit conversion to a NumPy array is not allowed",
+        "implicit conversion to a host NumPy array",
+        fix="Copy it to the host first: `.cpu()` in PyTorch, `.get()` in CuPy.",
+    ),
+    # The same words report two types on one device, which is an ordinary mistake.
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.STATED,
+        "and weight type (torch",
+        before=r"inputtype\((?:torch\.cuda\.|cuda)\w+\)",
+        after=r"\.(?!cuda)",
+    ),
+    *signs(
+        Cause.WRONG_DEVICE, Weight.STATED, "and weight type (torch.cuda", before=r"\((?:torch\.|cpu)\w+\)"
+    ),
+    *signs(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CPU", before=r"\(cuda\w+\)"),
+    *signs(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CUDA", before=r"\(cpu\w+\)"),
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.STATED,
+        "expected object of",
+        after=r"(?:backend|devicetype)(?:cpu|cuda)butgot"
+        rf"|{_TYPE}\w+\]?butfound{_TYPE}cuda|{_TYPE}cuda\.\w+\]?butfound{_TYPE}(?!cuda)",
+    ),
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.LIKELY,
+        "with arguments from the 'CPU' backend",
+        after=r".{0,450}onlyavailableforthesebackends:\[[^\]]{0,40}?(?<![a-z])cuda",
+    ),
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.LIKELY,
+        "scalar indexing is disallowed",
+        "scalar getindex is disallowed",
+        says="The CPU read an array on the GPU one element at a time.",
+    ),
+    *signs(
+        Cause.WRONG_DEVICE,
+        Weight.LIKELY,
+        "non-bitstype argument",
+        after=r".{0,500}(?:oftype|[{,])(?:array|matrix|vector)\{",
+    ),
+    *signs(Cause.WRONG_DEVICE, Weight.VAGUE, "not implemented on the CPU", "not implemented on CPU"),
+    *signs(
+        Cause.WRONG_DEVICE, Weight.STATED, "but got backend", before=r"expectedbackend(?:cpu|cuda).{0,30}"
+    ),
+    *signs(Cause.WRONG_DEVICE, Weight.STATED, "but got device", before=r"expecteddevice(?:cpu|cuda).{0,30}"),
+    *signs(Cause.WRONG_DEVICE, Weight.STATED, "got numpy.ndarray", before=r"expectedcupy[\w.]*,"),
+    *signs(Cause.WRONG_DEVICE, Weight.STATED, "unsupported type <class 'numpy.ndarray'>", near="cupy"),
+]
+
+SIGNS = [*_KERNELS, *_PROCESSES, *_DEVICES]

@@ -1,0 +1,1 @@
+"""Data handles, and moving their arrays between the device, host memory and disk."""

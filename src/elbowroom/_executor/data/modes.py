@@ -1,0 +1,109 @@
+"""Checks that a reader left its handles unchanged, and that a writer or reducer did not return its work."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import numbers
+from typing import TYPE_CHECKING, Any
+
+from elbowroom._executor import frameworks
+from elbowroom._executor.arguments import Contents
+from elbowroom._executor.call import Call
+from elbowroom._executor.data.tiers import Route, host_buffer
+from elbowroom._executor.frameworks.base import is_integer
+from elbowroom._executor.policy.model import Mode, Use
+from elbowroom._runtime.retry import digests
+
+if TYPE_CHECKING:
+    from elbowroom._executor.engine import Engine
+
+
+def read_digests(call: Call) -> list[tuple[Use, object]]:
+    """Return a digest of each array that the task reads, if its library cannot make that read-only."""
+    assert call.lane
+    found = []
+    for use in call.uses:
+        if use.mode is Mode.READ and use.pinned:
+            digest = use.record.layout.framework.read_digest(use.pinned.arrays[call.lane])
+            if digest is not None:
+                found.append((use, digest))
+    return found
+
+
+def changed_reads(call: Call, before: list[tuple[Use, object]]) -> list[Use]:
+    after = dict(read_digests(call))
+    return [use for use, digest in before if digests.settle(after[use]) != digests.settle(digest)]
+
+
+def check_work_was_written(engine: Engine, call: Call, result: Any, route: Route) -> None:
+    """Raise TypeError if the task wrote nothing, and returned what looks like the new contents.
+
+    That takes a copy to the host, so it is not done once the function has been seen to write.
+    """
+    family, written = call.footprint.family, [use for use in call.uses if use.mode is not Mode.READ]
+    if family.is_seen_to_write or not (
+        suspects := [(use, work) for use in written for work in _work(use, result)]
+    ):
+        return
+    contents = {use: _host_bytes(use.array, use, route) for use in written}
+    if any(contents[use] != _first_bytes(engine, use) for use in written):
+        family.is_seen_to_write = True
+        return
+    for use, work in suspects:
+        returned = _host_bytes(work, use, route) if frameworks.of(work) else _filled_bytes(use, work)
+        if returned != contents[use]:
+            what = "its part of the total" if use.mode is Mode.CONTRIBUTE else "the new contents"
+            raise TypeError(
+                f"{call.name}() returned {what} and wrote nothing, but only the array that it is given"
+                " reaches the handle; change that in place, as in `array[...] = value` or `array += value`"
+            )
+
+
+def _work(use: Use, result: Any) -> list[Any]:
+    """Return those of the task's results that could be meant for the handle, less views of its array."""
+    layout = use.record.layout
+    count, owner = math.prod(layout.shape), layout.framework.owner(use.array)[0]
+    is_reducer = use.mode is Mode.CONTRIBUTE
+    if type(result) is not bool and isinstance(result, numbers.Number):
+        is_a_count = isinstance(result, numbers.Integral) and not is_integer(layout.dtype)
+        return [result] if is_reducer and count == 1 and not is_a_count and result != use.identity else []
+    return [
+        array
+        for framework, array in Contents((result,)).arrays
+        if math.prod(array.shape) == count and framework.owner(array)[0] is not owner
+    ]
+
+
+def _host_bytes(array: Any, use: Use, route: Route) -> bytes | None:
+    """None for an array that could not be the handle's contents as it is."""
+    framework = frameworks.of(array)
+    if not (framework and framework.has_handles) or framework.size_bytes(array) != use.record.size_bytes:
+        return None
+    packed, (memory, address) = framework.packed(array), host_buffer(use.record.size_bytes)
+    route.copy(address, framework.address(packed), use.record.size_bytes)
+    route.drain()
+    return bytes(memory[: use.record.size_bytes])
+
+
+def _filled_bytes(use: Use, value: Any) -> bytes | None:
+    """Return the bytes of the handle's array when it is filled with a value. None if it cannot hold that."""
+    layout = use.record.layout
+    try:
+        one = layout.framework.try_filling(layout.dtype, value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    host = frameworks.of(one) or frameworks.NUMPY
+    return ctypes.string_at(host.address(one), host.size_bytes(one)) * math.prod(layout.shape)
+
+
+def _first_bytes(engine: Engine, use: Use) -> bytes | None:
+    """Return what the task's array held when it was called."""
+    if use.mode is Mode.CONTRIBUTE:
+        return _filled_bytes(use, use.identity)
+    assert use.record.version
+    with engine.lock:
+        read = engine.traffic.source(use.record.version, None)
+    memory, address = host_buffer(use.record.size_bytes)
+    read(address, Route())
+    return bytes(memory[: use.record.size_bytes])

@@ -1,0 +1,173 @@
+"""Where tasks run: the host, or a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from ctypes import byref, c_int
+from typing import NamedTuple
+
+import psutil
+
+from elbowroom._base.errors import Refusal
+from elbowroom._config import settings
+from elbowroom._cuda import driver, loaded_driver
+from elbowroom._executor import frameworks
+from elbowroom._executor.cuda_context import Card, open_card
+from elbowroom._executor.external_pressure import Neighbours
+from elbowroom._injected.helper import empty_caches
+from elbowroom._platform.host import Host
+from elbowroom._runtime import devices
+from elbowroom._runtime.guard import guard
+
+_MARGIN, _GOVERNED_MARGIN = 1 / 16, 1 / 8  # for fragmentation; and so that a neighbour can grow at once
+
+
+class Reading(NamedTuple):
+    available_bytes: int
+    cached_bytes: int = 0
+    outside_pools_bytes: int = 0  # a level that rises by what the libraries take for themselves
+
+    @property
+    def free_bytes(self) -> int:
+        return self.available_bytes - self.cached_bytes
+
+
+class Venue:
+    """The host."""
+
+    name = "cpu"
+    card: Card | None = None
+    ordinal: int | None = None
+    neighbours: Neighbours | None = None
+
+    def __init__(self) -> None:
+        self._host = Host(time.monotonic()) if sys.platform == "linux" else None
+        self._process = psutil.Process()
+        self.total_bytes = self._memory()[0]
+
+    @property
+    def is_parked(self) -> bool:
+        return False
+
+    @property
+    def margin(self) -> float:
+        return _GOVERNED_MARGIN if self.neighbours and self.neighbours.has_governor else _MARGIN
+
+    def read(self) -> Reading:
+        return Reading(self._memory()[1])
+
+    def used_bytes(self) -> int:
+        """A level that rises by what tasks allocate."""
+        return self._process.memory_info().rss
+
+    def high_water_bytes(self, used_bytes: int) -> tuple[int, int]:
+        """A level now, and the highest that it has been. It is only read: it may be the program's too."""
+        if sys.platform != "linux":
+            return 0, 0
+        import resource
+
+        return used_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def health(self) -> loaded_driver.Health:
+        return loaded_driver.Health()
+
+    def trim(self) -> None:
+        """Give back what the frameworks cache."""
+
+    def _memory(self) -> tuple[int, int]:
+        if self._host:
+            return self._host.memory()
+        return (machine := psutil.virtual_memory()).total, machine.available
+
+
+class Gpu(Venue):
+    card: Card
+
+    def __init__(self, ordinal: int, capacity_bytes: int | None) -> None:
+        self.name, self.ordinal, self.card = f"cuda:{ordinal}", ordinal, open_card(ordinal)
+        self.total_bytes = min(self.card.total_bytes, capacity_bytes or self.card.total_bytes)
+        self.neighbours = Neighbours(ordinal)
+        self._loaded = loaded_driver.LoadedDriver(self.card.cuda.library)
+
+    def read(self) -> Reading:
+        """The driver is asked twice, or what moves to or from a pool meanwhile would be counted in both."""
+        ordinal, pools = self.card.ordinal, {}
+        with self.card:
+            free_bytes, pooled_bytes = self.card.memory()[0], self._loaded.idle_pool_bytes(ordinal)
+            for framework in frameworks.on_gpus():
+                with contextlib.suppress(Exception):  # unlike any that we know: the others still count
+                    pools[framework] = framework.pool(ordinal)
+            free_bytes = min(free_bytes, self.card.memory()[0])
+        jax = pools.pop(frameworks.JAX, None)
+        if jax and jax.most_bytes is not None and not any(pool.held_bytes for pool in pools.values()):
+            return Reading(min(jax.most_bytes, free_bytes + jax.idle_bytes))
+        cached_bytes = pooled_bytes + sum(pool.idle_bytes for pool in pools.values())
+        held_bytes = sum(pool.held_bytes for pool in pools.values())
+        return Reading(free_bytes + cached_bytes, cached_bytes, -free_bytes - held_bytes)
+
+    def used_bytes(self) -> int:
+        return -self.read().available_bytes
+
+    def high_water_bytes(self, used_bytes: int) -> tuple[int, int]:
+        jax = frameworks.JAX
+        return jax.high_water_bytes(self.card.ordinal) if jax in frameworks.on_gpus() else (0, 0)
+
+    @property
+    def is_parked(self) -> bool:
+        return self._loaded.is_parked
+
+    def health(self) -> loaded_driver.Health:
+        return self._loaded.health()
+
+    def trim(self) -> None:
+        with self.card:
+            empty_caches()
+            self._loaded.trim_pools(self.card.ordinal)
+
+
+def open_venues(device: object) -> list[Venue]:
+    """Raises ValueError for a device that does not exist, and RuntimeError if no GPU can be used at all."""
+    is_all = isinstance(device, str) and device == "all"
+    named = list(device) if isinstance(device, list | tuple) else [None if is_all else device]
+    wanted = [devices.parse(each) for each in named]
+    if not wanted or (len(wanted) > 1 and not all(each.is_gpu for each in wanted)):
+        raise ValueError(f'device must be "cpu", or one or more GPUs, not {device!r}')
+    if not wanted[0].is_gpu:
+        return [Venue()]
+    try:
+        chosen = settings.load({}, os.environ)
+    except Refusal as why:
+        raise RuntimeError(f"elbowroom.Executor(): {why}") from None
+    try:
+        count, current = _count_gpus(is_simulated=bool(chosen.simulated_cards))
+    except (OSError, driver.DriverError) as why:
+        if device is None:
+            return [Venue()]
+        raise RuntimeError(f'there is no GPU to be used ({why}); give device="cpu"') from None
+    ordinals = (
+        range(count) if is_all else [current if each.ordinal is None else each.ordinal for each in wanted]
+    )
+    if max(ordinals) >= count:
+        last = f" to cuda:{count - 1}" if count > 1 else ""
+        raise ValueError(f"there is no cuda:{max(ordinals)}; this process sees only cuda:0{last}")
+    return [Gpu(ordinal, chosen.capacity_bytes) for ordinal in dict.fromkeys(ordinals)]
+
+
+def _count_gpus(*, is_simulated: bool) -> tuple[int, int]:
+    """How many there are, and which is this thread's."""
+    if sys.platform != "linux":
+        raise OSError("GPUs are served on Linux only")
+    if is_simulated and not loaded_driver.loaded():
+        guard()
+    cuda, count, current = driver.load(), c_int(), c_int()
+    cuda.call("cuInit", 0)
+    cuda.call("cuDeviceGetCount", byref(count))
+    if not count.value:
+        raise OSError("the driver lists none")
+    if frameworks.TORCH.is_loaded() and frameworks.TORCH.module.cuda.is_initialized():
+        return count.value, frameworks.TORCH.module.cuda.current_device()  # it may have no context yet
+    cuda.cuCtxGetDevice(byref(current))
+    return count.value, current.value

@@ -1,0 +1,87 @@
+"""Device arrays for a program with neither PyTorch nor CuPy: Numba's, or one that calls the driver itself."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from elbowroom._cuda.driver import LEGACY_STREAM
+from elbowroom._executor.data.tiers import Route
+from elbowroom._executor.frameworks.numpy import NumPy
+
+if TYPE_CHECKING:
+    from elbowroom._executor.cuda_context import Card
+
+
+class DeviceArray:
+    """Memory on a GPU, described by `__cuda_array_interface__`."""
+
+    address = 0
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, card: Card) -> None:
+        self.shape, self.dtype, self.card = shape, dtype, card
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        if self.nbytes:
+            self.address = card.cuda.create("cuMemAllocAsync", self.nbytes, card.data_stream)
+
+    def __del__(self) -> None:
+        if self.address:
+            with self.card:
+                self.card.cuda.cuMemFreeAsync(self.address, self.card.data_stream)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "typestr": self.dtype.str, "data": (self.address, False), "version": 3}
+
+
+class Bare(NumPy):
+    """It has no kernels, so it fills and merges on the host."""
+
+    def owns(self, kind: type) -> bool:
+        return kind is DeviceArray
+
+    def ordinal(self, array: Any) -> int | None:
+        return int(array.card.ordinal)
+
+    def packed(self, array: Any) -> Any:
+        return array
+
+    def address(self, array: Any) -> int:
+        return int(array.address)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
+        assert card
+        return DeviceArray(shape, dtype, card)
+
+    def for_writing(self, array: Any) -> Any:
+        return array
+
+    for_reading = for_writing
+
+    def clone(self, array: Any) -> Any:
+        copy = DeviceArray(array.shape, array.dtype, array.card)
+        array.card.drain(array.card.data_stream)
+        self.assign(copy, array)
+        return copy
+
+    def assign(self, array: Any, values: Any) -> None:
+        Route(array.card, LEGACY_STREAM).copy(array.address, values.address, array.nbytes)
+        array.card.drain(LEGACY_STREAM)
+
+    def current_stream(self, ordinal: int) -> tuple[Any, int]:
+        return None, LEGACY_STREAM
+
+    def fill(self, array: Any, value: Any) -> None:
+        self._copy(array, self.module.full(array.shape, value, array.dtype), upwards=True)
+
+    def merge(self, operation: Any, total: Any, part: Any) -> None:
+        on_host = [self.module.empty(each.shape, each.dtype) for each in (total, part)]
+        for array, values in zip((total, part), on_host, strict=True):
+            self._copy(array, values, upwards=False)
+        NumPy().merge(operation, *on_host)
+        self._copy(total, on_host[0], upwards=True)
+
+    def _copy(self, array: DeviceArray, values: Any, *, upwards: bool) -> None:
+        there, here = array.address, super().address(values)
+        Route(array.card, LEGACY_STREAM).copy(*((there, here) if upwards else (here, there)), array.nbytes)
+        array.card.drain(LEGACY_STREAM)

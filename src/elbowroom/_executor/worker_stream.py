@@ -1,0 +1,174 @@
+"""A worker's place on its device: its stream, and the frameworks' view of that."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from elbowroom._cuda.driver import LEGACY_STREAM
+from elbowroom._executor import frameworks, results
+from elbowroom._executor.call import Call
+from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.data.tiers import Route
+from elbowroom._executor.device import Venue
+from elbowroom._executor.frameworks.base import Framework, Meter
+from elbowroom._executor.policy.device_budget import Cost
+
+_MOST_WORKER_BYTES = 256 << 20  # more than that is the libraries' own code, or somebody else's doing
+_LEAST_HANDLE_BYTES = 4 << 20
+
+
+class Seat:
+    """On the host there is nothing to arrange."""
+
+    route = Route()
+
+    def set_up(self, *, warms: bool, finds_cost: bool, cache_bytes: int) -> Cost | None:
+        return None
+
+    def enter(self, call: Call) -> None:
+        pass
+
+    def meters(self) -> list[Meter]:
+        return []
+
+    def empty_cache(self) -> None:
+        pass
+
+    def leave(self, call: Call, result: Any) -> None:
+        """If there is a wait, the call is marked as being inside again."""
+
+    def hand_over(self, call: Call, result: Any) -> None:
+        pass
+
+    def correct_held_bytes(self, held_bytes: int) -> int:
+        """Return what the task holds, given what its hooks have counted, which may leave out frees."""
+        return held_bytes
+
+    def close(self) -> None:
+        pass
+
+
+class GpuSeat(Seat):
+    def __init__(self, venue: Venue, card: Card, first_call: Call) -> None:
+        self._venue, self._card = venue, card
+        self._used = {framework for framework, _ in first_call.arrays}
+        self._used.update(use.record.layout.framework for use in first_call.uses)
+        self._bound: tuple[Framework, ...] = ()
+        self._undo = contextlib.ExitStack()
+
+    def set_up(self, *, warms: bool, finds_cost: bool, cache_bytes: int) -> Cost | None:
+        """For the frameworks that the first call seems to use. If this fails so will that, and retry."""
+        with contextlib.suppress(Exception):
+            self._bind()
+            if (reading := self._venue.read()).free_bytes < _MOST_WORKER_BYTES < reading.available_bytes:
+                self._venue.trim()
+            holding = [each for each in self._bound if each.pool(self._card.ordinal).held_bytes]
+            chosen = [each for each in self._bound if each in self._used] or holding or list(self._bound)
+            for framework in chosen:
+                framework.prime(0)
+            if finds_cost:
+                return self._find_cost(chosen) if chosen else Cost(0)
+            for framework in chosen if warms else ():
+                for make in framework.handle_makers(self._card):
+                    make()
+                # Beside busy tasks, the driver can keep an allocation waiting for as long as they go on.
+                framework.prime(cache_bytes)
+        return Cost(_MOST_WORKER_BYTES) if finds_cost else None
+
+    def _find_cost(self, chosen: list[Framework]) -> Cost:
+        """PyTorch hands on an ended thread's handles. They seem free, which the next worker's may not be."""
+        card, is_hidden = self._card, False
+        before = level = self._venue.read().outside_pools_bytes
+        meters = self.meters()
+        try:
+            for framework in chosen:
+                for make in framework.handle_makers(card):
+                    make()
+                    card.drain(self.route.stream)
+                    last, level = level, self._venue.read().outside_pools_bytes
+                    is_hidden |= framework is frameworks.TORCH and level - last < _LEAST_HANDLE_BYTES
+        finally:
+            workspace_bytes = sum(meter.stop()[0] for meter in meters)
+        taken_bytes = max(0, level - before) + workspace_bytes
+        cost_bytes = min(_MOST_WORKER_BYTES, taken_bytes)
+        if is_hidden:
+            cost_bytes = card.worker_bytes or _MOST_WORKER_BYTES
+        elif frameworks.TORCH in chosen:
+            card.worker_bytes = cost_bytes
+        return Cost(cost_bytes, taken_bytes, level, max(0.1, 1 - workspace_bytes / max(1, cost_bytes)))
+
+    def enter(self, call: Call) -> None:
+        self._bind()
+        for mark in call.marks:
+            mark.wait()
+        call.is_behind = False
+        for framework, array in call.arrays:
+            if span := framework.span(array):
+                self._card.attract(*span, self.route.stream)
+
+    def meters(self) -> list[Meter]:
+        meters = (each.meter(self._card.ordinal, self.route.stream) for each in self._bound)
+        return [each for each in meters if each]
+
+    def empty_cache(self) -> None:
+        for framework in self._bound:
+            framework.empty_cache(self.route.stream)
+
+    def leave(self, call: Call, result: Any) -> None:
+        """A task has ended when its stream has. It may have changed streams, or imported a framework."""
+        card, own, on_gpus = self._card, self.route.stream, frameworks.on_gpus()
+        streams = [LEGACY_STREAM, own] if frameworks.uses_legacy_stream(on_gpus) else [own]
+        for framework in on_gpus:
+            if framework.has_streams and (stream := framework.current_stream(card.ordinal)[1]) != own:
+                streams.append(stream)
+                self._bound = tuple(each for each in self._bound if each is not framework)
+        card.use()
+        for stream in streams:
+            if card.is_busy(stream):
+                call.is_inside = True
+                card.drain(stream)
+        if frameworks.JAX in on_gpus:
+            call.is_inside = True
+            frameworks.JAX.await_result(result)
+
+    def hand_over(self, call: Call, result: Any) -> None:
+        ordinal = self._card.ordinal
+        for framework, array in results.to_hand_over(result) if call.streams else ():
+            stream = call.streams.get((framework, ordinal)) if call.streams else None
+            if stream is not None and framework.ordinal(array) == ordinal:
+                framework.hand_over(array, self._card, self.route.stream, stream)
+
+    def correct_held_bytes(self, held_bytes: int) -> int:
+        live = [each.live_bytes(self._card.ordinal, self.route.stream) for each in self._bound]
+        return min([held_bytes, *(each for each in live if each)])
+
+    def close(self) -> None:
+        self._undo.close()
+        if self.route.card:
+            self._card.spare_streams.append(self.route.stream)
+
+    def _bind(self) -> None:
+        self._card.use()
+        if not self.route.card:
+            self.route = Route(self._card, self._card.take_stream())
+        if (on_gpus := frameworks.on_gpus()) != self._bound:
+            for framework in on_gpus:
+                if framework not in self._bound:
+                    framework.bind(self._card, self.route.stream, self._undo)
+            self._bound = on_gpus
+
+
+def mark_callers_streams(call: Call, cards: list[Card], on_gpus: tuple[Framework, ...]) -> None:
+    """On the thread that submits: whatever it has launched so far comes before the task."""
+    call.streams = {}
+    for card in cards:
+        streams = {0} if frameworks.uses_legacy_stream(on_gpus) else set()
+        with card:
+            for framework in on_gpus:
+                if framework.has_streams:
+                    call.streams[framework, card.ordinal], stream = framework.current_stream(card.ordinal)
+                    streams.add(stream)
+            for stream in streams:
+                if mark := card.mark(stream):
+                    call.marks += (mark,)

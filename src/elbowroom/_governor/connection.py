@@ -1,0 +1,58 @@
+"""A command that is connected to us. It may be stopped, so nothing here waits for it."""
+
+from __future__ import annotations
+
+import select
+import socket
+
+from elbowroom._platform import processes
+from elbowroom._protocol import wire
+from elbowroom._protocol.wire import Message
+
+_MOST_UNSENT_BYTES = 256 << 20  # more than any reply
+
+
+class Peer:
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        connection.setblocking(False)
+        self.connection, self.pid = connection, pid
+        self.identity = processes.identity(pid) or ""
+        self.gone = False
+        self.unsent = bytearray()
+        self.watches: set[int] = set()
+        self._decoder = wire.Decoder()
+
+    def receive(self) -> list[Message]:
+        try:
+            data = self.connection.recv(1 << 20)
+            self.gone |= not data
+            messages = self._decoder.feed(data)
+        except BlockingIOError:
+            return []
+        except (OSError, ValueError, RecursionError):
+            self.gone = True
+            return []
+        if self._decoder.pending_bytes > wire.MOST_REQUEST_BYTES:
+            self.send("reply", refused=wire.TOO_LARGE)
+            self.flush()
+            self.gone = True
+        return messages
+
+    def has_hung_up(self) -> bool:
+        """Return whether the command has closed its end, even if messages from it are still unread."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLHUP)
+        return bool(poller.poll(0))
+
+    def send(self, kind: str, **fields: object) -> None:
+        self.unsent += wire.encode({"kind": kind, **fields})
+        self.gone |= len(self.unsent) > _MOST_UNSENT_BYTES  # it will connect again when it wakes
+
+    def flush(self) -> None:
+        try:
+            if self.unsent:
+                del self.unsent[: self.connection.send(self.unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()  # what it said before it went is still to be read

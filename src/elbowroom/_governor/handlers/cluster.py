@@ -1,0 +1,142 @@
+"""What a cluster asks of a governor: of a node's, about room; of the submitter's, to keep the records."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+
+from elbowroom._base.errors import Refusal
+from elbowroom._core import estimates
+from elbowroom._core.queue import admission, validate
+from elbowroom._core.state import Job, State
+from elbowroom._cuda import driver_errors, probe
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._model.events import Footprint, Spec
+from elbowroom._protocol.wire import Message
+
+_YOUNGEST = 1 << 62
+_NOT_LENT = "Ray has yet to lend it a GPU"
+
+
+def handle(jobs: Jobs, peer: Peer, message: Message) -> Message:
+    match message["about"]:
+        case "identify":
+            jobs.observer.cards.open()
+            jobs.look()
+            return {"uuids": _identify(jobs.state, message["names"], by_bus=message["by_bus"])}
+        case "room":
+            return _room(jobs, message)
+        case "allow":
+            _allow(jobs, message["job"], message["cards"])
+        case "recall":
+            return {"footprints": {key: list(map(vars, _history(jobs, key))) for key in message["keys"]}}
+        case "teach":
+            _teach(jobs, message["footprints"])
+        case "note":
+            _note(jobs, peer, message)
+        case about:
+            raise ValueError(about)
+    return {}
+
+
+def _identify(state: State, names: list[str], *, by_bus: bool) -> dict[str, str]:
+    """Ray names cards as CUDA_VISIBLE_DEVICES does."""
+    order = state.cards if by_bus or len(state.cards) < 2 else _cuda_order()
+    ordered = [state.cards[uuid] for uuid in order if uuid in state.cards]
+    found = {name: card.uuid for name in names for card in validate.visible_cards(ordered, name)}
+    if missing := [name for name in names if name not in found]:
+        raise Refusal(
+            f"Ray counts a GPU {missing[0]}, but {len(ordered) or 'none'} can be used;"
+            " see `elbowroom doctor` there, and the --num-gpus of its `ray start`"
+        )
+    return found
+
+
+@functools.cache
+def _cuda_order() -> tuple[str, ...]:
+    found = probe.probe()
+    if not found.order:
+        raise Refusal(f"the GPU cannot be used: {found.fault or driver_errors.of_cuda(found.code)}")
+    return found.order
+
+
+def _room(jobs: Jobs, message: Message) -> Message:
+    """What would become of each job, were it alone submitted now. Nothing is recorded."""
+    jobs.look()
+    state = jobs.state
+    lent, has_all = message["cards"], message["has_all"]
+    sizes = [card.size_bytes for uuid, card in state.cards.items() if uuid in lent or not has_all]
+    known, verdicts = dict(state.history), []
+    for description in message["jobs"]:
+        verdict = _verdict(jobs, description, lent, message["batch"])
+        # Those that Ray has yet to lend may do better.
+        if not has_all and "refusal" not in (hope := _verdict(jobs, description, None, message["batch"])):
+            most_bytes = max((state.cards[uuid].size_bytes for uuid in lent), default=0)
+            if "refusal" in verdict or most_bytes < min(hope["may_take_bytes"], max(sizes, default=0)):
+                verdict = hope | {"obstacle": _NOT_LENT, "may_queue": False}
+        elif not has_all:
+            verdict = hope
+        verdicts.append(verdict)
+    state.history = known
+    return {"verdicts": verdicts, "card_bytes": max(sizes, default=0)}
+
+
+def _verdict(jobs: Jobs, description: Message, cards: list[str] | None, batch: int) -> Message:
+    state = jobs.state
+    spec = Spec(**{**description["spec"], "after": (), "batch": batch})
+    placement = {**description["placement"], "variable": None if cards is None else ",".join(cards)}
+    try:
+        spec = validate.resolve(state, spec, cuda_order=list(state.cards), **placement)
+    except Refusal as refusal:
+        return {"refusal": str(refusal)}
+    state.history.update(jobs.store.history(spec))
+    job = Job(_YOUNGEST, spec, state.now)
+    placed = admission.place(state, job, [other for other in state.queue.values() if other.waits_for])
+    if isinstance(placed, admission.Obstacle) and placed.for_good:
+        return {"refusal": placed.text}
+    obstacle = placed.text if isinstance(placed, admission.Obstacle) else None
+    return {"obstacle": obstacle, "may_queue": True, "may_take_bytes": _may_take(state, job)}
+
+
+def _may_take(state: State, job: Job) -> int:
+    """A job that cannot be run again must not be tried on a card which one of its family has outgrown."""
+    if not job.spec.allowed or job.spec.declares_vram:
+        return 0
+    estimate = estimates.vram(state, job, state.cards[job.spec.allowed[0]])
+    family = state.history[job.spec.family_key] if estimate.is_guess and not job.spec.restartable else ()
+    return max([estimate.bytes, *(run.vram_bytes for run in family)])
+
+
+def _allow(jobs: Jobs, number: int, cards: list[str]) -> None:
+    """Ray has lent more cards since the job was queued."""
+    if job := jobs.state.queue.get(number):
+        known = (card for uuid, card in jobs.state.cards.items() if uuid in cards)
+        large = (card.uuid for card in known if card.total_bytes >= job.spec.vram_bytes)
+        allowed = tuple(dict.fromkeys([*job.spec.allowed, *large]))
+        job.spec = jobs.live[number].record.spec = dataclasses.replace(job.spec, allowed=allowed)
+
+
+def _history(jobs: Jobs, key: str) -> tuple[Footprint, ...]:
+    return jobs.store.history(Spec("", "", exact_key=key))[key]
+
+
+def _teach(jobs: Jobs, lessons: dict[str, list[Message]]) -> None:
+    for key, runs in lessons.items():
+        known = _history(jobs, key)
+        for footprint in (Footprint(**run) for run in runs):
+            if footprint not in known:
+                jobs.store.learn(key, footprint)
+        if key in jobs.state.history:
+            jobs.state.history[key] = _history(jobs, key)
+
+
+def _note(jobs: Jobs, peer: Peer, note: Message) -> None:
+    """How one of those jobs stands."""
+    if (live := jobs.live.get(note["job"])) and live.record.holder == peer.identity:
+        record = live.record
+        record.state, record.reason = note["state"], note["reason"]
+        record.cards, record.peak_bytes = note["cards"], note["peak_bytes"]
+        record.started_at = None if record.state == "queued" else record.started_at or time.time()
+        jobs.store.save(record)

@@ -1,0 +1,1 @@
+"""Reads the machine for the core."""

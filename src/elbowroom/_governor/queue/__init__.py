@@ -1,0 +1,1 @@
+"""Keeps the live jobs and their stored records."""

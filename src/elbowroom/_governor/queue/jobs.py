@@ -1,0 +1,379 @@
+"""The live jobs: feeds their events to the core, records what it decides, and tells their commands."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import Counter, deque
+from typing import NamedTuple
+
+from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._core.queue.pending import Lineup
+from elbowroom._core.state import State
+from elbowroom._core.step import step
+from elbowroom._cuda.shared_page import Ledger
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.observe.dependencies import Dependencies
+from elbowroom._governor.observe.observer import Observer
+from elbowroom._governor.observe.peer_waiters import Placards
+from elbowroom._governor.queue import standalone
+from elbowroom._governor.queue.launcher import Launcher
+from elbowroom._governor.queue.live import Live, over
+from elbowroom._governor.queue.recorder import Recorder
+from elbowroom._governor.queue.store import Record, Store
+from elbowroom._model.events import (
+    Action,
+    Adopted,
+    Answer,
+    Ended,
+    GiveUp,
+    Learn,
+    Outcome,
+    Park,
+    Reclaim,
+    Restart,
+    Restore,
+    Start,
+    Submitted,
+    Tell,
+)
+from elbowroom._platform import processes
+from elbowroom._protocol.daemon_config import Brief
+
+_STOPS_SECONDS = 0.25
+LEFT_THE_QUEUE = "its command ended while it was queued"
+
+
+class _Ending(NamedTuple):
+    number: int
+    outcome: Outcome
+    exit_code: int | None
+    reason: str | None
+    ram_bytes: int = 0
+    watched: bool = True
+
+
+class Jobs:
+    def __init__(self, brief: Brief, store: Store, observer: Observer) -> None:
+        self.places, self.store, self.observer = brief.places, store, observer
+        self.state = State(capacity_bytes=brief.settings.capacity_bytes)
+        self.lineup, self.launcher = Lineup(), Launcher(brief)
+        self.live: dict[int, Live] = {}  # batches too
+        # All of those but the many that stand in the lineup with no process of their own.
+        self.minded: dict[int, Live] = {}
+        self.members: dict[int, set[int]] = {}  # the live jobs of each batch
+        self.watchers: dict[int, set[Peer]] = {}  # who waits for each to end
+        self.command_characters = 0  # of all that are live
+        self._unbegun: set[int] = set()  # detached jobs that have no keeper
+        self._endings: deque[_Ending] = deque()  # that are yet to be recorded
+        self._recorder = Recorder(self.places, observer)
+        self._placards = Placards()
+        self._dependencies = Dependencies(observer.trees, self.live, self.watchers)
+        self._stopped_holders: set[str] = set()
+        self._stops_seen_at = 0.0
+        for record in store.unfinished():
+            self._take_over(record)
+        for number, live in self.minded.items():
+            if live.record.kind == "guest":  # if it still lives, it rings and is welcomed anew
+                self._endings.append(_Ending(number, "finished", None, None))
+            elif live.record.kind == "batch":
+                self._end_if_done(number)
+        self._follow_up()
+
+    def _take_over(self, record: Record) -> None:
+        self._enrol(live := Live(record))
+        if record.kind != "job" or record.spec.remote:
+            return
+        if record.started_at is None:
+            if record.spec.ticket and not processes.pid_of(record.holder):
+                record.holder = ""
+            self._line_up(live)
+            return
+        history = self.store.history(record.spec)
+        step(
+            self.state, Adopted(record.id, record.spec, tuple(record.cards), record.peak_bytes or 0, history)
+        )
+        self.plant(live)
+        self._recorder.begin(record)
+
+    def _enrol(self, live: Live) -> None:
+        number, spec = live.record.id, live.record.spec
+        self.live[number] = self.minded[number] = live
+        self.command_characters += len(spec.command)
+        if live.record.kind == "job":
+            self.lineup.enter(number, spec)
+        if spec.batch is not None:
+            self.members.setdefault(spec.batch, set()).add(number)
+
+    def _line_up(self, live: Live) -> None:
+        record, spec = live.record, live.record.spec
+        if not record.holder:
+            self._unbegun.add(record.id)
+        batch = self.live.get(spec.batch or 0)
+        if not record.holder or (batch and batch.record.holder == record.holder):
+            del self.minded[record.id]
+        self.lineup.line_up(record.id, time.monotonic(), (each for each in spec.after if each in self.live))
+        for each in spec.after:
+            if each not in self.live and (earlier := self.store.get(each)) and earlier.state != "finished":
+                self._endings.append(_Ending(record.id, "cancelled", None, _in_vain(earlier)))
+
+    def plant(self, live: Live) -> None:
+        """Watch the keeper's descendants. Until a batch's job has a keeper, it has none."""
+        batch = self.live.get(live.record.spec.batch or 0)
+        if batch and batch.record.holder == live.record.holder:
+            return
+        live.has_tree = True
+        if pid := processes.pid_of(live.record.holder):
+            self.observer.trees.plant(live.record.id, pid)
+
+    def _welcome(self, ledger: Ledger) -> int | None:
+        if not (record := standalone.record_of(ledger.pid)):
+            return None
+        try:
+            self.store.add([record])
+        except Refusal:
+            return None
+        self._enrol(Live(record, guest=ledger))
+        step(self.state, Adopted(record.id, record.spec, ()))
+        self._recorder.begin(record)
+        return record.id
+
+    def _adopt_leftovers(self) -> None:
+        """Make a guest of each process that uses the GPU after its job has ended, to keep it governed."""
+        for ledger in self.observer.ledgers.values():
+            record = None if ledger.job in self.live else self.store.get(ledger.job)
+            # A lost job's processes are being killed, and a Ray task, which holds its own job, is exiting.
+            if record and record.state != "lost" and processes.pid_of(record.holder) != ledger.pid:
+                ledger.job = self._welcome(ledger) or ledger.job
+
+    @property
+    def kept(self) -> dict[int, Live]:
+        """All but the guests, which go on as well without us."""
+        return {number: live for number, live in self.live.items() if not live.guest}
+
+    def add(self, records: list[Record], peer: Peer | None) -> None:
+        """`peer` answers for them, unless they are detached."""
+        self.store.add(records)
+        for record in records:
+            self._enrol(live := Live(record, holder=peer, batch=peer if record.spec.batch else None))
+            if record.kind == "job" and not record.spec.remote:
+                self._line_up(live)
+        self._follow_up()
+        self._release()
+        for record in records:
+            if peer and record.spec.after and record.id in self.lineup:
+                title = f"job {record.id} ({record.spec.label or record.spec.name})"
+                peer.send("tell", job=record.id, text=f"{title} is queued: {self.reason(record.id)}.")
+
+    def _release(self) -> None:
+        self.state.now = now = time.monotonic()
+        for number, waited_seconds in self.lineup.release(now, detached=not self.launcher.is_resting):
+            self.minded[number] = live = self.live[number]
+            spec = live.record.spec
+            step(self.state, Submitted(number, spec, self.store.history(spec), waited_seconds))
+
+    def reason(self, number: int) -> str:
+        """Why a job stands in the lineup."""
+        spec = self.live[number].record.spec
+        return (
+            self.lineup.reason(number)
+            or (self.launcher.holdup if spec.ticket else None)
+            or ("older jobs go first" if spec.batch is None else "older jobs of its batch go first")
+        )
+
+    def begin(self, live: Live, keeper: Peer) -> bool:
+        """A detached job may run only once that is on the disk, or a crash could make it run twice."""
+        record = live.record
+        record.holder, record.state, record.started_at = keeper.identity, "running", time.time()
+        if not self.store.save(record, for_good=True):
+            self.put_back(record.id, self.store.complaint)
+            return False
+        live.holder = keeper
+        self._unbegun.discard(record.id)
+        self.launcher.has_begun(record.id)
+        self.plant(live)
+        self._recorder.begin(record)
+        return True
+
+    def put_back(self, number: int, holdup: str) -> None:
+        """For a detached job that was given its place, but could not begin."""
+        record = self.live[number].record
+        self.launcher.recall(number)
+        self.launcher.rest(holdup)
+        step(self.state, Ended(number, "cancelled"))
+        record.holder, record.state, record.started_at, record.cards = "", "queued", None, {}
+        self.store.save(record)
+        self._line_up(self.live[number])
+
+    def queue_again(self, number: int) -> None:
+        """For a job that its keeper has ended at our wish. It keeps its cards, so its environment holds."""
+        live, record = self.live[number], self.live[number].record
+        if number not in self.state.running:
+            return
+        self.look()
+        if live.cancelled:
+            self.end(number, "cancelled", None, live.cancelled)
+            return
+        self._act(step(self.state, Ended(number, "failed")))
+        record.spec = dataclasses.replace(
+            record.spec, alone=True, restartable=False, allowed=tuple(record.cards)
+        )
+        record.state, record.started_at, record.cards, record.peak_bytes = "queued", None, {}, None
+        record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
+        self.store.save(record)
+        step(self.state, Submitted(number, record.spec, self.store.history(record.spec)))
+        live.send("state", state="queued", waiting=True)
+
+    def end(
+        self,
+        number: int,
+        outcome: Outcome,
+        exit_code: int | None,
+        reason: str | None,
+        ram_bytes: int = 0,
+        watched: bool = True,
+    ) -> None:
+        self._endings.append(_Ending(number, outcome, exit_code, reason, ram_bytes, watched))
+        self._follow_up()
+
+    def _follow_up(self) -> None:
+        """Not by recursion, since a chain of --after may be thousands long."""
+        with self.store.together():
+            while self._endings:
+                self._end(self._endings.popleft())
+
+    def _end(self, ending: _Ending) -> None:
+        number, outcome, exit_code, reason, ram_bytes, watched = ending
+        if not (live := self.live.get(number)):
+            return
+        record, job = live.record, self.state.running.get(number)
+        if job and record.cards and record.started_at is not None:
+            record.peak_bytes = job.peak_bytes or (0 if watched and outcome != "lost" else None)
+        if job and job.failure and outcome == "failed" and not reason:
+            reason = "it " + job.failure.splitlines()[0].rstrip(".")
+        self._act(step(self.state, Ended(number, outcome, ram_bytes, watched)))
+        record.state, record.exit_code, record.reason = outcome, exit_code, reason
+        record.ended_at = time.time()
+        self.store.save(record)
+        self._recorder.end(record)
+        if job:
+            self.observer.trees.fell(number)
+        for peer in {live.holder, live.batch, *self.watchers.pop(number, ())}:
+            if peer:
+                peer.send("over", job=number, **over(record))
+        self._strike_off(record)
+
+    def _strike_off(self, record: Record) -> None:
+        number, batch = record.id, record.spec.batch
+        del self.live[number]
+        self.minded.pop(number, None)
+        self.command_characters -= len(record.spec.command)
+        self._unbegun.discard(number)
+        self.launcher.recall(number)
+        for doomed in self.lineup.leave(number, time.monotonic(), succeeded=record.state == "finished"):
+            self._endings.append(_Ending(doomed, "cancelled", None, _in_vain(record)))
+        if batch is not None:
+            self.members[batch].remove(number)
+            if not self.members[batch]:
+                del self.members[batch]
+                self._end_if_done(batch)
+                for peer in () if batch in self.live else self.watchers.pop(batch, ()):
+                    peer.send("over", job=batch)  # it was lost earlier, and its last job has now ended
+
+    def _end_if_done(self, batch: int) -> None:
+        """An attached batch reports its own end, since it may have more lines to come."""
+        if batch in self.live and self.live[batch].record.spec.ticket and batch not in self.members:
+            states = Counter(self.store.states(batch).values()).keys() - {"finished"}
+            outcome: Outcome = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
+            self._endings.append(_Ending(batch, outcome, int(bool(states)), None))
+
+    def _stopped(self) -> frozenset[int]:
+        """By pid, since a command that was stopped before this governor began has never connected."""
+        if (now := time.monotonic()) - self._stops_seen_at > _STOPS_SECONDS:
+            holders = {live.record.holder for live in self.minded.values() if not live.guest}
+            self._stopped_holders = set(filter(processes.is_stopped, holders))
+            self._stops_seen_at = now
+        stopped = self._stopped_holders
+        return frozenset(number for number, live in self.minded.items() if live.record.holder in stopped)
+
+    def look(self) -> None:
+        for number in self.launcher.reap():
+            self.put_back(number, f"its keeper could not start; see {self.places.governor_log}")
+        self._release()
+        self._adopt_leftovers()
+        foreign_pids = (pid for card in self.state.cards.values() for pid in card.foreign)
+        needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
+        seen = self.observer.observe(self._welcome)
+        seen = dataclasses.replace(seen, dependencies=self._dependencies.find(self.state))
+        actions = step(self.state, dataclasses.replace(seen, stopped=self._stopped(), foreign_needs=needs))
+        self.observer.post(self.state)  # first: whoever is woken must find the flags already set
+        self._act(actions)
+        self._recorder.look(self.state, actions)
+        for job in list(self.state.running.values()):
+            live = self.live[job.id]
+            if live.guest and live.guest.key not in self.observer.ledgers:
+                self.end(job.id, "finished", None, None)
+                continue
+            if (now_shown := (job.state, job.blocked or job.at_gate or job.away)) != live.shown:
+                live.shown = now_shown
+                live.send("state", state=job.state, waiting=now_shown[1])
+            if job.peak_bytes > live.saved_peak_bytes * 1.05:
+                live.record.peak_bytes = live.saved_peak_bytes = job.peak_bytes
+                self.store.save(live.record)
+        self.launcher.post_sentinel(is_needed=any(each not in self.state.running for each in self._unbegun))
+
+    def _act(self, actions: list[Action]) -> None:
+        # A process prints its notice only while it waits, so that goes before the answer.
+        for action in sorted(actions, key=lambda action: isinstance(action, Answer)):
+            match action:
+                case Answer(process, slot, question, go) if process in self.observer.ledgers:
+                    self.observer.ledgers[process].answer(slot, question, go=go)
+                case Reclaim(process) if process in self.observer.ledgers:
+                    self.observer.ledgers[process].ask_for_caches()
+                case Park(process) | Restore(process) if process in self.observer.ledgers:
+                    self.observer.ledgers[process].order(park=isinstance(action, Park))
+                case Restart(number):
+                    self.live[number].send("again")
+                case Start(number, cards):
+                    self._start(self.live[number], cards)
+                case GiveUp(number, text):
+                    self.end(number, "failed", REFUSED, text)
+                case Tell(number, text):
+                    self._tell(self.live[number], text)
+                case Learn(key, footprint):
+                    self.store.learn(key, footprint)
+
+    def _tell(self, live: Live, text: str) -> None:
+        """A waiting process whose stderr is another, such as a notebook's cell, says it there too."""
+        live.send("tell", text=text)
+        keepers = processes.stderr_of(live.holder.pid) if live.holder else None
+        for key, process in self.state.processes.items():
+            is_waiting = process.reading.job == live.record.id and process.reading.requests
+            if (
+                is_waiting
+                and key in self.observer.ledgers
+                and (live.guest or keepers != processes.stderr_of(process.reading.pid))
+            ):
+                self.observer.ledgers[key].tell(text)
+
+    def _start(self, live: Live, cards: tuple[str, ...]) -> None:
+        record = live.record
+        if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
+            self.end(record.id, "cancelled", None, LEFT_THE_QUEUE)  # since we last read its socket
+            return
+        self.lineup.dequeue(record.id)
+        record.cards = {uuid: self.state.cards[uuid].reading.index for uuid in cards}
+        live.shown = ("running", False)
+        if record.holder:
+            record.state, record.started_at = "running", time.time()
+            self.store.save(record)
+            self.plant(live)
+            self._recorder.begin(record)
+            live.send("start", cards=record.cards)
+        else:
+            self.launcher.launch(record.id)
+
+
+def _in_vain(earlier: Record) -> str:
+    how = {"failed": "failed", "lost": "was lost"}.get(earlier.state, "was cancelled")
+    return f"it was to follow {'batch' if earlier.kind == 'batch' else 'job'} {earlier.id}, which {how}"

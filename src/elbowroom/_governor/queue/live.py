@@ -1,0 +1,36 @@
+"""A job or batch that has not ended, and who is to hear of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elbowroom._cuda.shared_page import Ledger
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.queue.store import Record
+from elbowroom._protocol.wire import Message
+
+
+@dataclass(slots=True)
+class Live:
+    record: Record
+    holder: Peer | None = None  # `run`, a keeper, or the batch while the job has no keeper
+    batch: Peer | None = None
+    shown: tuple[str, bool] = ("queued", False)
+    saved_peak_bytes: int = 0
+    has_tree: bool = False
+    guest: Ledger | None = None
+    cancelled: str | None = None  # the reason, while its holder is ending it
+
+    def send(self, kind: str, **fields: object) -> None:
+        for peer in {self.holder, self.batch}:
+            if peer:
+                peer.send(kind, job=self.record.id, **fields)
+
+
+def over(record: Record) -> Message:
+    return {
+        "state": record.state,
+        "reason": record.reason,
+        "exit_code": record.exit_code,
+        "peak_bytes": record.peak_bytes,
+    }

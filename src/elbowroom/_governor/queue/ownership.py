@@ -1,0 +1,142 @@
+"""Which process answers for each job, and what becomes of a job when that process has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.queue.jobs import LEFT_THE_QUEUE, Jobs
+from elbowroom._governor.queue.live import Live, over
+from elbowroom._platform import processes
+from elbowroom._protocol.wire import Message
+
+RESTARTED = "the machine restarted"
+_FORGOTTEN = {"state": "lost", "reason": "its record is gone", "exit_code": None, "peak_bytes": None}
+
+
+def keep(jobs: Jobs, peer: Peer, numbers: list[int], *, as_keeper: bool) -> None:
+    """A command says which jobs are its own, and is told again where each stands."""
+    for number in numbers:
+        if live := jobs.live.get(number):
+            _attend(jobs, live, peer, as_keeper=as_keeper)
+            continue
+        record = jobs.store.get(number)
+        peer.send("over", job=number, **(over(record) if record else _FORGOTTEN))
+        if not record:
+            jobs.store.skip_ids([number])
+    known = set(numbers)
+    for number, live in list((jobs.minded if as_keeper else jobs.live).items()):
+        if live.record.holder != peer.identity or number in known:
+            continue
+        if live.record.spec.batch and live.record.started_at is not None:
+            _end_without_keeper(jobs, live, watched=False)  # it had one that never reached us
+        else:  # the command never heard that it was accepted, and will submit it again
+            jobs.end(number, "cancelled", None, "the governor died as it was submitted")
+
+
+def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_keeper: bool) -> None:
+    record = live.record
+    batch = jobs.live.get(record.spec.batch or 0)
+    if as_keeper and record.spec.batch and not live.has_tree and record.started_at is not None:
+        record.holder = peer.identity
+        jobs.store.save(record)
+        jobs.plant(live)
+    if record.holder == peer.identity:
+        live.holder, live.shown = peer, ("", False)
+    if batch and batch.record.holder == peer.identity:
+        live.batch = peer
+    if peer not in (live.holder, live.batch):  # its number is from a store that has been lost
+        peer.send("over", job=record.id, **_FORGOTTEN)
+    elif record.started_at is not None and record.kind == "job":
+        peer.send("start", job=record.id, cards=record.cards)
+    if live.cancelled and peer is live.holder:
+        peer.send("cancel", job=record.id, reason=live.cancelled)
+
+
+def is_held_by(jobs: Jobs, number: int, peer: Peer) -> bool:
+    return number in jobs.live and jobs.live[number].record.holder == peer.identity
+
+
+def part_with(jobs: Jobs, peer: Peer) -> None:
+    held = [number for number, live in jobs.minded.items() if live.holder is peer]
+    for number in [*held, *(member for each in held for member in jobs.members.get(each, ()))]:
+        live = jobs.live[number]
+        live.holder = None if live.holder is peer else live.holder
+        live.batch = None if live.batch is peer else live.batch
+    for number in peer.watches:
+        jobs.watchers.get(number, set()).discard(peer)
+    if jobs.launcher.sentinel is peer:
+        jobs.launcher.sentinel = None
+
+
+def unattended(jobs: Jobs) -> list[Live]:
+    return [
+        live
+        for live in jobs.minded.values()
+        if live.record.holder and not live.guest and (live.holder is None or live.holder.gone)
+    ]
+
+
+def find_deserted(jobs: Jobs, *, watched: bool = True) -> list[int]:
+    """End what nobody answers for any more. Returns the jobs that a restart of the machine has cost."""
+    candidates = unattended(jobs)
+    dead = {name for name in {live.record.holder for live in candidates} if not processes.pid_of(name)}
+    if not dead:
+        return []
+    numbers = {live.record.id for live in candidates}
+    numbers.update(*(jobs.members.get(number, ()) for number in list(numbers)))
+    deserted = [jobs.live[number] for number in sorted(numbers, reverse=True)]  # a batch after its jobs
+    with jobs.store.together():
+        for live in deserted:
+            record = live.record
+            if record.holder not in dead or record.id not in jobs.live:
+                continue
+            if record.kind == "batch" or (record.spec.remote and record.started_at is not None):
+                jobs.end(record.id, "lost", None, _gone(record.holder, "its command was killed"))
+            elif live.has_tree or os.path.exists(jobs.places.exit_file(record.id)):
+                _end_without_keeper(jobs, live, watched=watched)
+            else:
+                jobs.end(record.id, "cancelled", None, LEFT_THE_QUEUE)
+    return sorted(
+        live.record.id for live in deserted if (live.record.kind, live.record.reason) == ("job", RESTARTED)
+    )
+
+
+def _gone(holder: str, otherwise: str) -> str:
+    return otherwise if processes.is_of_this_boot(holder) else RESTARTED
+
+
+def _end_without_keeper(jobs: Jobs, live: Live, *, watched: bool) -> None:
+    number = live.record.id
+    if report := _exit_file(jobs, number):
+        conclude(jobs, number, report, watched=watched)
+        return
+    members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.doorbell}")
+    processes.signal_all(members, signal.SIGKILL)
+    killed = "its keeper was killed" if live.record.has_log else "its `elbowroom run` was killed"
+    jobs.end(number, "lost", None, _gone(live.record.holder, killed))
+
+
+def _exit_file(jobs: Jobs, number: int) -> Message | None:
+    try:
+        with open(jobs.places.exit_file(number)) as file:
+            return dict(json.load(file))
+    except (OSError, ValueError):
+        return None
+
+
+def conclude(jobs: Jobs, number: int, report: Message, *, watched: bool = True) -> None:
+    """Take a keeper's word for how its job ended."""
+    if number in jobs.state.running:
+        jobs.look()  # the ledgers outlive their processes, and have the final peak
+    watched = watched and report["watched"]
+    jobs.end(number, report["state"], report["exit_code"], report["reason"], report["ram_bytes"], watched)
+    jobs.store.once_saved(lambda: discard_exit_file(jobs, number))
+
+
+def discard_exit_file(jobs: Jobs, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(jobs.places.exit_file(number))

@@ -1,0 +1,246 @@
+"""The governor's part of each job's flight record: its timeline."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from elbowroom._core import reasons
+from elbowroom._core.state import MIB, NEVER, Card, Job, State
+from elbowroom._flight.timeline import (
+    Began,
+    Change,
+    Denial,
+    Ended,
+    Entry,
+    Health,
+    Neighbours,
+    OomKills,
+    Ram,
+    Rescue,
+    Sample,
+    Xid,
+)
+from elbowroom._flight.writer import Writer
+from elbowroom._governor.observe.observer import Observer
+from elbowroom._governor.queue.store import Record
+from elbowroom._model.events import Action, Answer, Kind
+from elbowroom._platform import cgroup, processes
+from elbowroom._platform.paths import Places
+
+_WRITE_SECONDS = 0.9  # a calm governor looks once a second
+_VITALS_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 10.0  # so that the record of a quiet job shows until when it lived
+_NOTABLE_CELSIUS = 3
+_NAMED_NEIGHBOURS = 4
+_LONGEST_REASON = 400
+
+
+@dataclass
+class _Flight:
+    folder: str
+    due: list[Entry] = field(default_factory=list)
+    written_at: float = NEVER
+    state: tuple[str, str] | None = None
+    peak_bytes: int = 0
+    latest: dict[str, Sample] = field(default_factory=dict)  # by card,
+    highest: dict[str, Sample] = field(default_factory=dict)  # and since the last writing
+    company: dict[str, frozenset[str]] = field(default_factory=dict)
+    health: dict[str, Health] = field(default_factory=dict)
+    ram: Ram | None = None
+
+    def settle(self) -> None:
+        self.due += {each for uuid, peak in self.highest.items() for each in (peak, self.latest[uuid])}
+        self.highest = {}
+
+
+class Recorder:
+    def __init__(self, places: Places, observer: Observer) -> None:
+        self._places, self._observer = places, observer
+        self._writer = Writer()
+        self._flights: dict[int, _Flight] = {}
+        self._boot = _boot_of(processes.identity(os.getpid()) or "")
+        self._vitals_at = NEVER  # when they are next due
+        self._processes: dict[int, int] = {}  # the job of each
+        self._oom_kills: int | None = None
+
+    def begin(self, record: Record) -> None:
+        """A job or a guest starts, or a running one is taken over from an earlier governor."""
+        now = time.time()
+        if not self._flights:
+            self._oom_kills = cgroup.machine_oom_kills()
+            self._observer.cards.xids()  # those from before it are not its own
+        flight = self._flights.setdefault(record.id, _Flight(self._places.flight(record.id)))
+        flight.peak_bytes = record.peak_bytes or 0
+        boot = _boot_of(record.holder) or self._boot  # not ours, if it is taken over after a reboot
+        self._writer.begin(flight.folder, Began(record.started_at or now, record.submitted_at, boot))
+
+    def look(self, state: State, actions: list[Action]) -> None:
+        """After each observation has been acted on."""
+        if not self._flights:
+            return
+        now = time.time()
+        found = [*self._rescues(now), *_denials(state, actions, now)]
+        # When a process has ended, or been refused, a keeper may be about to read the record.
+        urgent = {job for key, job in self._processes.items() if key not in state.processes}
+        self._processes = {key: process.reading.job for key, process in state.processes.items()}
+        if urgent or state.now >= self._vitals_at:
+            found += self._xids(state, now)
+        if state.now >= self._vitals_at:
+            self._take_vitals(state, now)
+            # Some cards are slow to answer, and a blocked job waits while we ask.
+            spent_seconds = time.time() - now
+            self._vitals_at = state.now + min(max(_VITALS_SECONDS, 2000 * spent_seconds), _HEARTBEAT_SECONDS)
+        for number, entry in found:
+            if number in self._flights:
+                self._flights[number].due.append(entry)
+                if not isinstance(entry, Rescue):
+                    urgent.add(number)
+        shares = {uuid: _shares(state, uuid) for uuid in state.cards}
+        for number, flight in self._flights.items():
+            _follow(state, shares, state.running.get(number), flight, now)
+            if number in urgent or state.now - flight.written_at >= _WRITE_SECONDS:
+                self._write(flight, state.now)
+
+    def end(self, record: Record) -> None:
+        """For every job that has begun."""
+        if flight := self._flights.pop(record.id, None):
+            now = time.time()
+            if record.state == "lost" and (kills := cgroup.machine_oom_kills()) != self._oom_kills and kills:
+                flight.due.append(OomKills(now, kills))
+            self._write(flight, time.monotonic(), Ended(now, self._boot))
+            self._writer.finish(flight.folder)
+
+    def _write(self, flight: _Flight, now: float, *last: Entry) -> None:
+        flight.settle()
+        if entries := [*sorted(flight.due, key=lambda entry: entry.at), *last]:
+            self._writer.append(flight.folder, entries)
+            flight.due, flight.written_at = [], now
+
+    def _rescues(self, now: float) -> Iterator[tuple[int, Entry]]:
+        for number, rescue in self._observer.rescues:
+            yield number, Rescue(now, *rescue)
+
+    def _xids(self, state: State, now: float) -> Iterator[tuple[int, Entry]]:
+        for uuid, code in self._observer.cards.xids():
+            for job in state.running.values():
+                if uuid in state.cards and (uuid in job.cards or uuid in job.held):
+                    yield job.id, Xid(now, state.cards[uuid].reading.index, code)
+
+    def _take_vitals(self, state: State, now: float) -> None:
+        jobs = [(job, flight) for job in state.running.values() if (flight := self._flights.get(job.id))]
+        in_use = {uuid for job, _ in jobs for uuid in job.held}
+        readings = {uuid: self._observer.cards.vitals(uuid) for uuid in in_use}
+        before, self._oom_kills = self._oom_kills, cgroup.machine_oom_kills()
+        for job, flight in jobs:
+            if self._oom_kills and self._oom_kills != before:
+                flight.due.append(OomKills(now, self._oom_kills))
+            ram = Ram(now, job.ram_bytes, state.host.available_bytes)
+            if _is_notable_ram(flight.ram, ram):
+                flight.due.append(ram)
+                flight.ram = ram
+            for uuid in job.held:
+                health = Health(now, state.cards[uuid].reading.index, *readings[uuid])
+                if any(readings[uuid]) and _is_notable_health(flight.health.get(uuid), health):
+                    flight.due.append(health)
+                    flight.health[uuid] = health
+
+
+def _boot_of(identity: str) -> str:
+    return identity.rpartition(":")[2]
+
+
+def _is_notable_ram(before: Ram | None, ram: Ram) -> bool:
+    return (
+        before is None
+        or ram.at - before.at >= _HEARTBEAT_SECONDS
+        or any(abs(new - old) > old // 8 + 16 * MIB for old, new in zip(before[1:], ram[1:], strict=True))
+    )
+
+
+def _is_notable_health(before: Health | None, health: Health) -> bool:
+    return (
+        before is None
+        or health.at - before.at >= _HEARTBEAT_SECONDS
+        or health.throttling != before.throttling
+        or abs((health.celsius or 0) - (before.celsius or 0)) >= _NOTABLE_CELSIUS
+    )
+
+
+def _shares(state: State, uuid: str) -> dict[Job, int]:
+    """What each outermost job holds of a card."""
+    return {
+        job: job.held[uuid]
+        for job in state.running.values()
+        if uuid in job.held and job.spec.parent not in state.running
+    }
+
+
+def _follow(
+    state: State, shares: dict[str, dict[Job, int]], job: Job | None, flight: _Flight, now: float
+) -> None:
+    # A reason has figures that keep changing, so only its kind counts as a change.
+    current = (job.state, job.waits_for if job.blocked else "") if job else ("queued", "")
+    if has_changed := current != flight.state:
+        flight.state = current
+        reason = job.reason[:_LONGEST_REASON] if job and job.reason and job.state != "running" else None
+        flight.due.append(Change(now, current[0], reason))
+    if job is None:
+        return
+    cards = [card for uuid, card in state.cards.items() if uuid in (*job.cards, *job.held, *flight.latest)]
+    for card in cards:
+        sample = _sample(job, card, shares[card.uuid], now)
+        before = flight.latest.get(card.uuid)
+        if len(cards) == 1 and job.peak_bytes > max(flight.peak_bytes, sample.own_bytes):
+            # It came and went between two looks.
+            flight.highest[card.uuid] = sample._replace(at=now - 0.001, own_bytes=job.peak_bytes)
+        elif before and before[1:] == sample[1:]:
+            continue
+        flight.latest[card.uuid] = sample
+        highest = flight.highest.get(card.uuid, sample)
+        flight.highest[card.uuid] = max(
+            sample, highest, key=lambda each: (each.own_bytes, each.foreign_bytes)
+        )
+        _note_company(state.root(job), card, shares[card.uuid], flight, now)
+    flight.peak_bytes = job.peak_bytes
+    if has_changed:  # what it held then is worth keeping, peak or not
+        flight.settle()
+
+
+def _sample(job: Job, card: Card, shares: dict[Job, int], now: float) -> Sample:
+    own_bytes = job.held.get(card.uuid, 0)
+    hidden_bytes = card.hidden_bytes if card.hidden_bytes > card.noise_bytes else 0
+    foreign_bytes = max(0, sum(each.bytes for each in card.foreign.values()) + hidden_bytes - card.gone_bytes)
+    figures = own_bytes, sum(shares.values()) - own_bytes, foreign_bytes, card.total_bytes
+    return Sample(now, card.uuid, card.reading.index, *figures)
+
+
+def _note_company(own: Job, card: Card, shares: dict[Job, int], flight: _Flight, now: float) -> None:
+    named = {reasons.title(job): held for job, held in shares.items() if job is not own}
+    if not card.has_only_ballast:
+        named |= {reasons.stranger(foreign): foreign.bytes for foreign in card.foreign.values()}
+    largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
+    if frozenset(largest) != flight.company.get(card.uuid, frozenset()):
+        flight.company[card.uuid] = frozenset(largest)
+        flight.due.append(Neighbours(now, card.reading.index, ", ".join(largest)[:_LONGEST_REASON]))
+
+
+def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[int, Entry]]:
+    for action in actions:
+        if (
+            not isinstance(action, Answer)
+            or action.go
+            or not (process := state.processes.get(action.process))
+        ):
+            continue
+        job = state.running.get(process.reading.job)
+        for request in process.reading.requests:
+            card = state.cards.get(request.card)
+            if job and card and request.slot == action.slot and request.kind != Kind.ASK:
+                own_bytes = job.held.get(card.uuid, 0)
+                others_bytes = max(0, card.size_bytes - card.free_bytes - own_bytes)
+                why = job.failure and job.failure[:_LONGEST_REASON]
+                figures = request.bytes, own_bytes, others_bytes, card.size_bytes
+                yield job.id, Denial(now, card.reading.index, *figures, why, job.failure_code)

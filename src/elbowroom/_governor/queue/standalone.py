@@ -1,0 +1,55 @@
+"""Guests: processes that called `elbowroom.guard()`. Each is a job without a keeper."""
+
+from __future__ import annotations
+
+import math
+import shlex
+
+import psutil
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.secrets import Secrets
+from elbowroom._config import settings
+from elbowroom._config.options import Options
+from elbowroom._config.shell import commands
+from elbowroom._governor.queue.store import Record
+from elbowroom._model.events import Spec
+from elbowroom._platform import processes
+
+
+def record_of(pid: int) -> Record | None:
+    """None if it has gone, or is in a container whose processes we cannot see."""
+    try:
+        process = psutil.Process(pid)
+        argv = process.cmdline()
+    except (psutil.Error, ValueError):
+        return None
+    if not argv or not (identity := processes.identity(pid)):
+        return None
+    environ, command = _environ(process), shlex.join(argv)
+    options = _options(environ)
+    spec = Spec(
+        command,
+        commands.short_name(argv),
+        shown_command=Secrets.of(environ, command).hide(command),
+        num_gpus=0,
+        service=options.service,
+        max_wait=None if math.isinf(options.max_wait) else options.max_wait,
+        idle_after=None if math.isinf(options.idle_after) else options.idle_after,
+    )
+    return Record(spec, identity, kind="guest", state="running")
+
+
+def _environ(process: psutil.Process) -> dict[str, str]:
+    try:
+        return process.environ()
+    except psutil.Error:
+        return {}
+
+
+def _options(environ: dict[str, str]) -> Options:
+    """From the settings files, and the variables that it was started with."""
+    try:
+        return settings.load({}, environ).options
+    except Refusal:
+        return Options()

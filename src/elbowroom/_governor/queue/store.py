@@ -1,0 +1,371 @@
+"""Jobs and footprints, in SQLite. docs/architecture.md describes the stored formats."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from elbowroom._base.errors import Refusal
+from elbowroom._core.estimates import REMEMBERED_RUNS
+from elbowroom._model.events import Footprint, Spec
+
+# One script for each version. A script that has been released is never edited.
+MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        kind TEXT NOT NULL,          -- 'job', 'guest' or 'batch': they share one series of ids
+        spec TEXT NOT NULL,          -- JSON
+        holder TEXT NOT NULL,        -- the process that answers for it: pid, start time, boot
+        state TEXT NOT NULL,
+        reason TEXT,
+        cards TEXT NOT NULL,         -- JSON: nvidia-smi's number for each UUID
+        peak_bytes INTEGER,
+        exit_code INTEGER,
+        submitted_at REAL NOT NULL,  -- seconds since 1970
+        started_at REAL,
+        ended_at REAL
+    );
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    CREATE TABLE footprints (
+        key TEXT NOT NULL,
+        vram_bytes INTEGER NOT NULL,
+        ram_bytes INTEGER NOT NULL,
+        complete INTEGER NOT NULL
+    );
+    CREATE INDEX footprints_by_key ON footprints (key);
+    """,
+    """
+    ALTER TABLE footprints ADD COLUMN usual_bytes INTEGER;  -- NULL unless the run could have been parked
+    ALTER TABLE footprints ADD COLUMN lead_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE footprints ADD COLUMN gpu_seconds REAL NOT NULL DEFAULT 0;
+    """,
+    """
+    ALTER TABLE jobs ADD COLUMN batch INTEGER;  -- these two repeat the spec, so that they can be indexed
+    ALTER TABLE jobs ADD COLUMN ticket TEXT;
+    UPDATE jobs SET batch = batch_of(spec);
+    CREATE INDEX jobs_by_batch ON jobs (batch, state);
+    CREATE INDEX jobs_by_ticket ON jobs (ticket);
+    CREATE INDEX jobs_by_kind ON jobs (kind, ended_at);
+    """,
+    """
+    ALTER TABLE jobs ADD COLUMN aged_from REAL;     -- the uptime count when it was first seen to have ended
+    ALTER TABLE jobs ADD COLUMN keep_seconds REAL;  -- set with it; NULL unless it has a time of its own
+    CREATE INDEX jobs_by_age ON jobs (aged_from, ended_at) WHERE ended_at IS NOT NULL;
+    CREATE TABLE uptime (boot TEXT NOT NULL, boot_seconds REAL NOT NULL, count_seconds REAL NOT NULL);
+    """,
+)
+ENDED_JOBS = 100  # how many `status` lists
+_CHANGING = ("holder", "state", "reason", "peak_bytes", "exit_code", "started_at", "ended_at")
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Record:
+    spec: Spec
+    holder: str
+    id: int = 0
+    kind: str = "job"
+    state: str = "queued"
+    reason: str | None = None
+    cards: dict[str, int] = dataclasses.field(default_factory=dict)
+    peak_bytes: int | None = None
+    exit_code: int | None = None
+    submitted_at: float = dataclasses.field(default_factory=time.time)
+    started_at: float | None = None
+    ended_at: float | None = None
+
+    @property
+    def has_log(self) -> bool:
+        return self.kind == "job" and (self.spec.batch is not None or self.spec.ticket is not None)
+
+
+_SPEC_FIELDS = [field.name for field in dataclasses.fields(Spec)]
+_PLAIN_FIELDS = [field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "cards")]
+
+
+def _record(row: sqlite3.Row) -> Record:
+    try:
+        stored = json.loads(row["spec"])
+        stored |= {"allowed": tuple(stored["allowed"]), "after": tuple(stored.get("after", ()))}
+        spec = Spec(**{name: stored[name] for name in _SPEC_FIELDS if name in stored})
+        return Record(spec, cards=json.loads(row["cards"]), **{name: row[name] for name in _PLAIN_FIELDS})
+    except (KeyError, TypeError, ValueError):
+        raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
+
+
+def _batch_of(spec: str) -> int | None:
+    try:
+        return int(json.loads(spec)["batch"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _update(record: Record) -> tuple[str, tuple[object, ...]]:
+    values = {name: getattr(record, name) for name in _CHANGING}
+    values |= {"cards": json.dumps(record.cards), "spec": json.dumps(vars(record.spec))}
+    if record.reason:
+        values["reason"] = record.reason.encode(errors="replace").decode()
+    assignments = ", ".join(f"{name} = ?" for name in values)
+    return f"UPDATE jobs SET {assignments} WHERE id = ?", (*values.values(), record.id)
+
+
+class Store:
+    def __init__(self, path: str, make_folders: Callable[[], None] = lambda: None) -> None:
+        self._path, self._make_folders = path, make_folders
+        self.notice: str | None = None
+        self._unsaved: dict[int, Record] = {}  # while the disk is full, or more changes are to come
+        self._holds = 0
+        self._once_saved: list[Callable[[], None]] = []
+        self.complaint = ""  # why the last write failed
+        try:
+            try:
+                self._open()
+            except sqlite3.DatabaseError as error:
+                if isinstance(error, sqlite3.OperationalError):  # locked, full or forbidden, but not damaged
+                    raise
+                self._set_aside(error)
+                self._open()
+        except (sqlite3.Error, OSError) as error:
+            raise self._refusal(error) from None
+
+    def _open(self) -> None:
+        self._database = database = sqlite3.connect(self._path, timeout=5)
+        database.row_factory = sqlite3.Row
+        database.create_function("batch_of", 1, _batch_of)
+        database.text_factory = lambda data: data.decode(errors="replace")
+        # With an exclusive lock, the log needs no shared memory, which NFS lacks.
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(MIGRATIONS):
+            raise Refusal(f"{self._path} is from a later Elbowroom; upgrade, or set another ELBOWROOM_HOME")
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA secure_delete = ON")  # a removed job's command may hold a secret
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+        # That checks the structure alone. A garbled record must not stop every governor from starting.
+        self.unfinished()
+        self.ended_jobs()
+
+    def _set_aside(self, error: Exception) -> None:
+        self._database.close()
+        aside = f"{self._path}.damaged-{time.time():.0f}"
+        for suffix in ("", "-wal"):
+            if os.path.exists(self._path + suffix):
+                os.rename(self._path + suffix, aside + suffix)
+        self.notice = (
+            f"the record of jobs was damaged ({error}); it is kept as {aside}, and begun anew."
+            " Running jobs go on, but detached ones that had not started must be submitted again."
+        )
+
+    def _renew_if_deleted(self) -> None:
+        """SQLite would go on writing to the deleted file. Only the live jobs and the ids are carried over."""
+        if os.path.exists(self._path):
+            return
+        self._make_folders()
+        deleted = self._database
+        live = deleted.execute("SELECT * FROM jobs WHERE ended_at IS NULL").fetchall()
+        sequences = deleted.execute("SELECT * FROM sqlite_sequence").fetchall()
+        try:
+            self._open()
+            with self._database as database:
+                database.executemany("INSERT INTO sqlite_sequence VALUES (?, ?)", sequences)
+                for row in live:
+                    database.execute(f"INSERT INTO jobs VALUES ({', '.join('?' * len(row))})", row)
+        except sqlite3.Error:
+            self._database = deleted
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)  # so that the next write tries again
+            raise
+        deleted.close()
+
+    def _refusal(self, error: Exception) -> Refusal:
+        return Refusal(f"cannot write {self._path}: {error}; make room there, or set another ELBOWROOM_HOME")
+
+    def close(self) -> None:
+        self._catch_up()
+        self._database.close()
+
+    def highest_id(self) -> int:
+        return int(self._database.execute("SELECT max(seq) FROM sqlite_sequence").fetchone()[0] or 0)
+
+    def skip_ids(self, taken: Iterable[int]) -> None:
+        """A store that was begun anew must not reuse the ids of logs, or jobs, that are still there."""
+        if (highest := max(taken, default=0)) > self.highest_id():
+            self.write(
+                ("DELETE FROM sqlite_sequence", ()),
+                ("INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (highest,)),
+            )
+
+    @contextlib.contextmanager
+    def _transaction(self, *, for_good: bool) -> Iterator[sqlite3.Connection]:
+        """Only what is written `for_good` waits for the disk. That takes all earlier writes with it."""
+        self._renew_if_deleted()
+        self._database.execute(f"PRAGMA synchronous = {'FULL' if for_good else 'NORMAL'}")
+        with self._database as database:
+            yield database
+
+    def add(self, records: Sequence[Record]) -> None:
+        """Gives each its id. Those after a batch become its jobs."""
+        batch = None
+        try:
+            with self._transaction(for_good=any(record.spec.ticket for record in records)) as database:
+                for record in records:
+                    spec = record.spec = (
+                        dataclasses.replace(record.spec, batch=batch) if batch else record.spec
+                    )
+                    values = (
+                        record.kind,
+                        json.dumps(vars(spec)),
+                        record.holder,
+                        record.state,
+                        record.submitted_at,
+                    )
+                    cursor = database.execute(
+                        "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, cards)"
+                        " VALUES (?, ?, ?, ?, ?, ?, ?, '{}')",
+                        (*values, spec.batch, spec.ticket),
+                    )
+                    record.id = cursor.lastrowid or 0
+                    batch = record.id if record.kind == "batch" else batch
+        except sqlite3.Error as error:
+            raise self._refusal(error) from None
+
+    def save(self, record: Record, *, for_good: bool = False) -> bool:
+        """Whether it is written. If not, it is tried again with each later one."""
+        self._unsaved[record.id] = record
+        return (for_good or not self._holds) and self._catch_up(for_good=for_good)
+
+    @contextlib.contextmanager
+    def together(self, *, for_good: bool = False) -> Iterator[None]:
+        """What is saved within is written at once, at the end."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds:
+                self._catch_up(for_good=for_good)
+
+    def once_saved(self, action: Callable[[], None]) -> None:
+        self._once_saved.append(action)
+        if not self._unsaved:
+            self._catch_up()
+
+    def _catch_up(self, *, for_good: bool = False) -> bool:
+        if self._unsaved and not self.write(*map(_update, self._unsaved.values()), for_good=for_good):
+            return False
+        self._unsaved.clear()
+        while self._once_saved:
+            self._once_saved.pop()()
+        return True
+
+    def learn(self, key: str, footprint: Footprint) -> None:
+        newest = "SELECT rowid FROM footprints WHERE key = ? ORDER BY rowid DESC LIMIT ?"
+        self.write(
+            ("INSERT INTO footprints VALUES (?, ?, ?, ?, ?, ?, ?)", (key, *dataclasses.astuple(footprint))),
+            (
+                f"DELETE FROM footprints WHERE key = ? AND rowid NOT IN ({newest})",
+                (key, key, REMEMBERED_RUNS),
+            ),
+        )
+
+    def trim_footprints(self, most: int) -> None:
+        self.write(("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,)))
+
+    def write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
+        """A full disk must not stop us from governing the jobs that are running."""
+        try:
+            with self._transaction(for_good=for_good) as database:
+                for statement in statements:
+                    database.execute(*statement)
+        except (sqlite3.Error, Refusal) as error:
+            if (complaint := str(self._refusal(error))) != self.complaint:
+                _log.error("%s", complaint)
+            self.complaint = complaint
+            return False
+        return True
+
+    def history(self, spec: Spec) -> dict[str, tuple[Footprint, ...]]:
+        query = "SELECT * FROM footprints WHERE key = ? ORDER BY rowid"
+        return {
+            key: tuple(
+                Footprint(vram, ram, bool(done), *rest)
+                for _, vram, ram, done, *rest in self._database.execute(query, (key,))
+            )
+            for key in (spec.exact_key, spec.family_key)
+        }
+
+    def get(self, number: int) -> Record | None:
+        return next(iter(self._select("id = ?", number)), None)
+
+    def members(self, batch: int, above: int = 0, most: int = -1) -> list[Record]:
+        return self._select("batch = ? AND id > ? ORDER BY id LIMIT ?", batch, above, most)
+
+    def reruns(self, above: int) -> list[Record]:
+        """Return the jobs with a higher id that `rerun` queued, oldest first."""
+        return self._select("""id > ? AND spec GLOB '*"rerun_of": [1-9]*' ORDER BY id""", above)
+
+    def states(self, batch: int) -> dict[int, str]:
+        """Of a batch's jobs."""
+        found = dict(
+            sorted(map(tuple, self._database.execute("SELECT id, state FROM jobs WHERE batch = ?", (batch,))))
+        )
+        return found | {number: each.state for number, each in self._unsaved.items() if number in found}
+
+    def with_ticket(self, ticket: str, most: int) -> list[Record]:
+        return self._select("ticket = ? ORDER BY id LIMIT ?", ticket, most)
+
+    def tickets(self) -> set[str]:
+        return {
+            row[0] for row in self._database.execute("SELECT DISTINCT ticket FROM jobs WHERE ticket > ''")
+        }
+
+    def latest_submitted(self) -> Record | None:
+        """Return the latest job, or the latest batch if that is later, and so has no jobs."""
+        return next(iter(self._select("+kind != 'guest' ORDER BY id DESC LIMIT 1")), None)
+
+    def latest(self, most: int, below: int | None, batch: int | None) -> list[Record]:
+        condition = (
+            "id < ?1 AND (?2 IS NULL OR +batch = ?2) AND id > coalesce(?2, 0) ORDER BY id DESC LIMIT ?3"
+        )
+        return self._select(condition, below or 1 << 62, batch, most)[::-1]
+
+    def unfinished(self) -> list[Record]:
+        return self._select("ended_at IS NULL ORDER BY id")
+
+    def ended_jobs(self) -> list[Record]:
+        newest = "ended_at IS NOT NULL AND kind = 'job' ORDER BY ended_at DESC LIMIT ?"
+        unsaved = [record for record in self._unsaved.values() if record.ended_at and record.kind == "job"]
+        return self._select(newest, ENDED_JOBS) + unsaved
+
+    def ended_batches(self, most: int) -> list[Record]:
+        return self._select("kind = 'batch' AND ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
+
+    def outcomes(self, since: float) -> dict[str, int]:
+        query = "SELECT state, count(*) FROM jobs WHERE ended_at >= ? AND kind = 'job' GROUP BY state"
+        return dict(self._database.execute(query, (since,)))
+
+    def failures(self, since: float) -> list[Record]:
+        failed = "ended_at >= ? AND kind = 'job' AND state IN ('failed', 'lost')"
+        return self._select(f"{failed} ORDER BY ended_at DESC LIMIT ?", since, ENDED_JOBS)
+
+    def remove(self, numbers: Iterable[int]) -> bool:
+        return self.write(*(("DELETE FROM jobs WHERE id = ?", (number,)) for number in numbers))
+
+    def query(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        return self._database.execute(statement, values).fetchall()
+
+    def _select(self, condition: str, *values: object) -> list[Record]:
+        rows = self._database.execute(f"SELECT * FROM jobs WHERE {condition}", values)
+        return [self._unsaved.get(row["id"]) or _record(row) for row in rows]

@@ -1,0 +1,319 @@
+"""The in-job helper: the shim compiles this text in, and runs it in the job's own interpreter.
+
+So it suits Python 3.8, uses the standard library alone, and imports no framework: it acts only on those
+that the job has loaded. `serve` is called on the shim's helper thread, never on the job's own.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import gc
+import os
+import sys
+
+TYPE_CHECKING = False  # an import from a file could wait for a lock that the failing thread holds
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from types import FrameType
+    from typing import Any
+
+RECLAIM, LOOK, INTERRUPTED, WHERE, PREPARE, MEASURE, WATCH = range(7)
+PERMIT_CACHES, PERMIT_TORCH, PERMIT_DEEP = 1, 2, 4
+
+_UNLOCK = "release_lock_on_cudamalloc"
+_RESET_BY_ANY_SETTING = ("max_split_size_mb", "garbage_collection_threshold", "roundup_power2_divisions")
+_TOOLKITS = ("_tkinter", "PyQt5.QtCore", "PyQt6.QtCore", "PySide2.QtCore", "PySide6.QtCore", "wx")
+_SPARE_SIGNAL, _NOTE_SLOTS = 63, 64
+_MOST_TRACEBACK = 32 << 10
+_SECRET_NAMES = (
+    "KEY",
+    "TOKEN",
+    "SECRET",
+    "PASS",
+    "_PWD",
+    "CRED",
+    "AUTH",
+    "COOKIE",
+    "URL",
+    "URI",
+    "DSN",
+    "PROXY",
+)
+# Words that only contain one of those.
+_HARMLESS_WORDS = ("AUTHOR_", "TOKENIZER", "NO_PROXY", "KEYWORD", "BYPASS", "PASSES", "SECURITY", "DURING")
+# How the names begin of variables whose long values are settings, and belong in a diagnosis.
+_SETTINGS = ("HOSTNAME", "CUDA_", "PYTORCH_", "NCCL_", "XLA_", "CONDA_", "SLURM_JOB_", "ELBOWROOM_")
+
+# An interpreter that shut down while we were inside a framework would abort the process.
+_serving = _thread.allocate_lock()
+atexit.register(_serving.acquire, True, 5)
+call_at_exit = atexit.register  # for python.c
+_torch_unlocks: bool | None = None
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    try:  # noqa: SIM105 - contextlib may be half imported by the thread that is waiting for us
+        action()
+    except Exception:  # a framework half imported, or unlike any we know: the others may still help
+        pass
+
+
+def _empty_torch() -> None:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        cuda.empty_cache()
+
+
+def _cupy_pools() -> set[Any]:
+    cupy = sys.modules.get("cupy")
+    if cupy is None:
+        return set()
+    # The job may have installed a pool of its own; its allocator is then that pool's bound method.
+    pools = (cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None))
+    return {pool for pool in pools if isinstance(pool, cupy.cuda.MemoryPool)}
+
+
+def _empty_cupy() -> None:
+    for pool in _cupy_pools():
+        pool.free_all_blocks()
+
+
+def _empty_numba() -> None:
+    module = sys.modules.get("numba.cuda.cudadrv.driver")
+    # Not getattr: a missing attribute of Numba's driver object initialises CUDA.
+    for device in list(vars(module.driver).get("devices", {}).values()) if module else ():
+        if device.primary_context is not None:
+            device.primary_context.memory_manager.deallocations.clear()
+
+
+def empty_caches(may_empty_torch: bool = True) -> None:
+    """PyTorch's comes last: the others may hold its memory, when they borrow its allocator."""
+    for empty in (_empty_numba, _empty_cupy, _empty_torch)[: 3 if may_empty_torch else 2]:
+        _quietly(empty)
+
+
+def _cached_bytes(card: int, permits: int) -> str:
+    """In decimal, or empty if it cannot be told now. The card's context is current."""
+    try:
+        cuda = sys.modules.get("torch.cuda")
+        if cuda is not None and not cuda.is_initialized():
+            cuda = None
+        if not permits & (PERMIT_CACHES if cuda is None else PERMIT_TORCH):
+            return ""
+        idle = sum(pool.free_bytes() for pool in _cupy_pools())
+        if cuda is not None:  # the gaps between live tensors cannot be given back
+            stats = cuda.memory_stats_as_nested_dict(card)
+            names = ("reserved_bytes", "active_bytes", "inactive_split_bytes")
+            reserved, active, gaps = (stats[name]["all"]["current"] for name in names)
+            idle += max(0, reserved - active - gaps)
+        return f"{idle:d}"
+    except Exception:  # a framework half imported, or unlike any we know
+        return ""
+
+
+def _callbacks() -> list[Callable[[], object]]:
+    return list(getattr(sys.modules.get("elbowroom._runtime.callbacks"), "registered", ()))
+
+
+def _collect_garbage() -> None:
+    """Not beside a window toolkit, whose objects abort the process if another thread destroys them."""
+    if not any(name in sys.modules for name in _TOOLKITS):
+        gc.collect()
+
+
+def _call_back(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception as error:  # only its first gets here
+        name = getattr(callback, "__qualname__", type(callback).__name__)
+        os.write(2, f"elbowroom: the on_pressure callback {name} raised {error!r}\n".encode(errors="replace"))
+
+
+def _reclaim(rung: int, permits: int) -> bool:
+    """Caches; then garbage; then each callback, and the garbage that they left. True if there is more."""
+    callbacks = _callbacks()
+    last = len(callbacks) + 2 if callbacks else 1
+    if permits & PERMIT_DEEP and rung in (1, last):
+        _collect_garbage()
+    elif permits & PERMIT_DEEP and 1 < rung < last:
+        _quietly(lambda: _call_back(callbacks[rung - 2]))
+    if permits & PERMIT_CACHES:
+        empty_caches(bool(permits & PERMIT_TORCH))
+    return bool(permits & PERMIT_DEEP) and rung < last
+
+
+def torch_settings() -> dict[str, str]:
+    """Return the settings of PyTorch's allocator."""
+    read = vars(sys.modules.get("torch._C", sys)).get("_accelerator_getAllocatorSettings")
+    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return split_settings(read() if read else given)
+
+
+def unlock_torch() -> bool:
+    """Have PyTorch let go of its allocator's lock while it calls the driver. It can from version 2.2.
+
+    Under that lock no tensor can be freed, and a thread that polls `memory_stats` keeps the GIL from us.
+    Returns whether it does let go.
+    """
+    global _torch_unlocks
+    native = vars(sys.modules.get("torch._C", sys))
+    change = native.get("_accelerator_setAllocatorSettings") or native.get(
+        "_cuda_cudaCachingAllocator_set_allocator_settings"
+    )
+    if _torch_unlocks is not None or change is None:
+        return bool(_torch_unlocks)
+    _torch_unlocks = False
+    settings = torch_settings()
+    if native["_cuda_getAllocatorBackend"]() != "native" or _UNLOCK in settings:
+        _torch_unlocks = settings.get(_UNLOCK) == "True"
+        return _torch_unlocks
+    # Without a way to read them, the program may have changed the others since it started.
+    kept = settings if "_accelerator_getAllocatorSettings" in native else _RESET_BY_ANY_SETTING
+    change("".join(f"{name}:{settings[name]}," for name in settings if name in kept) + f"{_UNLOCK}:True")
+    _torch_unlocks = True
+    return True
+
+
+def split_settings(text: str) -> dict[str, str]:
+    """`a:1,b:[2:3,4:5]` has two."""
+    items: list[str] = []
+    for piece in text.replace(" ", "").split(","):
+        if items and items[-1].count("[") > items[-1].count("]"):
+            items[-1] += "," + piece
+        elif piece:
+            items.append(piece)
+    return {name: value for name, _, value in (item.partition(":") for item in items)}
+
+
+def _in_private_torch_pool() -> bool:
+    """Whether a `use_mem_pool` block is open. Inside one, PyTorch neither empties its cache nor retries."""
+    for module, name in (
+        ("torch.cuda.memory", "use_mem_pool"),
+        ("torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"),
+    ):
+        function = getattr(getattr(sys.modules.get(module), name, None), "__wrapped__", None)
+        # An open block is a suspended generator. The count spares us a walk of the heap when there is none.
+        if function is not None and sys.getrefcount(function.__code__) > 2:
+            for holder in gc.get_referrers(function, function.__code__):
+                if type(holder).__name__ in ("generator", "frame"):
+                    return True
+    return False
+
+
+def _let_signal_replace_torch_error() -> None:
+    """Make the wait that Ctrl-C ended raise KeyboardInterrupt, rather than "out of memory".
+
+    Python runs a pending signal handler when it next runs bytecode. PyTorch raises from C++, so that
+    would be after the job's `except KeyboardInterrupt` had been passed over. A constructor written in
+    Python is bytecode in the right place.
+    """
+
+    def construct(self: BaseException, *args: object) -> None:
+        RuntimeError.__init__(self, *args)
+
+    for name in ("OutOfMemoryError", "AcceleratorError"):
+        error = vars(sys.modules.get("torch._C", sys)).get(name)
+        if error is not None and "__init__" not in vars(error):
+            error.__init__ = construct
+
+
+def _users_line(thread: int) -> str:
+    """The innermost line of that thread outside the standard library and installed packages."""
+    frames = sys._current_frames()
+    frames.pop(_thread.get_ident())  # or a cycle through this frame would keep every thread's tensors alive
+    frame: FrameType | None = frames.get(thread)
+    if frame is None:  # a backward pass runs on a thread of PyTorch's, while its caller waits
+        waiting = (each for each in frames.values() if "autograd" in each.f_code.co_filename)
+        frame = next(waiting, None)
+    libraries = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+    installed = ""  # a program that is installed itself has no such line; its innermost one will do
+    while frame is not None:
+        path = frame.f_code.co_filename
+        line = f"{os.path.basename(path)[-100:]}:{frame.f_lineno}"
+        if "-packages" + os.sep in path:
+            installed = installed or line
+        elif not path.startswith(libraries) and os.sep + os.path.join("elbowroom", "_") not in path:
+            return line
+        frame = frame.f_back
+    return installed
+
+
+def is_named_as_secret(name: str, value: str) -> bool:
+    """Return whether a variable's name marks its value as a secret. MAX_TOKENS=100000 is only a count."""
+    name = name.upper()
+    for word in _HARMLESS_WORDS:
+        name = name.replace(word, "")
+    is_count = value.isdigit() and ("TOKENS" in name or "TOKEN_" in name)
+    return len(value) >= 6 and not is_count and any(word in name for word in _SECRET_NAMES)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Return whether a variable could hold a secret, by its name or by its value.
+
+    `elbowroom._base.secrets` builds on this. It is here because this file can import nothing of Elbowroom's.
+    """
+    looks_so = len(value) >= 16 and any(map(str.isdigit, value)) and not value.startswith("/")
+    return is_named_as_secret(name, value) or (looks_so and not name.startswith(_SETTINGS))
+
+
+def without_secrets(text: str, environ: Mapping[str, str]) -> str:
+    """Return the text with `$NAME` in place of each secret variable's value."""
+    for name, value in sorted(environ.items(), key=lambda item: -len(item[1])):
+        if is_secret(name, value):
+            text = text.replace(value, f"${name}")
+    return text
+
+
+def _note_exception(folder: str) -> None:
+    """The interpreter keeps the exception that ended the program, so no hook of the program's is touched."""
+    error = getattr(sys, "last_exc", None) or getattr(sys, "last_value", None)
+    if not isinstance(error, Exception):
+        return
+    import time
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    text = without_secrets(text, os.environ)
+    if len(text) > _MOST_TRACEBACK:
+        text = f"{text[: _MOST_TRACEBACK // 2]}\n{text[-_MOST_TRACEBACK // 2 :]}"
+    with open(f"{folder}/exception-{os.getpid() % _NOTE_SLOTS}.v1", "wb") as note:
+        note.write(f"{os.getpid()} {int(time.time() * 1000)}\n{text}".encode(errors="replace"))
+
+
+def _watch(descriptor: int) -> bool:
+    """For the flight record; crash.c has the other half. True if the program's own faulthandler is on."""
+    import faulthandler  # built in, so from no file
+
+    if folder := os.environ.get("_ELBOWROOM_FLIGHT"):
+        atexit.register(_quietly, lambda: _note_exception(folder))
+    if "_ELBOWROOM_NO_POOLS" in os.environ:  # for --sanitize
+        _quietly(lambda: sys.modules["cupy"].cuda.set_allocator(None))
+    if descriptor >= 0:
+        faulthandler.register(_SPARE_SIGNAL, descriptor, all_threads=True)
+    return faulthandler.is_enabled()
+
+
+def serve(task: int, thread: int, card: int, rung: int, permits: int) -> bytes:
+    """Returns the task's yes or no, whether PyTorch unlocks, and the thread's line or the measure."""
+    if not _serving.acquire(False):
+        return b""
+    try:
+        # PyTorch's setting is changed only for a process that has run short, or has something else to empty.
+        if (thread and task != WHERE) or (
+            task == PREPARE and (_callbacks() or {"cupy", "numba.cuda"} & sys.modules.keys())
+        ):
+            _quietly(unlock_torch)
+        yes = False
+        if task == LOOK:
+            yes = _in_private_torch_pool()
+        elif task == INTERRUPTED:
+            _let_signal_replace_torch_error()
+        elif task == RECLAIM:
+            yes = _reclaim(rung, permits)
+        elif task == WATCH:
+            yes = _watch(rung)
+        line = _users_line(thread) if thread else _cached_bytes(card, permits) if task == MEASURE else ""
+        return f"{yes:d}{bool(_torch_unlocks):d}{line}".encode(errors="replace")
+    finally:
+        _serving.release()

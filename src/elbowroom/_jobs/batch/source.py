@@ -1,0 +1,180 @@
+"""A batch's lines, from a file or from standard input, as jobs ready to submit."""
+
+from __future__ import annotations
+
+import os
+import select
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.suggestions import shown
+from elbowroom._config.jobfile import BadLine, Line, Reader
+from elbowroom._config.options import Options, check, with_values
+from elbowroom._config.settings import Settings
+from elbowroom._jobs import submission
+from elbowroom._jobs.batch.line_diagnostics import Remark
+from elbowroom._protocol.wire import MOST_COMMAND_CHARACTERS, MOST_JOBS, Message
+
+_READ_AHEAD = 10_000  # lines from a pipe that have not ended
+_READ_AHEAD_CHARACTERS = MOST_COMMAND_CHARACTERS // 2
+_MOST_BYTES = MOST_COMMAND_CHARACTERS  # of input that is read whole
+_PROGRAM_ENDINGS = (".py", ".ipynb", ".jl", ".R", ".pl", ".rb", ".js", ".lua")
+
+
+class Entry(NamedTuple):
+    place: str  # the file and the line
+    line: Line
+    options: Options
+    description: Message
+
+    @property
+    def stage(self) -> int:
+        """How many `wait` lines stand above it."""
+        return int(self.description["spec"]["stage"])
+
+
+class Lot(NamedTuple):
+    stages: list[list[Entry]]  # a `wait` stands between each two
+    notes: list[Remark]
+    faults: list[Remark]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for stage in self.stages for entry in stage]
+
+
+def faults_in(reply: Message, entries: list[Entry], settings: Settings) -> list[Remark]:
+    """What a governor refused of those entries."""
+    refused = ((entries[position], text) for position, text in reply["refusals"])
+    return [Remark(entry.place, settings.attribute(text, entry.line.values)) for entry, text in refused]
+
+
+class Source:
+    """A regular file is read whole, so that it can be checked before anything starts. A pipe cannot be."""
+
+    def __init__(self, path: str, settings: Settings, environ: Mapping[str, str], limits: Message) -> None:
+        self.name = "stdin" if path == "-" else path
+        self._settings, self._environ, self._limits = settings, environ, limits
+        self._reader = Reader(environ)
+        self._stage = 0
+        self._longest = 1  # of its commands, in characters
+        if path == "-" and sys.stdin is None:
+            raise self._unreadable("it is closed")
+        try:
+            descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY)
+            mode = os.fstat(descriptor).st_mode
+        except OSError as error:
+            raise self._unreadable(error.strerror) from None
+        if stat.S_ISDIR(mode):
+            raise self._unreadable("it is a directory")
+        if path.endswith(_PROGRAM_ENDINGS):
+            raise Refusal(
+                f"{shown(path)} is a program, not a list of commands; start it with `elbowroom run`"
+            )
+        self.descriptor: int | None = descriptor  # until its end
+        self.is_whole, self.is_typed = stat.S_ISREG(mode), os.isatty(descriptor)
+        self._path = path if self.is_whole and path != "-" else None
+        os.register_at_fork(after_in_child=self.close)  # or keepers would hold the pipe open after us
+
+    def _unreadable(self, why: str | None) -> Refusal:
+        return Refusal(
+            f"cannot read {shown(self.name)}: {why}; name a file with one command a line, or - for stdin"
+        )
+
+    def _too_large(self) -> Refusal:
+        return Refusal(
+            f"{shown(self.name)} is too large for a queue of at most {MOST_JOBS:,} jobs and"
+            f" {_MOST_BYTES >> 20} MiB of commands; split it, or pipe it to `elbowroom batch -` without"
+            " --detach, which reads on as jobs end"
+        )
+
+    def read(self, *, to_the_end: bool = False) -> Lot:
+        """All of a file, or what has arrived on a pipe."""
+        lines: list[Line | BadLine] = []
+        for data in self._all_chunks() if self.is_whole or to_the_end else self._chunks(to_the_end=False):
+            lines += self._reader.feed(data) if data else self._reader.close()
+            if self._reader.has_stopped:
+                self.close()
+                break
+            if len(lines) >= MOST_JOBS:
+                raise self._too_large()
+        lot = Lot([[]], [], [])
+        for line in lines:
+            self._sort(line, lot)
+        return lot
+
+    def _all_chunks(self) -> list[bytes]:
+        """Read to the end before any parsing, which is slow, so that too much is refused at once."""
+        chunks, total_bytes = [], 0
+        for data in self._chunks(to_the_end=True):
+            chunks.append(data)
+            if (total_bytes := total_bytes + len(data)) > _MOST_BYTES:
+                raise self._too_large()
+        return chunks
+
+    def _chunks(self, *, to_the_end: bool) -> Iterator[bytes]:
+        """Yield the next chunk, or all of them. An empty one marks the end."""
+        while self.descriptor is not None:
+            try:
+                data = os.read(self.descriptor, 1 << 16)
+            except BlockingIOError:
+                if not to_the_end:
+                    return
+                select.select([self.descriptor], [], [])
+                continue
+            except OSError as error:
+                if self.is_whole:
+                    raise self._unreadable(error.strerror) from None
+                data = b""  # a terminal that has hung up
+            if not data:
+                self.close()
+            yield data
+            if not to_the_end:
+                return
+
+    def to_watch(self, unended: int) -> list[int]:
+        """Its descriptor, if a batch with that many lines under way is to read on."""
+        most = min(_READ_AHEAD, _READ_AHEAD_CHARACTERS // self._longest)
+        if self.descriptor is None or unended >= most or not _may_read(self.descriptor):
+            return []
+        return [self.descriptor]
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+        self.descriptor = None
+
+    def _sort(self, line: Line | BadLine, lot: Lot) -> None:
+        place = f"{self.name}:{line.number}"
+        if isinstance(line, BadLine):
+            advice = f"; {self._reader.advice_for_script(self._path)}" if line.is_of_script else ""
+            lot.faults.append(Remark(place, line.message + advice))
+            return
+        self._longest = max(self._longest, len(line.command))
+        lot.notes.extend(Remark(place, note) for note in (*line.notes, *submission.notes(line.command)))
+        if line.is_wait:
+            lot.stages.append([])
+            self._stage += 1
+        if line.cancelled or line.is_wait:
+            return
+        try:
+            options = with_values(self._settings.options, line.values, "")
+            check(options)
+            description = submission.describe(
+                line.command, options, self._environ, line=line.text, stage=self._stage, **self._limits
+            )
+        except Refusal as refusal:
+            lot.faults.append(Remark(place, self._settings.attribute(str(refusal), line.values)))
+        else:
+            lot.stages[-1].append(Entry(place, line, options, description))
+
+
+def _may_read(descriptor: int) -> bool:
+    """Reading a terminal from the background would stop us, and with us the starting of jobs."""
+    try:
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
+    except OSError:
+        return True

@@ -1,0 +1,72 @@
+"""What `--debug` and `--sanitize` change in a job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from elbowroom._base.errors import Refusal
+from elbowroom._config.options import Options
+from elbowroom._flight.exit_record import SANITIZER_LOG
+from elbowroom._jobs import program
+
+_SANITIZER = "compute-sanitizer"
+_SANITIZER_OPTIONS = {
+    "--tool": "memcheck",
+    "--track-stream-ordered-races": "all",
+    "--report-api-errors": "no",  # libraries make calls that fail as a matter of course
+    "--error-exitcode": "1",
+    "--print-limit": "20",
+    "--launch-timeout": "0",  # a job may prepare its data for any time before it uses the GPU
+}
+
+
+def check(options: Options, environ: Mapping[str, str]) -> None:
+    """Refuse a job whose tool is missing, before it has queued for nothing."""
+    if options.sanitize:
+        _sanitizer(environ)
+
+
+def fit(
+    path: str, argv: Sequence[str], environ: Mapping[str, str], options: Options, flight: str
+) -> tuple[str, Sequence[str], Mapping[str, str]]:
+    """Returns the same three, as the job is to be started."""
+    if options.debug:
+        environ = {"PYTHONFAULTHANDLER": "1", **environ, "CUDA_LAUNCH_BLOCKING": "1"}
+    if not options.sanitize:
+        return path, argv, environ
+    with contextlib.suppress(OSError):  # then the tool says that it cannot write there
+        os.makedirs(flight, mode=0o700, exist_ok=True)
+    flags = {**_SANITIZER_OPTIONS, "--log-file": f"{flight}/{SANITIZER_LOG}".replace("%", "%%")}
+    tool = _sanitizer(environ)
+    if _knows(tool, "--strip-paths", environ):  # from CUDA 12.8, which shows Python's frames too
+        flags["--strip-paths"] = "no"  # or the user's could not be told from a package's
+    # Inside a pool's block, a stray access or one after a free would look legal. The helper sees to CuPy's.
+    pools = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "_ELBOWROOM_NO_POOLS": "1"}
+    return (
+        tool,
+        [tool, *(word for flag in flags.items() for word in flag), path, *argv[1:]],
+        {**pools, **environ},
+    )
+
+
+def _knows(tool: str, flag: str, environ: Mapping[str, str]) -> bool:
+    try:
+        usage = subprocess.run(
+            [tool, "--help"], stdin=subprocess.DEVNULL, capture_output=True, env=environ, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return flag.encode() in usage.stdout
+
+
+def _sanitizer(environ: Mapping[str, str]) -> str:
+    homes = filter(None, [environ.get("CUDA_HOME"), environ.get("CUDA_PATH"), "/usr/local/cuda"])
+    for name in (_SANITIZER, *(f"{home}/bin/{_SANITIZER}" for home in homes)):
+        if (path := program.which(name, environ)) and os.access(path, os.X_OK):
+            return path
+    raise Refusal(
+        f"--sanitize needs {_SANITIZER}, which comes with the CUDA toolkit; put it on PATH, or set CUDA_HOME"
+    )

@@ -1,0 +1,126 @@
+"""`run --detach`, `batch --detach` and `rerun`: leave jobs with the governor, and return their id."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping, Sequence
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import count, say
+from elbowroom._config.settings import Settings
+from elbowroom._jobs import program, submission, ticket
+from elbowroom._jobs.batch import line_diagnostics
+from elbowroom._jobs.batch.journal import Journal
+from elbowroom._jobs.batch.source import Entry, Source, faults_in
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
+
+
+def submit(client: Client, jobs: Sequence[Message], file: str | None = None) -> Message:
+    """A reply with refusals is raised as `Refused`, so that its ticket goes too."""
+    with ticket.issued(client.places, ticket.of_this_process(client.environ)) as token:
+        reply = submission.submit(client, jobs, ticket=token, file=file)
+        if reply["refusals"]:
+            raise Refused(reply)
+    for notice in reply["notices"]:
+        say(notice)
+    return reply
+
+
+class Refused(Refusal):
+    def __init__(self, reply: Message) -> None:
+        super().__init__(reply["refusals"][0][1])
+        self.reply = reply
+
+
+def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
+    description = submission.describe(argv, settings.options, environ)
+    program.locate(argv[0], environ)
+    if _stdin_is_an_unread_file():
+        raise Refusal(
+            "a detached job cannot read this command's stdin; redirect it inside the job, as in"
+            " `bash -c 'COMMAND < FILE'`, or add `< /dev/null` if the job needs none"
+        )
+    try:
+        reply = submit(Client(settings, environ), [description])
+    except Refused as refusal:
+        raise Refusal(settings.attribute(str(refusal))) from None
+    for note in submission.notes(argv):
+        say(note)
+    return int(reply["jobs"][0])
+
+
+def _stdin_is_an_unread_file() -> bool:
+    """Return whether stdin is a file that was opened for this command, unlike that of a `while read` loop."""
+    try:
+        status = os.fstat(0)
+        return stat.S_ISREG(status.st_mode) and os.lseek(0, 0, os.SEEK_CUR) == 0 < status.st_size
+    except OSError:
+        return False
+
+
+def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
+    origin = client.ask("origin", job=number)
+    stored = origin["ticket"] and ticket.read(client.places, origin["ticket"])
+    inherited = stored or ticket.of_this_process(client.environ)
+    with ticket.issued(client.places, inherited) as token:
+        reply = client.ask("rerun", job=number, ticket=token, allow_duplicate=allow_duplicate)
+    if lines := reply.get("lines_anew"):  # if this run of them fails, --resume must not go by the last
+        journal = Journal(client.places.shared, reply["directory"], inherited.environ, resume=False)
+        try:
+            journal.begin(lines)
+        except Refusal as refusal:
+            say(str(refusal))
+    if reply["count"]:
+        chosen, of = reply["count"]
+        if not chosen:
+            say(f"every job of {origin['title']} has finished since; nothing is run again.")
+            return int(reply["job"])
+        which = f"all {count(of, 'job')}"
+        if chosen < of:
+            which = f"the {chosen} of {of} jobs that did not finish, or have to follow a `wait` anew,"
+        say(f"batch {reply['job']} runs {which} from {origin['title']} again.")
+    if not stored:
+        say(f"{origin['title']} was not detached, so its environment was not kept; it gets this shell's.")
+    return int(reply["job"])
+
+
+def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, resume: bool) -> int | None:
+    """None if there is nothing to run."""
+    program.locate("bash", environ)
+    lot = source.read(to_the_end=True)
+    if lot.faults:
+        raise line_diagnostics.refusal(lot.faults, source.name, say)
+    if not (entries := lot.entries):
+        say(f"{source.name} has no jobs; write one command on each line.")
+        return None
+    client, directory = Client(settings, environ), submission.current_directory()
+    journal = Journal(client.places.shared, directory, environ, resume=resume)
+    if resume and not (entries := _still_to_run(entries, client, journal, directory)):
+        say(f"every line of {source.name} has finished already.")
+        return None
+    descriptions = [entry.description for entry in entries]
+    try:
+        # Lines are marked as begun before any can finish, but not if the file is refused.
+        if not resume:
+            if (reply := submission.check(client, descriptions, None))["refusals"]:
+                raise Refused(reply)
+            journal.begin((entry.line.text, entry.line.command) for entry in entries)
+        reply = submit(client, descriptions, source.name)
+    except Refused as refusal:
+        raise line_diagnostics.refusal(
+            faults_in(refusal.reply, entries, settings), source.name, say
+        ) from None
+    for line in line_diagnostics.grouped(lot.notes):
+        say(line)
+    return int(reply["jobs"][0])
+
+
+def _still_to_run(entries: list[Entry], client: Client, journal: Journal, directory: str) -> list[Entry]:
+    texts = {entry.line.text for entry in entries}
+    for job, text, _ in client.ask("survivors", directory=directory)["survivors"]:
+        if text in texts:
+            raise Refusal(f"job {job} is still running one of these lines; wait for it, or cancel it")
+    journal.read()
+    return journal.to_run(entries)

@@ -1,0 +1,131 @@
+"""The processes that a governor starts: a detached job's keeper or, with no job, the sentinel.
+
+A queued detached job has no process that would notice the governor's death. The sentinel does.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+from elbowroom._base.errors import Refusal, Unanswered
+from elbowroom._base.messages import say
+from elbowroom._config.options import Options
+from elbowroom._jobs import environment, program, signals, submission, ticket
+from elbowroom._jobs.batch import forked_supervisor
+from elbowroom._jobs.batch.journal import Journal
+from elbowroom._jobs.environment import Machine
+from elbowroom._jobs.outcome import unstarted
+from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.supervisor import Keeper
+from elbowroom._protocol import daemon_config
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
+
+if TYPE_CHECKING:  # the core takes a third as long to import as all the rest
+    from elbowroom._model.events import Spec
+
+_PATIENCE_SECONDS = 600.0
+_PAUSE_SECONDS = 2.0
+
+
+def _stand_guard(client: Client) -> None:
+    client.claims = lambda: {"jobs": [], "as_keeper": True, "as_sentinel": True}
+    while not client.closing and os.path.isdir(client.places.state):
+        client.news()
+        if not client.closing:
+            client.wait(None)
+
+
+def _ask_to_begin(client: Client, job: int, holdup: str | None) -> Message:
+    """A governor may have recorded the beginning and died, so we do not give up at its silence."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return client.ask("begin", job=job, holdup=holdup)
+        except Unanswered:
+            if time.monotonic() > deadline or client.closing:
+                raise
+            time.sleep(_PAUSE_SECONDS)
+
+
+def _keep(client: Client, job: int) -> None:
+    inbox, places = Inbox(), client.places
+    inbox.catch(signals.CATCHABLE)
+    try:
+        log, holdup = forked_supervisor.open_log(places, job), None
+    except Refusal as refusal:
+        log, holdup = -1, str(refusal)
+    reply = _ask_to_begin(client, job, holdup)
+    if not reply["go"]:
+        return
+    spec = cast("Spec", SimpleNamespace(**reply["spec"]))
+    client.claims = lambda: {"jobs": [job], "as_keeper": True}
+    client.claim()
+    keeper = Keeper(client, inbox, job, f"job {job} ({spec.label or spec.name})", attached=False)
+    try:
+        if holdup:
+            raise Refusal(holdup)
+        forked_supervisor.write_to(log)
+        inherited = ticket.read(places, spec.ticket or "")
+        _enter(spec.directory)
+        machine, simulated = Machine(**reply["machine"]), client.settings.simulated_cards
+        environ = environment.for_job(
+            inherited.environ, job, list(reply["cards"]), machine, places, simulated
+        )
+        argv = submission.argv_of_spec(spec)
+        path = program.locate(argv[0], environ)
+        on_success = _recorder_of_success(places.shared, spec, inherited.environ)
+        inherited.assume()
+        keeper.run(path, argv, environ, _options(spec), lambda: forked_supervisor.or_say_why(on_success))
+    except Refusal as refusal:
+        say(str(refusal))
+        keeper.report(unstarted("failed", refusal.status, str(refusal)))
+
+
+def _enter(directory: str) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise Refusal(
+            f"cannot enter its directory, {directory}: {error.strerror}; restore it, and rerun"
+        ) from None
+
+
+def _options(spec: Spec) -> Options:
+    """Those that concern a keeper."""
+    return Options(
+        label=spec.label,
+        timeout=spec.timeout or math.inf,
+        restartable=spec.restartable,
+        debug=spec.debug,
+        sanitize=spec.sanitize,
+    )
+
+
+def _recorder_of_success(shared: str, spec: Spec, environ: dict[str, str]) -> Callable[[], None]:
+    if spec.line is None:
+        return lambda: None
+    return Journal(shared, spec.directory, environ, resume=False).on_success(spec.line, spec.command)
+
+
+def main() -> None:
+    for number in signals.CATCHABLE:  # whatever the command that started the governor was ignoring
+        signal.signal(number, signal.SIG_DFL)
+    places, settings = daemon_config.decode(sys.argv[1])
+    client = Client(settings, dict(os.environ), places)
+    try:
+        _keep(client, int(sys.argv[2])) if sys.argv[2:] else _stand_guard(client)
+    except Refusal as refusal:
+        say(str(refusal))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The variables that a job starts with."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from elbowroom._cuda import simulator
+from elbowroom._platform import native
+from elbowroom._platform.paths import Places
+
+# What to set so that a framework takes memory as it needs it, and the user's settings that forbid that.
+_GROW_ON_DEMAND = (
+    ("XLA_PYTHON_CLIENT_PREALLOCATE", "false", ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")),
+    ("TF_FORCE_GPU_ALLOW_GROWTH", "true", ()),
+)
+
+
+class Machine(NamedTuple):
+    """What the governor says of it."""
+
+    cards: int
+    driver: str | None  # None where the shim is of no use
+
+
+def inherited() -> dict[str, str]:
+    """Ours, without the LC_CTYPE that Python sets for itself in the C locale."""
+    environ = {name: value for name, value in os.environ.items() if name}  # `execve` refuses an empty one
+    with contextlib.suppress(OSError):
+        if "LC_CTYPE" in environ:
+            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            del environ["LC_CTYPE"]
+            environ.update(("LC_CTYPE", entry[9:]) for entry in entries if entry.startswith("LC_CTYPE="))
+    return environ
+
+
+def for_job(
+    environ: Mapping[str, str],
+    job: int,
+    cards: Sequence[str],
+    machine: Machine,
+    places: Places,
+    simulated: Sequence[int],
+) -> dict[str, str]:
+    result = native.without_shim(environ)
+    result[native.JOB_VARIABLE] = f"{job}:{places.doorbell}"
+    if home := result.get("ELBOWROOM_HOME"):  # a nested command must find it after a `cd`
+        result["ELBOWROOM_HOME"] = os.path.abspath(os.path.expanduser(home))
+    if machine.cards:
+        result["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+    if not cards:
+        return result
+    for name, value, overrides in _GROW_ON_DEMAND:
+        if not any(other in result for other in overrides):
+            result.setdefault(name, value)
+    libraries = native.pinned(places)
+    if simulated:
+        result |= simulator.environment(simulated, Path(places.runtime))
+        native.prepend(result, "LD_LIBRARY_PATH", str(simulator.libraries(libraries)))
+    if machine.driver:
+        links = native.links(places.runtime, _driver_on_path(result) or machine.driver, libraries)
+        native.prepend(result, "LD_LIBRARY_PATH", links)
+        result["_ELBOWROOM_FLIGHT"] = places.flight(job)
+        # Last, and with the check off: a sanitizer's runtime insists on being loaded first.
+        result["LD_PRELOAD"] = ":".join(filter(None, [result.get("LD_PRELOAD"), f"{links}/{native.ANCHOR}"]))
+        if "verify_asan_link_order" not in result.get("ASAN_OPTIONS", ""):
+            native.prepend(result, "ASAN_OPTIONS", "verify_asan_link_order=0")
+    return result
+
+
+def link_mender(environ: Mapping[str, str]) -> Callable[[], None]:
+    """Returns what puts a job's links to the shim back, should the runtime folder be cleaned away."""
+    folder, name = os.path.split(environ.get("LD_PRELOAD", "").rpartition(":")[2])
+    links: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        if name == native.ANCHOR:
+            links = {entry.path: os.readlink(entry) for entry in os.scandir(folder)}
+
+    def mend() -> None:
+        for path, target in links.items():
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, mode=0o700, exist_ok=True)
+                os.symlink(target, path)
+
+    return mend
+
+
+def _driver_on_path(environ: Mapping[str, str]) -> str | None:
+    """The one that the job would have loaded, such as a forward-compatibility package's."""
+    folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
+    return next(
+        (path for each in folders if os.path.exists(path := os.path.abspath(f"{each}/libcuda.so.1"))), None
+    )

@@ -1,0 +1,136 @@
+"""The keeper's part of the flight record, and the diagnosis with which a failed job ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import say
+from elbowroom._base.secrets import Secrets
+from elbowroom._config.options import Options
+from elbowroom._flight import exit_record, secrets
+from elbowroom._platform import cgroup
+from elbowroom._platform.tails import read_tail
+from elbowroom._protocol.client import BRIEF_SECONDS, Client
+from elbowroom._protocol.wire import Message
+
+_DIAGNOSED_BYTES = 1 << 20  # of the log's end, so that no job's end is held up for long
+
+
+class Debrief:
+    def __init__(
+        self, client: Client, job: int, argv: Sequence[str], environ: Mapping[str, str], options: Options
+    ) -> None:
+        self._client, self._job, self._environ, self._options = client, job, environ, options
+        self._folder, self._log = client.places.flight(job), client.places.log(job)
+        is_line = len(argv) == 3 and list(argv[:2]) == ["bash", "-c"]
+        self._command = argv[2] if is_line else shlex.join(argv)
+        self._pid: int | None = None
+        self._kills: tuple[int | None, int | None] = (None, None)
+        if os.path.exists(self._log):
+            secrets.write_digests(self._folder, environ)
+
+    @functools.cached_property
+    def _secrets(self) -> Secrets:
+        return Secrets.of(self._environ, self._command)
+
+    def begin(self, pid: int) -> None:
+        """Once the job has started, so that it does not wait for this."""
+        self._pid = pid
+        with contextlib.suppress(ValueError, IndexError):
+            self._kills = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
+
+    def end(self, title: str, report: Message, *, has_log: bool) -> None:
+        """Before the governor is told, so that whoever waits for the job finds its log complete."""
+        try:
+            secrets.trim_digests(self._folder, self._log)
+            if report["state"] == "failed":
+                self._diagnose(title, report, self._record(has_log))
+            elif self._options.sanitize:
+                self._sum_up_sanitizer()
+        except Exception as error:  # the job's status must reach its user whatever goes wrong here
+            say(f"{title} could not be diagnosed: {error!r}")
+
+    def _record(self, has_log: bool) -> exit_record.Ending:
+        group, machine = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
+        found = exit_record.Ending(
+            at=time.time(),
+            pid=self._pid,
+            flags=_placement(self._options),
+            synchronous=self._environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+            sanitized=self._options.sanitize,
+            group_oom_kills=_rise(self._kills[0], group),
+            machine_oom_kills=_rise(self._kills[1], machine),
+            oom_kills_total=machine,
+            log_bytes=self._keep_tail() if has_log else None,
+        )
+        with contextlib.suppress(OSError):
+            exit_record.write(self._folder, found)
+        return found
+
+    def _keep_tail(self) -> int:
+        """People clear old logs away. Returns the log's length."""
+        length = 0
+        with contextlib.suppress(OSError):
+            data, start = read_tail(self._log, exit_record.LOG_TAIL_BYTES)
+            length = start + len(data)
+            if data:
+                with open(f"{self._folder}/{exit_record.LOG_TAIL}", "wb") as tail:
+                    tail.write(os.fsencode(self._secrets.hide(os.fsdecode(data))))
+        return length
+
+    def _diagnose(self, title: str, report: Message, found: exit_record.Ending) -> None:
+        from elbowroom._flight import notes
+
+        has_clues = (
+            found.log_bytes or found.group_oom_kills or found.sanitized or any(notes.read(self._folder))
+        )
+        if report["exit_code"] <= 128 and not has_clues:
+            return
+        from elbowroom._diagnose.job import first_cause, record, sanitizer
+        from elbowroom._diagnose.job.display import brief
+
+        if self._client.socket:
+            with contextlib.suppress(Refusal):  # it looks, and so writes down the last moments
+                self._client.ask("status", timeout=BRIEF_SECONDS, most_lined_up=0)
+        command = self._secrets.hide(self._command)
+        outcome = record.Outcome(report["state"], report["exit_code"], report["reason"], command)
+        gathered = record.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES, self._secrets)
+        if found.sanitized and not sanitizer.diagnose(gathered.sanitizer):
+            self._sum_up_sanitizer()
+        if first_cause.is_news(gathered, diagnosis := first_cause.judge(gathered)):
+            if found.log_bytes:
+                _end_the_line(self._log)
+            say(brief(title, self._job, diagnosis))
+
+    def _sum_up_sanitizer(self) -> None:
+        from elbowroom._diagnose.job import record, sanitizer
+
+        say(sanitizer.remark(record.sanitizer_report(self._folder)))
+
+
+def _end_the_line(path: str) -> None:
+    """A progress bar leaves its own open."""
+    with contextlib.suppress(OSError), open(path, "ab+", buffering=0) as log:
+        log.seek(-1, os.SEEK_END)
+        if log.read(1) != b"\n":
+            log.write(b"\n")
+
+
+def _rise(before: int | None, after: int | None) -> int | None:
+    return None if before is None or after is None else after - before
+
+
+def _placement(options: Options) -> str:
+    flags = [
+        options.num_gpus not in (None, 1) and f"--num-gpus {options.num_gpus}",
+        options.devices and f"--devices {','.join(map(str, options.devices))}",
+        options.alone and "--alone",
+        options.share and "--share",
+    ]
+    return " ".join(flag for flag in flags if isinstance(flag, str))

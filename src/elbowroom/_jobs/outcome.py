@@ -1,0 +1,118 @@
+"""What a keeper reports of a job, from its exit status and from what was done to it."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from elbowroom._base.messages import count
+from elbowroom._platform.activity import KEY_AGENTS
+from elbowroom._platform.procfs import Stat
+from elbowroom._protocol.wire import Message
+
+SHUT_DOWN = "cancelled by `elbowroom shutdown --force`"
+TERMINATED = 128 + signal.SIGTERM
+FOLLOWING_SECONDS = 2.0  # a process that ends this soon after the command has ended with it
+_JUST_STARTED_SECONDS = 3.0
+_SENT_TO_HELPERS = {signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP}
+_LISTED_PROCESSES = 5
+
+
+class Verdict(NamedTuple):
+    """On a job that did not end by itself."""
+
+    state: str
+    reason: str
+    exit_code: int | None = None  # in place of the job's own
+
+
+class Exit(NamedTuple):
+    """Of a background process."""
+
+    process: Stat
+    status: int  # negative after a death by signal
+    age_seconds: float
+
+
+class Remains(NamedTuple):
+    """What became of a job's background processes."""
+
+    failure: Exit | None = None  # the first
+    idle: Sequence[Stat] = ()  # left running
+    was_in_tmux: bool = False
+
+
+def is_failure(ended: Exit, signalled: Collection[int], *, has_lasted: bool) -> bool:
+    """Return whether a background process's end fails its job.
+
+    One that ends with the command is usually a helper that was killed or lost its parent, and may exit with
+    any status. But one that had only just started is work that could not begin.
+    """
+    number = _exit_code(ended.status) - 128
+    if not ended.status or number == signal.SIGPIPE or ended.process.name in KEY_AGENTS:
+        return False
+    if has_lasted or number in signalled:
+        return True
+    return ended.age_seconds < _JUST_STARTED_SECONDS and number not in _SENT_TO_HELPERS
+
+
+def judge(status: int, verdict: Verdict | None, signalled: Collection[int], remains: Remains) -> Message:
+    """`status` is negative after a death by signal. `signalled` has those that asked the job to end.
+
+    A program may take such a signal and work on, as an interpreter's prompt does. So only its exit status
+    can show that the signal was what ended it.
+    """
+    code = _exit_code(status)
+    if verdict:
+        code = verdict.exit_code or code or TERMINATED
+        return {"state": verdict.state, "exit_code": code, "reason": verdict.reason}
+    reason = f"killed by {_name(-status)}" if status < 0 else None
+    if not code and (failure := remains.failure):
+        code, reason = _exit_code(failure.status), failed(failure)
+    if code - 128 in signalled:
+        return {"state": "cancelled", "exit_code": code, "reason": cancelled_by(code - 128)}
+    if code:
+        return {"state": "failed", "exit_code": code, "reason": reason}
+    return {"state": "finished", "exit_code": 0, "reason": "; ".join(caveats(remains)) or None}
+
+
+def _exit_code(status: int) -> int:
+    return 128 - status if status < 0 else status
+
+
+def failed(failure: Exit) -> str:
+    status = failure.status
+    how = f"was ended by {_name(-status)}" if status < 0 else f"exited with status {status}"
+    return f"its background process {failure.process.name} {how}"
+
+
+def caveats(remains: Remains) -> list[str]:
+    """Return what is not known of a job that is taken as over."""
+    idle = [f"it left running, as idle, {background(remains.idle)}"] if remains.idle else []
+    return idle + ["tmux does not report whether the work in it succeeded"] * remains.was_in_tmux
+
+
+def background(processes: Sequence[Stat]) -> str:
+    listed = ", ".join(f"{each.name} (pid {each.pid})" for each in processes[:_LISTED_PROCESSES])
+    more = ", ..." if processes[_LISTED_PROCESSES:] else ""
+    return f"{count(len(processes), 'background process', 'background processes')}: {listed}{more}"
+
+
+def unstarted(state: str, exit_code: int, reason: str) -> Message:
+    """The report on a job whose program never ran."""
+    return {"state": state, "exit_code": exit_code, "reason": reason, "ram_bytes": 0, "watched": False}
+
+
+def of_batch(interrupted_by: int | None, cancelled: str | None, *, all_is_well: bool) -> Message:
+    is_cancelled = interrupted_by or cancelled
+    status = 128 + interrupted_by if interrupted_by else int(bool(cancelled) or not all_is_well)
+    return unstarted("cancelled" if is_cancelled else "failed" if status else "finished", status, "")
+
+
+def cancelled_by(number: int) -> str:
+    return f"cancelled by {_name(number)}"
+
+
+def _name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

@@ -1,0 +1,86 @@
+"""Finds and executes a program as a shell would, with a shell's exit statuses."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from elbowroom._base.errors import NOT_EXECUTABLE, NOT_FOUND, Refusal
+from elbowroom._base.suggestions import shown
+
+
+def which(name: str, environ: Mapping[str, str]) -> str | None:
+    """The first that can be executed or, failing that, the first that exists."""
+    if "/" in name:
+        return name if os.path.exists(name) else None
+    paths = [os.path.join(folder or ".", name) for folder in os.get_exec_path(environ)]
+    found = [path for path in paths if os.path.isfile(path)]
+    return next((path for path in found if os.access(path, os.X_OK)), next(iter(found), None))
+
+
+def locate(name: str, environ: Mapping[str, str]) -> str:
+    path = which(name, environ)
+    if path is None:
+        raise Refusal(f"{shown(name)}: command not found; {_advice(name)}", NOT_FOUND)
+    if os.path.isdir(path):
+        raise Refusal(f"{shown(name)} is a directory; name a program", NOT_EXECUTABLE)
+    if not os.access(path, os.X_OK):
+        raise Refusal(
+            f"{shown(name)} is not executable; use chmod +x, or name its interpreter", NOT_EXECUTABLE
+        )
+    if os.path.isfile(path) and _lacks_its_interpreter(_first_line(path)):
+        raise _missing_interpreter(path)
+    return path
+
+
+def _lacks_its_interpreter(line: bytes) -> bool:
+    """To the kernel, the CR of a CRLF ending is a letter of the line's last word."""
+    if not (match := re.fullmatch(rb"#![ \t]*(/[^ \t\n\0]+)[ \t]*(.*)\n", line)):
+        return False
+    interpreter, argument = match.groups()
+    is_looked_up = interpreter.endswith(b"/env") and re.fullmatch(rb"[\w.]+\r", argument)
+    return bool(is_looked_up) or not os.path.exists(interpreter)
+
+
+def _missing_interpreter(path: str) -> Refusal:
+    line = os.fsdecode(_first_line(path))
+    interpreter = shown(line[2:].strip(" \n")) if line.startswith("#!") else "its loader"
+    fix = "convert its line endings from CRLF" if line.endswith("\r\n") else "install that, or mend the file"
+    return Refusal(f"{shown(path)} needs {interpreter}, which is missing; {fix}", NOT_FOUND)
+
+
+def _advice(name: str) -> str:
+    if re.match(r"[A-Za-z_]\w*=", name):
+        return "put variables before `elbowroom`, or `env` before them"
+    if re.search(r"\s", name):
+        return "leave out the quotes round the command, or give it to `bash -c`"
+    if "/" not in name and os.path.isfile(name):
+        return "write ./ before it, or name its interpreter"
+    return "check the path" if "/" in name else "check its spelling, and PATH"
+
+
+def execute(path: str, argv: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    try:
+        try:
+            os.execve(path, list(argv), environ)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or b"\0" in _first_line(path):
+                raise
+            os.execve("/bin/sh", ["sh", path, *argv[1:]], environ)  # a script with no #! line
+    except FileNotFoundError:
+        if not os.path.exists(path):
+            raise Refusal(f"{shown(path)} has gone since the job was queued", NOT_FOUND) from None
+        raise _missing_interpreter(path) from None
+    except OSError as error:
+        raise Refusal(f"cannot execute {shown(path)}: {error.strerror}", NOT_EXECUTABLE) from None
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(256)
+    except OSError:
+        return b""

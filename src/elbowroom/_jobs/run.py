@@ -1,0 +1,104 @@
+"""One attached job: queue it, then keep it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Mapping, Sequence
+
+from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.messages import gpus, say
+from elbowroom._config.settings import Settings
+from elbowroom._jobs import environment, program, signals, submission
+from elbowroom._jobs.environment import Machine
+from elbowroom._jobs.outcome import unstarted
+from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.supervisor import Keeper
+from elbowroom._protocol.client import BRIEF_SECONDS, Client
+
+
+class _Interrupted(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise _Interrupted(number)
+
+
+def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
+    inbox, client = Inbox(), Client(settings, environ)
+    try:
+        for number in signals.ENDINGS - inbox.ignored:
+            signal.signal(number, _interrupt)
+        return _run(argv, client, inbox)
+    except _Interrupted as interrupted:
+        _withdraw(client, interrupted.number)
+        if interrupted.number == signal.SIGINT:
+            signals.pass_on_interrupt()
+        return 128 + interrupted.number
+
+
+def _withdraw(client: Client, number: int) -> None:
+    """The governor may have started the job just now, and would take our silence for a killed keeper."""
+    client.closing = True
+    with contextlib.suppress(Refusal, _Interrupted):
+        if client.socket and (claims := client.claims()):
+            reason = f"cancelled by {signal.Signals(number).name} before it began"
+            client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=claims["jobs"], reason=reason)
+
+
+def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
+    settings, environ = client.settings, client.environ
+    description = submission.describe(argv, settings.options, environ, submission.redirected_streams())
+    path = program.locate(argv[0], environ)
+    jobs: list[int] = []
+    client.claims = lambda: {"jobs": jobs, "as_keeper": True}
+    reply = submission.submit(client, [description])
+    for _, text in reply["refusals"]:
+        raise Refusal(settings.attribute(text))
+    jobs += reply["jobs"]
+    for notice in (*reply["notices"], *submission.notes(argv)):
+        say(notice)
+    title = f"job {jobs[0]} ({description['spec']['label'] or description['spec']['name']})"
+    machine, simulated = Machine(**reply["machine"]), settings.simulated_cards
+
+    cards, has_waited = _await_start(client, title)
+    if has_waited or (cards and (machine.cards > 1 or simulated)):
+        say(f"{title} starts on {gpus(list(cards.values()), simulated=bool(simulated))}.")
+    inbox.take()
+    keeper = Keeper(client, inbox, jobs[0], title, attached=True)
+    try:
+        job_environ = environment.for_job(environ, jobs[0], list(cards), machine, client.places, simulated)
+        status = keeper.run(path, argv, job_environ, settings.options)
+    except Refusal as refusal:
+        keeper.report(unstarted("failed", refusal.status, str(refusal)))
+        raise
+    if keeper.died_of_interrupt:
+        signals.pass_on_interrupt()
+    return status
+
+
+def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
+    """The job's cards, and whether the user was told that it waits."""
+    has_waited = False
+    while True:
+        client.wait(None)
+        news = client.news()
+        for position, message in enumerate(news):
+            kind = message["kind"]
+            if kind == "start":
+                client.put_back([each for each in news if each["kind"] == "closing"] + news[position + 1 :])
+                return message["cards"], has_waited
+            if kind == "tell":
+                has_waited = True
+                say(message["text"])
+            elif kind == "unreachable":
+                say(f"{title} stays queued, but has no governor: {message['text']}")
+            elif kind == "over":
+                reason = message["reason"]
+                raise Refusal(
+                    reason if message["state"] == "failed" else f"{title} will not start: {reason}", REFUSED
+                )
+        if client.closing and not client.socket:
+            raise Refusal(f"{title} will not start: the governor was shut down")

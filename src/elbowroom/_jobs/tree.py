@@ -1,0 +1,110 @@
+"""A job's process tree, from its keeper's side: start it, reap it, list it and signal it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+
+from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.messages import say
+from elbowroom._jobs import program
+from elbowroom._jobs.outcome import Exit
+from elbowroom._jobs.signals import Inbox
+from elbowroom._platform import procfs
+from elbowroom._platform.native import JOB_VARIABLE
+from elbowroom._platform.procfs import Stat
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Tree:
+    def __init__(self, inbox: Inbox, path: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+        self.status: int | None = None  # as os.waitstatus_to_exitcode gives it
+        self.stopped_by: int | None = None
+        self.stops = 0
+        self.exits: list[Exit] = []  # of the orphans that we reaped with the command, or after it
+        self.start_ticks = procfs.now_ticks()
+        self._mark = environ.get(JOB_VARIABLE)
+        _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        keeper = os.getpid()
+        try:
+            self.pid = inbox.fork()
+        except OSError as error:
+            raise Refusal(
+                f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
+            ) from None
+        if self.pid:
+            return
+        status = REFUSED
+        try:
+            _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the one signal that we cannot pass on
+            if os.getppid() == keeper:
+                inbox.hand_back()
+                program.execute(path, argv, environ)
+        except Refusal as refusal:
+            say(str(refusal))
+            status = refusal.status
+        except ValueError as error:
+            say(f"cannot execute {path}: {error}")
+        finally:
+            os._exit(status)
+
+    def reap(self) -> bool:
+        """Whether we still have children."""
+        exits, has_children = [], True
+        try:
+            # First without reaping, since a zombie still has its name in /proc.
+            while found := os.waitid(os.P_ALL, 0, _ANY_CHANGE | os.WNOHANG | os.WNOWAIT):
+                process = procfs.stat(found.si_pid)
+                pid, status = os.waitpid(found.si_pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                has_ended = pid != 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status))
+                if pid == self.pid and self.status is None:
+                    self.stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
+                    self.stops += os.WIFSTOPPED(status)
+                    self.status = os.waitstatus_to_exitcode(status) if has_ended else None
+                elif has_ended and process:
+                    exits.append(Exit(process, os.waitstatus_to_exitcode(status), process.age_seconds))
+        except ChildProcessError:
+            has_children = False
+        if self.status is not None:
+            self.exits += exits
+        return has_children
+
+    def members(self, table: Mapping[int, Stat]) -> list[Stat]:
+        return procfs.descendants(table, [os.getpid()], self._is_foreign)
+
+    def _is_foreign(self, process: Stat) -> bool:
+        """We also adopt a governor that we restart, and the idle processes that its jobs leave."""
+        if process.pid == self.pid and self.status is None:
+            return False
+        mark = procfs.variable(process.pid, JOB_VARIABLE) if self.is_child(process) else None
+        return mark not in (None, self._mark) or procfs.is_daemon(process.pid)
+
+    @staticmethod
+    def is_child(process: Stat) -> bool:
+        return process.parent == os.getpid()
+
+    def pass_on(self, number: int, *, sent_to_group: bool) -> None:
+        """Give the job a signal that was meant for it, unless it has had it already."""
+        with contextlib.suppress(OSError):
+            if not sent_to_group:
+                os.kill(self.pid, number)
+            elif (group := os.getpgid(self.pid)) != os.getpgrp():
+                os.killpg(group, number)
+
+    def signal_all(self, *numbers: int) -> list[Stat]:
+        """Returns the processes that were there."""
+        found = self.members(procfs.table())
+        for number in numbers:
+            procfs.signal_all(found, number)
+        return found
+
+    @staticmethod
+    def largest_process_bytes() -> int:
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

@@ -1,0 +1,103 @@
+"""Where the compiled parts are, and the folder of links through which a job finds the shim."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import elbowroom
+from elbowroom._base.errors import Refusal
+from elbowroom._platform.paths import Places
+
+ANCHOR = "libelbowroom-anchor.so"
+JOB_VARIABLE = "_ELBOWROOM_JOB"
+_SHIM = "libelbowroom-shim.so"
+_LOADED_BY_JOBS = (_SHIM, ANCHOR, "simulator/libcuda.so.1", "simulator/libnvidia-ml.so.1")
+_LINKS_PREFIX = "elbowroom-shim-"
+
+
+def directory() -> Path:
+    # An editable install has two roots: the source tree, and site-packages with the libraries.
+    for root in elbowroom.__path__:
+        if (found := Path(root, "_native")).is_dir():
+            return found.absolute()
+    raise Refusal("this copy has no compiled parts; install it with pip, on Linux, with a C compiler")
+
+
+def pin(places: Places) -> None:
+    """Give the jobs of a governor that is about to start a copy of the libraries that they load.
+
+    Reinstalling the package removes or changes the originals, while jobs go on starting processes.
+    """
+    source = directory()
+    try:
+        contents = {name: (source / name).read_bytes() for name in _LOADED_BY_JOBS}
+    except OSError as error:
+        raise Refusal(f"cannot read {error.filename}: {error.strerror}; install Elbowroom again") from None
+    copy = Path(places.shared, "libraries", hashlib.sha256(b"".join(contents.values())).hexdigest()[:16])
+    link = Path(places.libraries)
+    link.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # jobs then load the originals
+        # The loader could not map the copy from a `noexec` mount, nor take a path with a colon.
+        if os.statvfs(places.shared).f_flag & os.ST_NOEXEC or ":" in str(copy):
+            return
+        for name, data in contents.items():
+            if not (copy / name).is_file() or (copy / name).read_bytes() != data:
+                _write_whole(copy / name, data)
+        link.symlink_to(copy)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Another host that shares the home may be loading the file, or writing it too."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(os.urandom(8).hex())
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def pinned(places: Places) -> Path:
+    """Return the copy that `pin` made or, if there is none, the package's own folder."""
+    copy = Path(os.path.realpath(places.libraries))
+    return copy if (copy / _SHIM).is_file() else directory()
+
+
+def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
+    """A folder in which `libcuda.so.1` is the shim, and the shim's placeholder is `driver`."""
+    native = libraries or directory()
+    folder = f"{runtime}/{_LINKS_PREFIX}{hashlib.sha256(os.fsencode(f'{native}:{driver}')).hexdigest()[:8]}"
+    shim = native / _SHIM
+    targets = {
+        "libcuda.so.1": shim,
+        "libcuda.so": shim,
+        "libelbowroom-driver.so": Path(driver),
+        ANCHOR: native / ANCHOR,
+    }
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        for name, target in targets.items():
+            with contextlib.suppress(FileExistsError):
+                os.symlink(target, f"{folder}/{name}")
+    except OSError as error:
+        raise Refusal(f"cannot write in {folder}: {error.strerror}; make room there") from None
+    return folder
+
+
+def without_shim(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment as it was before an enclosing job put the shim in it."""
+    plain = {name: value for name, value in environ.items() if name != JOB_VARIABLE}
+    for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"):
+        if _LINKS_PREFIX in (value := plain.get(name, "")):
+            entries = (value.replace(" ", ":") if name == "LD_PRELOAD" else value).split(":")
+            plain[name] = ":".join(entry for entry in entries if _LINKS_PREFIX not in entry)
+            if not plain[name]:
+                del plain[name]
+    return plain
+
+
+def prepend(environ: dict[str, str], name: str, entry: str) -> None:
+    """An empty entry in a search path means the current directory, so none is added."""
+    environ[name] = f"{entry}:{environ[name]}" if environ.get(name) else entry

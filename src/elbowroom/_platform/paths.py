@@ -1,0 +1,108 @@
+"""Where one governor keeps its files."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from elbowroom._base.errors import Refusal
+
+# Local storage only, since sockets and locks are unreliable on NFS. Not TMPDIR, which differs between
+# terminals, nor XDG_RUNTIME_DIR, which is removed at logout while jobs run on.
+_RUNTIME_ROOTS = ("/tmp", "/dev/shm", "/var/tmp")
+_MOST_STORE_PATH_BYTES = 500  # SQLite takes 512, with its journal's suffix
+
+
+class Places(NamedTuple):
+    shared: str  # lasting, and common to every host that has this home
+    state: str  # lasting, and this governor's own
+    runtime: str  # gone at a reboot
+
+    @property
+    def socket(self) -> str:
+        return f"{self.runtime}/commands"
+
+    @property
+    def doorbell(self) -> str:
+        """The datagram socket that the shim rings."""
+        return f"{self.runtime}/doorbell"
+
+    @property
+    def libraries(self) -> str:
+        """A link to the copy of the compiled parts that this governor's jobs load."""
+        return f"{self.runtime}/libraries"
+
+    @property
+    def store(self) -> str:
+        return f"{self.state}/store.sqlite"
+
+    @property
+    def governor_log(self) -> str:
+        return f"{self.state}/governor.log"
+
+    def log(self, job: int) -> str:
+        return f"{self.state}/logs/{job}.log"
+
+    def flight(self, job: int) -> str:
+        """The folder of a job's flight record."""
+        return f"{self.state}/flights/{job}"
+
+    def ticket(self, token: str) -> str:
+        return f"{self.state}/tickets/{token}.json"
+
+    def exit_file(self, job: int) -> str:
+        return f"{self.state}/exits/{job}.json"
+
+    def create(self) -> None:
+        _private_runtime_root(os.path.dirname(self.runtime))
+        if len(os.fsencode(self.store)) > _MOST_STORE_PATH_BYTES:
+            raise Refusal(
+                f"the state folder's path, of {len(os.fsencode(self.state))} bytes, is too long for SQLite;"
+                " set ELBOWROOM_HOME to a shorter one"
+            )
+        try:
+            within = (f"{self.state}/{name}" for name in ("logs", "exits", "tickets"))
+            for path in (self.runtime, self.shared, self.state, *within):
+                os.makedirs(path, mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise Refusal(
+                f"cannot create {error.filename}: {error.strerror}; set ELBOWROOM_HOME to a writable folder"
+            ) from None
+
+
+def find(environ: Mapping[str, str], simulated_cards: Sequence[int]) -> Places:
+    """One governor for each user, home, host, Slurm allocation and set of simulated cards."""
+    if home := environ.get("ELBOWROOM_HOME"):
+        shared = os.path.realpath(os.path.expanduser(home))
+    else:
+        from platformdirs import user_state_dir
+
+        shared = os.path.realpath(user_state_dir("elbowroom"))
+    names = [os.uname().nodename, f"uid{os.geteuid()}"]
+    if allocation := environ.get("SLURM_JOB_ID"):
+        names.append(f"slurm{allocation}")
+    if simulated_cards:
+        shared += "/simulated"
+        names.append(_digest(repr(tuple(simulated_cards))))
+    state = f"{shared}/{re.sub(r'[^A-Za-z0-9.-]', '_', '-'.join(names))}"
+    for root in _RUNTIME_ROOTS:
+        if _private_runtime_root(private := f"{root}/elbowroom-{os.geteuid()}"):
+            return Places(shared, state, f"{private}/{_digest(state)}")
+    raise Refusal(f"cannot have a private folder in any of {', '.join(_RUNTIME_ROOTS)}; make one writable")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def _private_runtime_root(path: str) -> bool:
+    """Jobs load libraries from beneath it, so a folder that someone else made or can write will not do."""
+    try:
+        if not os.path.lexists(path):
+            os.makedirs(path, mode=0o700, exist_ok=True)
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077

@@ -1,0 +1,116 @@
+"""Which job each process belongs to, and the host RAM and CPU that each job uses."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+import psutil
+
+from elbowroom._model.events import TreeUse
+from elbowroom._platform import processes
+
+_WINDOW_SECONDS = 0.25
+_SHARING_MATTERS_BYTES = 256 << 20
+_SHARING_REST = 1000  # reading page tables holds up the job, so rest this many times as long as it took
+
+
+@dataclass
+class _Tree:
+    keeper: psutil.Process
+    members: dict[int, psutil.Process] = field(default_factory=dict)
+    use: TreeUse = field(default_factory=lambda: TreeUse(0, 0.0))
+    cpu_seconds: float | None = None
+    unshared: float = 1.0  # the part of its members' memory that is not counted twice
+    sharing_due: float = 0.0
+    sharing_members: int = 0
+
+
+class Trees:
+    """Keepers are subreapers, so no process enters or leaves a tree, and each needs placing only once."""
+
+    def __init__(self) -> None:
+        self._trees: dict[int, _Tree] = {}
+        self._jobs: dict[int, int | None] = {}  # by pid
+        self._measured_at = 0.0
+
+    def plant(self, job: int, keeper: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            if job not in self._trees or self._trees[job].keeper.pid != keeper:
+                self._trees[job] = _Tree(psutil.Process(keeper))
+                self._jobs.clear()  # a nested keeper takes its children from the enclosing job
+                for tree in self._trees.values():
+                    tree.members.clear()
+
+    def fell(self, job: int) -> list[psutil.Process]:
+        """Forget a job. Returns its members as last seen."""
+        tree = self._trees.pop(job, None)
+        self._jobs = {pid: owner for pid, owner in self._jobs.items() if owner != job}
+        return list(tree.members.values()) if tree else []
+
+    def job_of(self, pid: int) -> int | None:
+        if pid not in self._jobs:
+            self._jobs[pid] = None
+            with contextlib.suppress(psutil.Error, ValueError):
+                process = psutil.Process(pid)
+                parent = process.ppid()
+                kept = (job for job, tree in self._trees.items() if tree.keeper.pid == parent)
+                job = next(kept, None) or (self.job_of(parent) if parent > 1 else None)
+                if job is not None and not processes.is_daemon(process):
+                    self._jobs[pid], self._trees[job].members[pid] = job, process
+        return self._jobs[pid]
+
+    def is_command(self, job: int, pid: int) -> bool:
+        """Whether it is the job's own command, and not a step of a script that may have others."""
+        with contextlib.suppress(psutil.Error, KeyError):
+            return psutil.Process(pid).ppid() == self._trees[job].keeper.pid
+        return False
+
+    def measure(self, now: float) -> dict[int, TreeUse]:
+        if not self._trees:
+            self._jobs.clear()
+        elif (elapsed := now - self._measured_at) >= _WINDOW_SECONDS:
+            self._measured_at = now
+            pids = set(psutil.pids())
+            for pid in self._jobs.keys() - pids:
+                if (job := self._jobs.pop(pid)) is not None:
+                    self._trees[job].members.pop(pid, None)
+            for pid in pids - self._jobs.keys():
+                self.job_of(pid)
+            for tree in self._trees.values():
+                _measure(tree, now, elapsed)
+        return {job: tree.use for job, tree in self._trees.items()}
+
+
+def _measure(tree: _Tree, now: float, elapsed: float) -> None:
+    sizes, cpu_seconds = [0], 0.0
+    for process in (tree.keeper, *tree.members.values()):
+        with contextlib.suppress(psutil.Error):
+            cpu_seconds += sum(process.cpu_times()[:4])  # with that of the children it has reaped
+            if process is not tree.keeper:
+                memory = process.memory_info()
+                sizes.append(memory.rss - memory.shared)
+    total = sum(sizes)
+    if total - max(sizes) < _SHARING_MATTERS_BYTES:
+        tree.unshared = 1.0
+    elif now >= tree.sharing_due or len(sizes) > 1.5 * tree.sharing_members:
+        # Forked workers each seem to have all of their parent's memory.
+        began = time.monotonic()
+        proportional = 0
+        for process in tree.members.values():
+            with contextlib.suppress(psutil.Error):
+                proportional += process.memory_full_info().pss
+        tree.unshared = min(1.0, proportional / total) or 1.0
+        tree.sharing_due = now + (time.monotonic() - began) * _SHARING_REST
+        tree.sharing_members = len(sizes)
+    cores = 0.0 if tree.cpu_seconds is None else max(0.0, cpu_seconds - tree.cpu_seconds) / elapsed
+    tree.cpu_seconds = cpu_seconds
+    tree.use = TreeUse(max(*sizes, int(total * tree.unshared)), cores)
+
+
+def ancestors(pid: int) -> frozenset[int]:
+    try:
+        return frozenset(parent.pid for parent in psutil.Process(pid).parents())
+    except (psutil.Error, ValueError):
+        return frozenset()

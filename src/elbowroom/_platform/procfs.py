@@ -1,0 +1,116 @@
+"""Reads the process table from /proc. Keepers use this in place of psutil, which is slow to import."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+GOVERNOR_MODULE = "elbowroom._governor"
+KEEPER_MODULE = "elbowroom._jobs.detached_supervisor"
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh", "csh", "ash")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class Stat(NamedTuple):
+    pid: int
+    name: str
+    state: str  # a letter, as `ps` shows it
+    parent: int
+    session: int
+    cpu_ticks: int  # with those of the children that it has reaped
+    threads: int
+    start_ticks: int  # since boot
+
+    @property
+    def has_ended(self) -> bool:
+        """A process whose main thread has exited shows as a zombie while its other threads run."""
+        return self.state == "Z" and self.threads <= 1
+
+    @property
+    def age_seconds(self) -> float:
+        return (now_ticks() - self.start_ticks) / TICKS_PER_SECOND
+
+
+def now_ticks() -> int:
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS_PER_SECOND)
+
+
+def read(pid: int, name: str) -> str:
+    """Return the text of /proc/PID/NAME, or nothing if the process has gone or is closed to us."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def entries(pid: int, folder: str) -> list[int]:
+    """Return the numbers in /proc/PID/FOLDER, or none if the process has gone or is closed to us."""
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/{folder}")]
+    except OSError:
+        return []
+
+
+def stat(pid: int, thread: int | None = None) -> Stat | None:
+    head, _, tail = read(pid, f"task/{thread}/stat" if thread else "stat").rpartition(")")
+    if not head:
+        return None
+    state, parent, _, session, *more = tail.split()
+    name, cpu_ticks = head.partition("(")[2], sum(map(int, more[7:11]))
+    return Stat(pid, name, state, int(parent), int(session), cpu_ticks, int(more[13]), int(more[15]))
+
+
+def table() -> dict[int, Stat]:
+    """Return every process that has not ended, by pid."""
+    found = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
+    return {each.pid: each for each in found if each and not each.has_ended}
+
+
+def descendants(
+    processes: Mapping[int, Stat], roots: Iterable[int], is_excluded: Callable[[Stat], bool]
+) -> list[Stat]:
+    """Return what is below `roots`, parents first. An excluded process takes its descendants with it."""
+    children = defaultdict(list)
+    for each in processes.values():
+        children[each.parent].append(each)
+    found, parents = [], list(roots)
+    while parents:
+        included = [each for each in children.pop(parents.pop(), ()) if not is_excluded(each)]
+        found += included
+        parents += [each.pid for each in included]
+    return found
+
+
+def variable(pid: int, name: str) -> str | None:
+    """Return the value that a process was started with."""
+    pairs = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
+    return next((value for key, _, value in pairs if key == name), None)
+
+
+def python_module(pid: int) -> str | None:
+    """Return NAME for a process that was started as `python -m NAME`."""
+    argv = read(pid, "cmdline").split("\0")
+    return argv[2] if argv[2:] and argv[1] == "-m" else None
+
+
+def is_daemon(pid: int) -> bool:
+    """Return whether it is a governor, or a keeper that a governor started.
+
+    A keeper inherits a governor that it restarts, and that one's keepers. They are no part of its job.
+    """
+    module = python_module(pid)
+    # A keeper's child has the same command line until it becomes the job, but leads no session.
+    return module == GOVERNOR_MODULE or (
+        module == KEEPER_MODULE and (found := stat(pid)) is not None and found.session == pid
+    )
+
+
+def signal_all(processes: Iterable[Stat], number: int) -> None:
+    for each in processes:
+        with contextlib.suppress(OSError):
+            os.kill(each.pid, number)

@@ -1,0 +1,218 @@
+"""A command's line to the governor."""
+
+from __future__ import annotations
+
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from elbowroom._base.errors import Refusal, Unanswered
+from elbowroom._base.messages import say
+from elbowroom._config.settings import Settings
+from elbowroom._platform import paths, procfs
+from elbowroom._platform.paths import Places
+from elbowroom._protocol import autostart, wire
+from elbowroom._protocol.wire import Message
+
+REPLY_SECONDS = 90.0  # a first submission waits for the driver to initialise
+BRIEF_SECONDS = 3.0  # for a reply that we can do without
+_ATTEMPTS = 3
+_STOPPED_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 5.0  # between tries to start a governor; the whole queue stands still meanwhile
+_LASTING_SECONDS = 1.0  # a governor that served for this long was not one that dies as it starts
+
+
+class Client:
+    """Starts a governor if there is none, and tells each new one what `claims` returns."""
+
+    def __init__(self, settings: Settings, environ: Mapping[str, str], where: Places | None = None) -> None:
+        self.settings, self.environ = settings, environ
+        self.places = where or paths.find(environ, settings.simulated_cards)
+        self.claims: Callable[[], Message | None] = lambda: None
+        self.governor_pid: int | None = None
+        self.closing = False  # the governor was told to leave
+        self.socket: socket.socket | None = None
+        self._decoder = wire.Decoder()
+        self._news: deque[Message] = deque()
+        self._unanswered_claims = 0
+        self._connected_at = self._retry_at = 0.0
+        self._pause_seconds = 0.0
+        self._failing = f"the governor keeps failing; see {self.places.governor_log}"
+
+    def connect(self) -> bool:
+        """To a governor that is already there."""
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(REPLY_SECONDS)
+        try:
+            connection.connect(self.places.socket)
+            self.governor_pid = wire.peer_pid(connection)
+        except OSError:
+            self.governor_pid = None
+        if self.governor_pid is None:
+            connection.close()
+            return False
+        self.socket, self._decoder, self._unanswered_claims = connection, wire.Decoder(), 0
+        self._connected_at = time.monotonic()
+        return True
+
+    def join(self) -> bool:
+        """Make our claims now. False if the governor says that the job is over already."""
+        self._revive()
+        try:
+            while self.socket and self._unanswered_claims:
+                self._await_data(REPLY_SECONDS)
+                self._receive()
+        except TimeoutError:
+            pass
+        except OSError:
+            self.close()
+        return not any(message["kind"] == "over" for message in self._news)
+
+    def claim(self) -> None:
+        """Say which jobs are ours. A keeper has signals to pass on, so it does not wait for the reply."""
+        if self.socket and (claims := self.claims()):
+            try:
+                self._send({"kind": "keep", **claims})
+                self._unanswered_claims += 1
+            except OSError:
+                self.close()
+
+    def close(self) -> None:
+        if self.socket:
+            self.socket.close()
+            if time.monotonic() - self._connected_at > _LASTING_SECONDS:
+                self._retry_at = self._pause_seconds = 0.0
+        self.socket = None
+
+    def ask(self, kind: str, timeout: float = REPLY_SECONDS, **fields: object) -> Message:
+        for _ in range(_ATTEMPTS):
+            try:
+                if not self.socket:
+                    self._reconnect()
+                reply = self._exchange({"kind": kind, **fields}, timeout)
+                if "refused" not in reply:
+                    return reply
+                if not (reply.get("version", wire.VERSION) < wire.VERSION and self._relieve_governor()):
+                    raise Refusal(reply["refused"])
+            except TimeoutError:
+                self.close()
+                fix = "continue it with `kill -CONT`" if self._is_stopped() else "kill it"
+                raise Unanswered(
+                    f"the governor, pid {self.governor_pid}, does not answer; {fix}, and try again"
+                ) from None
+            except OSError:
+                self.close()
+        raise Unanswered(self._failing)
+
+    def _relieve_governor(self) -> bool:
+        """Whether one of an earlier release leaves, so that ours can take its place."""
+        if self.closing or not self._exchange({"kind": "handover"}, REPLY_SECONDS).get("leaving"):
+            return False
+        while self.socket and _is_readable(self.socket, REPLY_SECONDS) and self.socket.recv(1 << 16):
+            pass
+        self.close()
+        return True
+
+    def news(self) -> list[Message]:
+        """What has come unasked, without waiting. A governor that has died is replaced."""
+        try:
+            while self.socket and _is_readable(self.socket, 0):
+                self._receive()
+        except OSError:
+            self.close()
+        if not (self.socket or self.closing) and time.monotonic() >= self._retry_at:
+            self._revive()
+        news, self._news = list(self._news), deque()
+        return news
+
+    def put_back(self, messages: list[Message]) -> None:
+        self._news.extendleft(reversed(messages))
+
+    def patience(self) -> float | None:
+        """How long a caller that watches the socket may wait before it calls `news` again."""
+        if self._news:
+            return 0.0
+        return None if self.socket or self.closing else max(0.0, self._retry_at - time.monotonic())
+
+    def _revive(self) -> None:
+        now = time.monotonic()
+        self._pause_seconds = min(max(2 * self._pause_seconds, 0.25), _LONGEST_PAUSE_SECONDS)
+        self._retry_at = now + self._pause_seconds
+        try:
+            self._reconnect()
+        except (OSError, Refusal) as error:
+            self.close()
+            self._news.append(
+                {"kind": "unreachable", "text": str(error) if isinstance(error, Refusal) else self._failing}
+            )
+
+    def _reconnect(self) -> None:
+        if not self.connect():
+            if self.closing:
+                raise Unanswered("the governor was shut down")
+            autostart.start(self.places, self.settings, self.environ, self.connect)
+            if not self.socket:
+                raise ConnectionError
+        self.claim()
+
+    def _send(self, message: Message) -> None:
+        if not self.socket:
+            raise ConnectionError
+        if len(data := wire.encode({"version": wire.VERSION, **message})) > wire.MOST_REQUEST_BYTES:
+            raise Refusal(wire.TOO_LARGE)
+        self.socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def _await_data(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while self.socket and not _is_readable(self.socket, min(timeout, _STOPPED_SECONDS)):
+            if time.monotonic() >= deadline or self._is_stopped():
+                raise TimeoutError
+
+    def _is_stopped(self) -> bool:
+        found = procfs.stat(self.governor_pid or 0)
+        return found is not None and found.state == "T"
+
+    def _exchange(self, message: Message, timeout: float) -> Message:
+        self._send(message)
+        reply = None
+        while reply is None:
+            self._await_data(timeout)
+            reply = self._receive()
+        for notice in reply.get("say", ()):
+            say(notice)
+        return reply
+
+    def _receive(self) -> Message | None:
+        """Queue the news, and return a reply if one came."""
+        data = self.socket.recv(1 << 18) if self.socket else b""
+        if not data:
+            raise ConnectionError
+        reply = None
+        for message in self._decoder.feed(data):
+            self.closing |= message["kind"] == "closing"
+            if message["kind"] != "reply":
+                self._news.append(message)
+            elif not self._unanswered_claims:
+                reply = message
+            else:
+                self._unanswered_claims -= 1
+                if "refused" in message:
+                    self._news.append({"kind": "unreachable", "text": message["refused"]})
+        return reply
+
+    def wait(self, timeout: float | None, *others: int) -> list[int]:
+        """Sleep until there may be news, or one of `others` can be read. Returns those that can."""
+        poller = select.poll()
+        for each in (*others, *([self.socket.fileno()] if self.socket else [])):
+            poller.register(each, select.POLLIN)
+        limits = [limit for limit in (timeout, self.patience()) if limit is not None]
+        ready = poller.poll(max(0.0, min(*limits, 86400.0)) * 1000 if limits else None)
+        return [descriptor for descriptor, _ in ready if descriptor in others]
+
+
+def _is_readable(connection: socket.socket, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))

@@ -1,0 +1,35 @@
+"""What a governor is started with. It hands the same to its keepers, so that they can start a successor."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from elbowroom._config.options import Options
+from elbowroom._config.settings import Settings
+from elbowroom._platform.paths import Places
+
+
+class Brief(NamedTuple):
+    places: Places
+    settings: Settings
+
+    def encode(self) -> str:
+        settings = self.settings
+        return json.dumps(
+            {
+                "places": self.places,
+                "capacity_bytes": settings.capacity_bytes,
+                "simulated_cards": settings.simulated_cards,
+                "keep_seconds": settings.keep_seconds,
+            }
+        )
+
+
+def decode(text: str) -> Brief:
+    """After an upgrade, the writer may be of an earlier release."""
+    fields = json.loads(text)
+    settings = Settings(
+        Options(), fields["capacity_bytes"], tuple(fields["simulated_cards"]), {}, fields["keep_seconds"]
+    )
+    return Brief(Places(*fields["places"]), settings)

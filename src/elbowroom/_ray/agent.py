@@ -1,0 +1,61 @@
+"""A batch's actor on one node. It holds the leases, and leaves the jobs to a process that is free to fork."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+
+from elbowroom._base.errors import Refusal
+from elbowroom._ray.leases import Leases
+from elbowroom._ray.messages import Brief, Orders, Report
+
+_GATHER_SECONDS = 8.0  # a lease that takes longer may be waiting for other Ray work to end
+
+
+class Agent:
+    def __init__(self, brief: Brief) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._foreman = subprocess.Popen(
+                [sys.executable, "-m", "elbowroom._ray.node_runner", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ray kills a dead worker's group, and the jobs need a gentler end
+            )
+        self._line = Connection(ours.detach())
+        self._line.send(brief)
+        self._leases = Leases(self._foreman.pid)
+        self._busy: list[str] = []
+        self._latest: tuple[int, Report | str] | None = None
+
+    def turn(self, orders: Orders) -> Report | str:
+        """Returns text if this node is of no use to the batch."""
+        if not self._latest or self._latest[0] != orders.number:
+            self._latest = orders.number, self._pass_on(orders)
+        return self._latest[1]
+
+    def _pass_on(self, orders: Orders) -> Report | str:
+        leases = self._leases
+        is_wanted = any(errand.num_gpus for errand in (*orders.candidates, *orders.queue.values()))
+        most = leases.total if orders.most_cards is None else orders.most_cards
+        orders.cards = leases.adjust(most if is_wanted else 0, self._busy)
+        orders.has_all_cards = len(orders.cards) == leases.total
+        if leases.is_gathering(_GATHER_SECONDS):
+            orders.candidates = [errand for errand in orders.candidates if not errand.num_gpus]
+        with contextlib.suppress(OSError):  # its last words are still to be read
+            self._line.send(orders)
+        try:
+            answer: Report | Refusal = self._line.recv()
+        except (EOFError, OSError):
+            return f"the process that kept its jobs ended with status {self._foreman.wait()}"
+        if isinstance(answer, Refusal):
+            return str(answer)
+        self._busy = answer.busy_cards
+        return answer
+
+    def close(self) -> None:
+        self._line.close()
+        self._foreman.wait()

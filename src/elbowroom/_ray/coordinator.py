@@ -1,0 +1,197 @@
+"""A batch's jobs on their way through the nodes: hears each report, and answers it with orders."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+
+from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._jobs.batch.journal import Journal
+from elbowroom._jobs.batch.source import Entry
+from elbowroom._protocol.wire import Message
+from elbowroom._ray import node as site
+from elbowroom._ray.agent_pool import Fleet, Loss, Node
+from elbowroom._ray.dispatch import Dispatcher, Work
+from elbowroom._ray.display import ClusterProgress
+from elbowroom._ray.messages import Errand, Report
+from elbowroom._ray.records import Books
+from elbowroom._ui.progress import Row
+
+_NOTICE_SECONDS = 10.0  # a shorter wait may be only for Ray's workers to start
+
+
+class Campaign:
+    def __init__(
+        self, fleet: Fleet, dispatcher: Dispatcher, books: Books, journal: Journal, progress: ClusterProgress
+    ) -> None:
+        self._fleet, self._dispatcher, self._books = fleet, dispatcher, books
+        self._journal, self._progress = journal, progress
+        self.errands: dict[int, Errand] = {}  # of the jobs that have not ended
+        self._cancelled: dict[int, str] = {}  # why, for those that their keepers are ending
+        self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
+        self._said: set[str] = set()
+        self._needs_no_gpu = False
+
+    def add(self, job: int, entry: Entry, num_gpus: int, log: str) -> None:
+        options, spec = entry.options, entry.description["spec"]
+        row = Row(job, spec["name"], entry.place, entry.line.command, log, spec["label"])
+        self._progress.add(row)
+        self.errands[job] = Errand(job, row.title, row.command, options, entry.description, num_gpus)
+        self._needs_no_gpu |= not num_gpus
+        work = Work(
+            job, spec["stage"], options.priority, options.restartable, options.max_wait, time.monotonic()
+        )
+        self._dispatcher.add(work)
+
+    def advance(self) -> None:
+        for node in self._fleet.recruit(without_gpus_too=self._needs_no_gpu or not self._fleet.had_gpus):
+            self._dispatcher.nodes[node.name] = None
+        for node, answer in self._fleet.answers():
+            if isinstance(answer, Loss):
+                self._lose(node, answer)
+            else:
+                self._hear(node, answer)
+        for work, reason in self._dispatcher.hopeless(time.monotonic()):
+            self._give_up(work, reason)
+        self._explain_the_wait()
+        for node in self._fleet.nodes.values():
+            if not node.call:
+                self._send(node)
+
+    def _send(self, node: Node) -> None:
+        orders = node.orders
+        orders.candidates = [self.errands[work.job] for work in self._dispatcher.candidates(node.name)]
+        orders.most_cards = self._dispatcher.cards_for(node.name)
+        keys = (key for errand in orders.candidates for key in site.keys(errand.description, errand.num_gpus))
+        orders.footprints = self._books.lessons(keys, node.taught)
+        self._fleet.send(node)
+
+    def _hear(self, node: Node, report: Report) -> None:
+        for message in report.news:
+            if not (work := self._dispatcher.attempts.get(message["attempt"])):
+                continue
+            match message["kind"]:
+                case "declined":
+                    self._dispatcher.recall(work)
+                case "ready":
+                    self._begin(work, node, message, simulated=report.is_simulated)
+                case "output":
+                    self._log(work.job, message["data"])
+                case "tell":
+                    self._progress.tell(work.job, f"on {node.name}, {message['text']}")
+                case "state" if work.cards is not None:
+                    self._progress.rows[work.job].state = message["state"]
+                    self._books.note(work.job, state=message["state"].replace("queued", "blocked"))
+                case "over":
+                    self._end(work, node, message)
+        now = time.monotonic()
+        if work := self._dispatcher.choose(node.name, report.verdicts, report.card_bytes, now):
+            self._withdraw(work, f"{node.name} had room for it first")
+            self._dispatcher.place(work, node.name, now)
+            node.orders.queue[work.attempt] = self.errands[work.job]
+
+    def _begin(self, work: Work, node: Node, message: Message, *, simulated: bool) -> None:
+        cards = message["cards"]
+        if not self._dispatcher.begin(work, tuple(cards)):
+            self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
+            return
+        node.orders.begin.append(work.attempt)
+        errand = self.errands[work.job]
+        self._on_success[work.job] = self._journal.on_success(
+            errand.description["spec"]["line"], errand.command
+        )
+        self._books.note_secrets(work.job)
+        self._log(work.job, b"")
+        self._progress.start_on(work.job, node.name, [*cards.values()], time.monotonic(), simulated=simulated)
+        where = f"on {node.name}, as its job {message['id']}"
+        self._books.note(work.job, state="running", reason=where, cards=cards)
+
+    def _withdraw(self, work: Work, reason: str) -> None:
+        if work.node:
+            self._fleet.nodes[work.node].orders.withdraw.append((work.attempt, reason))
+            self._dispatcher.recall(work)
+
+    def _give_up(self, work: Work, reason: str) -> None:
+        self._withdraw(work, reason)
+        self._conclude(work, {"state": "failed", "exit_code": REFUSED, "reason": reason})
+
+    def _end(self, work: Work, node: Node, verdict: Message) -> None:
+        errand, footprint = self.errands[work.job], verdict["footprint"]
+        if footprint and work.cards is not None:
+            self._books.learn(site.keys(errand.description, errand.num_gpus), footprint)
+            card_bytes = self._dispatcher.nodes[node.name] or 0
+            has_outgrown = verdict["state"] == "failed" and footprint["vram_bytes"] > card_bytes
+            if has_outgrown and self._dispatcher.has_larger(work, card_bytes):
+                if self._run_again(work, f"needs a larger GPU than {node.name} has"):
+                    return
+                advice = "--resume runs it on a node with a larger GPU, as --restartable would have"
+                verdict = verdict | {"reason": f"{verdict['reason'] or 'out of memory'}; {advice}"}
+        if verdict["flight"]:
+            self._books.keep_flight(work.job, verdict["flight"], verdict["log_bytes"])
+        if verdict["state"] != "lost" or not self._run_again(work, f"was lost on {node.name}"):
+            self._conclude(work, verdict)
+
+    def _lose(self, node: Node, loss: Loss) -> None:
+        if loss.is_fault:
+            self._dispatcher.faults[node.name] = loss.reason
+        self._progress.say(f"{node.name} takes no more jobs: {loss.reason}.")
+        for work in self._dispatcher.leave(node.name):
+            if not self._run_again(work, f"was lost with {node.name}"):
+                why = f"after {work.reruns + 1} tries" if work.restartable else "and it is not --restartable"
+                reason = f"{node.name} was lost while it ran, {why}"
+                self._conclude(work, {"state": "lost", "exit_code": None, "reason": reason})
+
+    def _run_again(self, work: Work, why: str) -> bool:
+        if work.job in self._cancelled or not self._dispatcher.again(work, time.monotonic()):
+            return False
+        text = f"{self.errands[work.job].title} {why}, and will run again."
+        self._progress.put_back(work.job)
+        self._progress.say(text)
+        self._log(work.job, f"elbowroom: {text}\n".encode(errors="replace"))
+        self._books.note(work.job, state="queued", reason=None, cards={})
+        return True
+
+    def _conclude(self, work: Work, verdict: Message) -> None:
+        del self.errands[work.job]
+        on_success, now = self._on_success.pop(work.job, None), time.monotonic()
+        self._dispatcher.remove(work, now)
+        if (reason := self._cancelled.pop(work.job, None)) and verdict["state"] == "cancelled":
+            verdict = verdict | {"reason": reason}
+        if on_success and verdict["state"] == "finished":
+            try:
+                on_success()
+            except Refusal as refusal:
+                self._say_once(str(refusal))
+        self._books.close(work.job, verdict)
+        self._progress.end(work.job, verdict, now)
+
+    def cancel(self, job: int, reason: str, number: int = signal.SIGTERM) -> None:
+        """A keeper that is asked a second time kills its job."""
+        work = self._dispatcher.works[job]
+        if work.node and work.cards is not None:
+            self._cancelled[job] = reason
+            self._fleet.nodes[work.node].orders.signal.append((work.attempt, number))
+        else:
+            self._withdraw(work, reason)
+            self._conclude(work, {"state": "cancelled", "exit_code": None, "reason": reason})
+
+    def is_ending(self, job: int) -> bool:
+        return job in self._cancelled
+
+    def _explain_the_wait(self) -> None:
+        for work in self._dispatcher.candidates()[:1]:
+            self._books.note(work.job, reason=(reason := self._dispatcher.reason(work)))
+            if reason and time.monotonic() - work.since > _NOTICE_SECONDS:
+                self._progress.tell(work.job, f"{self.errands[work.job].title} is queued: {reason}.")
+
+    def _log(self, job: int, data: bytes) -> None:
+        try:
+            self._books.append(job, data)
+        except Refusal as refusal:
+            self._say_once(str(refusal))
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._progress.say(text)

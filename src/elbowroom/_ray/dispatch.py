@@ -1,0 +1,199 @@
+"""Which job goes to which node. Pure: it is told what each node's governor has said, and the time."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from elbowroom._core.capacity import FREE_OVERTAKES
+from elbowroom._core.queue.admission import LOOKAHEAD
+from elbowroom._protocol.wire import Message
+
+MOST_RERUNS = 3  # as Ray allows a task: the job may be what kills the nodes
+SETTLE_SECONDS = 3.0  # a job that a node has not started in this long may go to another
+PATIENCE_SECONDS = 30.0  # then the first job takes a place in a node's queue, where others' jobs have theirs
+NO_NODE = "no node with a GPU is up; it goes on when one joins"
+_TOO_SMALL = {"obstacle": "its GPUs are too small"}
+
+
+@dataclass(eq=False)
+class Work:
+    job: int
+    stage: int = 0
+    priority: int = 0
+    restartable: bool = False
+    max_wait: float = math.inf
+    since: float = 0.0  # when it began to wait
+    node: str | None = None  # where it is queued or running
+    attempt: int = 0
+    placed_at: float = 0.0
+    cards: tuple[str, ...] | None = None  # while it runs
+    overtaken: int = 0
+    reruns: int = 0
+    was_welcome: bool = False  # some node could have run it
+    verdicts: dict[str, Message] = field(default_factory=dict)  # the latest, by node
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        return self.stage, -self.priority, self.job
+
+    def is_refused_by(self, node: str) -> bool:
+        return "refusal" in self.verdicts.get(node, {})
+
+    def may_suit(self, node: str) -> bool:
+        return not self.is_refused_by(node) and self.verdicts.get(node) != _TOO_SMALL
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self.most_jobs: int | None = None
+        self.most_cards: int | None = None
+        self.works: dict[int, Work] = {}
+        self.attempts: dict[int, Work] = {}  # of those that are on a node
+        self.nodes: dict[str, int | None] = {}  # the size of each one's largest card, once it is known
+        self.faults: dict[str, str] = {}  # of the nodes that cannot serve
+        self._waiting: list[Work] = []  # all that do not run, by rank
+        self._stages: Counter[int] = Counter()
+        self._opened_at = 0.0  # when jobs last stopped waiting for the batch's own rules
+        self._numbers = itertools.count(1)
+
+    def add(self, work: Work) -> None:
+        self.works[work.job] = work
+        self._stages[work.stage] += 1
+        bisect.insort(self._waiting, work, key=lambda each: each.rank)
+
+    def remove(self, work: Work, now: float) -> None:
+        if work.cards is None:
+            self._waiting.remove(work)
+        if self._is_full:
+            self._opened_at = now
+        self.recall(work)
+        del self.works[work.job]
+        self._stages[work.stage] -= 1
+        if not self._stages[work.stage]:
+            del self._stages[work.stage]
+            self._opened_at = now
+
+    def recall(self, work: Work) -> None:
+        """It is no longer on its node."""
+        self.attempts.pop(work.attempt, None)
+        work.node = None
+
+    def again(self, work: Work, now: float) -> bool:
+        """Whether a job that had begun may start anew, in which case it waits in its old place."""
+        if work.cards is None or not work.restartable or work.reruns >= MOST_RERUNS:
+            return False
+        self.recall(work)
+        work.cards, work.since, work.reruns, work.verdicts = None, now, work.reruns + 1, {}
+        bisect.insort(self._waiting, work, key=lambda each: each.rank)
+        return True
+
+    def leave(self, node: str) -> list[Work]:
+        """Returns the jobs that had begun there."""
+        self.nodes.pop(node, None)
+        there = [work for work in self.attempts.values() if work.node == node]
+        for work in there:
+            if work.cards is None:
+                self.recall(work)
+        return [work for work in there if work.cards is not None]
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.attempts) >= (self.most_jobs or math.inf)
+
+    def candidates(self, node: str = "") -> list[Work]:
+        """The first few. A node also sees past those that it will never suit."""
+        stage, front = min(self._stages, default=0), self._waiting[:LOOKAHEAD]
+        behind = (work for work in itertools.islice(self._waiting, LOOKAHEAD, None) if work.may_suit(node))
+        front += itertools.islice(behind, sum(not work.may_suit(node) for work in front))
+        return [work for work in front if work.stage == stage and (work.node or not self._is_full)]
+
+    def _cards_in_use(self) -> set[tuple[str | None, str]]:
+        return {(work.node, uuid) for work in self.attempts.values() for uuid in work.cards or ()}
+
+    def cards_for(self, node: str) -> int | None:
+        if self.most_cards is None:
+            return None
+        return self.most_cards - sum(other != node for other, _ in self._cards_in_use())
+
+    def choose(self, node: str, verdicts: Mapping[int, Message], card_bytes: int, now: float) -> Work | None:
+        """The job that this node should be given. Only one, since it changes the room for the others."""
+        if card_bytes or (verdicts and self.nodes[node] is None):
+            self.nodes[node] = card_bytes
+        candidates = self.candidates(node)
+        hopeful = []
+        for work in candidates:
+            if (verdict := verdicts.get(work.job)) and work.node != node:
+                # To one governor a size is only a hint, but here there may be a larger card to wait for.
+                if verdict.get("may_take_bytes", 0) > card_bytes and self.has_larger(work, card_bytes):
+                    verdict = _TOO_SMALL
+                work.verdicts[node] = verdict
+                work.was_welcome |= "refusal" not in verdict
+                if verdict.get("may_queue") and not (work.node and now - work.placed_at < SETTLE_SECONDS):
+                    hopeful.append(work)
+        if hopeful and (first := hopeful[0]) is candidates[0] and not first.node:
+            waited_seconds = now - max(first.since, self._opened_at)
+            if first.overtaken >= FREE_OVERTAKES or waited_seconds >= PATIENCE_SECONDS:
+                return first  # that governor will clear a card for it
+        return next((work for work in hopeful if not work.verdicts[node]["obstacle"]), None)
+
+    def has_larger(self, work: Work, card_bytes: int) -> bool:
+        sizes = (size for node, size in self.nodes.items() if not work.is_refused_by(node))
+        return any(size is None or size > card_bytes for size in sizes)
+
+    def place(self, work: Work, node: str, now: float) -> None:
+        self.recall(work)
+        work.node, work.attempt, work.placed_at = node, next(self._numbers), now
+        self.attempts[work.attempt] = work
+
+    def begin(self, work: Work, cards: tuple[str, ...]) -> bool:
+        """False if two nodes have reached for the last card that --max-gpus allows."""
+        in_use = self._cards_in_use() | {(work.node, uuid) for uuid in cards}
+        if len(in_use) > (self.most_cards or math.inf):
+            return False
+        position = self._waiting.index(work)
+        for older in self._waiting[:position]:
+            older.overtaken += 1
+        del self._waiting[position]
+        work.cards = cards
+        return True
+
+    def _objections(self, work: Work) -> dict[str, str]:
+        said = ((node, work.verdicts.get(node, {})) for node in self.nodes)
+        texts = {node: verdict.get("refusal") or verdict.get("obstacle") for node, verdict in said}
+        return self.faults | {node: text for node, text in texts.items() if text}
+
+    def reason(self, work: Work) -> str | None:
+        """Why it waits. None until a node has said."""
+        nodes: dict[str, list[str]] = {}
+        for node, text in self._objections(work).items():
+            nodes.setdefault(text, []).append(node)
+        parts = [
+            f"on {' and '.join(names[:3])}{' and more' * (len(names) > 3)}, {text}"
+            for text, names in nodes.items()
+        ]
+        return "; ".join(parts[:4]) or (None if self.nodes else NO_NODE)
+
+    def hopeless(self, now: float) -> list[tuple[Work, str]]:
+        """The jobs to give up, each with the reason."""
+        found = []
+        for work in self.candidates():
+            is_refused = all(map(work.is_refused_by, self.nodes))
+            # A node that could have run it has left, and another like it may come.
+            if is_refused and not work.was_welcome and (self.nodes or self.faults):
+                found.append((work, f"no node can run it: {self.reason(work)}"))
+            elif now - max(work.since, self._opened_at) >= work.max_wait and (
+                why := self._settled(work, now)
+            ):
+                found.append((work, f"it gave up after --max-wait: {why}"))
+        return found
+
+    def _settled(self, work: Work, now: float) -> str | None:
+        """The reason, unless a node has room or has yet to say."""
+        if work.node:
+            return None if now - work.placed_at < SETTLE_SECONDS else self.reason(work) or "it is queued"
+        return self.reason(work) if self._objections(work).keys() >= self.nodes.keys() else None

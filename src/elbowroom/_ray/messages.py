@@ -1,0 +1,55 @@
+"""What a batch and one of its nodes say to each other. Each call carries orders, and brings back a report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from elbowroom._config.options import Options
+from elbowroom._protocol.wire import Message
+
+Footprints = dict[str, list[Message]]  # by key, oldest first
+
+
+class Brief(NamedTuple):
+    """What holds for the whole batch."""
+
+    name: str
+    directory: str
+    environ: dict[str, str]
+
+
+class Errand(NamedTuple):
+    job: int  # its id where it was submitted
+    title: str
+    command: str
+    options: Options
+    description: Message
+    num_gpus: int
+
+
+@dataclass
+class Orders:
+    """An attempt is one job's stay on one node, and has a number of its own."""
+
+    number: int = 0  # orders whose report went astray are sent again, and must be obeyed once
+    footprints: Footprints = field(default_factory=dict)
+    queue: dict[int, Errand] = field(default_factory=dict)  # by attempt
+    begin: list[int] = field(default_factory=list)
+    withdraw: list[tuple[int, str]] = field(default_factory=list)  # with the reason
+    signal: list[tuple[int, int]] = field(default_factory=list)  # with its number
+    candidates: list[Errand] = field(default_factory=list)  # is there room for these?
+    most_cards: int | None = None
+    cards: list[str] = field(default_factory=list)  # those that Ray has lent,
+    has_all_cards: bool = False  # and whether it has no others
+
+
+@dataclass
+class Report:
+    """The news is "declined", "ready", "state", "tell", "output" and "over", each with its attempt."""
+
+    news: list[Message] = field(default_factory=list)
+    verdicts: dict[int, Message] = field(default_factory=dict)  # on the candidates, by job
+    card_bytes: int = 0  # of its largest
+    busy_cards: list[str] = field(default_factory=list)
+    is_simulated: bool = False

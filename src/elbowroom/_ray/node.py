@@ -1,0 +1,34 @@
+"""One node, as its own governor has it. Its settings are those that Ray was started with there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from elbowroom._config import settings
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
+
+
+class Site:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.client = Client(settings.load({}, environ), environ)
+        self.uuids: dict[str, str] = {}  # by Ray's names
+
+    def identify(self, names: Sequence[str]) -> list[str]:
+        if not self.uuids.keys() >= set(names):
+            by_bus = self.client.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+            self.uuids |= self.client.ask("cluster", about="identify", names=names, by_bus=by_bus)["uuids"]
+        return [self.uuids[name] for name in names]
+
+
+def confined(description: Message, cards: Sequence[str], count: int) -> Message:
+    """The job, for `count` of those cards. Twins are a matter for whoever submitted it."""
+    spec = description["spec"] | {"allow_duplicate": True, "batch_jobs": None, "batch_gpus": None, "stage": 0}
+    placement = description["placement"] | {"variable": ",".join(cards), "num_gpus": count}
+    return description | {"spec": spec, "placement": placement}
+
+
+def keys(description: Message, count: int) -> tuple[str, str]:
+    """Under which a governor keeps the footprints of that command, and of its family."""
+    spec = description["spec"]
+    return f"{count}:command:{spec['exact_key']}", f"{count}:family:{spec['family_key']}"

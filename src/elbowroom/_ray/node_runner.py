@@ -1,0 +1,269 @@
+"""A batch's process on one node: it asks the governor there for room, and gives each job a keeper.
+
+A job that the governor would start is only reported as ready. It begins when the batch says so, and so
+never on two nodes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from elbowroom._base.errors import Refusal
+from elbowroom._config.shell import background
+from elbowroom._jobs import environment, signals, submission
+from elbowroom._jobs.batch import forked_supervisor
+from elbowroom._jobs.environment import Machine
+from elbowroom._jobs.outcome import SHUT_DOWN, unstarted
+from elbowroom._jobs.signals import Inbox
+from elbowroom._model.events import Footprint
+from elbowroom._protocol.client import BRIEF_SECONDS, REPLY_SECONDS
+from elbowroom._protocol.wire import Message
+from elbowroom._ray import flights, node, variables
+from elbowroom._ray.messages import Brief, Errand, Orders, Report
+
+_PAUSE_SECONDS = 0.25  # before a report that has no news
+_RETRY_SECONDS = 60.0
+_OUTPUT_BYTES = 1 << 20  # of one job, in one report
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass
+class _Job:
+    attempt: int
+    errand: Errand
+    allowed: list[str]
+    known_runs: list[Message]  # of its command, as it was queued
+    cards: dict[str, int] | None = None  # once it is ready
+    keeper: int | None = None
+    verdict: Message | None = None
+    sent_bytes: int = 0
+
+
+class Foreman:
+    def __init__(self, brief: Brief) -> None:
+        try:
+            os.chdir(brief.directory)
+        except OSError as error:
+            raise Refusal(
+                f"cannot enter {brief.directory}: {error.strerror}; every node needs the batch's directory"
+                " at the same path"
+            ) from None
+        self._site = node.Site(environment.inherited())
+        self._client = client = self._site.client
+        self._environ = variables.combined(client.environ, brief.environ)
+        self._jobs: dict[int, _Job] = {}  # by their ids here
+        self._news: list[Message] = []
+        self._machine = Machine(0, None)
+        self._trouble: str | None = None
+        self._retry_at = 0.0
+        self._inbox = Inbox()
+        self._inbox.catch({signal.SIGCHLD})
+        self._id = client.ask("batch", name=brief.name, directory=brief.directory)["batch"]
+        client.claims = lambda: {"jobs": [self._id, *self._jobs], "as_keeper": False}
+        submission.check(client, [], self._id)  # this tells the governor of ELBOWROOM_CAPACITY
+
+    def turn(self, orders: Orders) -> Report:
+        self._obey(orders)
+        is_due = (
+            orders.begin or self._news or any(job.verdict for job in self._jobs.values() if not job.keeper)
+        )
+        self._client.wait(0 if is_due else _PAUSE_SECONDS, self._inbox.descriptor)
+        self._catch_up()
+        report = Report(self._news, is_simulated=bool(self._client.settings.simulated_cards))
+        with self._sparing_the_jobs():
+            if orders.candidates and not self._trouble:
+                self._look_for_room(orders, report)
+        if self._trouble and not (self._jobs or self._news):
+            raise Refusal(self._trouble)
+        if self._trouble:
+            report.verdicts = {errand.job: {"obstacle": self._trouble} for errand in orders.candidates}
+            self._trouble = self._trouble if time.monotonic() < self._retry_at else None
+        self._news = []
+        busy = {uuid for job in self._jobs.values() for uuid in job.cards or job.allowed}
+        report.busy_cards = [name for name, uuid in self._site.uuids.items() if uuid in busy]
+        return report
+
+    @contextlib.contextmanager
+    def _sparing_the_jobs(self) -> Iterator[None]:
+        """With a governor that fails us, the node takes no more jobs. Those that it has run on."""
+        try:
+            yield
+        except Refusal as refusal:
+            self._trouble, self._retry_at = str(refusal), time.monotonic() + _RETRY_SECONDS
+
+    def _ask(self, about: str, **fields: object) -> Message:
+        return self._client.ask("cluster", REPLY_SECONDS, about=about, **fields)
+
+    def _look_for_room(self, orders: Orders, report: Report) -> None:
+        cards = self._site.identify(orders.cards)
+        for number, job in self._jobs.items():
+            if job.cards is None and job.errand.num_gpus and not set(cards) <= set(job.allowed):
+                job.allowed = [*{*job.allowed, *cards}]
+                self._ask("allow", job=number, cards=cards)
+        asked = [node.confined(each.description, cards, each.num_gpus) for each in orders.candidates]
+        reply = self._ask("room", jobs=asked, cards=cards, has_all=orders.has_all_cards, batch=self._id)
+        report.verdicts = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
+        report.card_bytes = reply["card_bytes"]
+
+    def _obey(self, orders: Orders) -> None:
+        with self._sparing_the_jobs():
+            if orders.footprints:
+                self._ask("teach", footprints=orders.footprints)
+        for attempt, errand in orders.queue.items():
+            if not self._queue(attempt, errand, orders.cards if errand.num_gpus else []):
+                self._news.append({"kind": "declined", "attempt": attempt})
+        numbers = {job.attempt: number for number, job in self._jobs.items()}
+        for attempt in orders.begin:
+            if attempt in numbers and not self._jobs[numbers[attempt]].verdict:
+                with self._sparing_the_jobs():
+                    self._begin(numbers[attempt])
+        for attempt, number in orders.signal:
+            if attempt in numbers and (keeper := self._jobs[numbers[attempt]].keeper):
+                os.kill(keeper, number)
+        for attempt, reason in orders.withdraw:
+            if attempt in numbers:
+                del self._jobs[numbers[attempt]]
+                with self._sparing_the_jobs():
+                    self._client.ask("withdraw", jobs=[numbers[attempt]], reason=reason)
+
+    def _queue(self, attempt: int, errand: Errand, names: list[str]) -> bool:
+        with self._sparing_the_jobs():
+            cards = self._site.identify(names)
+            description = node.confined(errand.description, cards, errand.num_gpus)
+            reply = submission.submit(self._client, [description], self._id)
+            if not reply["refusals"]:
+                self._machine = Machine(**reply["machine"])
+                self._jobs[reply["jobs"][0]] = _Job(attempt, errand, cards, self._runs(errand))
+                return True
+        return False
+
+    def _begin(self, number: int) -> None:
+        job, client = self._jobs[number], self._client
+        errand, simulated = job.errand, client.settings.simulated_cards
+        try:
+            environ = environment.for_job(
+                self._environ, number, list(job.cards or ()), self._machine, client.places, simulated
+            )
+            argv = submission.argv_of(background.awaited(errand.command))
+            job.keeper = forked_supervisor.fork_keeper(
+                client, self._inbox, number, errand.title, argv, environ, errand.options, lambda: None
+            )
+        except Refusal as refusal:
+            job.verdict = unstarted("failed", refusal.status, str(refusal))
+            client.ask("ended", job=number, report=job.verdict)
+
+    def _runs(self, errand: Errand) -> list[Message]:
+        key = node.keys(errand.description, errand.num_gpus)[0]
+        with self._sparing_the_jobs():
+            return list(self._ask("recall", keys=[key])["footprints"][key])
+        return []
+
+    def _catch_up(self) -> None:
+        self._inbox.take()
+        # Reap first: a keeper exits only after the governor has sent us its verdict.
+        statuses = [(job, forked_supervisor.reap(job.keeper)) for job in self._jobs.values() if job.keeper]
+        for message in self._client.news():
+            self._hear(message)
+        for job, status in statuses:
+            if status is not None:
+                job.keeper, job.verdict = None, job.verdict or forked_supervisor.verdict_from(status)
+        for number, job in list(self._jobs.items()):
+            if self._forward_output(number, job) and job.verdict and not job.keeper:
+                self._tell(job, "over", job.verdict | self._findings(number, job, job.verdict["state"]))
+                del self._jobs[number]
+
+    def _findings(self, number: int, job: _Job, state: str) -> Message:
+        new = [run for run in self._runs(job.errand) if run not in job.known_runs]
+        findings: Message = {"footprint": new[-1] if new else None, "log_bytes": job.sent_bytes, "flight": {}}
+        if state == "failed":
+            findings["flight"] = flights.pack(folder := self._client.places.flight(number))
+            if (wanted_bytes := flights.wanted_bytes(folder)) > (new[-1]["vram_bytes"] if new else 0):
+                findings["footprint"] = vars(Footprint(wanted_bytes, 0, complete=False))
+        return findings
+
+    def _hear(self, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "closing" or (kind == "cancel" and message["job"] == self._id):
+            self._trouble = f"its part of the batch was {message.get('reason', SHUT_DOWN)}"
+            self._retry_at = math.inf
+        if not (job := self._jobs.get(message.get("job", 0))):
+            return
+        if kind == "start" and job.cards is None:
+            job.cards = message["cards"]
+            self._tell(job, "ready", {"cards": job.cards, "id": message["job"]})
+        elif kind == "state":
+            self._tell(job, kind, message)
+        elif kind == "tell":
+            self._tell(job, kind, {"text": self._renumbered(message["text"])})
+        elif kind == "over":
+            job.verdict = message
+
+    def _tell(self, job: _Job, kind: str, fields: Message) -> None:
+        self._news.append({**fields, "kind": kind, "attempt": job.attempt})
+
+    def _renumbered(self, text: str) -> str:
+        """The batch's own jobs go by the ids that its user knows."""
+
+        def name(match: re.Match[str]) -> str:
+            job = self._jobs.get(int(match[1]))
+            return f"job {job.errand.job} (" if job else f"the node's {match[0]}"
+
+        return re.sub(r"\bjob ([0-9]+) \(", name, text)
+
+    def _forward_output(self, number: int, job: _Job) -> bool:
+        """Whether that was all that there is."""
+        data = b""
+        with contextlib.suppress(OSError), open(self._client.places.log(number), "rb") as log:
+            log.seek(job.sent_bytes)
+            data = log.read(_OUTPUT_BYTES)
+        if data:
+            job.sent_bytes += len(data)
+            self._tell(job, "output", {"data": data})
+        return len(data) < _OUTPUT_BYTES
+
+    def close(self) -> None:
+        """No job outlives its batch here: it would be on a card that Ray takes to be free."""
+        keepers = [job.keeper for job in self._jobs.values() if job.keeper]
+        for keeper in keepers:
+            os.kill(keeper, signal.SIGTERM)
+        with contextlib.suppress(Refusal):
+            queued = [number for number, job in self._jobs.items() if not job.keeper]
+            self._client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=queued, reason="its batch has ended")
+        for keeper in keepers:
+            os.waitpid(keeper, 0)
+        with contextlib.suppress(Refusal):
+            report = unstarted("cancelled", 1, "") if self._jobs else unstarted("finished", 0, "")
+            self._client.ask("ended", timeout=BRIEF_SECONDS, job=self._id, report=report)
+
+
+def main() -> None:
+    # Jobs inherit how signals stand with us, and must not have them as Ray does.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signals.CATCHABLE:
+        signal.signal(number, signal.SIG_DFL)
+    line = Connection(int(sys.argv[1]))
+    os.set_inheritable(line.fileno(), False)
+    os.register_at_fork(after_in_child=line.close)
+    os.register_at_fork(after_in_child=lambda: _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)))
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as undo:
+        try:
+            foreman = undo.enter_context(contextlib.closing(Foreman(line.recv())))
+            while True:
+                line.send(foreman.turn(line.recv()))
+        except Refusal as refusal:
+            line.send(refusal)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""What a batch keeps on the machine that it was started on: ids, states, logs and footprints.
+
+They are with that machine's governor, so `status`, `logs`, `wait`, `cancel` and `explain` need no Ray.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+from elbowroom._base.errors import Refusal
+from elbowroom._core.estimates import REMEMBERED_RUNS
+from elbowroom._flight import secrets
+from elbowroom._protocol.client import BRIEF_SECONDS, Client
+from elbowroom._protocol.wire import Message
+from elbowroom._ray import flights
+from elbowroom._ray.messages import Footprints
+
+
+class Books:
+    """Once jobs are enrolled, they go on whatever becomes of the governor."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._footprints: Footprints = {}
+        self._notes: dict[int, Message] = {}
+
+    def enrol(self, descriptions: list[Message], batch: int) -> Message:
+        specs = [description["spec"] for description in descriptions]
+        return self._client.ask("enrol", specs=specs, batch=batch)
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        with contextlib.suppress(Refusal):
+            self._client.ask(kind, timeout=BRIEF_SECONDS, **fields)
+
+    def note(self, job: int, **changes: object) -> None:
+        before = self._notes.get(job, {"state": "queued", "reason": None, "cards": {}, "peak_bytes": None})
+        if (note := before | changes) != before:
+            self._notes[job] = note
+            self._tell("cluster", about="note", job=job, **note)
+
+    def close(self, number: int, verdict: Message) -> None:
+        """Of a job, or of the batch."""
+        if verdict.get("peak_bytes") is not None:
+            self.note(number, peak_bytes=verdict["peak_bytes"])
+        self._notes.pop(number, None)
+        secrets.trim_digests(self._client.places.flight(number), self._client.places.log(number))
+        report = {name: verdict[name] for name in ("state", "exit_code", "reason")}
+        self._tell("ended", job=number, report=report | {"ram_bytes": 0, "watched": False})
+
+    def note_secrets(self, job: int) -> None:
+        """Store what another shell's `top` needs to hide the batch's secrets in a job's log."""
+        secrets.write_digests(self._client.places.flight(job), self._client.environ)
+
+    def append(self, job: int, data: bytes) -> None:
+        path = self._client.places.log(job)
+        try:
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+            with open(path, "ab") as log:
+                log.write(data)
+        except OSError as error:
+            raise Refusal(
+                f"cannot write {path}: {error.strerror}; each node has its jobs' logs too"
+            ) from None
+
+    def keep_flight(self, job: int, files: dict[str, bytes], log_bytes: int) -> None:
+        """`log_bytes` is how much of its log is from the run that they record."""
+        with contextlib.suppress(OSError):
+            log_offset = max(0, os.path.getsize(self._client.places.log(job)) - log_bytes)
+            flights.unpack(self._client.places.flight(job), files, log_offset)
+
+    def learn(self, keys: tuple[str, str], footprint: Message) -> None:
+        """A run that did not finish says nothing of its family."""
+        lessons = {key: [footprint] for key in keys[: 1 + footprint["complete"]]}
+        self._recall(lessons)
+        for key in lessons:
+            self._footprints[key].append(footprint)
+        self._tell("cluster", about="teach", footprints=lessons)
+
+    def lessons(self, keys: Iterable[str], taught: Counter[str]) -> Footprints:
+        """Those that a node has not had. `taught` is its count for each key, and is brought up to date."""
+        self._recall(keys := set(keys))
+        new = {key: self._footprints[key][taught[key] :] for key in keys}
+        taught.update({key: len(runs) for key, runs in new.items() if runs})
+        return {key: runs[-REMEMBERED_RUNS:] for key, runs in new.items() if runs}
+
+    def _recall(self, keys: Iterable[str]) -> None:
+        if missing := [key for key in keys if key not in self._footprints]:
+            self._footprints |= {key: [] for key in missing}
+            with contextlib.suppress(Refusal):
+                reply = self._client.ask("cluster", timeout=BRIEF_SECONDS, about="recall", keys=missing)
+                self._footprints |= reply["footprints"]

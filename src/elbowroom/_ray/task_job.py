@@ -1,0 +1,167 @@
+"""A Ray task or trial as a job of its node's governor. It runs in Ray's worker, which is its keeper too."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import resource
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+import ray
+
+from elbowroom._base.errors import Refusal
+from elbowroom._base.messages import say
+from elbowroom._cuda import loaded_driver
+from elbowroom._jobs import environment, submission
+from elbowroom._jobs.environment import Machine
+from elbowroom._platform import native
+from elbowroom._protocol.client import BRIEF_SECONDS, Client
+from elbowroom._protocol.wire import Message
+from elbowroom._ray import node as site
+from elbowroom._ray.leases import SLIVER, Leases
+from elbowroom._runtime.guard import guard
+
+_POLL_SECONDS = 0.1
+_GATHER_SECONDS = 3.0  # each task waits so long for a card that other Ray work holds
+_NOTICE_SECONDS = 15.0
+_DEEPEST, _WIDEST = 4, 64  # of the arguments, as far as they tell one call from another
+_used = threading.Lock()  # never released: CUDA's choice of cards is for the life of the process
+
+
+class Cancelled(RuntimeError):
+    def __init__(self, text: str = "its job was cancelled through Elbowroom, on its node") -> None:
+        super().__init__(text)
+
+
+@contextlib.contextmanager
+def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
+    if not (names := ray.get_runtime_context().get_accelerator_ids()["GPU"]):
+        yield
+        return
+    if not _used.acquire(blocking=False):
+        raise RuntimeError(f"{name} needs a worker of its own; leave out max_calls, or Tune's reuse_actors")
+    node = site.Site(native.without_shim(os.environ))
+    client = node.client
+    with contextlib.closing(client):
+        try:
+            job = _queue(node, [*map(str, names)], _describe(client, name, family, arguments))
+        except Refusal as refusal:
+            raise RuntimeError(f"{name} cannot run on {socket.gethostname()}: {refusal}") from None
+        guard()
+        report = {"state": "failed", "exit_code": 1, "reason": None}
+        try:
+            with _listening(client):
+                yield
+            report = {"state": "finished", "exit_code": 0, "reason": None}
+        except (Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit):  # Tune stops a trial by the third
+            report = {"state": "cancelled", "exit_code": None, "reason": "it was stopped early"}
+            raise
+        finally:
+            ram_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            with contextlib.suppress(Refusal):
+                ending = report | {"ram_bytes": ram_bytes, "watched": client.socket is not None}
+                client.ask("ended", timeout=BRIEF_SECONDS, job=job, report=ending)
+
+
+def _describe(client: Client, name: str, family: str, arguments: object) -> Message:
+    options = client.settings.options._replace(devices=None, after=(), restartable=False)
+    keys = {"family_key": _digest(family), "exact_key": _digest((family, outline(arguments)))}
+    return submission.describe([name], options, client.environ, name=name, **keys)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def outline(value: object, depth: int = _DEEPEST) -> object:
+    """What may decide a call's footprint: its plain values, and the shapes of its arrays."""
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, str):
+        return value[:1000]
+    if depth and isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else value
+        return len(value), [outline(item, depth - 1) for _, item in zip(range(_WIDEST), items, strict=False)]
+    shape = getattr(value, "shape", None)
+    return type(value).__name__, tuple(shape) if isinstance(shape, tuple) else None
+
+
+def _has_own_cards() -> bool:
+    """Then it takes no lease: Ray has given it more than a sliver, or CUDA has made its choice."""
+    group = ray.util.get_current_placement_group()
+    shares = [ray.get_runtime_context().get_assigned_resources(), *(group.bundle_specs if group else ())]
+    driver = loaded_driver.find()
+    return any(each.get("GPU", 0) > 2 * SLIVER for each in shares) or bool(driver and driver.uuids())
+
+
+def _queue(node: site.Site, own: list[str], description: Message) -> int:
+    """Returns once the job may run, with this process's variables set for it."""
+    client, leases = node.client, None if _has_own_cards() else Leases(os.getpid())
+    notice_at = time.monotonic() + _NOTICE_SECONDS
+    while not (allowed := node.identify(leases.adjust(leases.total) if leases else own)) or (
+        leases and leases.is_gathering(_GATHER_SECONDS)
+    ):
+        time.sleep(_POLL_SECONDS)
+        if time.monotonic() > notice_at:
+            notice_at = float("inf")
+            say(f"{description['spec']['name']} is queued: Ray has no whole GPU free on this node.")
+    jobs: list[int] = []
+    client.claims = lambda: {"jobs": jobs, "as_keeper": True}
+    reply = submission.submit(client, [site.confined(description, allowed, 1 if leases else len(own))])
+    for _, text in reply["refusals"]:
+        raise Refusal(text)
+    jobs += reply["jobs"]
+    while (cards := _await_start(client)) is None:
+        if leases and (lent := node.identify(leases.adjust(leases.total))) != allowed:
+            client.ask("cluster", about="allow", job=jobs[0], cards=(allowed := lent))
+    if leases:
+        leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in cards])
+    machine, simulated = Machine(**reply["machine"]), client.settings.simulated_cards
+    os.environ.update(environment.for_job(os.environ, jobs[0], cards, machine, client.places, simulated))
+    return jobs[0]
+
+
+def _await_start(client: Client) -> list[str] | None:
+    client.wait(_POLL_SECONDS)
+    news = client.news()
+    for position, message in enumerate(news):
+        if message["kind"] == "start":
+            client.put_back(news[position + 1 :])
+            return list(message["cards"])
+        if message["kind"] == "tell":
+            say(message["text"])
+        elif message["kind"] in ("over", "closing"):
+            raise Refusal(message.get("reason") or "the governor was shut down")
+    return None
+
+
+@contextlib.contextmanager
+def _listening(client: Client) -> Iterator[None]:
+    """A thread has the client meanwhile. It passes on notices, and replaces a governor that dies."""
+    task = threading.get_ident()
+    stop, stopper = socket.socketpair()
+
+    def listen() -> None:
+        while not client.wait(None, stop.fileno()):
+            for message in client.news():
+                if message["kind"] == "tell":
+                    say(message["text"])
+                elif message["kind"] in ("cancel", "closing"):
+                    # Not a signal: Ray would take a dead worker for an accident, and run the task again.
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                        ctypes.c_ulong(task), ctypes.py_object(Cancelled)
+                    )
+
+    thread = threading.Thread(target=listen, daemon=True)
+    with stop, stopper:
+        thread.start()
+        try:
+            yield
+        finally:
+            stopper.send(b"!")
+            thread.join()

@@ -1,0 +1,120 @@
+"""How much memory a new task could have."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from elbowroom._base.errors import Refusal
+from elbowroom._config import settings
+from elbowroom._core.queue.validate import visible_cards
+from elbowroom._core.state import Card
+from elbowroom._cuda import driver_errors, free_memory, loaded_driver, probe, simulator
+from elbowroom._model.events import CardReading
+from elbowroom._platform import native, paths
+from elbowroom._platform.host import Host
+from elbowroom._runtime import devices, pools
+
+
+def available(device: object = None) -> int:
+    """The bytes that a new task could have on `device`: those free, and those in this process's caches.
+
+    `device` is "cuda:0", "cuda", 0, "cpu", or a framework's device; by default, the current GPU. GPUs are
+    numbered as CUDA numbers them in this process. It frees nothing, makes no context, and may be called
+    before `guard()`. A device that does not exist is a ValueError; no usable GPU at all, a RuntimeError.
+    """
+    wanted = devices.parse(device)
+    if not wanted.is_gpu:
+        has_cgroups = sys.platform == "linux"
+        return Host(time.monotonic()).memory()[1] if has_cgroups else psutil.virtual_memory().available
+    try:
+        return _on_gpu(wanted.ordinal)
+    except Refusal as why:
+        raise RuntimeError(f"elbowroom.available(): {why}") from None
+
+
+def _on_gpu(ordinal: int | None) -> int:
+    if sys.platform != "linux":
+        raise Refusal("GPUs can be measured on Linux only")
+    chosen = settings.load({}, os.environ)
+    cuda = loaded_driver.find()
+    if cuda and cuda.is_parked:
+        cuda = None
+    cards = _visible(_read(chosen.simulated_cards, in_process=cuda is not None), cuda)
+    if ordinal is None:
+        ordinal = (cuda.current_ordinal() if cuda else None) or 0
+    if ordinal >= len(cards):
+        last = f" to cuda:{len(cards) - 1}" if len(cards) > 1 else ""
+        raise ValueError(f"there is no cuda:{ordinal}; this process sees only cuda:0{last}{_restriction()}")
+    card = cards[ordinal]
+    if card.is_mig:
+        raise Refusal(f"cuda:{ordinal} is in MIG mode, which Elbowroom cannot measure")
+    cached = _cached(cuda, ordinal) if cuda else pools.Pool()
+    if chosen.capacity_bytes is None:
+        return card.free_bytes + cached.idle_bytes
+    # What others hold is taken to be the ballast, and so to lie beyond the capacity, as far as it can.
+    own_bytes = card.own_bytes or cached.held_bytes
+    return max(0, min(card.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
+
+
+def _cached(cuda: loaded_driver.LoadedDriver, ordinal: int) -> pools.Pool:
+    with cuda.entered(ordinal) as has_context:
+        if not has_context:
+            return pools.Pool()
+        held_bytes, idle_bytes = pools.pools(ordinal)
+        pooled_bytes = cuda.idle_pool_bytes(ordinal)
+    return pools.Pool(held_bytes + pooled_bytes, idle_bytes + pooled_bytes)
+
+
+def _read(simulated: tuple[int, ...], *, in_process: bool) -> list[free_memory.Level]:
+    library, variables = free_memory.LIBRARY, {}
+    if simulated:
+        found = paths.find(os.environ, simulated)
+        found.create()
+        library = str(simulator.libraries() / free_memory.LIBRARY)
+        variables = simulator.environment(simulated, Path(found.runtime))
+    if in_process and variables.items() <= os.environ.items():
+        cards, code = free_memory.read(library)
+    else:
+        cards, code = free_memory.read_elsewhere(library, native.without_shim(os.environ) | variables)
+    if code and (fault := driver_errors.of_nvml(code, driver_errors.nvidia_on_the_bus())):
+        raise Refusal(f"the GPU cannot be used: {fault}")
+    if not cards:
+        raise Refusal('there is no NVIDIA GPU; ask for "cpu", or set ELBOWROOM_SIMULATE=8G')
+    return cards
+
+
+def _visible(
+    cards: list[free_memory.Level], cuda: loaded_driver.LoadedDriver | None
+) -> list[free_memory.Level]:
+    by_uuid = {card.uuid: card for card in cards}
+    # Once CUDA is initialised it knows best: it ignores any later change to the variables.
+    uuids = cuda.uuids() if cuda else None
+    if uuids is None:
+        # CUDA puts the fastest first, and cards that are alike in the order of the bus.
+        is_mixed = len({card.name for card in cards}) > 1
+        order = _fastest_first() if is_mixed and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" else ()
+        named = [Card(CardReading(uuid, 0, "", 0, 0, 0)) for uuid in order or by_uuid]
+        uuids = [card.uuid for card in visible_cards(named, os.environ.get("CUDA_VISIBLE_DEVICES"))]
+    if not uuids:
+        raise Refusal(f"this process sees no GPU{_restriction()}")
+    if not by_uuid.keys() >= set(uuids):
+        raise Refusal("CUDA is using a device that NVML does not list; is ELBOWROOM_SIMULATE set by mistake?")
+    return [by_uuid[uuid] for uuid in uuids]
+
+
+@functools.cache
+def _fastest_first() -> tuple[str, ...]:
+    environ = native.without_shim(os.environ)
+    environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return probe.probe(environ=environ).order
+
+
+def _restriction() -> str:
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "" if value is None else f" (CUDA_VISIBLE_DEVICES={value!r})"

@@ -1,0 +1,64 @@
+"""Puts the shim in front of the driver, from inside a process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from elbowroom._base.errors import Refusal
+from elbowroom._config import settings
+from elbowroom._cuda import probe, simulator
+from elbowroom._cuda.loaded_driver import SONAME, loaded
+from elbowroom._platform import native, paths
+
+_TOO_LATE = (
+    "the CUDA driver is loaded already. Call elbowroom.guard() before importing torch, cupy, numba or jax"
+    " (in a notebook, restart the kernel first), or start the program with `elbowroom run`"
+)
+
+
+def guard() -> bool:
+    """Rescue CUDA calls that run out of memory while this process's own caches hold some.
+
+    Call it before importing a GPU library. It needs no governor, but joins one whenever one is running.
+    Returns whether the guard is on; if it is not, a warning says why. Calling it again does no harm.
+    """
+    try:
+        load_shim()
+    except (Refusal, OSError) as why:
+        warnings.warn(f"elbowroom.guard() is off: {why}.", RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def load_shim() -> None:
+    if sys.platform != "linux":
+        raise Refusal("it works on Linux only")
+    shim = loaded()
+    if shim and not hasattr(shim, "elbowroom_join"):
+        raise Refusal(_TOO_LATE)
+    simulated = settings.load({}, os.environ).simulated_cards
+    found = paths.find(os.environ, simulated)
+    if not shim:
+        path = _simulated_driver(simulated, found.runtime) if simulated else _real_driver()
+        shim = ctypes.CDLL(f"{native.links(found.runtime, path)}/{SONAME}")
+        if not hasattr(loaded(), "elbowroom_join"):  # another thread got to the driver first
+            raise Refusal(_TOO_LATE)
+    shim.elbowroom_join(os.fsencode(found.doorbell))
+
+
+def _real_driver() -> str:
+    # Loading it here to learn its path would give it the name that the shim must have.
+    found = probe.probe(initialise=False, environ=native.without_shim(os.environ))
+    if not found.path:
+        raise Refusal(f"there is no CUDA driver to guard ({found.fault})")
+    return os.path.abspath(found.path)
+
+
+def _simulated_driver(cards: tuple[int, ...], runtime: str) -> str:
+    os.environ.update(simulator.environment(cards, Path(runtime)))
+    ctypes.CDLL(str(simulator.libraries() / "libnvidia-ml.so.1"))  # for a return with no governor
+    return str(simulator.libraries() / SONAME)

@@ -1,0 +1,245 @@
+"""Tells whether a failed attempt changed or consumed its arguments, in which case it must not run again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import itertools
+import operator
+import queue
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from elbowroom._runtime.arguments import Arguments
+from elbowroom._runtime.reachable import PLAIN, by_type, is_data, reachable
+from elbowroom._runtime.retry import digests, models
+
+_CONTAINERS = (list, tuple, dict, set, deque)
+_LONG, _SAMPLES = 64, 8
+
+
+class Kind(Enum):
+    ARRAY = auto()
+    CONTAINER = auto()
+    ITERATOR = auto()
+    FILE = auto()
+    GRADIENT = auto()
+
+
+_SENTENCES = {
+    Kind.ARRAY: "changed an array in {}. Work on a copy, or change it only after the last allocation",
+    Kind.CONTAINER: "changed what {} holds. Work on a copy, or return what was to be added",
+    Kind.ITERATOR: "may have taken items from an iterator in {}. Pass a list or a DataLoader",
+    Kind.FILE: "may have read or written a file in {}. Pass its path, and open it inside the function",
+    Kind.GRADIENT: "changed gradients that {} already had. Begin with zero_grad(set_to_none=True)",
+}
+
+
+class Change(NamedTuple):
+    kind: Kind
+    argument: str
+
+    def error(self, name: str, cause: BaseException) -> MemoryError:
+        what = _SENTENCES[self.kind].format(self.argument)
+        error = MemoryError(f"{name}() ran out of memory, and is not run again: the failed attempt {what}.")
+        error.__cause__ = cause
+        return error
+
+
+class _Check(NamedTuple):
+    kind: Kind
+    source: int | str | None  # a position, a keyword, or None for what is bound to the function
+    before: object
+    read: Callable[[], object]
+
+
+class Snapshot:
+    """The state of a call's arguments before an attempt. It keeps no array alive."""
+
+    def __init__(self, function: Callable[..., object], arguments: Arguments) -> None:
+        self._function, self._walk = function, _Walk()
+        for source, value in arguments.items():
+            if type(value) not in PLAIN:
+                self._walk.add(source, value)
+        while type(function) is functools.partial:
+            self._walk.add(None, (*function.args, *function.keywords.values()))
+            function = function.func
+        if not isinstance(function, types.FunctionType):
+            is_method = isinstance(function, types.MethodType | types.BuiltinMethodType)
+            self._walk.add(None, getattr(function, "__self__", None) if is_method else function)
+        self._walk.finish()
+
+    def roll_back(self) -> Change | None:
+        """Return the first change. If there is none, undo what forward and backward passes left in models."""
+        for check in self._walk.checks:
+            try:
+                is_same = digests.settle(check.read()) == digests.settle(check.before)
+            except Exception:  # what can no longer be read cannot be vouched for
+                is_same = False
+            if not is_same:
+                return Change(check.kind, self._name(check.source))
+        self._walk.models.restore()
+        return None
+
+    def _name(self, source: int | str | None) -> str:
+        if source is None:
+            return "what is bound to the function"
+        if isinstance(source, int):
+            with contextlib.suppress(ValueError, TypeError, IndexError):
+                parameter = list(inspect.signature(self._function).parameters.values())[source]
+                if parameter.kind is not parameter.VAR_POSITIONAL:
+                    return f"argument {parameter.name!r}"
+            return f"argument {source + 1}"
+        return f"argument {source!r}"
+
+
+class _Walk:
+    """Collects the checks for some values: containers are checked whole, and objects for their arrays."""
+
+    def __init__(self, *, is_nested: bool = False, is_sampled: bool = False) -> None:
+        self.checks: list[_Check] = []
+        self.models = models.ModelState()
+        self._is_nested, self._is_sampled = is_nested, is_sampled
+        self._source: int | str | None = None
+        self._seen: set[int] = set()
+
+    def add(self, source: int | str | None, root: object) -> None:
+        self._source, pending = source, [root]
+        while pending:
+            if type(value := pending.pop()) in PLAIN or id(value) in self._seen:
+                continue
+            if isinstance(value, _CONTAINERS):
+                pending += self._add_container(value)
+            elif _is_stream(type(value)) or digests.digester(type(value)):
+                self._seen.add(id(value))
+                self._add_leaf(value, is_held=False)
+            else:
+                for held in reachable(value, _is_leaf, self._seen):
+                    self._add_leaf(held, is_held=True)
+        for read in self.models.take_readers() if not self._is_nested else ():
+            self._check(Kind.ARRAY, read)
+
+    def finish(self) -> None:
+        self.models.save_buffers()
+        self._seen.clear()
+
+    def _check(self, kind: Kind, read: Callable[[], object]) -> None:
+        self.checks.append(_Check(kind, self._source, read(), read))
+
+    def _add_container(self, container: Collection[Any]) -> Collection[Any]:
+        """Returns the items that have yet to be looked at."""
+        self._seen.add(id(container))
+        if len(container) > _LONG and not self._is_nested:
+            before = digests.remembered(container, _digest(container, is_sampled=True), _digest)
+            self.checks.append(_Check(Kind.CONTAINER, self._source, before, lambda: _digest(container)))
+            return ()
+        items = _items(container, is_sampled=self._is_sampled)
+        self._check(Kind.CONTAINER, functools.partial(_outline, container, is_sampled=self._is_sampled))
+        return () if PLAIN.issuperset(map(type, items)) else items
+
+    def _add_leaf(self, value: Any, *, is_held: bool) -> None:
+        """`is_held` is true of what an object holds, and of the object itself."""
+        if models.is_module(value):
+            for tensor in self.models.add_module(value, self._seen):
+                self._add_leaf(tensor, is_held=True)
+        elif digest := digests.digester(type(value)):
+            self._add_array(value, digest, is_held=is_held)
+        elif _is_stream(type(value)):
+            kind = Kind.FILE if isinstance(value, io.IOBase) else Kind.ITERATOR
+            if not is_held or _is_input(value):
+                self._check(kind, functools.partial(_position, value, is_strict=not is_held))
+        elif is_data(type(value)) and not isinstance(value, _CONTAINERS):
+            self._add_attributes(value)
+
+    def _add_array(self, array: Any, digest: Callable[[Any], object], *, is_held: bool) -> None:
+        if models.is_tensor(array):
+            if not self._is_nested and (read := self.models.add_tensor(array)):
+                self._check(Kind.GRADIENT, read)
+            if (is_held or self._is_nested) and not array.is_inference():
+                digest = digests.version  # there may be thousands, and each digest takes two launches
+        before = digest(array) if digest is digests.version else digests.recent(array, digest)
+        find = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
+        self.checks.append(
+            _Check(
+                Kind.ARRAY, self._source, before, lambda: before if (each := find()) is None else digest(each)
+            )
+        )
+
+    def _add_attributes(self, owner: object) -> None:
+        """`self.w = self.w - step` changes no array, but puts another in its place."""
+        attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
+        for name, value in list(attributes.items()) if isinstance(attributes, dict) else ():
+            if type(value) not in PLAIN and type(value).__weakrefoffset__ and digests.digester(type(value)):
+                self._check(Kind.ARRAY, functools.partial(_is_kept, attributes, name, weakref.ref(value)))
+
+
+def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> bool:
+    """An array that was only dropped, as a cache's is, does not count as replaced."""
+    return (value := attributes.get(name)) is None or value is reference()
+
+
+@by_type
+def _is_stream(kind: type) -> bool:
+    return issubclass(kind, Iterator | AsyncIterator | io.IOBase | queue.Queue | queue.SimpleQueue)
+
+
+def _is_leaf(value: object) -> bool:
+    return bool(digests.digester(kind := type(value))) or _is_stream(kind) or models.is_module(value)
+
+
+def _is_input(stream: Any) -> bool:
+    """Of the streams that an object holds, a log is no part of the result."""
+    if isinstance(stream, io.IOBase):
+        return stream is not sys.stdin and not stream.closed and stream.readable() and not stream.writable()
+    return isinstance(stream, Iterator)
+
+
+def _position(stream: Any, *, is_strict: bool) -> object:
+    """Return how far a file, iterator or queue has got. If `is_strict`, one that cannot say has moved."""
+    if isinstance(stream, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):  # a pipe, a text file within a loop, or a closed one
+            if stream.seekable():
+                return stream.tell()
+    elif isinstance(stream, queue.Queue | queue.SimpleQueue):
+        return stream.qsize()
+    elif hasattr(type(stream), "__length_hint__"):
+        return operator.length_hint(stream)
+    elif isinstance(stream, types.GeneratorType):
+        if (state := inspect.getgeneratorstate(stream)) in (inspect.GEN_CREATED, inspect.GEN_CLOSED):
+            return state
+        if not is_strict:
+            return _outline(inspect.getgeneratorlocals(stream))
+    elif not is_strict and type(stream).__dictoffset__:
+        return _outline(vars(stream))
+    return digests.unknown() if is_strict else None
+
+
+def _items(container: Collection[Any], *, is_sampled: bool = False) -> tuple[Any, ...]:
+    if is_sampled and isinstance(container, list | tuple):
+        return tuple(container[:: max(1, len(container) // _SAMPLES)])
+    count = _SAMPLES if is_sampled else None
+    if isinstance(container, dict):
+        return (*itertools.islice(container, count), *itertools.islice(container.values(), count))
+    return tuple(itertools.islice(container, count))
+
+
+def _outline(container: Collection[Any], *, is_sampled: bool = False) -> object:
+    """Return the container's numbers and text, and the identities of its other items."""
+    items = _items(container, is_sampled=is_sampled)
+    if not PLAIN.issuperset(map(type, items)):
+        items = tuple(each if type(each) in PLAIN else id(each) for each in items)
+    return len(container), items
+
+
+def _digest(container: Collection[Any], *, is_sampled: bool = False) -> int:
+    """Return one number for all that a long container holds, so that it can be remembered between calls."""
+    walk = _Walk(is_nested=True, is_sampled=is_sampled)
+    walk.add(None, container)
+    return hash(tuple(digests.settle(check.before) for check in walk.checks))

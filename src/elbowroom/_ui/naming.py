@@ -1,0 +1,75 @@
+"""How `top` and `report` put a job, a length of time and a moment into few words."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len, set_cell_size
+
+from elbowroom._base.messages import printable
+from elbowroom._protocol.wire import Message
+
+_INTERPRETER = re.compile(r"^(\S*/)?python[\d.]* +(?=[^-\s])")
+
+
+def one_line(text: str, most: int = 2000) -> str:
+    return printable(" ".join(text[:most].split())) + "…" * (len(text) > most)
+
+
+def name(job: Message) -> str:
+    return one_line(job["label"] or job["name"], 60)
+
+
+def title(job: Message) -> str:
+    return f"job {job['id']} ({name(job)})"
+
+
+def short_command(job: Message) -> str:
+    """Without its interpreter, whose path would fill a narrow column and is the same for every job."""
+    return one_line(_INTERPRETER.sub("", job["command"]))
+
+
+def captions(jobs: Sequence[Message]) -> dict[int, str]:
+    """Each job's label; or its program, and the words that set it apart from that program's other jobs."""
+    words = {job["id"]: short_command(job).split() for job in jobs if not job["label"]}
+    shared: dict[str, set[str]] = {}
+    for job in jobs:
+        if job["id"] in words:
+            shared.setdefault(job["name"], set(words[job["id"]])).intersection_update(words[job["id"]])
+
+    def telling(job: Message) -> Iterator[str]:
+        own, common = words.get(job["id"], []), shared.get(job["name"], set())
+        for word, following in itertools.zip_longest(own, own[1:]):
+            is_its_flag = (
+                word.startswith("-") and following and not (following in common or following[0] == "-")
+            )
+            if is_its_flag or word not in common:
+                yield word
+
+    return {job["id"]: " ".join([name(job), *telling(job)]) for job in jobs}
+
+
+def fitted(text: str, width: int) -> str:
+    """Cut in the middle, since the jobs of a sweep differ at their ends."""
+    if cell_len(text) <= width:
+        return text
+    head = set_cell_size(text, max(0, width - 1) * 2 // 5)
+    return f"{head}…{set_cell_size(text[::-1], max(0, width - 1 - cell_len(head)))[::-1]}"
+
+
+def span(seconds: float) -> str:
+    """At most six characters, up to a hundred days."""
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def moment(at: float, now: float) -> str:
+    then = time.localtime(at)
+    is_today = then[:3] == time.localtime(now)[:3]
+    return time.strftime("%H:%M" if is_today else "%a %H:%M" if now - at < 6 * 86400 else "%d %b %H:%M", then)

@@ -1,0 +1,98 @@
+"""Reads all that a report shows: the governor's records, and the jobs' flight records."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from elbowroom._base.errors import Refusal
+from elbowroom._diagnose.diagnosis import Diagnosis
+from elbowroom._diagnose.job import explain_job
+from elbowroom._flight import timeline
+from elbowroom._protocol import history
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.wire import Message
+from elbowroom._ui import naming
+from elbowroom._ui.report.runs import Run, is_lasting, latest_stretch, run_of
+
+LATEST_RECORDS = 1000
+DIAGNOSED_FAILURES = 50
+
+
+@dataclass(frozen=True)
+class Findings:
+    subject: str | None  # the job or batch that was asked for
+    start: float
+    end: float
+    runs: Sequence[Run]
+    others: Sequence[Run]  # that ran beside them
+    diagnoses: Mapping[int, Diagnosis]
+    gpu_names: Mapping[int, str]
+    host: str
+    is_simulated: bool
+
+
+def gather(client: Client, number: int | None) -> Findings:
+    subject = None
+    if number is None:
+        jobs, recent = _latest_stretch(client)
+        # A cluster's job that ran on this machine has a record of its own too, and must count once.
+        jobs = [job for job in jobs if not job["remote"]] or jobs
+        if not jobs:
+            raise Refusal("there are no jobs to report on; start some with `elbowroom run` or `batch`")
+    else:
+        first, *members = history.family(client, number)
+        is_batch = first["kind"] == "batch"
+        jobs, recent = members if is_batch else [first], _latest(client, LATEST_RECORDS)[0]
+        subject = (
+            f"batch {number} ({naming.one_line(first['command'], 60)})" if is_batch else naming.title(first)
+        )
+        if not jobs:
+            raise Refusal(f"batch {number} has no jobs to report on; leave the id out for the latest ones")
+    now = time.time()
+
+    def read(job: Message) -> Run:
+        return run_of(job, timeline.read(client.places.flight(job["id"])), now)
+
+    runs = list(map(read, jobs))
+    framing = [run for run in runs if not is_lasting(run.job)] or runs
+    start = min(run.job["submitted_at"] for run in framing)
+    end = max(start + 0.1, *(run.end for run in framing))
+    ours = {job[key] for job in jobs for key in ("id", "parent")}
+    others = [
+        read(job)
+        for job in recent
+        if job["id"] not in ours and not (job["parent"] or job["remote"])
+        if job["submitted_at"] < end and (job["ended_at"] or now) > start
+    ]
+    failures = [run.job for run in runs if run.has_failed][:DIAGNOSED_FAILURES]
+    return Findings(
+        subject,
+        start,
+        end,
+        runs,
+        others,
+        {job["id"]: explain_job.diagnose(client, job) for job in failures},
+        {card["index"]: card["name"] for card in client.ask("overview")["overview"]["devices"]},
+        os.uname().nodename,
+        bool(client.settings.simulated_cards),
+    )
+
+
+def _latest(client: Client, most: int) -> tuple[list[Message], bool]:
+    """The jobs among so many records, and whether those are all."""
+    records = history.latest(client, most)
+    return [record for record in records if record["kind"] != "batch"], len(records) < most
+
+
+def _latest_stretch(client: Client) -> tuple[list[Message], list[Message]]:
+    most = LATEST_RECORDS
+    while True:
+        recent, is_all = _latest(client, most)
+        stretch = latest_stretch(recent, time.time())
+        oldest = next((job for job in recent if not is_lasting(job)), None)
+        if is_all or (oldest and oldest not in stretch):
+            return stretch, recent
+        most *= 16

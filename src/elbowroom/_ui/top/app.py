@@ -1,0 +1,227 @@
+"""Lays out the screen, keeps it fresh, and acts on keys."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rich.text import Text
+from textual import message, on
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from elbowroom._base.errors import Refusal
+from elbowroom._protocol.wire import Message
+from elbowroom._ui import naming
+from elbowroom._ui.top import gpus, palette, rows
+from elbowroom._ui.top.feed import Feed
+from elbowroom._ui.top.widgets import JobList, Lines, Pager, Question
+
+REFRESH_SECONDS = 1.0
+_NOTE_SECONDS = 8.0
+_NO_LOG = "There is no log. A job has one once it has started, if it came from `batch` or `run --detach`."
+
+
+@dataclass
+class _Heard(message.Message):
+    reply: Message | None
+    trouble: str | None = None
+
+
+class Board(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("l,enter", "log", "Log"),
+        Binding("e", "explain", "Explain"),
+        Binding("p", "park", "Park/unpark"),
+        Binding("c", "cancel", "Cancel"),
+        Binding("t", "theme", "Light/dark"),
+        Binding("q", "app.quit", "Quit"),
+    ]
+
+    def __init__(self, feed: Feed, first: Message) -> None:
+        super().__init__()
+        self._feed, self._reply = feed, first
+        self._heard_at, self._trouble = time.time(), ""
+        self._note, self._note_until = "", 0.0
+        self._places: dict[int, int] = {}
+        self._left = threading.Event()
+        self._above, self._list, self._below = Lines(), JobList(), Lines()
+
+    @property
+    def overview(self) -> Message:
+        overview: Message = self._reply["overview"]
+        return overview
+
+    def compose(self) -> ComposeResult:
+        yield from (self._above, self._list, self._below, Footer())
+
+    def on_mount(self) -> None:
+        # Not one of Textual's workers: those are waited for at the exit, and a governor can be slow.
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def on_unmount(self) -> None:
+        self._left.set()
+
+    def _listen(self) -> None:
+        while not self._left.wait(REFRESH_SECONDS):
+            try:
+                heard = _Heard(self._feed.overview())
+            except Refusal as refusal:
+                heard = _Heard(None, str(refusal))
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
+                self.post_message(heard)
+
+    @on(_Heard)
+    def _hear(self, heard: _Heard) -> None:
+        if heard.reply:
+            self._reply, self._heard_at = heard.reply, time.time()
+        self._trouble = heard.trouble or ""
+        self._draw()
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_job_list_moved(self) -> None:
+        self._draw()
+
+    def _draw(self) -> None:
+        overview, now = self.overview, self._heard_at
+        width, height = max(20, self.size.width - 2), self.size.height
+        shades = palette.DARK if self.app.current_theme.dark else palette.LIGHT
+        started = {job["id"]: naming.name(job) for job in overview["jobs"] if job["held_bytes"] is not None}
+        holders = [job["id"] for device in overview["devices"] for job in device["jobs"]]
+        self._places = palette.assign(self._places, sorted({*started, *holders}))
+        colours = palette.colours(shades, self._places)
+
+        place = f"{'simulated · ' * self._feed.is_simulated}{naming.one_line(os.uname().nodename, 24)}"
+        least = "simulated" * self._feed.is_simulated
+        top = rows.counts(overview, shades, now, width - len(least) - 1)
+        corner = Text(f"{place} · {naming.moment(now, now)}", shades.faint)
+        if top.cell_len + corner.cell_len + 2 > width:
+            corner = Text(least, shades.faint)
+        above = [gpus.spread(top, corner, width)]
+        gap = [Text()] * (height >= 30 or len(overview["devices"]) <= 4)
+        if overview["devices"]:
+            above += gap + gpus.draw(overview["devices"], started, colours, shades, width, height * 2 // 5)
+        if self._reply["fault"] or not overview["devices"]:
+            fault = f"The GPU cannot be used: {self._reply['fault']}." if self._reply["fault"] else None
+            above += self._wrapped(
+                Text(naming.one_line(fault or "This machine has no NVIDIA GPU.")), width, 3
+            )
+        heading, lines = rows.table(overview, colours, shades, now, width)
+        self._above.show([*above, *gap, heading], width)
+        self._list.show(lines, shades.chosen)
+        self._below.show(self._foot(shades, width, 1 if height < 20 else 2 if height < 30 else 3), width)
+
+    def _foot(self, shades: palette.Palette, width: int, height: int) -> list[Text]:
+        rule, text = Text("─" * width, shades.free), Text()
+        if job := self._job(self._list.chosen):
+            rule, text = rows.details(job, shades, self._heard_at, width)
+        if self._trouble:
+            stale = f"Not updated since {naming.moment(self._heard_at, time.time())}: {self._trouble}."
+            text = Text(naming.one_line(stale), f"bold {shades.states['failed']}")
+        elif time.monotonic() < self._note_until:
+            text = Text(self._note, "bold")
+        return [rule, *[*self._wrapped(text, width, height), *[Text()] * height][:height]]
+
+    def _wrapped(self, text: Text, width: int, most: int) -> list[Text]:
+        lines = list(text.wrap(self.app.console, width))
+        if lines[most:]:
+            lines[most - 1].rstrip()
+            lines[most - 1].append(" …")
+        return lines[:most]
+
+    def _job(self, number: int | None) -> Message | None:
+        return next((job for job in self.overview["jobs"] if job["id"] == number), None)
+
+    def _target(self) -> Message | None:
+        """The job that a key acts on. The cursor stays with it from now on."""
+        if job := self._job(self._list.chosen):
+            self._list.hold()
+        return job
+
+    def _tell(self, note: str) -> None:
+        self._note, self._note_until = note, time.monotonic() + _NOTE_SECONDS
+        self._draw()
+
+    def _do(self, verb: str, job: Message) -> None:
+        async def run() -> None:
+            said = await self._feed.verb(verb, str(job["id"]), width=self.size.width)
+            self._tell(" ".join(said.split()))
+
+        self._tell(f"elbowroom {verb} {job['id']} …")
+        self.run_worker(run())
+
+    def action_park(self) -> None:
+        if job := self._target():
+            self._do("unpark" if job["state"] == "parked" or job["is_paused"] else "park", job)
+
+    def action_cancel(self) -> None:
+        if not (job := self._target()):
+            return
+        if job["ended_at"]:
+            self._tell(f"{naming.title(job)} has ended already.")
+            return
+        question = Question(f"Cancel {naming.title(job)}?", naming.one_line(naming.short_command(job), 200))
+        self.app.push_screen(question, lambda yes: self._do("cancel", job) if yes else None)
+
+    def action_log(self) -> None:
+        def read() -> str:
+            text = self._feed.log(number)
+            return _NO_LOG if text is None else text or "It has written nothing so far."
+
+        if job := self._target():
+            number = job["id"]
+            self.app.push_screen(Pager(f"Log of {naming.title(job)}", read, follows=True))
+
+    def action_explain(self) -> None:
+        if not (job := self._target()):
+            return
+        has_failed, width = job["state"] in ("failed", "lost"), max(20, self.size.width - 3)
+        diagnosis = ["Reading its record …"] * has_failed
+
+        def read() -> str:
+            return "\n\n".join([rows.story(self._job(job["id"]) or job, self._heard_at, width), *diagnosis])
+
+        async def diagnose() -> None:
+            diagnosis[0] = await self._feed.verb("explain", "--job", str(job["id"]), width=width)
+
+        self.app.push_screen(Pager(naming.title(job), read, follows=False))
+        if has_failed:
+            self.run_worker(diagnose())
+
+    def action_theme(self) -> None:
+        self.app.theme = "textual-light" if self.app.current_theme.dark else "textual-dark"
+        self._draw()
+
+
+class Top(App[None]):
+    TITLE = "elbowroom top"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
+    CSS = """
+    .inset { padding: 0 1; }
+    .heading { height: 1; padding: 0 1; background: $panel; text-style: bold; }
+    Board { overflow: hidden; }
+    JobList { height: 1fr; overflow-x: hidden; background: $background; }
+    JobList, VerticalScroll { scrollbar-size-vertical: 1; }
+    VerticalScroll Static { min-height: 100%; }
+    Question { align: center middle; }
+    Question Static { width: 64; max-width: 100%; padding: 1 2; border: round $error; background: $surface; }
+    """
+
+    def __init__(self, feed: Feed, first: Message) -> None:
+        super().__init__()
+        self.board = Board(feed, first)
+
+    def on_mount(self) -> None:
+        # Some terminals name their background there, by its number among the sixteen colours.
+        if "TEXTUAL_THEME" not in os.environ and os.environ.get("COLORFGBG", "").endswith((";7", ";15")):
+            self.theme = "textual-light"
+        self.push_screen(self.board)

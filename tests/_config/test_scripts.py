@@ -1,0 +1,244 @@
+"""Which files are scripts, whose lines depend on the shell that ran those above."""
+
+import os
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from elbowroom._config.jobfile import BadLine, Line, Reader
+
+
+def read(text):
+    reader = Reader({"PATH"})
+    return reader.feed(text.encode()) + reader.close()
+
+
+def assert_stops_before(last, text):
+    lines = read(f"{text}\n{last}\nlater\n")
+    assert isinstance(lines[-1], BadLine) and lines[-1].is_of_script
+    assert not {last, "later"} & {line.command for line in lines if isinstance(line, Line)}
+
+
+SETUP = """\
+cd scratch
+cd
+pushd scratch > /dev/null
+popd
+builtin cd x
+command cd x
+cd x || die "no x"
+cd x && ls | wc -l
+cd x && rm -r out
+cd x; python a.py &
+export $(grep -v '^#' .env | xargs)
+while read line; do export $line; done < .env
+conda activate x && python --version && conda list
+source env.sh; unset A
+source env.sh; set +e
+\\cd x
+cd "$(dirname "$0")" # here
+cd x || exit 1
+cd x || { echo "no x" >&2; exit 1; }
+cd x; echo "in $PWD"
+cd x && git pull
+mkdir -p x && cd x
+python prepare.py; cd x
+cd x && python a.py && cd ../y
+{ cd x; }
+if [ -d x ]; then cd x; fi
+case $1 in a) cd x;; esac
+[label=setup] cd x
+SEED=1
+A=1 B=2
+NAME="a b"
+STAMP=$(date +%s)
+seeds=(1 2 3)
+seeds[0]=1
+ARGS+=" -v"
+mkdir x; PATH=x:$PATH
+: ${SEED:=1}
+export A=1
+export A
+[ -z "$A" ] && export A=1
+export A=1; echo $A
+declare -x A=1
+readonly A=1
+let n=1
+read -r A < file
+unset A
+source env.sh
+. ./env.sh
+source env.sh && pip install x && which python
+source <(direnv export bash)
+eval "$(conda shell.bash hook)"
+eval 'cd x'
+conda activate torch
+micromamba activate torch
+deactivate
+workon torch
+module load cuda
+module purge
+ml cuda
+spack load cuda
+set -e
+set -euo pipefail
+set -- a b
+shopt -s nullglob
+ulimit -n 4096
+umask 077
+renice -n 5 $$
+trap 'kill 0' EXIT
+alias py=python3
+train() { python train.py "$@"; }
+function train { python train.py; }
+function train() ( python train.py )
+exec > log 2>&1
+exec &> >(tee log)
+exit
+exit 0
+[ -f data ] || exit 1
+python prepare.py || exit
+if ! test -f data; then echo missing; exit 1; fi
+#SBATCH --array=1-3
+#PBS -l nodes=1
+#$ -cwd
+#!/bin/bash -e
+#!/usr/bin/env -S bash -l
+cd\u00a0x
+cd 'x
+[vrma=1G] cd x"""
+
+
+@pytest.mark.parametrize("setup", SETUP.splitlines())
+def test_no_line_runs_below_one_that_sets_up_the_shell(setup):
+    assert_stops_before("python train.py", setup)
+    assert_stops_before("python train.py", f"{setup}\nwait")
+
+
+@pytest.mark.parametrize(
+    ("above", "line"),
+    [
+        ("export A=1; python a.py", "python b.py --a $A"),
+        ("A=1; python a.py $A", 'python b.py "run_${A}"'),
+        ("((n = 1))", "python a.py $n"),
+        ("n=1; python a.py", "python b.py $((n + 1))"),
+        ("export A=1; python a.py", "bash -c 'python b.py $A'"),
+        ("for n in 1 2; do python a.py $n; done", "python b.py $n"),
+        ("f() { python a.py $1; }; f 1", "f 2"),
+        ("cd a && python a.py", "cd .. && rm -r out"),
+        ("cd a && python a.py", "cd ../b; python b.py"),
+        ("mkdir a && cd a", "cd b && rm -r out"),
+        ("source a.sh", "source b.sh"),
+        ("python a.py &", "echo $! > pid"),
+        ("python a.py &\npid=$!", "kill $pid"),
+        ("python a.py", "if [ $? -ne 0 ]; then rm -r out; fi"),
+        ("if test -d x; then\n cd x\nfi", "python a.py"),
+        ("f() {\n python a.py\n}", "f"),
+        ("seeds=(\n 1\n)", "python a.py ${seeds[0]}"),
+        (f"export A={'x' * 200_000}", "python a.py"),
+        ("#!/bin/bash\ncd a && python a.py 1", "python a.py 2"),
+        ("#!/bin/bash\nset -e; python a.py 1", "python a.py 2"),
+        ("#!/bin/bash\npython a.py 1; exit 0", "python a.py 2"),
+        ("#!/bin/bash\nexec python a.py 1", "python a.py 2"),
+        ("#!/bin/bash", "python $(dirname $0)/a.py"),
+        ("#!/bin/bash\npython prepare.py", "python train.py"),
+        ("#!/bin/bash\nmkdir logs", "python train.py > logs/1 &"),
+        ("#!/bin/bash\npython train.py\necho done", "rm -r data"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_line_that_depends_on_one_above_is_refused(above, line):
+    assert_stops_before(line, above)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cd a && python a.py\ncd b && python b.py\npython c.py",
+        "cd ../a && python a.py\ncd ../b && python b.py",
+        "cd a || exit 1; python a.py\npython b.py",
+        "cd a && python a.py && cd ..\ncd b/c; python b.py; cd ../..\npython c.py",
+        "pushd a; python a.py; popd\npython b.py",
+        "cd a && pwd\ncd b && pwd",
+        "cd a && pwd > where\npwd",
+        "export A=1; python a.py $A\nexport A=2; python a.py $A\npython b.py",
+        "export PATH=a:$PATH; python a.py\nexport PATH=b:$PATH; python a.py",
+        "A=1 python a.py\npython a.py $A",
+        "source v/bin/activate && python a.py && deactivate\npython b.py",
+        "conda activate a && python a.py\nconda run -n b python b.py",
+        "module load a; python a.py; module purge\nexport A=1; python a.py; unset A\npython b.py",
+        "set -e; python a.py; python b.py\npython c.py",
+        "for n in 1 2; do python a.py $n || exit 1; done\nfor n in 3; do python a.py $n; done",
+        "for ((n=0; n<2; n++)); do a $n; done\nfor ((n = 2; n<4; n++)); do a $n; done",
+        "cat list | while read n; do a $n; done\npython b.py $n",
+        "(cd a; export A=1)\ncd b &\ncd c | cat\npython a.py $A",
+        "python a.py; status=$?; echo $status; exit $status\npython b.py",
+        "python a.py &\nfirst=$!\npython b.py & pids+=($!)\nwait $first ${pids[@]}\npython c.py",
+        "eval python a.py\nexec python b.py\npython c.py",
+        "ulimit -a\nmodule list\nconda list\necho cd x\nawk '{print $0}' x\ngrep 'x$!' y",
+        "python a.py\nexit 0",
+        "[cancel] cd x\n# export A=1\n##SBATCH --mem=1G\npython a.py",
+        "#!/bin/bash\necho start\npython a.py 1\nsleep 1\npython a.py 2\nwait\npython b.py",
+        "#!/bin/bash\npython a.py &\ncd x && python b.py &\npython c.py",
+        "#!/bin/bash\nexport A=1; python a.py\nexport A=2; python a.py",
+    ],
+)
+def test_self_contained_lines_are_jobs(text):
+    assert {type(line) for line in read(text)} == {Line}
+
+
+@pytest.mark.parametrize(
+    ("data", "advice"),
+    [
+        (b"cd x\n", "or run it as one job with `elbowroom run -- bash 'a b.sh'`"),
+        (b"#!/bin/sh -eu\n", "`elbowroom run -- bash -eu 'a b.sh'`"),
+        (b"#!/usr/bin/env zsh\ncd x\n", "`elbowroom run -- zsh 'a b.sh'`"),
+        (b"#!/home/ash/bin/bash --login\n", "`elbowroom run -- bash --login 'a b.sh'`"),
+        (b"cd x\n[vram=1G] a\n", "take out its [options]"),
+        (b"cd x\r\n", "LF line endings"),
+        ("cd x\n".encode("utf-16-le"), "UTF-8"),
+        ("cd x\n".encode("utf-8-sig"), "UTF-8"),
+    ],
+)
+def test_the_advice_runs_the_script_as_it_was_meant(data, advice):
+    reader = Reader()
+    [bad] = reader.feed(data)
+    assert bad.is_of_script and advice in reader.advice_for_script("a b.sh")
+
+
+PARTS = [
+    "cd /usr",
+    "cd /",
+    "A=1",
+    "export B=2",
+    "unset C",
+    "umask 077",
+    "set -f",
+    "exit",
+    "true",
+    "f() { :; }",
+]
+PROBE = 'echo "$PWD $A $(printenv B C) $(umask)" /u?r >> $OUT'
+commands = st.sampled_from([*PARTS, PROBE, PROBE, PROBE])
+lines = st.builds(
+    lambda form, joint, parts: form.format(joint.join(parts)),
+    st.sampled_from(["{}", "({})", "{{ {}; }}", "if true; then {}; fi", "{} | cat"]),
+    st.sampled_from(["; ", " && "]),
+    st.lists(commands, min_size=1, max_size=3),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(lines, min_size=2, max_size=4))
+def test_the_lines_of_a_script_that_run_do_what_bash_does(tmp_path_factory, script):
+    def output(texts):
+        (out := tmp_path_factory.mktemp("run") / "out").touch()
+        for text in texts:
+            environ = {"PATH": os.defpath, "C": "3", "OUT": str(out)}
+            subprocess.run(["bash", "-c", text], env=environ, cwd="/etc", check=False)
+        return out.read_text()
+
+    jobs = [line.command for line in read("\n".join(["#!/bin/bash", *script])) if isinstance(line, Line)]
+    assert output(jobs) == output(["\n".join(jobs)])

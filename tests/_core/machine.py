@@ -1,0 +1,395 @@
+"""A fake machine with a virtual clock, governed by the real `step`."""
+
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
+
+from _core.programs import Process
+
+from elbowroom._core.queue import validate
+from elbowroom._core.state import GIB, MIB, State
+from elbowroom._core.step import step
+from elbowroom._model.events import (
+    Adopted,
+    Answer,
+    CardReading,
+    Dependency,
+    Ended,
+    Footprint,
+    GiveUp,
+    HostReading,
+    Learn,
+    Listed,
+    Observed,
+    Park,
+    Reclaim,
+    Restart,
+    Restore,
+    Spec,
+    Start,
+    Submitted,
+    Tell,
+    TreeUse,
+)
+
+CONTEXT_BYTES = 256 * MIB
+OTHER_NAMESPACE = 1_000_000
+MOST_ROUNDS = 200  # of questions and answers in one tick
+
+
+@dataclass
+class Outsider:
+    pid: int
+    bytes: int
+    user: str
+    display: bool
+    is_busy: bool = False
+    awaits: "Run | None" = None  # as a script that has started it
+
+
+@dataclass
+class Card:
+    machine: "Machine" = field(repr=False)
+    index: int
+    size: int
+    mode: str
+    outsiders: list = field(default_factory=list)
+
+    @property
+    def uuid(self):
+        return f"GPU-{self.index}"
+
+    @property
+    def processes(self):
+        return [process for process in self.machine.processes if process.card is self and process.held]
+
+    @property
+    def free(self):
+        ours = sum(process.held for process in self.processes)
+        return self.size - ours - sum(outsider.bytes for outsider in self.outsiders)
+
+    @property
+    def pace(self):
+        """Processes take turns at the card, and each could keep it busy for `machine.load` of the time."""
+        return 1 / max(1, self.machine.load * sum(process.is_working for process in self.processes))
+
+    def is_taken_from(self, process):
+        others = [*self.processes, *(each for each in self.outsiders if each.bytes)]
+        return self.mode == "exclusive" and any(other is not process for other in others)
+
+    def reading(self):
+        listed = [
+            Listed(each.pid, each.bytes, each.display, each.user, mine=each.user == "me")
+            for each in self.outsiders
+            if each.bytes
+        ]
+        listed += [Listed(each.pid, each.held, user="me", mine=True, job=each.job) for each in self.processes]
+        listed = {
+            "plain": listed,
+            "other namespace": [Listed(e.pid + OTHER_NAMESPACE, e.bytes, e.display) for e in listed],
+            "no sizes": [Listed(e.pid, None, e.display, e.user, e.mine, e.job) for e in listed],
+            "hidden": [],
+        }[self.machine.nvml]
+        free = self.free
+        there = [each for each in self.outsiders if each.bytes]
+        is_busy = any(each.is_busy for each in there) or any(each.is_working for each in self.processes)
+        return CardReading(
+            *(self.uuid, self.index, "Fake", self.size, self.size - free, free, self.mode, tuple(listed)),
+            busy_percent=90 * is_busy,
+            has_display=any(each.display for each in there),
+        )
+
+
+@dataclass(eq=False)
+class Run:
+    """What happened to one job."""
+
+    id: int
+    spec: Spec
+    scripts: tuple
+    processes: list = field(default_factory=list)
+    cards: tuple = ()  # indices
+    started_at: float | None = None
+    ended_at: float | None = None
+    outcome: str | None = None
+    told: list = field(default_factory=list)
+    restarts: int = 0
+    may_fail: bool = False
+    reader: "Run | None" = field(default=None, repr=False)  # of its output
+    writer: "Run | None" = field(default=None, repr=False)
+    may_meet: list = field(default_factory=list, repr=False)  # on its card, although it has --alone
+    unread: int = 0  # messages that it has sent
+
+    @property
+    def entered_at(self):
+        return self.processes[0].entered_at
+
+    @property
+    def parks(self):
+        return sum(process.parks for process in self.processes)
+
+    @property
+    def waited(self):
+        """Whether the driver ever turned one of its calls down."""
+        return any(process.waited for process in self.processes)
+
+
+@dataclass
+class Refused:
+    run: Run
+    fits_alone: bool
+    explained: bool
+    could_be_served: bool  # once every process that was not itself waiting had ended
+
+
+class Machine:
+    stopped = frozenset()  # the jobs whose commands are
+    foreign_needs = ()
+    shows_sleepers = True  # whether the kernel says what a process is blocked in
+
+    def __init__(
+        self,
+        *sizes,
+        mode="shared",
+        nvml="plain",
+        capacity=None,
+        ram=256 * GIB,
+        cores=64,
+        tick=0.25,
+        parking=False,
+        load=0.0,
+    ):
+        self.cards = [Card(self, index, size, mode) for index, size in enumerate(sizes)]
+        self.nvml, self.ram, self.cores, self.tick = nvml, ram, cores, tick
+        self.parking, self.load, self.stranded = parking, load, []
+        self.context_bytes = CONTEXT_BYTES
+        self.outside_ram, self.outside_cores = 0, 0.0
+        self.state = State(capacity_bytes=capacity)
+        self.now = 1000.0
+        self.processes, self.runs, self.live, self.actions, self.refusals = [], {}, {}, [], []
+        self.history = {}
+        self.pids = count(100)
+        self.observe()
+
+    def outsider(self, size, card=0, user="me", display=False, busy=False):
+        self.cards[card].outsiders.append(Outsider(next(self.pids), int(size), user, display, busy))
+        self.observe()
+        return self.cards[card].outsiders[-1]
+
+    def remember(self, command, vram=0, *, family=None, ram=0, gpus=1):
+        """Record a finished run."""
+        for key in (f"{gpus}:command:{command}", f"{gpus}:family:{family or command}"):
+            self.history[key] = (*self.history.get(key, ()), Footprint(int(vram), int(ram), True))
+
+    def submit(self, *scripts, command=None, family=None, vram=0, devices=None, gpus=None, **options):
+        """Queue a job that has one process for each script."""
+        number = len(self.runs) + 1
+        command = command or f"program{number}"
+        asked = Spec(
+            command, command, exact_key=command, family_key=family or command, vram_bytes=int(vram), **options
+        )
+        order = [card.uuid for card in self.cards]
+        spec = validate.resolve(
+            self.state, asked, cuda_order=order, variable=None, devices=devices, num_gpus=gpus, ram_fraction=0
+        )
+        self.runs[number] = Run(number, spec, scripts)
+        self._feed(Submitted(number, spec, self._history_of(spec)))
+        return self.runs[number]
+
+    def pipeline(self, *stages):
+        """Queue jobs, each a script and its options, whose `SEND` is met by the next one's `RECEIVE`."""
+        runs = [self.submit(script, **options) for script, options in stages]
+        for writer, reader in pairwise(runs):
+            writer.reader, reader.writer = reader, writer
+        return runs
+
+    def _dependencies(self):
+        found = {
+            Dependency(each.job, each.blocked_on.id, self.shows_sleepers)
+            for each in self.processes
+            if each.alive and each.blocked_on
+        }
+        found |= {
+            Dependency(None, each.awaits.id, True, each.pid)
+            for card in self.cards
+            for each in card.outsiders
+            if each.awaits
+        }
+        found |= {
+            Dependency(None, each.job, True, each.pid, each.sibling.pid)
+            for each in self.processes
+            if each.alive and each.sibling and each.sibling.request
+        }
+        return frozenset(found)
+
+    def _history_of(self, spec):
+        return {key: self.history[key] for key in (spec.exact_key, spec.family_key) if key in self.history}
+
+    def restart_governor(self):
+        """The new one has only what is in the store and in the ledgers."""
+        old, self.state = self.state, State(capacity_bytes=self.state.capacity_bytes)
+        for job in sorted([*old.running.values(), *old.queue.values()], key=lambda job: job.id):
+            history = self._history_of(job.spec)
+            if job.running:
+                self._feed(Adopted(job.id, job.spec, job.cards, job.peak_bytes, history))
+            else:
+                self._feed(Submitted(job.id, job.spec, history))
+        self.observe()
+
+    def cancel(self, run):
+        run.outcome = "cancelled"
+        for process in run.processes:
+            process.die()
+        for child in [each for each in self.runs.values() if each.spec.parent == run.id and not each.outcome]:
+            self.cancel(child)
+        if run.started_at is None:
+            self._feed(Ended(run.id, "cancelled"))
+
+    def ask(self, event):
+        self._feed(event)
+
+    def job(self, run):
+        return self.state.job(run.id)
+
+    def must_ask(self, card):
+        return self.state.cards[card.uuid].blocked
+
+    def note_refusal(self, process, cost):
+        card, run = process.card, self.runs[process.job]
+        fixed = sum(outsider.bytes for outsider in card.outsiders if outsider.display)
+        to_come = sum(other.held for other in card.processes if not self._is_stalled(other))
+        to_come += sum(outsider.bytes for outsider in card.outsiders if not outsider.display)
+        self.refusals.append(
+            Refused(
+                run,
+                fits_alone=process.held + cost + fixed <= card.size,
+                explained=any("fails as out of memory" in text for text in run.told),
+                could_be_served=cost <= card.free + to_come,
+            )
+        )
+
+    def _is_stalled(self, process):
+        return bool(process.request) or any(
+            process.pid in other.ancestors for other in self.processes if other.request
+        )
+
+    def run(self, seconds):
+        until = self.now + seconds
+        self._settle()
+        while self.now < until:
+            self.now += self.tick
+            self._settle()
+
+    def finish(self, within=600):
+        """Run until every job but the services has ended. Returns their outcomes."""
+        until = self.now + within
+        while self.live.keys() | self.state.queue.keys() > {
+            n for n in self.live if self.runs[n].spec.service
+        }:
+            assert self.now < until, {
+                n: (job.state, job.reason) for n in self.runs if (job := self.state.job(n))
+            }
+            self.run(self.tick)
+        return [run.outcome for run in self.runs.values() if not run.spec.service]
+
+    def _settle(self):
+        for process in self.processes:
+            process.advance()
+        for _ in range(MOST_ROUNDS):
+            if not self.observe():
+                return
+            for process in self.processes:
+                process.advance()
+        raise AssertionError("the core and the processes keep each other spinning")
+
+    def observe(self):
+        """Show the core the machine once. Returns whether that changed anything."""
+        seen = Observed(
+            self.now,
+            tuple(card.reading() for card in self.cards),
+            tuple(process.reading() for process in self.processes if process.questions),
+            self._host(),
+            self.stopped,
+            dict(self.foreign_needs),
+            self._dependencies(),
+        )
+        self.processes = [process for process in self.processes if process.alive]
+        actions = self._feed(seen)
+        for process in self.processes:
+            if known := self.state.processes.get(process.pid):
+                process.motive, process.noted_implicit = (
+                    known.motive,
+                    known.implicit.get(process.card.uuid, 0),
+                )
+        ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
+        for run in ended:
+            crashed = any(process.crashed for process in run.processes)
+            run.outcome, run.ended_at = run.outcome or ("failed" if crashed else "finished"), self.now
+            del self.live[run.id]
+            self._feed(Ended(run.id, run.outcome))
+        return bool(actions or ended)
+
+    def _host(self):
+        trees = {}
+        for process in self.processes:
+            number = process.job
+            while number is not None:
+                use = trees.get(number, TreeUse(0, 0.0))
+                trees[number] = TreeUse(use.ram_bytes + process.host_bytes, use.cores + process.cores)
+                number = self.runs[number].spec.parent
+        available = self.ram - self.outside_ram - sum(process.host_bytes for process in self.processes)
+        assert available >= 0, "the host ran out of RAM"
+        busy = self.outside_cores + sum(process.cores for process in self.processes)
+        return HostReading(self.ram, available, self.cores, min(busy, self.cores), trees)
+
+    def _feed(self, event):
+        actions = step(self.state, event)
+        self.actions += actions
+        by_pid = {process.pid: process for process in self.processes}
+        for action in actions:
+            match action:
+                case Start():
+                    self._start(self.runs[action.job], action.cards)
+                case GiveUp():
+                    self.runs[action.job].outcome, self.runs[action.job].ended_at = "given up", self.now
+                    self.runs[action.job].told.append(action.text)
+                case Tell():
+                    self.runs[action.job].told.append(action.text)
+                case Answer():
+                    by_pid[action.process].answer(action)
+                case Reclaim():
+                    by_pid[action.process].reclaiming = True
+                case Park() | Restore():
+                    by_pid[action.process].obey(park=isinstance(action, Park))
+                case Restart():
+                    self._run_again(self.runs[action.job])
+                case Learn():
+                    self.history[action.key] = (*self.history.get(action.key, ()), action.footprint)
+        return actions
+
+    def _run_again(self, run):
+        for process in run.processes:
+            process.die()
+        allowed = tuple(self.cards[index].uuid for index in run.cards)
+        run.spec = replace(run.spec, alone=True, restartable=False, allowed=allowed)
+        run.processes, run.started_at, run.restarts = [], None, run.restarts + 1
+        del self.live[run.id]
+        self._feed(Ended(run.id, "failed"))
+        self._feed(Submitted(run.id, run.spec, self._history_of(run.spec)))
+
+    def _start(self, run, uuids):
+        assert run.started_at is None and len(uuids) == run.spec.num_gpus
+        assert set(uuids) <= set(run.spec.allowed)
+        cards = [card for uuid in uuids for card in self.cards if card.uuid == uuid]
+        run.started_at, run.cards = self.now, tuple(card.index for card in cards)
+        parents = self.runs[run.spec.parent].processes if run.spec.parent else []
+        ancestors = frozenset(pid for parent in parents for pid in (parent.pid, *parent.ancestors))
+        for rank, script in enumerate(run.scripts):
+            card = cards[rank % len(cards)] if cards else None
+            run.processes.append(Process(self, next(self.pids), run.id, card, script, ancestors))
+        self.processes += run.processes
+        self.live[run.id] = run
+
+
+def most_at_once(runs, start="started_at"):
+    spans = [(getattr(run, start), run.ended_at) for run in runs]
+    return max(sum(begin <= moment < end for begin, end in spans) for moment, _ in spans)

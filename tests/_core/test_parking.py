@@ -1,0 +1,245 @@
+"""Whom the core parks, and when it brings them back."""
+
+import random
+
+import pytest
+from _core.machine import Machine
+from _core.programs import CONTEXT, ENDING, compute, free, hold, launch, probe, sleep, take, tie, work
+from _core.simulation import simulate
+from _core.sweeps import CARD_BYTES, run_sweep, training
+
+from elbowroom._core.state import GIB, MIB
+from elbowroom._model.events import Park, ParkAsked, Place, Restore, Tie, UnparkAsked
+
+CARD = 16 * GIB
+ONCE_FAILED = (220, 527, 558, 3181, 3827, 4649, 5676, 6478, 9608, 15626, 20821, 23772, 25253)
+
+
+def grows(first, then, *, seconds=2):
+    return [CONTEXT, take(first * GIB), work(1), take(then * GIB), work(seconds)]
+
+
+def run_all(*scripts, machine=None, **options):
+    machine = machine or Machine(CARD, parking=True)
+    runs = [machine.submit(script, vram=MIB, **options) for script in scripts]
+    return machine, runs
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_seeded_simulation(seed):
+    assert not simulate(seed).live
+
+
+@pytest.mark.parametrize("seed", ONCE_FAILED)
+def test_hard_seeds_of_jobs_that_exit_at_once(seed):
+    assert not simulate(seed, lingers=False, has_extras=False).live
+
+
+@pytest.mark.parametrize("seed", [9197, 17692, 41849])
+def test_hard_seeds_in_which_nvml_gives_no_sizes(seed):
+    assert not simulate(seed, has_extras=False).live
+
+
+def test_a_job_does_not_come_straight_back_into_the_room_that_it_left_for_another():
+    """Its call seems to fit on its return and does not, and the other job cannot be parked."""
+    older = [CONTEXT, take(14.5 * GIB), work(2), launch(0.6 * GIB), work(1)]
+    younger = [CONTEXT, tie(Tie.MANAGED), take(0.5 * GIB), work(3), take(4 * GIB), work(1)]
+    machine, runs = run_all(older, younger)
+    assert machine.finish() == ["finished"] * 2
+    assert [run.parks for run in runs] == [1, 0]
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7).actions == simulate(7).actions
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted", "parked"),
+    [
+        ([6, 6], 6, [0, 1]),
+        ([4, 7, 3], 3, [0, 0, 1]),  # the cheapest that is enough
+        ([4, 7, 3], 6, [0, 1, 0]),
+        ([5, 3, 3, 3], 3, [0, 0, 0, 1]),  # of equals, the youngest
+        ([3, 4, 4, 4], 7, [0, 0, 1, 1]),  # as many as are needed
+    ],
+)
+def test_a_deadlock_parks_the_least_that_lets_the_oldest_go_on(held, wanted, parked):
+    machine, runs = run_all(*(grows(size, wanted, seconds=60) for size in held))
+    machine.run(10)
+    assert [run.parks for run in runs] == parked
+    assert machine.finish() == ["finished"] * len(held)
+
+
+def test_nobody_is_parked_while_a_holder_can_still_finish():
+    machine, runs = run_all(grows(4, 6), hold(8 * GIB, 20))
+    assert (machine.finish(), [run.parks for run in runs]) == (["finished"] * 2, [0, 0])
+
+
+def test_jobs_that_keep_colliding_are_parked_ever_less_often():
+    step = [take(2 * GIB), work(0.25), take(2 * GIB), work(0.25), free(2), work(0.25)]
+    machine, runs = run_all(*[[CONTEXT, take(5.5 * GIB), work(1), *step * 800]] * 2)
+    assert machine.finish(within=2000) == ["finished"] * 2
+    assert runs[0].parks == 0 and 1 <= runs[1].parks <= 5
+
+
+def test_a_job_blocked_for_long_lets_smaller_ones_run_but_does_not_starve():
+    machine, (_, large) = run_all(hold(7 * GIB, 200), grows(6, 6))
+    machine.run(5)
+    small = [machine.submit(hold(5 * GIB, 50), vram=6 * GIB) for _ in range(8)]
+    machine.finish(within=1000)
+    assert large.parks == 1 and small[0].ended_at < large.ended_at < small[-1].ended_at
+
+
+def test_a_long_wait_beside_another_user_gives_them_the_room():
+    machine = Machine(CARD, parking=True)
+    theirs = machine.outsider(7 * GIB, user="someone")
+    _, (ours,) = run_all(grows(6, 6), machine=machine, share=True)
+    machine.run(90)
+    assert (ours.parks, machine.job(ours).state) == (1, "parked")
+    theirs.bytes = 0
+    assert machine.finish() == ["finished"]
+
+
+def test_a_long_wait_that_is_in_nobodys_way_is_left_alone():
+    machine, runs = run_all(hold(7 * GIB, 200), grows(6, 6))
+    assert (machine.finish(), runs[1].parks) == (["finished"] * 2, 0)
+
+
+def test_an_idle_holder_is_left_alone_if_parking_it_would_not_be_enough():
+    machine, (idle, _) = run_all([CONTEXT, take(2 * GIB), sleep(100)], hold(10 * GIB, 50), idle_after=5)
+    machine.run(1)
+    machine.submit(hold(12 * GIB, 1), vram=13 * GIB)
+    assert (machine.finish(), idle.parks) == (["finished"] * 3, 0)
+
+
+def test_a_hopeless_request_fails_at_once_while_room_is_made_for_an_older_one():
+    idle = [CONTEXT, take(10 * GIB), sleep(100)]
+    hopeless = [CONTEXT, take(GIB), work(3), probe(2 * CARD), work(60)]
+    machine, _ = run_all(idle, grows(1, 6), hopeless, idle_after=1)
+    machine.run(4)
+    leaver, _, asker = machine.processes
+    assert (leaver.place, len(asker.refused)) == (Place.LEAVING, 1)
+    assert machine.finish() == ["finished"] * 3
+
+
+def test_a_restore_waits_for_a_foreign_process_to_stop_growing_and_leaves_it_its_peak():
+    machine, (run,) = run_all(hold(6 * GIB, 30))
+    machine.run(1)
+    machine.ask(ParkAsked(run.id))
+    machine.run(5)
+    theirs = machine.outsider(GIB)
+    machine.ask(UnparkAsked(run.id))
+    for size in [*range(2, 12), 3, 3, 3, 3, 3, 3, 3, 3]:
+        theirs.bytes = size * GIB
+        machine.run(0.5)
+    assert not any(isinstance(action, Restore) for action in machine.actions)
+    theirs.bytes = 0
+    assert (machine.finish(), machine.stranded) == (["finished"], [])
+
+
+def test_a_foreign_process_that_swings_within_its_peak_does_not_hold_up_a_restore():
+    machine, (run,) = run_all(hold(6 * GIB, 5))
+    machine.run(1)
+    machine.ask(ParkAsked(run.id))
+    machine.run(5)
+    theirs = machine.outsider(2 * GIB)
+    machine.ask(UnparkAsked(run.id))
+    for size in [1, 2] * 30:
+        theirs.bytes = size * GIB
+        machine.run(0.25)
+    assert run.outcome == "finished"
+
+
+def test_an_exclusive_card_is_handed_over_and_back():
+    machine = Machine(CARD, mode="exclusive", parking=True)
+    scripts = [CONTEXT, take(GIB), sleep(10), work(1)], hold(GIB, 20)
+    _, (idle, other) = run_all(*scripts, machine=machine, idle_after=2)
+    assert (machine.finish(), machine.stranded, idle.parks) == (["finished"] * 2, [], 1)
+    assert other.ended_at < idle.ended_at
+
+
+def test_a_forgotten_process_is_brought_back_once_the_card_has_long_stood_empty():
+    machine, (idle, _) = run_all(
+        [CONTEXT, take(9 * GIB), sleep(900)], [sleep(5), *hold(9 * GIB, 5)], idle_after=2
+    )
+    machine.run(500)
+    assert idle.processes[0].place == Place.PARKED
+    machine.run(200)
+    assert idle.processes[0].place == Place.RESIDENT
+
+
+def test_host_ram_is_checked_and_what_is_parked_there_is_not_learned():
+    tight = Machine(CARD, parking=True, ram=6 * GIB)
+    run_all(grows(6, 6), grows(6, 6), machine=tight)
+    assert tight.finish() == ["finished", "failed"]
+    assert not any(isinstance(action, Park) for action in tight.actions)
+    roomy, _ = run_all(grows(6, 6), grows(6, 6))
+    roomy.finish()
+    assert {run.ram_bytes for runs in roomy.history.values() for run in runs} == {0}
+
+
+def late_peak(*first):
+    return [CONTEXT, *first, take(2 * GIB), work(10), take(6 * GIB), work(0.5)]
+
+
+@pytest.mark.parametrize(("first", "together"), [((), 4), ((tie(Tie.MANAGED),), 1)])
+def test_known_jobs_are_packed_by_their_usual_size_only_if_they_can_be_parked(first, together):
+    machine = Machine(CARD, parking=True)
+    machine.submit(late_peak(*first), command="a")
+    machine.finish()
+    runs = [machine.submit(late_peak(*first), command="a") for _ in range(6)]
+    machine.run(5)
+    assert sum(run.started_at is not None for run in runs) == together
+    assert set(machine.finish()) == {"finished"}
+
+
+def test_a_short_jobs_evaluation_and_exit_are_not_taken_for_its_usual_size():
+    machine = Machine(CARD, parking=True)
+    machine.submit([CONTEXT, take(2 * GIB), work(4), take(6 * GIB), work(0.5), sleep(1.5)], command="a")
+    machine.finish()
+    assert {run.usual_bytes // GIB for runs in machine.history.values() for run in runs} == {2}
+
+
+@pytest.mark.parametrize(("seconds", "overlaps"), [(10, True), (1000, False)])
+def test_the_next_job_of_a_batch_gets_ready_early_unless_jobs_are_long(seconds, overlaps):
+    machine, script = Machine(CARD, parking=True, tick=1), [compute(5), *hold(10 * GIB, seconds)]
+    machine.submit(script, command="a")
+    machine.finish(within=2000)
+    first, second = (machine.submit(script, command="a", batch=1) for _ in range(2))
+    machine.finish(within=3000)
+    assert (second.started_at < first.ended_at, second.waited) == (overlaps, False)
+
+
+def hand_over(*, seconds=10, exit_seconds=2, batch=1):
+    """Two jobs that cannot share the card. The second has been started, and waits at the gate."""
+    machine = Machine(CARD, parking=True)
+    first = machine.submit([*hold(15 * GIB, seconds), ENDING, sleep(exit_seconds)], batch=1)
+    second = machine.submit([compute(2), *hold(10 * GIB, 1)], batch=batch)
+    machine.finish(within=2000)
+    assert (first.outcome, second.outcome) == ("finished", "finished")
+    return first.ended_at - second.processes[0].entered_at
+
+
+def test_the_next_job_of_a_batch_enters_as_the_last_begins_to_exit():
+    assert 1.5 <= hand_over() <= 2.5
+
+
+@pytest.mark.parametrize("case", [{"seconds": 400}, {"batch": 2}, {"batch": None}], ids=str)
+def test_no_other_job_counts_on_an_exit(case):
+    assert hand_over(**case) <= 0
+
+
+def test_an_exit_that_drags_on_is_not_counted_on():
+    machine = Machine(CARD, parking=True)
+    first = machine.submit([*hold(15 * GIB, 2), ENDING, sleep(30)], batch=1)
+    second = machine.submit([compute(10), *hold(10 * GIB, 1)], batch=1)
+    machine.finish()
+    assert second.processes[0].entered_at >= first.ended_at
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sweep_with_late_peaks_always_finishes(seed):
+    rng, machine = random.Random(seed), Machine(CARD_BYTES, parking=True, load=0.5)
+    scripts = [training(rng) for _ in range(12)]
+    for batch in (1, 2):
+        assert {run.outcome for run in run_sweep(machine, scripts, batch)[0]} == {"finished"}

@@ -1,0 +1,34 @@
+"""The script that the accuracy figures come from."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from _diagnose.logs import ILLEGAL, OOM
+
+SCORER = Path(__file__).parents[2] / "benchmarks/explain_accuracy.py"
+
+
+def scored(folder, *entries):
+    (folder / "index.jsonl").write_text("".join(f"{json.dumps(entry)}\n" for entry in entries))
+    return subprocess.run([sys.executable, SCORER, folder], capture_output=True, text=True)
+
+
+def test_it_counts_labels_alternatives_and_misses(tmp_path):
+    for name, text in (("a", OOM), ("b", ILLEGAL), ("c", "nothing")):
+        (tmp_path / name).write_text(text)
+    out = scored(
+        tmp_path,
+        {"file": "a", "cause": "oom-capacity"},
+        {"file": "b", "cause": "hardware-fault", "also": ["illegal-access"]},
+        {"file": "c", "cause": "oom-capacity"},
+    ).stdout
+    words = " ".join(out.split())
+    assert "c: unknown, not oom-capacity right 2 of 3, 67% (95% interval 21% to 94%)" in words
+    assert "label alone 1 of 3" in words and "1 said unknown, and 0 named" in words
+
+
+def test_a_misspelt_label_is_refused_with_its_line(tmp_path):
+    done = scored(tmp_path, {"file": "a", "cause": "oom"})
+    assert done.returncode == 1 and "index.jsonl:1" in done.stderr

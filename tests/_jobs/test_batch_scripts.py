@@ -1,0 +1,120 @@
+"""Job files that were shell scripts: those of `&` and `wait` lines run, and others are refused."""
+
+import os
+import re
+import signal
+
+import pytest
+from support.harness import held_until, until
+
+
+def in_background(line):
+    return f"nohup sh -c '{line}' > /dev/null 2>&1 &"
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_script_runs_as_it_would_in_bash(machine, piped):
+    first = [in_background(held_until(name)) for name in "ab"]
+    lines = ["#!/bin/bash", "wait", *first, "wait", "wait", in_background("test -e a -a -e b"), "wait"]
+    flags = ("--vram", "1M")
+    batch = machine.elbowroom("batch", *flags, "-").tell(*lines) if piped else machine.batch(lines, *flags)
+    machine.has("a.began", "b.began")
+    machine.touch("a")
+    machine.job(2, "finished")
+    assert machine.states() == ["finished", "running"]
+    machine.touch("b")
+    assert "[1/3] job 2 finished" in batch.succeeds().err and "3 finished." in batch.err
+    assert batch.err.count("no & is needed") == batch.err.count("`wait` holds") == 1
+
+
+def test_work_that_fails_in_the_background_is_resumed(machine):
+    lines = [in_background("test -e mended"), "wait", in_background("true")]
+    assert "1 finished, 1 failed" in machine.batch(lines).end().err
+    machine.touch("mended")
+    assert "2 finished." in machine.batch(lines, "--resume").succeeds().err
+
+
+def test_lines_below_a_wait_are_checked_before_anything_starts(machine):
+    machine.batch(["touch ran", "wait", "[vram=9G] true"]).is_refused("jobs.txt:3: --vram")
+    assert machine.states() == []
+
+
+def test_an_interrupt_cancels_the_lines_below_a_wait(machine):
+    machine.batch(["echo >> out"]).succeeds()
+    lines = [in_background(held_until("go")), "wait", "echo >> out"]
+    batch = machine.batch(lines)
+    machine.has("go.began")
+    os.killpg(batch.pid, signal.SIGINT)
+    assert batch.end().status == 130 and "0 finished, 2 cancelled" in batch.err
+    machine.touch("go")
+    assert "2 finished." in machine.batch(lines, "--resume").succeeds().err
+
+
+def test_a_wait_holds_for_a_line_that_a_killed_batch_left_running(machine):
+    lines = [held_until("go"), "wait", "test -e go"]
+    killed = machine.batch(lines)
+    machine.has("go.began")
+    killed.process.kill()
+    until(lambda: killed.status)
+    resumed = machine.batch(lines, "--resume").says("batch 3: 1 job")
+    assert machine.states() == ["running"]
+    machine.touch("go")
+    assert "1 finished, 1 left running" in resumed.succeeds().err
+
+
+LOST_CD = [
+    "#!/bin/bash",
+    "touch first",
+    "wait",
+    "export SEED=7",
+    "cd scratch",
+    "rm *.ckpt",
+    "echo $SEED > seed",
+]
+
+
+@pytest.mark.parametrize("flags", [(), ("--detach",), ("--resume",)])
+def test_a_script_is_refused_before_anything_starts_and_the_advice_runs_it(machine, flags):
+    (machine.work / "scratch").mkdir()
+    machine.touch("best.ckpt", "scratch/junk.ckpt")
+    refused = machine.batch(LOST_CD, *flags).is_refused("jobs.txt:4: 'export SEED=7'")
+    assert machine.states() == [] and not (machine.work / "first").exists()
+    machine.shell(re.search("`(elbowroom run -- bash jobs.txt)`", refused.err)[1]).succeeds()
+    assert (machine.work / "best.ckpt").exists() and not (machine.work / "scratch/junk.ckpt").exists()
+    assert (machine.work / "scratch/seed").read_text() == "7\n"
+
+
+def test_from_a_pipe_nothing_runs_below_such_a_line_and_the_batch_ends(machine):
+    machine.touch("best.ckpt")
+    batch = machine.elbowroom("batch", "-").tell(*LOST_CD)
+    assert until(lambda: batch.status) == 1  # with the pipe still open
+    assert "1 finished, 1 refused" in batch.err and "`elbowroom run -- bash FILE`" in batch.err
+    assert sorted(path.name for path in machine.work.iterdir()) == ["best.ckpt", "first"]
+
+
+def test_a_detached_batch_takes_no_line_of_a_script_from_a_pipe(machine):
+    machine.elbowroom("batch", "--detach", "-").tell(*LOST_CD).is_refused("stdin:4:", "run -- bash FILE")
+    assert machine.states() == []
+
+
+def test_self_contained_lines_run(machine):
+    (machine.work / "sub").mkdir()
+    lines = [
+        "cd sub && touch here",
+        "export A=1; printenv A > one",
+        "export A=2; printenv A > two",
+        "touch top",
+    ]
+    assert "4 finished." in machine.batch(lines).succeeds().err
+    assert [(machine.work / name).read_text() for name in ("sub/here", "one", "two", "top")] == [
+        "",
+        "1\n",
+        "2\n",
+        "",
+    ]
+
+
+def test_a_launcher_that_numbers_gpus_has_to_say_how_many(machine):
+    line = "echo 1 | xargs -I{} echo --card {}"
+    machine.batch([line]).is_refused("xargs gives its commands GPU numbers", "[gpus=N]")
+    machine.batch([f"[gpus=1] {line}", "echo 1 | xargs -I{} echo --trial {}"]).succeeds()

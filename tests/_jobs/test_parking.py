@@ -1,0 +1,352 @@
+"""Parking, with real processes. The card is small, since a park has to fit in this machine's RAM."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from _flight.cases import explained
+from support.harness import ACTOR, AT_ONCE, acting, held_until, is_alive, until
+
+IDLE = ("--idle-after", "0.5s")
+
+
+@pytest.fixture(autouse=True)
+def small_card(machine):
+    machine.environ["ELBOWROOM_SIMULATE"] = "1G"
+
+
+def deadlock(machine, *flags, tie=None):
+    jobs = [machine.holder(400, *flags).tell(f"write:{name}").prints("wrote") for name in ("old", "young")]
+    for job in jobs if tie else ():
+        job.tell(tie).prints(tie)
+    for job in reversed(jobs):
+        job.tell("need:400", "read")
+    return jobs
+
+
+def park(machine, number=1):
+    assert "is parked" in machine.elbowroom("park", str(number)).succeeds().err
+    assert machine.job(number)["state"] == "parked"
+
+
+def kill_governor(machine):
+    pid = machine.peek()["governor_pid"]
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not is_alive(pid))
+    return pid
+
+
+def test_a_deadlock_parks_the_younger_and_both_finish_with_their_data(machine):
+    older, younger = deadlock(machine)
+    older.prints("read old")
+    assert "job 2 (actor.py) is being parked so that job 1 (actor.py) can go on" in younger.says("parked").err
+    machine.job(2, "parked", "to come back into")
+    assert machine.peek()["devices"][0]["foreign"] == []
+    older.succeeds()
+    assert "read young" in younger.succeeds().out
+    assert "parked" not in older.err
+
+
+def test_a_batchs_next_job_makes_its_context_while_the_last_is_exiting(machine):
+    first = acting("linger:opened", "await:began", "need:950", "touch:full", "await:done")
+    batch = machine.batch([first, acting("touch:began", "await:full", "open", "touch:opened", "need:500")])
+    machine.job(3, "blocked", "has room for")
+    assert not (machine.work / "opened").exists()
+    (machine.work / "done").touch()
+    assert "parked" not in batch.succeeds().err
+
+
+def test_the_exit_of_a_step_is_not_taken_for_the_end_of_its_job(machine):
+    step = acting("linger:released", "await:began", "need:950", "touch:full", "await:done")
+    later = acting("touch:began", "await:full", "open", "touch:opened")
+    batch = machine.batch([f"{step} && {acting('need:950')}", later])
+    machine.job(3, "blocked", "has room for")
+    (machine.work / "done").touch()
+    time.sleep(1)
+    assert not (machine.work / "opened").exists()
+    (machine.work / "released").touch()
+    batch.succeeds()
+
+
+def test_the_older_is_parked_if_the_younger_cannot_be(machine):
+    older, younger = machine.holder(400), machine.holder(400).tell("managed").prints("managed")
+    for job in (younger, older):
+        job.tell("need:400")
+    younger.succeeds()
+    assert "is being parked" in older.succeeds().err
+
+
+def test_where_nobody_can_be_parked_the_youngest_fails_and_hears_why(machine):
+    older, younger = deadlock(machine, tie="managed")
+    assert younger.end().status == 1
+    assert "job 1 (actor.py) cannot be parked: it uses managed memory" in younger.err
+    assert "with a larger --vram" in younger.err
+    alone, restartable = explained(machine, 2)["fixes"][:2]
+    assert "--alone" in alone and "--restartable" in restartable
+    older.succeeds()
+
+
+def test_too_little_host_ram_rules_parking_out(machine):
+    machine.environ["ELBOWROOM_SIMULATE"] = f"{2 * (mebibytes := psutil.virtual_memory().total >> 20)}M"
+    machine.holder(mebibytes)
+    machine.elbowroom("park", "1").is_refused("too little host RAM")
+
+
+@pytest.mark.parametrize("how", ["run", "batch"])
+def test_a_restartable_job_is_run_again_alone(machine, how):
+    older = machine.holder(400).tell("managed").prints("managed")
+    line = acting("say:began", "need:400", "managed", "touch:holding", "await:go", "need:400")
+    flags = (*AT_ONCE, "--restartable")
+    younger = machine.run(*flags, "--", "bash", "-c", line) if how == "run" else machine.batch([line], *flags)
+    number = 2 if how == "run" else 3
+    machine.has("holding")
+    machine.touch("go")
+    older.tell("need:400").prints("took 400\nmanaged\ntook 400")
+    machine.job(number, "queued", "a GPU to itself")
+    kill_governor(machine)
+    machine.job(number, "queued", "a GPU to itself")
+    older.succeeds()
+    assert "run again from the start" in younger.succeeds().err
+    assert (younger.out if how == "run" else machine.log(number)).count("began") == 2
+    machine.job(number, "finished")
+
+
+def test_a_job_that_waits_to_be_run_again_can_be_cancelled(machine):
+    _, younger = deadlock(machine, "--restartable", tie="managed")
+    machine.job(2, "queued")
+    os.kill(younger.pid, signal.SIGTERM)
+    assert younger.end().status == 128 + signal.SIGTERM
+    machine.job(2, "cancelled")
+
+
+@pytest.mark.parametrize(
+    "flags", [("--vram", "600M"), AT_ONCE, ("--alone",)], ids=["queued", "blocked", "alone"]
+)
+def test_an_idle_holder_makes_way_and_comes_back_at_its_next_call(machine, flags):
+    notebook = machine.holder(700, *IDLE).tell("write:kept")
+    job = machine.actor("need:600", "-", flags=flags).prints("took")
+    machine.job(1, "parked", "next CUDA call")
+    notebook.tell("read").says("to come back into")
+    job.succeeds()
+    assert "read kept" in notebook.prints("read").out
+    machine.job(1, "running")
+
+
+@pytest.mark.parametrize("flags", [(), ("--idle-after", "never"), (*IDLE, "--alone")])
+def test_others_are_not_taken_for_idle(machine, flags):
+    machine.holder(700, *flags)
+    assert machine.actor("need:600", flags=("--vram", "600M", "--max-wait", "1.5s")).end().status == 125
+
+
+def test_a_holder_at_work_is_not_idle(machine):
+    machine.holder(700, *IDLE).tell("work:30")
+    assert machine.actor("need:600", flags=(*AT_ONCE, "--max-wait", "2s")).end().status == 1
+
+
+def test_each_kernel_of_a_notebook_server_is_parked_on_its_own(machine):
+    forgotten = acting("need:500", "write:kept", "touch:first", "await:wake", "read")
+    busy = acting("await:first", "need:100", "touch:second", "work:60")
+    server = machine.run(*AT_ONCE, *IDLE, "bash", "-c", f"{busy} & {forgotten}")
+    machine.has("second")
+    machine.actor("need:600").succeeds()
+    assert server.says("is being parked").err.count("is being parked") == 1
+    machine.job(1, "running", "in host RAM")
+    machine.touch("wake")
+    assert "read kept" in server.succeeds().out
+
+
+def test_by_hand_it_stays_parked_through_calls_and_a_new_governor(machine):
+    job = machine.holder(700).tell("write:kept").prints("wrote")
+    park(machine)
+    assert machine.peek()["devices"][0]["free_bytes"] == 1 << 30
+    job.tell("read")
+    machine.actor("need:900").succeeds()
+    kill_governor(machine)
+    machine.job(1, "parked", "elbowroom unpark 1")
+    assert "read" not in job.out
+    assert "is back on its GPU" in machine.elbowroom("unpark", "1").succeeds().err
+    job.prints("read kept")
+    assert "is not parked" in machine.elbowroom("unpark", "1").succeeds().err
+
+
+def test_a_restore_waits_for_the_room_that_a_foreign_process_has_taken(machine):
+    job = machine.holder(700).tell("write:kept").prints("wrote")
+    park(machine)
+    foreigner = machine.foreigner("need:400", "-").prints("took")
+    assert "as soon as it can" in machine.elbowroom("unpark", "1").succeeds().err
+    kill_governor(machine)
+    machine.job(1, "parked", f"pid {foreigner.pid}")
+    foreigner.succeeds()
+    machine.job(1, "running")
+    job.tell("read").prints("read kept")
+
+
+def test_fifty_cycles_leave_a_busy_job_running(machine):
+    job = machine.holder(100).tell("write:kept", "work:600")
+    client = machine._client()
+    for _ in range(50):
+        client.ask("park", job=1)
+        until(lambda: client.ask("whereabouts", job=1)["parked"])
+        client.ask("unpark", job=1)
+        until(lambda: not any(map(client.ask("whereabouts", job=1).get, ("parked", "in_motion"))))
+    client.close()
+    assert job.status is None and job.err.count("is being parked") == 50
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_parked_job_can_be_cancelled(machine, number, has_room):
+    job = machine.holder(700).tell("write:kept").prints("wrote")
+    park(machine)
+    if not has_room:
+        machine.holder(700)
+    job.tell("say:calling", "read").prints("calling")
+    os.killpg(job.pid, number)
+    assert job.end().status in (-number, 128 + number)
+    machine.job(1, "cancelled")
+
+
+def test_a_signal_brings_a_job_back_so_that_it_can_save_its_work(machine):
+    job = machine.holder(700).tell("write:kept", "handle").prints("handling")
+    park(machine)
+    job.tell("say:calling", "read").prints("calling")
+    os.kill(job.pid, signal.SIGTERM)
+    job.prints("read kept")
+
+
+def test_max_wait_ends_the_wait_to_come_back(machine):
+    job = machine.holder(700, "--max-wait", "1s", *IDLE)
+    machine.holder(700)
+    assert "after --max-wait" in job.tell("write:late").end().err and job.status == 1
+
+
+def test_shutdown_restores_what_is_parked(machine):
+    job = machine.holder(700)
+    park(machine)
+    other = machine.holder(700)
+    refused = machine.elbowroom("shutdown").end()
+    assert refused.status == 125 and "job 1 (actor.py), which is parked" in refused.err
+    other.succeeds()
+    machine.job(1, "running")
+    park(machine)
+    refused = machine.elbowroom("shutdown").end()
+    assert (
+        "job 1 (actor.py) is no longer held parked" in refused.err and "still needed by job 1" in refused.err
+    )
+    assert machine.states()[0] == "running"
+    park(machine)
+    machine.elbowroom("shutdown", "--force").succeeds()
+    assert job.end().status == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "killed"])
+def test_a_guest_is_never_abandoned(machine, ending):
+    machine.status()
+    program = f"import elbowroom; elbowroom.guard(); exec(open({ACTOR[-1]!r}).read())"
+    guest = machine.spawn(sys.executable, "-c", program, "need:700", "write:kept", "-").prints("wrote")
+    park(machine)
+    if ending == "killed":
+        kill_governor(machine)
+    else:
+        machine.elbowroom("shutdown").succeeds()
+    guest.tell("read").prints("read kept")
+    assert machine.governors() == []
+
+
+def test_a_failed_restore_is_diagnosed(machine):
+    job = machine.holder(700, env={"_ELBOWROOM_SIM_FAIL": "cuCheckpointProcessRestore:1"})
+    park(machine)
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+    assert job.tell("write:late").end().status == 1
+    machine.job(1, "failed", "lost its GPU data")
+
+
+def test_a_failed_restore_is_reported_even_if_the_job_dies_of_it_at_once(machine):
+    machine.holder(700, env={"_ELBOWROOM_SIM_FAIL": "cuCheckpointProcessRestore:1"}).tell("work:60")
+    park(machine)
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+
+
+def test_a_failed_restore_is_reported_although_another_process_of_the_job_lives_on(machine):
+    unlucky = f"_ELBOWROOM_SIM_FAIL=cuCheckpointProcessRestore:1 {acting('need:300', 'say:one', 'work:60')}"
+    line = f"{unlucky} & {acting('need:200', 'say:two', 'sleep:60')}"
+    machine.run(*AT_ONCE, "bash", "-c", line).prints("one").prints("two")
+    park(machine)
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+
+
+def test_a_failed_restore_is_reported_after_its_process_has_gone_and_before_its_job_has(machine):
+    line = f"{acting('need:700', 'work:60')}; {held_until('end')}"
+    failing = {"_ELBOWROOM_SIM_FAIL": "cuCheckpointProcessRestore:1"}
+    machine.run(*AT_ONCE, "bash", "-c", line, env=failing).prints("took")
+    park(machine)
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+    machine.has("end.began")
+    machine.elbowroom("unpark", "1").is_refused("GPU data is lost")
+
+
+def test_by_hand_holds_the_processes_that_a_job_starts_later(machine):
+    first, second = (
+        acting("need:100", "touch:first", "await:go"),
+        acting("touch:second", "need:100", "say:end"),
+    )
+    job = machine.run(*AT_ONCE, "bash", "-c", f"{first}; {second}")
+    machine.has("first")
+    park(machine)
+    machine.touch("go")
+    machine.job(1, "parked", "it is parked until `elbowroom unpark 1`")
+    assert "end" not in job.out
+    machine.elbowroom("unpark", "1").succeeds()
+    assert job.succeeds().out.endswith("end\n")
+
+
+def test_a_signal_that_ends_the_neighbour_too_leaves_time_to_come_back(machine):
+    job = machine.holder(700).tell("write:kept", "handle").prints("handling")
+    park(machine)
+    neighbour = machine.holder(700)
+    job.tell("say:calling", "read").prints("calling")
+    os.kill(job.pid, signal.SIGTERM)
+    job.says("to come back into")
+    neighbour.succeeds()
+    job.prints("read kept")
+
+
+def test_a_stopped_job_is_refused_and_told_nothing(machine):
+    job = machine.holder(100)
+    os.killpg(job.pid, signal.SIGSTOP)
+    machine.job(1, "running", "stopped")
+    machine.elbowroom("park", "1").is_refused("it is stopped")
+    os.killpg(job.pid, signal.SIGCONT)
+    assert "parked" not in job.succeeds().err
+
+
+def test_a_process_with_a_log_of_its_own_says_there_why_it_waits_and_fails(machine):
+    machine.holder(700)
+    machine.run(*AT_ONCE, "--max-wait", "0.5s", "bash", "-c", f"{acting('need:700')} 2> own.log").end()
+    own = (machine.work / "own.log").read_text()
+    assert "is waiting for 700 MiB" in own and "after --max-wait" in own
+
+
+def test_available_does_not_bring_a_process_back(machine):
+    ask = "import elbowroom; print('available', elbowroom.available(), flush=True)"
+    program = f"exec(open({ACTOR[-1]!r}).read()); input(); {ask}; input()"
+    job = machine.run(*AT_ONCE, "--", sys.executable, "-c", program, "need:700").prints("took")
+    park(machine)
+    job.tell("").prints(f"available {1 << 30}")
+
+
+def test_refusals(machine):
+    machine.holder(100, "--service")
+    machine.holder(100).tell("managed").prints("managed")
+    machine.holder(100, env={"_ELBOWROOM_SIM_FAIL": "cuCheckpointProcessCheckpoint:1:801"})
+    machine.actor("say:up", "-").prints("up")
+    machine.actor("open").succeeds()
+    for word, why in enumerate(
+        ["a service", "managed", "driver refused", "no GPU memory", "finished", "no job 6"], 1
+    ):
+        machine.elbowroom("park", str(word)).is_refused(why)
+    machine.elbowroom("unpark", "train.py").is_refused("not a job's id")
+    machine.run("--idle-after", "soon", "true").is_refused("idle-after")

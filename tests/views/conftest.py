@@ -1,1 +1,0 @@
-from commands.harness import machine  # noqa: F401
