@@ -63,7 +63,7 @@ def draw(reports: Sequence[Report]) -> str:
     shapes, top = [], 0
     for report, runs in panels:
         shapes.append(text(MARGIN, top + 26, f"{report.workload}: {len(report.jobs)} jobs", "strong"))
-        where = f"{report.card}, cut to {report.capacity_gib} GiB"
+        where = f"{report.gpu}, cut to {report.capacity_gib} GiB"
         shapes.append(text(WIDTH - MARGIN, top + 26, where, "quiet", "end"))
         top += HEADING
         for run in runs:

@@ -1,6 +1,6 @@
 """One sweep on a Ray cluster, under plain Ray and under Elbowroom.
 
-The cluster is on this machine's loopback: two nodes with simulated cards of 8 and 4 GiB or, with --real, one
+The cluster is on this machine's loopback: two nodes with simulated GPUs of 8 and 4 GiB or, with --real, one
 node with the machine's first GPU. Each job holds a model throughout and takes activations at each step. Its
 steps are sleeps, so the times show how jobs are packed, and not how a GPU's cores are shared.
 
@@ -25,7 +25,7 @@ import time
 from pathlib import Path
 
 LAUNCHERS = ("whole", "fraction", "tasks", "batch")
-# The model and the activations, as shares of the smallest card. Each job fits there alone.
+# The model and the activations, as shares of the smallest GPU. Each job fits there alone.
 SHARES = 3 * [(0.05, 0.10), (0.25, 0.50), (0.10, 0.15), (0.30, 0.55)]
 
 
@@ -38,9 +38,9 @@ def run_line(line: str) -> None:
     from elbowroom._platform import native, paths
 
     environ = dict(os.environ)
-    if (cards := settings.load({}, environ).simulated_cards) and native.JOB_VARIABLE not in environ:
-        (found := paths.find(environ, cards)).create()
-        environ |= simulator.environment(cards, Path(found.runtime))
+    if (gpus := settings.load({}, environ).simulated_gpus) and native.JOB_VARIABLE not in environ:
+        (found := paths.find(environ, gpus)).create()
+        environ |= simulator.environment(gpus, Path(found.runtime))
         environ["LD_LIBRARY_PATH"] = str(simulator.libraries())
     subprocess.run(["bash", "-c", line], env=environ, check=False)
 
@@ -57,7 +57,7 @@ def drive(launcher: str) -> None:
     ray.get([task.remote(line) for line in Path("jobs.txt").read_text().splitlines()])
 
 
-def smallest_card_mib(*, real: bool) -> int:
+def smallest_gpu_mib(*, real: bool) -> int:
     if not real:
         return 4096
     import pynvml
@@ -74,16 +74,16 @@ def measure(launcher: str, root: Path, options: argparse.Namespace) -> tuple[flo
     from support.harness import ELBOWROOM, Machine
 
     harness.PATIENCE_SECONDS = options.timeout
-    card_mib = smallest_card_mib(real=options.real)
+    gpu_mib = smallest_gpu_mib(real=options.real)
     with contextlib.closing(Cluster(root)) as cluster, contextlib.closing(Machine(root)) as desk:
-        for name, card in {"real": None}.items() if options.real else {"8G": "8G", "4G": "4G"}.items():
-            cluster.add(name, card, cpus=4)
+        for name, gpu in {"real": None}.items() if options.real else {"8G": "8G", "4G": "4G"}.items():
+            cluster.add(name, gpu, cpus=4)
         cluster.admit(desk)
         done = desk.work / "done"
         done.touch()
         with (desk.work / "jobs.txt").open("w") as jobs:
             for seed, shares in enumerate(SHARES, 1):
-                sizes = [int(share * card_mib) for share in shares]
+                sizes = [int(share * gpu_mib) for share in shares]
                 words = [sys.executable, "-m", "elbowroom._cli.demo.training", seed, *sizes, options.steps]
                 print(f"{shlex.join(map(str, words))} && echo $NODE >> {shlex.quote(str(done))}", file=jobs)
         argv = [sys.executable, Path(__file__).resolve(), "--drive", launcher]

@@ -1,6 +1,6 @@
 """The Executor, untuned, beside ThreadPoolExecutor with a stream for each thread.
 
-  svd       fifty singular-value problems, with 1 GiB free and with an empty card
+  svd       fifty singular-value problems, with 1 GiB free and with an empty GPU
   mixed     a hundred tasks whose footprints vary a hundredfold, with 6 GiB free
   in-place  the same, but each doubles its input first, and its arguments do not show its size
   cost      the time that an empty task takes
@@ -101,7 +101,7 @@ def matrices(library: NumPy, count: int, side: int) -> list[Any]:
 def svd(library: NumPy) -> None:
     work = [(each,) for each in matrices(library, 50, 2000)]
     compare(library, "SVDs in 1 GiB", library.svdvals, work, GIB, 1.1)
-    compare(library, "SVDs, empty card", library.svdvals, work, None, 1.1)
+    compare(library, "SVDs, empty GPU", library.svdvals, work, None, 1.1)
 
 
 def mixed_work(library: NumPy) -> list[tuple[Any, int]]:

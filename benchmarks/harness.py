@@ -95,7 +95,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
-class Card:
+class Gpu:
     """The first visible GPU, as NVML sees it: a witness that owes nothing to Elbowroom."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ class Card:
         self.total_bytes: int = pynvml.nvmlDeviceGetMemoryInfo(self._handle).total
 
     @classmethod
-    def or_exit(cls) -> Card:
+    def or_exit(cls) -> Gpu:
         try:
             return cls()
         except pynvml.NVMLError as error:
@@ -118,7 +118,7 @@ class Card:
         return f"{pynvml.nvmlDeviceGetName(self._handle)}, driver {pynvml.nvmlSystemGetDriverVersion()}"
 
     def variables(self) -> dict[str, str]:
-        """What keeps a program off the machine's other cards."""
+        """What keeps a program off the machine's other GPUs."""
         if pynvml.nvmlDeviceGetCount() == 1:
             return {}
         return {"CUDA_VISIBLE_DEVICES": pynvml.nvmlDeviceGetUUID(self._handle)}
@@ -139,16 +139,16 @@ class Card:
 
 
 class Usage:
-    """Samples of what each process holds on a card."""
+    """Samples of what each process holds on a GPU."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._samples: list[dict[int, int]] = [{}]
 
     def sample(self) -> None:
         # The query can fail while processes come and go; the next sample makes up for it.
         with contextlib.suppress(pynvml.NVMLError):
-            if (held := self._card.bytes_by_pid()) != self._samples[-1]:
+            if (held := self._gpu.bytes_by_pid()) != self._samples[-1]:
                 self._samples.append(held)
 
     def peak_bytes(self, pids: Collection[int]) -> int | None:
@@ -256,12 +256,12 @@ class Program:
 class Stage:
     """A scratch folder with a governor of its own. Leaving the block ends everything started in it.
 
-    If the block raises, all that is known about its programs is printed first. `card` is None for the
+    If the block raises, all that is known about its programs is printed first. `gpu` is None for the
     simulated GPU, which only governed programs can see.
     """
 
-    def __init__(self, card: Card | None, **variables: str) -> None:
-        self.card = card
+    def __init__(self, gpu: Gpu | None, **variables: str) -> None:
+        self.gpu = gpu
         self.folder = Path(tempfile.mkdtemp(prefix="stage-"))
         self.home = self.folder / "home"
         self.home.mkdir(mode=0o700)
@@ -271,7 +271,7 @@ class Stage:
         settings = ("ELBOWROOM_", "XLA_PYTHON_CLIENT_", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith(settings)},
-            **(card.variables() if card else {"ELBOWROOM_SIMULATE": os.environ["ELBOWROOM_SIMULATE"]}),
+            **(gpu.variables() if gpu else {"ELBOWROOM_SIMULATE": os.environ["ELBOWROOM_SIMULATE"]}),
             "ELBOWROOM_HOME": str(self.home),
             "PYTHONFAULTHANDLER": "1",
             "PYTHONUNBUFFERED": "1",
@@ -346,9 +346,9 @@ class Stage:
     def overview(self) -> str:
         """What NVML and the governor say now."""
         lines = []
-        if self.card:
-            held = {pid: size // MIB for pid, size in self.card.bytes_by_pid().items()}
-            lines.append(f"--- {self.card}: {self.card.free_bytes() // MIB} MiB free; MiB by pid: {held}")
+        if self.gpu:
+            held = {pid: size // MIB for pid, size in self.gpu.bytes_by_pid().items()}
+            lines.append(f"--- {self.gpu}: {self.gpu.free_bytes() // MIB} MiB free; MiB by pid: {held}")
         try:
             status = self.status()
             jobs = status.pop("jobs")
@@ -381,8 +381,8 @@ class Stage:
         for program in self.programs:
             with contextlib.suppress(StepFailed):
                 program.finish()
-        if card := self.card:  # whoever comes next counts on the memory
-            poll(lambda: card.bytes_by_pid().keys().isdisjoint(p.pid for p in ours), STEP_TIMEOUT_S)
+        if gpu := self.gpu:  # whoever comes next counts on the memory
+            poll(lambda: gpu.bytes_by_pid().keys().isdisjoint(p.pid for p in ours), STEP_TIMEOUT_S)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -18,7 +18,7 @@ import psutil
 
 MIB, GIB = 1 << 20, 1 << 30
 _PAGE_BYTES = 2 * MIB
-_CYCLES_PER_SECOND = 2e9  # about the most that any card's clock reaches
+_CYCLES_PER_SECOND = 2e9  # about the most that any GPU's clock reaches
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long began = clock64(); clock64() - began < cycles;) {}
 }"""
@@ -71,7 +71,7 @@ class NumPy:
 
     @contextlib.contextmanager
     def leaving(self, free_bytes: int | None) -> Iterator[None]:
-        """Plain ballast takes the rest of the card."""
+        """Plain ballast takes the rest of the GPU."""
         self.empty_cache()
         if free_bytes is None or self.device == "cpu":
             yield

@@ -35,8 +35,8 @@ from harness import (
     MIB,
     PROGRAMS,
     START_TIMEOUT_S,
-    Card,
     Command,
+    Gpu,
     Program,
     Stage,
     build_with_nvcc,
@@ -71,7 +71,7 @@ class Contest:
     is compared with the others of its round, each process gets the median of its turns, and the uncertainty
     comes from the spread between processes. The control, one half of the ungoverned copies against the other,
     shows what no difference looks like. The governor runs throughout, so a cost that it laid on every user of
-    the card alike would not show.
+    the GPU alike would not show.
     """
 
     def __init__(self, stage: Stage, command: Command, copies: int) -> None:
@@ -167,11 +167,11 @@ def measure_start(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
 def measure_resume(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
     waiter = stage.run("waiter", ALLOCATOR)
     neighbours = {"governed": stage.run("neighbour", ALLOCATOR)}
-    if stage.card:
+    if stage.gpu:
         neighbours["foreign"] = stage.start("stranger", ALLOCATOR)
     for program in (waiter, *neighbours.values()):
         program.expect("ready", START_TIMEOUT_S)
-    # The waiter holds most of the card itself. The contested block is then small, and the driver's own time
+    # The waiter holds most of the GPU itself. The contested block is then small, and the driver's own time
     # to clear and map it does not swamp ours.
     block_bytes = min(GIB, int(waiter.ask("room")) // 4)
     waiter.ask("leave", block_bytes * 3 // 2)
@@ -253,13 +253,13 @@ def parse_options(simulated: bool) -> argparse.Namespace:
 def main() -> int:
     simulated = os.environ.get("ELBOWROOM_SIMULATE")
     options = parse_options(bool(simulated))
-    card = None if simulated else Card.or_exit()
+    gpu = None if simulated else Gpu.or_exit()
     rows: list[Row] = []
     failed = False
     for part in options.parts:
         started = time.monotonic()
         try:
-            with Stage(card) as stage:
+            with Stage(gpu) as stage:
                 rows.extend(PARTS[part](stage, options))
         except Exception:  # one broken part must not cost the figures of the others
             traceback.print_exc(file=sys.stdout)
@@ -267,7 +267,7 @@ def main() -> int:
             failed = True
         print(f"{part} took {time.monotonic() - started:.0f} s", flush=True)
 
-    print(f"\n{card or f'simulated GPU ({simulated})'}; Python {sys.version.split()[0]}")
+    print(f"\n{gpu or f'simulated GPU ({simulated})'}; Python {sys.version.split()[0]}")
     print_table([Row._fields, *rows])
     if {*REAL_PARTS, "paired"} & set(options.parts):
         print("+/- is two standard errors, from the spread between processes.")

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pynvml
-from harness import ELBOWROOM, PROGRAMS, START_TIMEOUT_S, Card, Program, Stage, StepFailed
+from harness import ELBOWROOM, PROGRAMS, START_TIMEOUT_S, Gpu, Program, Stage, StepFailed
 from sweeps.venue import Venue
 from sweeps.workloads import CAPACITY_GIB, TRAIN, Training
 
@@ -54,15 +54,15 @@ SWEEP = (
 )
 
 
-def real_card() -> Card | None:
+def real_gpu() -> Gpu | None:
     with contextlib.suppress(pynvml.NVMLError):
-        return None if os.environ.get("ELBOWROOM_SIMULATE") else Card()
+        return None if os.environ.get("ELBOWROOM_SIMULATE") else Gpu()
     return None
 
 
 @contextlib.contextmanager
-def staged(card: Card | None) -> Iterator[Stage]:
-    if card is None:
+def staged(gpu: Gpu | None) -> Iterator[Stage]:
+    if gpu is None:
         os.environ["ELBOWROOM_SIMULATE"] = f"{CAPACITY_GIB}G"
         with Stage(None) as stage:
             shutil.copy(ACTOR, stage.folder)
@@ -70,7 +70,7 @@ def staged(card: Card | None) -> Iterator[Stage]:
         return
     if missing := [name for name in ("torch", "torchvision", "cupy") if not importlib.util.find_spec(name)]:
         sys.exit(f"On a real GPU this needs {' and '.join(missing)}; or set ELBOWROOM_SIMULATE=24G.")
-    with Stage(card) as base, Venue(card, base, cache_bytecode=True).stage() as stage:
+    with Stage(gpu) as base, Venue(gpu, base, cache_bytecode=True).stage() as stage:
         shutil.copy(TRAIN, stage.folder)
         shutil.copy(PROGRAMS / "notebook.py", stage.folder)
         yield stage
@@ -79,17 +79,17 @@ def staged(card: Card | None) -> Iterator[Stage]:
 def start(stage: Stage) -> tuple[Program, Program]:
     """The notebook, once it has its data, and then the batch."""
     cells = ["actor.py", "cache:20000", "sleep:2", f"need:{NOTEBOOK_MIB}", "-", "work:1.5"]
-    words = ["notebook.py", NOTEBOOK_MIB] if stage.card else cells
+    words = ["notebook.py", NOTEBOOK_MIB] if stage.gpu else cells
     run = [*ELBOWROOM, "run", "--label", "notebook", "--idle-after", "3s", "--vram", f"{NOTEBOOK_MIB}M", "--"]
     notebook = stage.start("notebook", [*run, PYTHON.name, *words])
     notebook.expect("took", START_TIMEOUT_S)
-    if not stage.card:
+    if not stage.gpu:
         notebook.expect("took")  # the first was its cache
     with (stage.folder / "sweep.txt").open("w") as sweep:
         for training, usual_mib, peak_mib in SWEEP:
             real = f"train.py --result {training.model}.json {training.arguments}"
             steps = f"need:{usual_mib} work:{training.steps / 40} need:{peak_mib - usual_mib} work:1"
-            command = real if stage.card else f"actor.py {steps}"
+            command = real if stage.gpu else f"actor.py {steps}"
             print(
                 f"[label={training.model} vram={usual_mib}M] {PYTHON.name} {command}",
                 file=sweep,
@@ -110,7 +110,7 @@ async def watch(feed: Feed, notebook: Program, batch: Program) -> str:
             has_waited |= "blocked" in overview["counts"]
             if not has_waited and elapsed_s < BUSY_AT_MOST_S:
                 notebook.send("work:0.05")
-            shares = [share for card in overview["devices"] for share in card["jobs"]]
+            shares = [share for gpu in overview["devices"] for share in gpu["jobs"]]
             variety = len(overview["counts"]) + any(share["cached_bytes"] for share in shares)
             if (score := (variety + min(len(shares), 3), len(shares))) > best[0]:
                 best = score, top.export_screenshot()
@@ -142,12 +142,12 @@ def main() -> int:
         return 0
 
     os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"  # so that no picture has a path
-    card, began = real_card(), time.monotonic()
+    gpu, began = real_gpu(), time.monotonic()
     options.output.mkdir(parents=True, exist_ok=True)
-    prefix = "" if card else "simulated-"
+    prefix = "" if gpu else "simulated-"
     picture, page = options.output / f"{prefix}top.svg", options.output / f"{prefix}report.html"
     try:
-        with staged(card) as stage:
+        with staged(gpu) as stage:
             notebook, batch = start(stage)
             clients = [Client(settings.load({}, stage.environment), stage.environment) for _ in range(2)]
             picture.write_text(asyncio.run(watch(Feed(clients[0]), notebook, batch)), encoding="utf-8")
@@ -157,9 +157,7 @@ def main() -> int:
             print(notebook.stderr, batch.stderr, sep="")
     except StepFailed as error:
         sys.exit(f"Stopped early: {error}")
-    print(
-        f"Wrote {picture} and {page}, from {card or 'a simulated GPU'}, in {time.monotonic() - began:.0f} s"
-    )
+    print(f"Wrote {picture} and {page}, from {gpu or 'a simulated GPU'}, in {time.monotonic() - began:.0f} s")
     photograph(page)
 
     seen = {

@@ -1,4 +1,4 @@
-"""Launchers compared on PyTorch trainings, on a card that ballast has cut to 24 GiB.
+"""Launchers compared on PyTorch trainings, on a GPU that ballast has cut to 24 GiB.
 
 Workloads:
   small       twenty small trainings
@@ -26,7 +26,7 @@ import os
 import sys
 from pathlib import Path
 
-from harness import Card, Stage, StepFailed, print_table
+from harness import Gpu, Stage, StepFailed, print_table
 from sweeps import tables
 from sweeps.launchers import PEERS, CannotRun
 from sweeps.measure import Meter, now
@@ -115,20 +115,20 @@ def has_passed(report: Report, run: Run) -> bool:
 def main() -> int:
     options = parse_options()
     deadline = now() + options.budget
-    card = Card.or_exit()
-    report = Report(options.workload, options.jobs, str(card), CAPACITY_GIB, options.bytecode)
+    gpu = Gpu.or_exit()
+    report = Report(options.workload, options.jobs, str(gpu), CAPACITY_GIB, options.bytecode)
     if earlier := options.earlier:
         report.inherit(earlier, options.launchers)
-        if (earlier.card, earlier.bytecode) != (report.card, report.bytecode):
-            print(f"The earlier times are left out: they are of {earlier.card}, bytecode {earlier.bytecode}.")
+        if (earlier.gpu, earlier.bytecode) != (report.gpu, report.bytecode):
+            print(f"The earlier times are left out: they are of {earlier.gpu}, bytecode {earlier.bytecode}.")
     log_path = Path(os.devnull)
     if options.output:
         options.output.mkdir(parents=True, exist_ok=True)
         log_path = options.output / f"{options.workload}.log"
 
     try:
-        with log_path.open("w") as log, Stage(card) as base:
-            venue = Venue(card, base, cache_bytecode=options.bytecode == "cached")
+        with log_path.open("w") as log, Stage(gpu) as base:
+            venue = Venue(gpu, base, cache_bytecode=options.bytecode == "cached")
             report.setup = venue.warm_up()
             print(", ".join(f"{key} {value}" for key, value in report.setup.items()), end="\n\n", flush=True)
             compare(
@@ -139,7 +139,7 @@ def main() -> int:
 
     for line in tables.differences(report):
         print(line)
-    print(f"{report.workload}, on {report.card}, cut to {CAPACITY_GIB} GiB")
+    print(f"{report.workload}, on {report.gpu}, cut to {CAPACITY_GIB} GiB")
     print_table(tables.summary(report))
     print()
     print_table(tables.ratios(report))

@@ -22,7 +22,7 @@ def why_no_real_gpu():
         return str(error)
     try:
         if not pynvml.nvmlDeviceGetCount():
-            return "the driver lists no card"
+            return "the driver lists no GPU"
         name = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0))
         return "this one is simulated" if "Simulated" in name else None
     except pynvml.NVMLError as error:

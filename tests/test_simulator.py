@@ -10,7 +10,7 @@ from contract.remote import EMPTY_KERNEL, GIB, MIB, CallFailed, Machine, fails, 
 
 from elbowroom._cuda import simulator
 
-CARD, SECOND_CARD = {"card": 0}, {"card": 1}
+GPU, SECOND_GPU = {"gpu": 0}, {"gpu": 1}
 CONTEXT_BYTES = 16 * MIB
 
 
@@ -25,8 +25,8 @@ def gpu(machine):
     return machine.start().with_context().with_nvml()
 
 
-def holders(process, card=CARD, kind="Compute"):
-    return {p.pid: p.usedGpuMemory for p in process.call(f"nvmlDeviceGet{kind}RunningProcesses", card)}
+def holders(process, gpu=GPU, kind="Compute"):
+    return {p.pid: p.usedGpuMemory for p in process.call(f"nvmlDeviceGet{kind}RunningProcesses", gpu)}
 
 
 def errors_of(process, times, *call):
@@ -44,15 +44,15 @@ def park(controller, target):
     controller.cuCheckpointProcessCheckpoint(target.pid, None)
 
 
-# Cards
+# GPUs
 
 
-def test_cards_have_their_sizes_and_stable_uuids(gpu):
+def test_gpus_have_their_sizes_and_stable_uuids(gpu):
     assert [gpu.cuDeviceTotalMem(device) for device in range(gpu.cuDeviceGetCount())] == [GIB, 80 * GIB]
     assert gpu.uuid(0) == "GPU-5100e1b0-2d73-696d-756c-617465642d00"
     assert gpu.uuid(1) == "GPU-5101e1b0-2d73-696d-756c-617465642d01"
     with fails("NotSupported"):
-        gpu.nvmlDeviceGetMigMode(CARD)
+        gpu.nvmlDeviceGetMigMode(GPU)
 
 
 @pytest.mark.parametrize(
@@ -65,13 +65,13 @@ def test_cards_have_their_sizes_and_stable_uuids(gpu):
         ("1,GPU-51", [80]),
     ],
 )
-def test_visible_devices_orders_and_hides_cards(machine, visible, sizes):
+def test_visible_devices_orders_and_hides_gpus(machine, visible, sizes):
     process = machine.start(CUDA_VISIBLE_DEVICES=visible).with_context().with_nvml()
     assert [process.cuDeviceTotalMem(device) // GIB for device in range(process.cuDeviceGetCount())] == sizes
-    assert holders(process, CARD if sizes[0] == 1 else SECOND_CARD) == {process.pid: CONTEXT_BYTES}
+    assert holders(process, GPU if sizes[0] == 1 else SECOND_GPU) == {process.pid: CONTEXT_BYTES}
 
 
-def test_a_large_card_costs_the_host_nothing(machine):
+def test_a_large_gpu_costs_the_host_nothing(machine):
     process = machine.start().with_context(1)
     before = psutil.Process(process.pid).memory_info().rss
     address = process.cuMemAlloc(79 * GIB)
@@ -85,9 +85,9 @@ def test_a_large_card_costs_the_host_nothing(machine):
 @pytest.mark.parametrize(
     "variables",
     [
-        {"_ELBOWROOM_SIM_CARDS": "8G"},
-        {"_ELBOWROOM_SIM_CARDS": "0"},
-        {"_ELBOWROOM_SIM_CARDS": ",".join(["1024"] * (simulator.MAX_CARDS + 1))},
+        {"_ELBOWROOM_SIM_GPUS": "8G"},
+        {"_ELBOWROOM_SIM_GPUS": "0"},
+        {"_ELBOWROOM_SIM_GPUS": ",".join(["1024"] * (simulator.MAX_GPUS + 1))},
         {"_ELBOWROOM_SIM_STATE": "no/such/folder"},
     ],
 )
@@ -137,7 +137,7 @@ def test_what_things_cost(gpu):
     assert cost("cuEventCreate", 0) == cost("cuMemAllocManaged", 32 * MIB, 1) == 0
 
 
-def test_a_full_card_refuses_streams_modules_and_first_launches(gpu):
+def test_a_full_gpu_refuses_streams_modules_and_first_launches(gpu):
     module = gpu.cuModuleLoadData(EMPTY_KERNEL)
     warm, cold = (gpu.cuModuleGetFunction(module, name) for name in (b"warm", b"cold"))
     gpu.launch(warm)
@@ -197,7 +197,7 @@ def test_a_copy_in_a_capture_is_refused_rather_than_lost(gpu):
 # Processes
 
 
-def test_racing_processes_share_out_exactly_the_card(machine):
+def test_racing_processes_share_out_exactly_the_gpu(machine):
     racers = [machine.start() for _ in range(4)]
     for step in [("cuInit", 0), ("by_name", "cuCtxCreate_v2", None, 0, 1)]:  # the first also creates the file
         for racer in racers:
@@ -209,7 +209,7 @@ def test_racing_processes_share_out_exactly_the_card(machine):
     for racer in racers:
         with fails("OUT_OF_MEMORY"):
             racer.finish()
-    assert sum(holders(racers[0].with_nvml(), SECOND_CARD).values()) == 80 * GIB
+    assert sum(holders(racers[0].with_nvml(), SECOND_GPU).values()) == 80 * GIB
 
 
 def test_a_zombie_and_its_living_child_hold_nothing(gpu, machine):
@@ -249,7 +249,7 @@ def test_a_process_stopped_or_killed_midway_stalls_nobody(gpu, machine):
 # Checkpoints
 
 
-def test_a_restore_needs_room_on_every_card_and_gets_no_second_try(gpu, machine):
+def test_a_restore_needs_room_on_every_gpu_and_gets_no_second_try(gpu, machine):
     target = machine.start().with_context(1).with_context(0)
     target.cuMemAlloc(512 * MIB)
     park(gpu, target)
@@ -257,7 +257,7 @@ def test_a_restore_needs_room_on_every_card_and_gets_no_second_try(gpu, machine)
     with fails("OUT_OF_MEMORY"):
         gpu.cuCheckpointProcessRestore(target.pid, None)
     assert gpu.cuCheckpointProcessGetState(target.pid) == "CU_PROCESS_STATE_CHECKPOINTED"
-    assert holders(gpu, SECOND_CARD) == {}
+    assert holders(gpu, SECOND_GPU) == {}
 
     gpu.cuMemFree(ballast)
     with fails("OPERATING_SYSTEM"):
@@ -329,9 +329,9 @@ def test_a_malformed_rule_is_named_and_the_rest_apply(machine, capfd):
     assert "'cuMemAlloc:soon'" in capfd.readouterr().err
 
 
-def test_an_exclusive_card_takes_one_process_at_a_time(machine):
+def test_an_exclusive_gpu_takes_one_process_at_a_time(machine):
     first, second = (machine.start(_ELBOWROOM_SIM_EXCLUSIVE="1").with_context(0) for _ in range(2))
-    assert [first.with_nvml().nvmlDeviceGetComputeMode(card) for card in (CARD, SECOND_CARD)] == [0, 3]
+    assert [first.with_nvml().nvmlDeviceGetComputeMode(gpu) for gpu in (GPU, SECOND_GPU)] == [0, 3]
     assert first.with_context(1).by_name("cuCtxCreate_v2", None, 0, 1)[0] == 0
     with fails("DEVICE_UNAVAILABLE"):
         second.cuDevicePrimaryCtxRetain(1)
@@ -343,7 +343,7 @@ def test_an_exclusive_card_takes_one_process_at_a_time(machine):
 def test_a_container_distorts_the_process_list_but_not_the_totals(gpu, machine, pids):
     observer = machine.start(_ELBOWROOM_SIM_PIDS=pids).with_nvml()
     assert holders(observer) == ({gpu.pid + 5_000_000: CONTEXT_BYTES} if pids == "shifted" else {})
-    assert observer.nvmlDeviceGetMemoryInfo(CARD).used == CONTEXT_BYTES
+    assert observer.nvmlDeviceGetMemoryInfo(GPU).used == CONTEXT_BYTES
 
 
 def test_a_graphics_process_is_listed_apart(gpu, machine):

@@ -25,8 +25,8 @@ def run(launcher: str, total_s: float, losses: tuple[float | None, ...] = (1.0, 
     return Run(launcher, total_s, outcomes)
 
 
-def report(*runs: Run, workload: str = "mixed", card: str = "A <card>") -> Report:
-    result = Report(workload, [job.arguments for job in JOBS], card, 24, "cached")
+def report(*runs: Run, workload: str = "mixed", gpu: str = "A <GPU>") -> Report:
+    result = Report(workload, [job.arguments for job in JOBS], gpu, 24, "cached")
     for each in runs:
         result.add(each)
     return result
@@ -62,13 +62,13 @@ def test_the_best_peer_is_not_beaten_until_every_peer_has_run(total_s: float, ve
     assert rows[-1][-1] == verdict
 
 
-def test_a_saved_result_lends_its_sizes_to_any_card_and_its_times_and_losses_to_the_same(
+def test_a_saved_result_lends_its_sizes_to_any_gpu_and_its_times_and_losses_to_the_same(
     tmp_path: Path,
 ) -> None:
     full().save(tmp_path / "mixed.json")
     saved = Report.load(tmp_path / "mixed.json")
     assert saved == full()
-    same, other = report(), report(card="Another")
+    same, other = report(), report(gpu="Another")
     for later in (same, other):
         later.inherit(saved, ["cold", "warm"])
         assert [each.peak_bytes for each in later.alone] == [each.peak_bytes for each in saved.alone]

@@ -31,17 +31,17 @@ class Meter:
     timeline: bool
 
     def measure(self, stage: Stage, launcher: str, alone: Sequence[Outcome], timeout_s: float) -> Run:
-        card, ours = self.venue.card, launcher in OURS
+        gpu, ours = self.venue.gpu, launcher in OURS
         for training in self.trainings:
             training.result_path(stage.folder).unlink(missing_ok=True)
-        command = launchers.prepare(launcher, self.trainings, alone, stage.folder, card.index)
+        command = launchers.prepare(launcher, self.trainings, alone, stage.folder, gpu.index)
         variables = self.venue.peer_variables if launcher in launchers.PEERS else {}
         old_logs = _logs(stage)
-        usage, busy = Usage(card), list[int]()
+        usage, busy = Usage(gpu), list[int]()
 
         def sample_busy() -> None:
             with contextlib.suppress(pynvml.NVMLError):
-                busy.append(card.busy_percent())
+                busy.append(gpu.busy_percent())
 
         print(f"===== {launcher}: {command}", file=self.log)
         with contextlib.ExitStack() as watchers:

@@ -64,7 +64,7 @@ class Run:
 class Report:
     workload: str
     jobs: list[str]
-    card: str
+    gpu: str
     capacity_gib: int
     bytecode: str
     setup: dict[str, Any] = field(default_factory=dict)
@@ -95,11 +95,11 @@ class Report:
     def inherit(self, earlier: Report, chosen: list[str]) -> None:
         """Take a saved result's sizes, and its losses and the other launchers' times where they compare.
 
-        On another card, cuDNN may choose other algorithms, which round differently.
+        On another GPU, cuDNN may choose other algorithms, which round differently.
         """
-        is_alike = earlier.card == self.card
+        is_alike = earlier.gpu == self.gpu
         self.alone = [outcome if is_alike else replace(outcome, loss=None) for outcome in earlier.alone]
-        if (earlier.card, earlier.bytecode) == (self.card, self.bytecode):
+        if (earlier.gpu, earlier.bytecode) == (self.gpu, self.bytecode):
             self.runs = [replace(run, earlier=True) for run in earlier.runs if run.launcher not in chosen]
 
     def beside_alone(self, run: Run) -> list[tuple[Outcome, Outcome]]:

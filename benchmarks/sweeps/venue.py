@@ -1,4 +1,4 @@
-"""The conditions that every launcher gets alike: the cut card, and warm caches of disk and bytecode."""
+"""The conditions that every launcher gets alike: the cut GPU, and warm caches of disk and bytecode."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from harness import ELBOWROOM, GIB, PROGRAMS, START_TIMEOUT_S, STEP_TIMEOUT_S, Card, Stage, StepFailed, poll
+from harness import ELBOWROOM, GIB, PROGRAMS, START_TIMEOUT_S, STEP_TIMEOUT_S, Gpu, Stage, StepFailed, poll
 
 from sweeps.workloads import CAPACITY_GIB, Training
 
@@ -24,21 +24,21 @@ PACKAGES = ("elbowroom", "gpusched", "simple-gpu-scheduler", "torch", "torchvisi
 class Venue:
     """`base` holds the ballast and the shared files, and must outlive every stage opened here."""
 
-    def __init__(self, card: Card, base: Stage, *, cache_bytecode: bool) -> None:
-        self.card = card
+    def __init__(self, gpu: Gpu, base: Stage, *, cache_bytecode: bool) -> None:
+        self.gpu = gpu
         ballast = base.ballast()
         if int(ballast.ask("leave", CAPACITY_GIB * GIB)) < CAPACITY_GIB * GIB * 0.99:
-            raise StepFailed(f"this needs a card with {CAPACITY_GIB} GiB free")
-        self._room_bytes = card.free_bytes()
+            raise StepFailed(f"this needs a GPU with {CAPACITY_GIB} GiB free")
+        self._room_bytes = gpu.free_bytes()
 
         smi = base.folder / "bin" / "nvidia-smi"
         smi.parent.mkdir()
-        words = [sys.executable, PROGRAMS / "cut_smi.py", card.index, CAPACITY_GIB << 10, ballast.process.pid]
+        words = [sys.executable, PROGRAMS / "cut_smi.py", gpu.index, CAPACITY_GIB << 10, ballast.process.pid]
         smi.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
         smi.chmod(0o700)
         self.peer_variables = {"PATH": f"{smi.parent}{os.pathsep}{os.environ['PATH']}"}
 
-        # The peers choose a card by NVML's index, which is CUDA's only in this order.
+        # The peers choose a GPU by NVML's index, which is CUDA's only in this order.
         self._variables = {"ELBOWROOM_CAPACITY": f"{CAPACITY_GIB}G", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         if cache_bytecode:
             # Where Python cannot keep bytecode, every job compiles PyTorch again. No usual installation pays
@@ -48,10 +48,10 @@ class Venue:
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[Stage]:
-        """A stage whose governor knows nothing, on a card that its predecessor has left."""
-        if not poll(lambda: self.card.free_bytes() > self._room_bytes * 0.99, STEP_TIMEOUT_S):
-            raise StepFailed(f"only {self.card.free_bytes() / GIB:.1f} GiB of the card is free")
-        stage = Stage(self.card, **self._variables)
+        """A stage whose governor knows nothing, on a GPU that its predecessor has left."""
+        if not poll(lambda: self.gpu.free_bytes() > self._room_bytes * 0.99, STEP_TIMEOUT_S):
+            raise StepFailed(f"only {self.gpu.free_bytes() / GIB:.1f} GiB of the GPU is free")
+        stage = Stage(self.gpu, **self._variables)
         try:
             with stage:
                 yield stage

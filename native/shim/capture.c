@@ -13,8 +13,8 @@ bool capture_is_under_way(void) { return captures > 0; }
 static void count(int change) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&mutex);
-    if ((captures += change)) ledger->ties |= TIE_CAPTURE;
-    else ledger->ties &= ~(uint64_t)TIE_CAPTURE;
+    if ((captures += change)) shared_page->ties |= TIE_CAPTURE;
+    else shared_page->ties &= ~(uint64_t)TIE_CAPTURE;
     pthread_mutex_unlock(&mutex);
 }
 

@@ -39,24 +39,24 @@ __attribute__((constructor)) static void find_own(void) {
 
 #define SUCCEEDS(function, ...) (function && !gate_pass() && function(__VA_ARGS__) == CUDA_SUCCESS)
 
-int driver_current_card(void **context) {
-    int card;
-    return SUCCEEDS(get_context, context) && *context && SUCCEEDS(get_device, &card) ? card : -1;
+int driver_current_gpu(void **context) {
+    int gpu;
+    return SUCCEEDS(get_context, context) && *context && SUCCEEDS(get_device, &gpu) ? gpu : -1;
 }
 
-bool driver_describe(int card, uint8_t uuid[16], uint64_t *total_bytes) {
-    return SUCCEEDS(get_uuid, uuid, card) && SUCCEEDS(get_total, total_bytes, card);
+bool driver_describe(int gpu, uint8_t uuid[16], uint64_t *total_bytes) {
+    return SUCCEEDS(get_uuid, uuid, gpu) && SUCCEEDS(get_total, total_bytes, gpu);
 }
 
-bool driver_primary_is_active(int card) {
+bool driver_primary_is_active(int gpu) {
     unsigned flags;
     int active = 0;
-    return SUCCEEDS(get_primary_state, card, &flags, &active) && active;
+    return SUCCEEDS(get_primary_state, gpu, &flags, &active) && active;
 }
 
-void *driver_current_pool(int card) {
+void *driver_current_pool(int gpu) {
     void *pool;
-    return card >= 0 && SUCCEEDS(get_pool, &pool, card) ? pool : NULL;
+    return gpu >= 0 && SUCCEEDS(get_pool, &pool, gpu) ? pool : NULL;
 }
 
 /* Without a context of the program's, the runtime would make a new one for this thread on device 0.
@@ -66,9 +66,9 @@ bool driver_adopt(void *context) {
     return SUCCEEDS(set_context, context) && SUCCEEDS(exchange_capture_mode, &mode);
 }
 
-void *driver_default_pool(int card) {
+void *driver_default_pool(int gpu) {
     void *pool;
-    return SUCCEEDS(get_default_pool, &pool, card) ? pool : NULL;
+    return SUCCEEDS(get_default_pool, &pool, gpu) ? pool : NULL;
 }
 
 static uint64_t pool_figure(void *pool, int attribute) {

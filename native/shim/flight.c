@@ -66,8 +66,8 @@ static bool is_routine(const char *call, int code) {
 
 static void note(const char *call, int code, const struct need *need, const struct rescue *rescue) {
     const char *kind = is_sticky(code) ? "sticky" : atomic_exchange(&has_failed, true) ? "latest" : "first";
-    uint64_t figures[] = {(uint64_t)code, need ? need->bytes : 0, need ? ledger->cards[need->card].bytes : 0,
-                          need ? process_card_total(need->card) : 0};
+    uint64_t figures[] = {(uint64_t)code, need ? need->bytes : 0, need ? shared_page->gpus[need->gpu].bytes : 0,
+                          need ? process_gpu_total(need->gpu) : 0};
     int file = flight_begin_note(kind, figures, 4);
     if (file < 0) return;
     dprintf(file, "%s\n%s\n%s\n%s\n", call, driver_error_name(code), rescue->caller.library, rescue->where);

@@ -15,13 +15,13 @@ EXPORT int elbowroom_is_parked(void) { return gate_is_closed; }
 
 static int refusal(void) {
     if (park_is_exiting) return CUDA_DEINITIALIZED; /* it need not come back merely to tidy up */
-    if (ledger->place == PLACE_STRANDED) return CUDA_CONTEXT_IS_DESTROYED;
+    if (shared_page->place == PLACE_STRANDED) return CUDA_CONTEXT_IS_DESTROYED;
     return now_ns() < refused_until_ns ? CUDA_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
 
-static int own_card(void) {
-    for (int card = 0; card < MAX_CARDS; card++)
-        if (ledger->cards[card].contexts) return card;
+static int own_gpu(void) {
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (shared_page->gpus[gpu].contexts) return gpu;
     return 0;
 }
 
@@ -30,10 +30,10 @@ int gate_wait(void) {
     int saved_errno = errno, result = CUDA_SUCCESS;
     struct pending pending = {0};
     for (;;) {
-        uint32_t bell = ledger->bell;
+        uint32_t bell = shared_page->bell;
         if (!gate_is_closed || (result = refusal())) break;
         park_knocked_ns = now_ns();
-        if (request_knock(&pending, own_card()) == VERDICT_FAIL) refused_until_ns = now_ns() + REFUSAL;
+        if (request_knock(&pending, own_gpu()) == VERDICT_FAIL) refused_until_ns = now_ns() + REFUSAL;
         else process_sleep(bell, POLL);
     }
     request_withdraw(&pending);

@@ -16,7 +16,7 @@
 #define MOST_POOLS 64
 
 atomic_int threads_holding_torch_lock;
-static void *_Atomic contexts[MAX_CARDS];
+static void *_Atomic contexts[MAX_GPUS];
 static atomic_bool reclaiming, is_watching;
 static cell thread_id;
 
@@ -31,13 +31,13 @@ uint64_t helper_thread(void) { return thread_id; }
 
 static bool is_helper(void) { return (uint64_t)pthread_self() == thread_id; }
 
-void helper_use_context(int card, void *context) {
-    if (context) contexts[card] = context;
+void helper_use_context(int gpu, void *context) {
+    if (context) contexts[gpu] = context;
 }
 
 void helper_forget_context(void *context) {
-    for (int card = 0; card < MAX_CARDS; card++)
-        if (contexts[card] == context) contexts[card] = NULL;
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (contexts[gpu] == context) contexts[gpu] = NULL;
     helper_await_reclaim();
 }
 
@@ -51,9 +51,9 @@ static int permits(void) {
            (mailbox.state == POSTED ? PERMIT_DEEP : 0);
 }
 
-static uint64_t trim_pools(int card) {
-    word pools[MOST_POOLS] = {(word)driver_default_pool(card)};
-    size_t count = 1 + records_list(RECORD_POOL, card, pools + 1, MOST_POOLS - 1);
+static uint64_t trim_pools(int gpu) {
+    word pools[MOST_POOLS] = {(word)driver_default_pool(gpu)};
+    size_t count = 1 + records_list(RECORD_POOL, gpu, pools + 1, MOST_POOLS - 1);
     uint64_t bytes = 0;
     for (size_t index = 0; index < count && !capture_is_under_way(); index++) {
         struct record record; /* it may have been destroyed since it was listed */
@@ -65,36 +65,36 @@ static uint64_t trim_pools(int card) {
 
 static void reclaim(struct errand *errand) {
     reclaiming = true; /* before the checks: a capture or a destroy that begins later waits for us */
-    void *context = gate_is_closed ? NULL : contexts[errand->card];
+    void *context = gate_is_closed ? NULL : contexts[errand->gpu];
     if (context && !driver_adopt(context)) context = NULL;
     python_serve(&(struct errand){.task = TASK_LOOK}, helper_no_permits);
     python_serve(errand, context ? permits : helper_no_permits);
     if (context) {
-        errand->trimmed_bytes = trim_pools(errand->card);
+        errand->trimmed_bytes = trim_pools(errand->gpu);
         driver_adopt(NULL);
     }
     reclaiming = false;
 }
 
 static void reclaim_for_neighbours(void) {
-    uint64_t asked = ledger->reclaims_asked;
-    for (int index = 0; index < MAX_CARDS; index++) {
-        struct card *card = &ledger->cards[index];
-        uint64_t before = card->bytes;
-        if (contexts[index]) reclaim(&(struct errand){.task = TASK_RECLAIM, .card = index});
-        uint64_t after = card->bytes;
-        card->reclaimed_bytes = before > after ? before - after : 0;
-        card->reclaimed_down_to_bytes = after;
+    uint64_t asked = shared_page->reclaims_asked;
+    for (int index = 0; index < MAX_GPUS; index++) {
+        struct gpu *gpu = &shared_page->gpus[index];
+        uint64_t before = gpu->bytes;
+        if (contexts[index]) reclaim(&(struct errand){.task = TASK_RECLAIM, .gpu = index});
+        uint64_t after = gpu->bytes;
+        gpu->reclaimed_bytes = before > after ? before - after : 0;
+        gpu->reclaimed_down_to_bytes = after;
     }
-    ledger->reclaims_done = asked;
+    shared_page->reclaims_done = asked;
     process_ring_governor();
 }
 
 /* Asking a pool for its figures takes the same locks as emptying it. Returns what `cached` is to hold. */
-static uint64_t measure(int card) {
-    struct errand errand = {.task = TASK_MEASURE, .card = card};
+static uint64_t measure(int gpu) {
+    struct errand errand = {.task = TASK_MEASURE, .gpu = gpu};
     reclaiming = true;
-    void *context = gate_is_closed ? NULL : contexts[card];
+    void *context = gate_is_closed ? NULL : contexts[gpu];
     if (context && driver_adopt(context)) {
         python_serve(&errand, permits);
         driver_adopt(NULL);
@@ -106,9 +106,9 @@ static uint64_t measure(int card) {
 }
 
 static uint64_t measure_caches(void) {
-    uint64_t asked = ledger->sizes_asked;
-    for (int card = 0; card < MAX_CARDS; card++)
-        if (ledger->cards[card].known) ledger->cards[card].cached = measure(card);
+    uint64_t asked = shared_page->sizes_asked;
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (shared_page->gpus[gpu].known) shared_page->gpus[gpu].cached = measure(gpu);
     return asked;
 }
 
@@ -125,11 +125,11 @@ static void *run(void *unused) {
     if (flight_is_recorded()) crash_watch(); /* while the driver makes the first context */
     is_watching = true;
     for (uint64_t sizes_done = 0;;) {
-        uint32_t bell = ledger->bell;
+        uint32_t bell = shared_page->bell;
         enum state state = mailbox.state;
         if (state == POSTED || state == LEFT || state == ABANDONED) serve_mailbox();
-        else if (ledger->reclaims_asked != ledger->reclaims_done) reclaim_for_neighbours();
-        else if (ledger->sizes_asked != sizes_done) sizes_done = measure_caches();
+        else if (shared_page->reclaims_asked != shared_page->reclaims_done) reclaim_for_neighbours();
+        else if (shared_page->sizes_asked != sizes_done) sizes_done = measure_caches();
         else process_sleep(bell, SECOND);
     }
     return unused;
@@ -149,7 +149,7 @@ void helper_await_watch(void) {
 
 static bool claim_mailbox(uint64_t limit_ns) {
     for (uint64_t began = now_ns();;) {
-        uint32_t bell = ledger->bell;
+        uint32_t bell = shared_page->bell;
         enum state found = EMPTY;
         if (atomic_compare_exchange_strong(&mailbox.state, &found, FILLING)) return true;
         uint64_t waited = now_ns() - began;
@@ -167,7 +167,7 @@ static bool hand_over(struct errand *errand) {
     mailbox.state = POSTED;
     process_wake();
     for (uint64_t deadline = now_ns() + limit_ns;;) {
-        uint32_t bell = ledger->bell;
+        uint32_t bell = shared_page->bell;
         if (mailbox.state == DONE) break;
         enum state posted = POSTED;
         if (now_ns() > deadline && atomic_compare_exchange_strong(&mailbox.state, &posted, ABANDONED))

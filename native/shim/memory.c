@@ -25,7 +25,7 @@ struct array_3d {
     unsigned format, channels, flags;
 };
 
-static int card_at(const struct location *location) {
+static int gpu_at(const struct location *location) {
     return location->type == LOCATION_DEVICE ? location->id : -1;
 }
 
@@ -37,14 +37,14 @@ static uint64_t times(uint64_t left, uint64_t right) {
 static void charge(enum record_kind kind, struct call *call, const struct need *need, uint64_t bytes) {
     struct record record = {.kind = kind,
                             .key = *(word *)call->arg[0],
-                            .card = need->card,
+                            .gpu = need->gpu,
                             .bytes = bytes,
                             .context = need->context};
     if (!records_add(record)) return;
-    struct card *card = &ledger->cards[need->card];
-    uint64_t now = card->bytes += bytes, peak = card->peak_bytes;
-    while (now > peak && !atomic_compare_exchange_weak(&card->peak_bytes, &peak, now)) {}
-    helper_use_context(need->card, need->context);
+    struct gpu *gpu = &shared_page->gpus[need->gpu];
+    uint64_t now = gpu->bytes += bytes, peak = gpu->peak_bytes;
+    while (now > peak && !atomic_compare_exchange_weak(&gpu->peak_bytes, &peak, now)) {}
+    helper_use_context(need->gpu, need->context);
     note_work();
 }
 
@@ -52,25 +52,25 @@ cell memory_freed_bytes;
 
 void memory_credit(const struct record *record) {
     memory_freed_bytes += record->bytes;
-    if (record->bytes) ledger->cards[record->card].bytes -= record->bytes;
+    if (record->bytes) shared_page->gpus[record->gpu].bytes -= record->bytes;
 }
 
 /* The record goes before the call: after it, another thread may be given the same address. */
 static int release(struct call *call, enum record_kind kind) {
     if (!process_is_attached()) return invoke(call);
     struct record record;
-    ledger->changes_begun++;
+    shared_page->changes_begun++;
     bool last = records_take(kind, call->arg[0], &record);
     int result = invoke(call);
     if (result == CUDA_SUCCESS && last) memory_credit(&record);
     if (result != CUDA_SUCCESS && last) records_add(record);
     if (result != CUDA_SUCCESS && !last) records_retain(kind, call->arg[0]);
-    ledger->changes_ended++;
+    shared_page->changes_ended++;
     return result;
 }
 
 static int allocate_here(struct call *call, struct need need) {
-    need.card = driver_current_card(&need.context);
+    need.gpu = driver_current_gpu(&need.context);
     return retry_call(call, &need);
 }
 
@@ -95,17 +95,17 @@ int on_alloc_pitch(struct call *call) {
 
 int on_free(struct call *call) { return release(call, RECORD_POINTER); }
 
-/* Stream-ordered memory. A pool's record has no card if it is on the host or has a cap of its own. */
+/* Stream-ordered memory. A pool's record has no GPU if it is on the host or has a cap of its own. */
 
 static int allocate_from(struct call *call, void *pool) {
     void *context;
     struct need need = {
-        .card = driver_current_card(&context), .bytes = call->arg[1], .on_success = charge_pointer};
+        .gpu = driver_current_gpu(&context), .bytes = call->arg[1], .on_success = charge_pointer};
     need.pooling = POOL_ASYNC;
     struct record record;
     if (process_is_attached() &&
-        records_find(RECORD_POOL, (word)(pool ? pool : driver_current_pool(need.card)), &record))
-        need.card = record.card;
+        records_find(RECORD_POOL, (word)(pool ? pool : driver_current_pool(need.gpu)), &record))
+        need.gpu = record.gpu;
     if (capture_is_under_way()) need.on_success = NULL; /* a graph's node owns nothing until it runs */
     return retry_call(call, &need);
 }
@@ -114,10 +114,10 @@ int on_alloc_async(struct call *call) { return allocate_from(call, NULL); }
 
 int on_alloc_from_pool(struct call *call) { return allocate_from(call, (void *)call->arg[2]); }
 
-static void note_pool(word pool, int card) {
+static void note_pool(word pool, int gpu) {
     struct record known;
     if (process_attach() && !records_find(RECORD_POOL, pool, &known))
-        records_add((struct record){.kind = RECORD_POOL, .key = pool, .card = card});
+        records_add((struct record){.kind = RECORD_POOL, .key = pool, .gpu = gpu});
 }
 
 int on_pool_create(struct call *call) {
@@ -125,13 +125,13 @@ int on_pool_create(struct call *call) {
     const struct pool_properties *properties = (void *)call->arg[1];
     if (result == CUDA_SUCCESS)
         note_pool(*(word *)call->arg[0],
-                  properties->max_bytes ? -1 : card_at(&properties->allocation.location));
+                  properties->max_bytes ? -1 : gpu_at(&properties->allocation.location));
     return result;
 }
 
 int on_pool_at_location(struct call *call) {
     int result = invoke(call);
-    if (result == CUDA_SUCCESS) note_pool(*(word *)call->arg[0], card_at((void *)call->arg[1]));
+    if (result == CUDA_SUCCESS) note_pool(*(word *)call->arg[0], gpu_at((void *)call->arg[1]));
     return result;
 }
 
@@ -182,7 +182,7 @@ static void charge_handle(struct call *call, const struct need *need) {
 int on_mem_create(struct call *call) {
     const struct allocation_properties *properties = (void *)call->arg[2];
     if (!properties) return invoke(call);
-    struct need need = {.card = card_at(&properties->location),
+    struct need need = {.gpu = gpu_at(&properties->location),
                         .bytes = call->arg[1],
                         .pooling = POOL_PAGE,
                         .on_success = charge_handle};
@@ -210,7 +210,7 @@ int on_mem_map(struct call *call) {
 
 int on_mem_unmap(struct call *call) {
     if (!process_is_attached()) return invoke(call);
-    ledger->changes_begun++;
+    shared_page->changes_begun++;
     int result = invoke(call);
     struct record mapping, handle;
     /* One call may undo several mappings that lie end to end. */
@@ -218,7 +218,7 @@ int on_mem_unmap(struct call *call) {
         if (!records_take(RECORD_MAPPING, call->arg[0] + offset, &mapping)) break;
         if (mapping.handle && records_take(RECORD_HANDLE, mapping.handle, &handle)) memory_credit(&handle);
     }
-    ledger->changes_ended++;
+    shared_page->changes_ended++;
     return result;
 }
 

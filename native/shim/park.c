@@ -40,7 +40,7 @@ __attribute__((constructor)) static void find_calls(void) {
 
 void park_rule_out(enum tie tie) {
     ties |= tie;
-    if (process_is_attached()) ledger->ties |= tie;
+    if (process_is_attached()) shared_page->ties |= tie;
 }
 
 static int make(checkpoint_call *call, uint64_t first_option) {
@@ -48,7 +48,7 @@ static int make(checkpoint_call *call, uint64_t first_option) {
     return call(getpid(), options);
 }
 
-static bool is_moving(void) { return ledger->place == PLACE_LEAVING || ledger->place == PLACE_RETURNING; }
+static bool is_moving(void) { return shared_page->place == PLACE_LEAVING || shared_page->place == PLACE_RETURNING; }
 
 /* The driver must not be torn down in the middle of a move. */
 static void on_exit_begun(void) {
@@ -59,7 +59,7 @@ static void on_exit_begun(void) {
 
 static void arrive(enum place place) {
     gate_is_closed = place != PLACE_RESIDENT;
-    ledger->place = place;
+    shared_page->place = place;
     process_wake();
 }
 
@@ -79,11 +79,11 @@ static enum place strand(int error) {
 static enum place leave(void) {
     atexit(on_exit_begun); /* anew, so that it runs before the handlers of libraries loaded since */
     usleep(DRAIN_US);
-    if (park_is_exiting || ledger->ties) return PLACE_RESIDENT;
+    if (park_is_exiting || shared_page->ties) return PLACE_RESIDENT;
     int result = make(lock, LOCK_LIMIT_MS);
     if (result == CUDA_SUCCESS) {
         /* A call that the lock waited for may have made a tie. */
-        if (!ledger->ties && (result = make(checkpoint, 0)) == CUDA_SUCCESS) return PLACE_PARKED;
+        if (!shared_page->ties && (result = make(checkpoint, 0)) == CUDA_SUCCESS) return PLACE_PARKED;
         int error = make(unlock, 0);
         if (error) return strand(error);
     }
@@ -101,27 +101,27 @@ static enum place come_back(void) {
 /* The time is checked after the move has been announced: then the governor never takes it for void wrongly.
  */
 static void move(enum place through, enum place (*how)(void), uint64_t until_ns) {
-    enum place from = ledger->place;
+    enum place from = shared_page->place;
     arrive(through);
     arrive(now_ns() > until_ns ? from : how());
 }
 
 static void obey(uint64_t order) {
-    uint64_t until_ns = ledger->order_until_ns;
-    if (order & 1 && ledger->place == PLACE_RESIDENT) move(PLACE_LEAVING, leave, until_ns);
-    if (!(order & 1) && ledger->place == PLACE_PARKED) move(PLACE_RETURNING, come_back, until_ns);
-    ledger->order_done = order;
+    uint64_t until_ns = shared_page->order_until_ns;
+    if (order & 1 && shared_page->place == PLACE_RESIDENT) move(PLACE_LEAVING, leave, until_ns);
+    if (!(order & 1) && shared_page->place == PLACE_PARKED) move(PLACE_RETURNING, come_back, until_ns);
+    shared_page->order_done = order;
     process_ring_governor();
 }
 
 static bool is_orphaned(void) {
-    return ledger->place == PLACE_PARKED && now_ns() > ledger->heard_ns + ORPHANED_AFTER;
+    return shared_page->place == PLACE_PARKED && now_ns() > shared_page->heard_ns + ORPHANED_AFTER;
 }
 
 /* The lock keeps two orphans from counting on the same room. */
 static void come_back_alone(void) {
     char path[160];
-    snprintf(path, sizeof path, "%s.returning", process_doorbell());
+    snprintf(path, sizeof path, "%s.returning", process_notify_socket());
     int turn = open(path, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if ((turn < 0 || flock(turn, LOCK_EX | LOCK_NB) == 0) && room_is_steadily_free() && is_orphaned())
         move(PLACE_RETURNING, come_back, UINT64_MAX);
@@ -133,12 +133,12 @@ static void come_back_alone(void) {
 static void *run(void *unused) {
     prctl(PR_SET_NAME, "elbowroom-park");
     for (;;) {
-        uint32_t bell = ledger->bell;
-        uint64_t order = ledger->order;
-        if (order != ledger->order_done) obey(order);
+        uint32_t bell = shared_page->bell;
+        uint64_t order = shared_page->order;
+        if (order != shared_page->order_done) obey(order);
         else if (is_orphaned() && now_ns() < park_knocked_ns + SECOND) come_back_alone();
         process_sleep(bell, HEARTBEAT);
-        if (now_ns() > ledger->heard_ns + RING_AFTER) process_ring_governor();
+        if (now_ns() > shared_page->heard_ns + RING_AFTER) process_ring_governor();
     }
     return unused;
 }
@@ -146,5 +146,5 @@ static void *run(void *unused) {
 void park_start(void) {
     atexit(on_exit_begun);
     if (!process_start_thread(run)) ties |= TIE_REFUSED;
-    ledger->ties |= ties;
+    shared_page->ties |= ties;
 }

@@ -61,7 +61,7 @@ void python_restore_gil(void *state) { py.PyEval_RestoreThread(state); }
 static void *note_ending(void *self, void *arguments) {
     (void)self, (void)arguments;
     if (process_is_attached()) { /* a forked child has the same exit handlers */
-        ledger->is_ending = 1;
+        shared_page->is_ending = 1;
         process_ring_governor();
     }
     return py.Py_BuildValue("");
@@ -99,7 +99,7 @@ void python_serve(struct errand *errand, int (*permits)(void)) {
     void *result =
         !serve ? NULL
                : py.PyObject_CallFunction(serve, "iKiii", errand->task, (unsigned long long)errand->thread,
-                                          errand->card, errand->rung, permits());
+                                          errand->gpu, errand->rung, permits());
     const char *text = result ? py.PyBytes_AsString(result) : NULL;
     if (text && strlen(text) >= 2) { /* two flags, then the line */
         if (errand->task == TASK_LOOK) torch_in_private_pool = text[0] == '1';

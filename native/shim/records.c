@@ -72,12 +72,12 @@ bool records_take(enum record_kind kind, word key, struct record *taken) {
     return last;
 }
 
-size_t records_list(enum record_kind kind, int card, word keys[], size_t most) {
+size_t records_list(enum record_kind kind, int gpu, word keys[], size_t most) {
     size_t count = 0;
     pthread_mutex_lock(&mutex);
     for (size_t index = 0; index < 1 << BUCKET_BITS; index++)
         for (struct node *node = buckets[index]; node && count < most; node = node->next)
-            if (node->record.kind == kind && node->record.card == card) keys[count++] = node->record.key;
+            if (node->record.kind == kind && node->record.gpu == gpu) keys[count++] = node->record.key;
     pthread_mutex_unlock(&mutex);
     return count;
 }

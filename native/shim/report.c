@@ -13,7 +13,7 @@
 
 static cell places[MOST_PLACES];
 
-EXPORT uint64_t elbowroom_rescues(void) { return ledger ? ledger->rescues : 0; }
+EXPORT uint64_t elbowroom_rescues(void) { return shared_page ? shared_page->rescues : 0; }
 
 /* A stderr whose reader has gone must not end a program that would never have written to it. */
 void report_write(const char *text) {
@@ -57,8 +57,8 @@ static struct size size(uint64_t bytes) {
 }
 
 static void note_rescue(const struct rescue *rescue) {
-    uint64_t number = ++ledger->rescues;
-    struct rescue_note *note = &ledger->rescue_notes[number % RESCUE_NOTES];
+    uint64_t number = ++shared_page->rescues;
+    struct rescue_note *note = &shared_page->rescue_notes[number % RESCUE_NOTES];
     note->number = 0;
     note->bytes = rescue->reclaimed_bytes;
     snprintf(note->library, sizeof note->library, "%s", rescue->caller.library);
@@ -85,7 +85,7 @@ void report(const struct rescue *rescue, const struct need *need, bool rescued) 
     if (rescued) snprintf(outcome, sizeof outcome, "was rescued by reclaiming %s.", reclaimed.text);
     else
         snprintf(outcome, sizeof outcome, "%s. This process holds %s of the GPU's %s.%s", effort,
-                 size(ledger->cards[need->card].bytes).text, size(process_card_total(need->card)).text,
+                 size(shared_page->gpus[need->gpu].bytes).text, size(process_gpu_total(need->gpu)).text,
                  obstacles[rescue->obstacle]);
     snprintf(line, sizeof line, "elbowroom: %s%s%s%s ran out of GPU memory%s%s, and %s\n", rescue->where,
              rescue->where[0] ? ": " : "", rescue->caller.library, called_by,

@@ -11,7 +11,7 @@ static cell silent_since_ns;
 
 static struct request *take_slot(void) {
     for (int slot = 0; slot < MAX_REQUESTS; slot++)
-        if (!atomic_exchange(&ledger->requests[slot].taken, 1)) return &ledger->requests[slot];
+        if (!atomic_exchange(&shared_page->requests[slot].taken, 1)) return &shared_page->requests[slot];
     return NULL;
 }
 
@@ -19,7 +19,7 @@ static uint64_t publish(struct pending *pending, enum request_kind kind, const s
     if (!pending->request && !(pending->request = take_slot())) return 0;
     struct request *request = pending->request;
     request->kind = kind;
-    request->card = (uint64_t)need->card;
+    request->gpu = (uint64_t)need->gpu;
     request->bytes = need->bytes;
     request->since_ns = pending->since_ns;
     request->alive_ns = now_ns();
@@ -27,21 +27,21 @@ static uint64_t publish(struct pending *pending, enum request_kind kind, const s
     return request->question = ++questions;
 }
 
-/* With no governor: retry now and then, unless the request could not fit on an empty card. */
+/* With no governor: retry now and then, unless the request could not fit on an empty GPU. */
 static enum verdict decide_alone(const struct pending *pending, const struct need *need) {
-    const struct card *card = &ledger->cards[need->card];
-    uint64_t ceiling = card->ceiling_bytes ? card->ceiling_bytes : process_card_total(need->card);
-    if (card->bytes + need->bytes >= ceiling) return VERDICT_FAIL;
-    uint64_t from = pending->since_ns > ledger->heard_ns ? pending->since_ns : ledger->heard_ns;
+    const struct gpu *gpu = &shared_page->gpus[need->gpu];
+    uint64_t ceiling = gpu->ceiling_bytes ? gpu->ceiling_bytes : process_gpu_total(need->gpu);
+    if (gpu->bytes + need->bytes >= ceiling) return VERDICT_FAIL;
+    uint64_t from = pending->since_ns > shared_page->heard_ns ? pending->since_ns : shared_page->heard_ns;
     if (now_ns() - from < PATIENCE) return VERDICT_GO;
     report_write("elbowroom: gave up waiting for GPU memory: the governor has been gone for ten minutes.\n");
     return VERDICT_FAIL;
 }
 
 static void print_notice(void) {
-    if (!atomic_exchange(&ledger->has_notice, 0)) return;
+    if (!atomic_exchange(&shared_page->has_notice, 0)) return;
     char text[NOTICE_SIZE] = "";
-    memcpy(text, ledger->notice, NOTICE_SIZE - 1);
+    memcpy(text, shared_page->notice, NOTICE_SIZE - 1);
     report_write(text);
 }
 
@@ -49,8 +49,8 @@ static enum verdict await_answer(struct pending *pending, enum request_kind kind
     uint64_t question = publish(pending, kind, need), asked_ns = now_ns();
     bool delivered = question && process_ring_governor();
     for (bool slept = false;; slept = true) {
-        uint32_t bell = ledger->bell;
-        uint64_t answer = question ? pending->request->answer : 0, heard_ns = ledger->heard_ns,
+        uint32_t bell = shared_page->bell;
+        uint64_t answer = question ? pending->request->answer : 0, heard_ns = shared_page->heard_ns,
                  now = now_ns();
         print_notice();
         if (question && answer >> 2 == question) return (enum verdict)(answer & 3);
@@ -61,8 +61,8 @@ static enum verdict await_answer(struct pending *pending, enum request_kind kind
         if (!question || !(heard || expected)) {
             if (delivered && !heard) silent_since_ns = now; /* it is stopped: do not wait for it again */
             if (kind != REQUEST_FAILED) return VERDICT_GO;
-            /* A guest that no governor has taken up has nobody to wait for. */
-            if (process_is_guest() && heard_ns < pending->since_ns) return VERDICT_FAIL;
+            /* A standalone process that no governor has taken up has nobody to wait for. */
+            if (process_is_standalone() && heard_ns < pending->since_ns) return VERDICT_FAIL;
             if (slept) return decide_alone(pending, need);
         }
         if (question) pending->request->alive_ns = now;
@@ -83,12 +83,12 @@ enum verdict request_await(struct pending *pending, enum request_kind kind, cons
 }
 
 /* One turn of a call's wait at the gate. The answer is a refusal or none: room shows as an open gate. */
-enum verdict request_knock(struct pending *pending, int card) {
+enum verdict request_knock(struct pending *pending, int gpu) {
     begin(pending);
     enum request_kind kind = interrupt_since(pending->since_ns) ? REQUEST_URGENT : REQUEST_RETURN;
-    uint64_t now = now_ns(), heard_ns = ledger->heard_ns;
+    uint64_t now = now_ns(), heard_ns = shared_page->heard_ns;
     if (!pending->request || pending->request->kind != kind) {
-        if (publish(pending, kind, &(struct need){.card = card})) process_ring_governor();
+        if (publish(pending, kind, &(struct need){.gpu = gpu})) process_ring_governor();
     }
     print_notice();
     if (kind == REQUEST_URGENT && (!pending->request || now > heard_ns + SILENCE)) return VERDICT_FAIL;

@@ -7,7 +7,7 @@
 #define LIMIT (30 * SECOND) /* no further rung is begun after this */
 
 static bool ask(struct errand *errand, const struct need *need, struct rescue *rescue) {
-    errand->card = need->card;
+    errand->gpu = need->gpu;
     errand->holds_torch_lock = rescue->holds_torch_lock;
     rescue->obstacle = helper_ask(errand);
     if (errand->where[0]) memcpy(rescue->where, errand->where, WHERE_SIZE);
@@ -15,7 +15,7 @@ static bool ask(struct errand *errand, const struct need *need, struct rescue *r
 }
 
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly) {
-    bool is_hopeless = need->bytes > process_card_total(need->card);
+    bool is_hopeless = need->bytes > process_gpu_total(need->gpu);
     if (is_hopeless || capture_is_under_way()) {
         ask(&(struct errand){.task = TASK_WHERE}, need, rescue);
         rescue->obstacle = is_hopeless ? OBSTACLE_NONE : OBSTACLE_CAPTURE;
@@ -33,7 +33,7 @@ int rescue_call(struct call *call, const struct need *need, struct rescue *rescu
         rescue->reclaimed_bytes += freed;
         /* The next call, at least, finds room: this is done once we have let go of the GIL. */
         if (rescue->obstacle == OBSTACLE_GIL)
-            helper_leave((struct errand){.task = TASK_RECLAIM, .card = need->card});
+            helper_leave((struct errand){.task = TASK_RECLAIM, .gpu = need->gpu});
 
         int result = retry_attempt(call, need);
         if (result != CUDA_OUT_OF_MEMORY || !served || now_ns() > deadline) return result;

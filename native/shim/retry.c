@@ -14,10 +14,10 @@ atomic_int retry_trials; /* of all threads; it spares launches the thread-local 
 
 int retry_attempt(struct call *call, const struct need *need) {
     if (!need->on_success) return invoke(call);
-    ledger->changes_begun++;
+    shared_page->changes_begun++;
     int result = invoke(call);
     if (result == CUDA_SUCCESS) need->on_success(call, need);
-    ledger->changes_ended++;
+    shared_page->changes_ended++;
     return result;
 }
 
@@ -45,7 +45,7 @@ static int wait_for_room(struct call *call, const struct need *need, struct pend
 static int rescue_or_wait(struct call *call, const struct need *need, struct rescue *rescue,
                           struct pending *pending) {
     int result = rescue_call(call, need, rescue, true);
-    bool could_fit = need->bytes <= process_card_total(need->card);
+    bool could_fit = need->bytes <= process_gpu_total(need->gpu);
     while (result == CUDA_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
         result = rescue_call(call, need, rescue, true);
         if (result != CUDA_OUT_OF_MEMORY) return result; /* a wait is no rescue, and is not reported */
@@ -86,12 +86,12 @@ static int recover(struct call *call, const struct need *need, struct pending *p
 }
 
 int retry_call(struct call *call, const struct need *need) {
-    struct card *card = process_card(need->card);
-    if (!card) return invoke(call);
+    struct gpu *gpu = process_gpu(need->gpu);
+    if (!gpu) return invoke(call);
     int saved_errno = errno;
     bool torch_had_unlocked = torch_unlocks; /* a change from now on is too late for this call */
     struct pending pending = {0};
-    if (need->ask_first || (need->bytes && now_ns() < card->ask_until_ns))
+    if (need->ask_first || (need->bytes && now_ns() < gpu->ask_until_ns))
         request_await(&pending, REQUEST_ASK, need);
     int result = retry_attempt(call, need);
     if (result == CUDA_OUT_OF_MEMORY) result = recover(call, need, &pending, torch_had_unlocked);
@@ -109,7 +109,7 @@ void retry_end_trial(void) {
 
 int retry_implicit(struct call *call) {
     struct need need = {0};
-    need.card = driver_current_card(&need.context);
+    need.gpu = driver_current_gpu(&need.context);
     return retry_call(call, &need);
 }
 

@@ -21,15 +21,15 @@ static void spell(const uint8_t uuid[16], char text[48]) {
     }
 }
 
-/* A card that is filling up may have no room by the time that the restore asks for it. */
-static bool stays_free(void *nvml, const struct card *card) {
+/* A GPU that is filling up may have no room by the time that the restore asks for it. */
+static bool stays_free(void *nvml, const struct gpu *gpu) {
     int (*find)(const char *, void **) = dlsym(nvml, "nvmlDeviceGetHandleByUUID");
     int (*measure)(void *, struct memory *) = dlsym(nvml, "nvmlDeviceGetMemoryInfo");
     char uuid[48];
     void *device;
-    spell(card->uuid, uuid);
+    spell(gpu->uuid, uuid);
     if (!find || !measure || find(uuid, &device)) return false;
-    uint64_t least = card->bytes + card->implicit_bytes;
+    uint64_t least = gpu->bytes + gpu->implicit_bytes;
     for (int look = 0; look < LOOKS; look++) {
         struct memory memory;
         if (look) usleep(PAUSE_US);
@@ -45,8 +45,8 @@ bool room_is_steadily_free(void) {
     int (*begin)(void) = dlsym(nvml, "nvmlInit_v2"), (*end)(void) = dlsym(nvml, "nvmlShutdown");
     if (!begin || !end || begin()) return false;
     bool is_free = true;
-    for (const struct card *card = ledger->cards; card < ledger->cards + MAX_CARDS; card++)
-        if (card->contexts) is_free = is_free && stays_free(nvml, card);
+    for (const struct gpu *gpu = shared_page->gpus; gpu < shared_page->gpus + MAX_GPUS; gpu++)
+        if (gpu->contexts) is_free = is_free && stays_free(nvml, gpu);
     end();
     return is_free;
 }

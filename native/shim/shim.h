@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "glibc.h"
-#include "ledger.h"
+#include "shared_page.h"
 
 #define EXPORT __attribute__((visibility("default")))
 #define MS 1000000ull
@@ -63,40 +63,40 @@ static inline int invoke(const struct call *call) {
     return call->real(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13]);
 }
 
-/* driver.c: the shim's own questions to the real driver. A card is a CUDA device ordinal, or -1. */
+/* driver.c: the shim's own questions to the real driver. A GPU is a CUDA device ordinal, or -1. */
 void *driver_symbol(const char *name);
-int driver_current_card(void **context);
-bool driver_describe(int card, uint8_t uuid[16], uint64_t *total_bytes);
-bool driver_primary_is_active(int card);
-void *driver_current_pool(int card);
+int driver_current_gpu(void **context);
+bool driver_describe(int gpu, uint8_t uuid[16], uint64_t *total_bytes);
+bool driver_primary_is_active(int gpu);
+void *driver_current_pool(int gpu);
 bool driver_adopt(void *context);
-void *driver_default_pool(int card);
+void *driver_default_pool(int gpu);
 uint64_t driver_trim_pool(void *pool);
 const char *driver_error_name(int code);
 
-/* process.c: this process's ledger, and its line to the governor. */
-extern __attribute__((visibility("hidden"))) struct ledger *_Atomic ledger;
+/* process.c: this process's shared page, and its line to the governor. */
+extern __attribute__((visibility("hidden"))) struct shared_page *_Atomic shared_page;
 bool process_attach(void);
 bool process_is_attached(void);
-bool process_is_guest(void);
-struct card *process_card(int card);
-uint64_t process_card_total(int card);
+bool process_is_standalone(void);
+struct gpu *process_gpu(int gpu);
+uint64_t process_gpu_total(int gpu);
 bool process_ring_governor(void);
-const char *process_doorbell(void);
+const char *process_notify_socket(void);
 uint64_t process_start_thread(void *(*run)(void *));
 void process_wake(void);
 void process_sleep(uint32_t bell, uint64_t ns);
 uint64_t now_ns(void);
 
 static inline void note_work(void) {
-    struct ledger *page = atomic_load_explicit(&ledger, memory_order_acquire);
+    struct shared_page *page = atomic_load_explicit(&shared_page, memory_order_acquire);
     if (page && !atomic_load_explicit(&page->worked, memory_order_relaxed))
         atomic_store_explicit(&page->worked, 1, memory_order_relaxed);
 }
 
 /* retry.c: make a call that takes device memory, waiting for the memory if need be. */
 struct need {
-    int card;
+    int gpu;
     uint64_t bytes; /* 0 if unknown */
     bool ask_first;
     enum { NOT_POOLED, POOL_BLOCK, POOL_PAGE, POOL_ASYNC } pooling; /* how a framework's pool would use it */
@@ -117,7 +117,7 @@ struct pending {
     char where[WHERE_SIZE];
 };
 enum verdict request_await(struct pending *pending, enum request_kind kind, const struct need *need);
-enum verdict request_knock(struct pending *pending, int card);
+enum verdict request_knock(struct pending *pending, int gpu);
 void request_withdraw(struct pending *pending);
 
 /* park.c: the thread that moves the process to host RAM and back. */
@@ -178,7 +178,7 @@ enum task { TASK_RECLAIM, TASK_LOOK, TASK_INTERRUPTED, TASK_WHERE, TASK_PREPARE,
 enum permit { PERMIT_CACHES = 1, PERMIT_TORCH = 2, PERMIT_DEEP = 4 };
 struct errand {
     enum task task;
-    int card;
+    int gpu;
     int rung; /* for TASK_WATCH, the descriptor for stacks, or -1 */
     bool holds_torch_lock;
     uint64_t thread;
@@ -192,7 +192,7 @@ void helper_start(void);
 void helper_await_watch(void);
 int helper_no_permits(void);
 uint64_t helper_thread(void);
-void helper_use_context(int card, void *context);
+void helper_use_context(int gpu, void *context);
 void helper_forget_context(void *context);
 enum obstacle helper_ask(struct errand *errand);
 void helper_leave(struct errand errand);
@@ -225,7 +225,7 @@ enum record_kind {
 struct record {
     enum record_kind kind;
     word key;
-    int card;
+    int gpu;
     uint64_t bytes;
     void *context; /* goes when this does; NULL if it outlives contexts */
     word handle;   /* of a mapping */
@@ -235,11 +235,11 @@ bool records_add(struct record record);
 bool records_find(enum record_kind kind, word key, struct record *found);
 bool records_take(enum record_kind kind, word key, struct record *taken);
 bool records_retain(enum record_kind kind, word key);
-size_t records_list(enum record_kind kind, int card, word keys[], size_t most);
+size_t records_list(enum record_kind kind, int gpu, word keys[], size_t most);
 void records_drop_context(void *context, void (*each)(const struct record *));
 
 /* memory.c, context.c and capture.c: the calls that change what it owns. */
-extern cell memory_freed_bytes; /* ever, on any card */
+extern cell memory_freed_bytes; /* ever, on any GPU */
 void memory_credit(const struct record *record);
 handler on_alloc, on_alloc_pitch, on_alloc_async, on_alloc_from_pool, on_free;
 handler on_array_create, on_array_3d_create, on_array_destroy;

@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 
 function(add_simulated_library target file_name)
-  add_library(${target} SHARED common/cards.c common/faults.c common/ledger.c ${ARGN})
+  add_library(${target} SHARED common/gpus.c common/faults.c common/ledger.c ${ARGN})
   # The whole name goes into the prefix and suffix: VERSION would add symlinks, which wheels cannot hold.
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${file_name} SUFFIX ".so.1")
   target_include_directories(${target} PRIVATE common)

@@ -24,7 +24,7 @@ __all__ = ["Executor", "remote", "with_resources"]
 def remote(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`ray.remote` for a function that uses a GPU. Each call is a job of its node's governor.
 
-    It takes Ray's options. With `num_gpus` left out, 1 or a fraction, as many calls share a card as fit.
+    It takes Ray's options. With `num_gpus` left out, 1 or a fraction, as many calls share a GPU as fit.
     """
     if function is None:
         return lambda function: remote(function, **options)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elbowroom._base.errors import Refusal
-from elbowroom._base.units import Size, parse_cards, parse_devices, parse_duration, parse_size
+from elbowroom._base.errors import UserError
+from elbowroom._base.units import Size, parse_devices, parse_duration, parse_gpus, parse_size
 
 GIB = 1 << 30
 repeatable = settings(derandomize=True, database=None, deadline=None)
@@ -31,9 +31,9 @@ def test_spellings_of_one_size(text):
         (parse_duration, "0", 0),
         (parse_duration, "0s", 0),
         (parse_duration, "Never", math.inf),
-        (parse_cards, "8G", (8 * GIB,)),
-        (parse_cards, "2x8G, 1X4GiB", (8 * GIB, 8 * GIB, 4 * GIB)),
-        (parse_cards, "16x1G", (GIB,) * 16),
+        (parse_gpus, "8G", (8 * GIB,)),
+        (parse_gpus, "2x8G, 1X4GiB", (8 * GIB, 8 * GIB, 4 * GIB)),
+        (parse_gpus, "16x1G", (GIB,) * 16),
         (parse_devices, "2, 0", (2, 0)),
     ],
 )
@@ -61,11 +61,11 @@ def test_values(parse, text, value):
         (parse_duration, "2w", "not a duration"),
         (parse_duration, "-5s", "negative"),
         (parse_duration, "99999d", "never"),
-        (parse_cards, "17x1G", "1 to 16"),
-        (parse_cards, "16x1G,1G", "1 to 16"),
-        (parse_cards, "0x1G", "1 to 16"),
-        (parse_cards, "2x50%", "2x8G"),
-        (parse_cards, "1", "2x8G"),
+        (parse_gpus, "17x1G", "1 to 16"),
+        (parse_gpus, "16x1G,1G", "1 to 16"),
+        (parse_gpus, "0x1G", "1 to 16"),
+        (parse_gpus, "2x50%", "2x8G"),
+        (parse_gpus, "1", "2x8G"),
         (parse_devices, "0,0", "twice"),
         (parse_devices, "0,", "like 0,2"),
         (parse_devices, "cuda:0", "like 0,2"),
@@ -73,7 +73,7 @@ def test_values(parse, text, value):
     ids=lambda value: value[:20] if isinstance(value, str) else None,
 )
 def test_refusals_name_the_fix(parse, text, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(UserError, match=message):
         parse(text)
 
 
@@ -92,11 +92,11 @@ def test_a_duration_is_the_sum_of_its_parts(total):
 @repeatable
 @given(st.text() | st.text("019.,-x%GgMihms \n"))
 def test_any_text_gives_a_value_or_one_line(text):
-    for parse in (parse_size, parse_duration, parse_cards, parse_devices):
+    for parse in (parse_size, parse_duration, parse_gpus, parse_devices):
         try:
             parse(text)
-        except Refusal as refusal:
+        except UserError as refusal:
             assert str(refusal).isprintable()
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(UserError):
         size = parse_size(text)
         assert (size.bytes > 0) != (size.fraction > 0)

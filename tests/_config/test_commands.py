@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config.shell.commands import (
-    OwnCards,
+    OwnGpus,
     escapes,
     family,
     gpus_wanted,
-    own_cards,
+    own_gpus,
     refuse_unreachable,
     short_name,
 )
@@ -38,29 +38,29 @@ def test_words(line, words):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("V=1 python a.py", OwnCards("1")),
-        ("nohup env A=2 V=1 python a.py > log &", OwnCards("1")),
-        ("export A=2 V=1; cd x && python a.py | tee log", OwnCards("1")),
-        ("V=1; python a.py", OwnCards("1")),
-        ("V=0 bash -c 'V=1 python a.py'", OwnCards("1")),
-        ("V=1 bash -c 'cd x; python a.py'", OwnCards("1")),
-        ("V=1 sleep 1", OwnCards("1")),
-        ("python prepare.py && V='2, 0' python a.py", OwnCards("2,0")),
-        ("V=0 python a.py & V=1,0 python b.py; wait", OwnCards("0,1")),
-        ("CUDA_DEVICE_ORDER=PCI_BUS_ID V=1 python a.py", OwnCards("1", by_bus=True)),
-        ("V=-1 python a.py", OwnCards("")),
-        ("V= python prepare.py && python a.py", OwnCards()),
-        ("V=1 nvidia-smi; python a.py V=1", OwnCards()),
-        ("python a.py; export V=1", OwnCards()),
-        ("V=$CUDA_VISIBLE_DEVICES python a.py", OwnCards()),
-        ("V=$((N % 2)) python a.py", OwnCards(is_unreadable=True)),
-        ("unset CUDA_VISIBLE_DEVICES; python a.py", OwnCards(is_unreadable=True)),
-        ("env -u CUDA_VISIBLE_DEVICES python a.py", OwnCards(is_unreadable=True)),
+        ("V=1 python a.py", OwnGpus("1")),
+        ("nohup env A=2 V=1 python a.py > log &", OwnGpus("1")),
+        ("export A=2 V=1; cd x && python a.py | tee log", OwnGpus("1")),
+        ("V=1; python a.py", OwnGpus("1")),
+        ("V=0 bash -c 'V=1 python a.py'", OwnGpus("1")),
+        ("V=1 bash -c 'cd x; python a.py'", OwnGpus("1")),
+        ("V=1 sleep 1", OwnGpus("1")),
+        ("python prepare.py && V='2, 0' python a.py", OwnGpus("2,0")),
+        ("V=0 python a.py & V=1,0 python b.py; wait", OwnGpus("0,1")),
+        ("CUDA_DEVICE_ORDER=PCI_BUS_ID V=1 python a.py", OwnGpus("1", by_bus=True)),
+        ("V=-1 python a.py", OwnGpus("")),
+        ("V= python prepare.py && python a.py", OwnGpus()),
+        ("V=1 nvidia-smi; python a.py V=1", OwnGpus()),
+        ("python a.py; export V=1", OwnGpus()),
+        ("V=$CUDA_VISIBLE_DEVICES python a.py", OwnGpus()),
+        ("V=$((N % 2)) python a.py", OwnGpus(is_unreadable=True)),
+        ("unset CUDA_VISIBLE_DEVICES; python a.py", OwnGpus(is_unreadable=True)),
+        ("env -u CUDA_VISIBLE_DEVICES python a.py", OwnGpus(is_unreadable=True)),
     ],
 )
-def test_the_cards_that_a_command_chooses(line, expected):
+def test_the_gpus_that_a_command_chooses(line, expected):
     line = line.replace("V=", "CUDA_VISIBLE_DEVICES=")
-    assert own_cards(line) == own_cards(["nice", "sh", "-c", line]) == expected
+    assert own_gpus(line) == own_gpus(["nice", "sh", "-c", line]) == expected
 
 
 @pytest.mark.parametrize(
@@ -167,10 +167,10 @@ def test_escapes(command, tool):
 
 def test_refusals_look_at_every_command_of_a_line():
     line = "python prepare.py && A=1 torchrun --nproc-per-node 2 a.py"
-    with pytest.raises(Refusal, match="add --num-gpus 2"):
+    with pytest.raises(UserError, match="add --num-gpus 2"):
         refuse_unreachable(line, None)
     refuse_unreachable(line, 1)
-    with pytest.raises(Refusal, match="inside the container"):
+    with pytest.raises(UserError, match="inside the container"):
         refuse_unreachable("python a.py; docker run x", 1)
     refuse_unreachable("echo 'a; docker run x' # ; sbatch x", None)
 
@@ -186,4 +186,4 @@ def test_any_command_can_be_described(argv):
         assert short_name(words).isprintable()
         assert gpus_wanted(words) is None
         escapes(words)
-        own_cards(words)
+        own_gpus(words)

@@ -1,6 +1,6 @@
 import pytest
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.units import Size
 from elbowroom._config import settings
 from elbowroom._config.options import Options, with_values
@@ -70,13 +70,13 @@ def test_a_job_without_gpus_drops_the_defaults_for_them(environ):
 )
 def test_a_bad_file_is_named(environ, tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
-    with pytest.raises(Refusal, match=f"config.toml.*{message}"):
+    with pytest.raises(UserError, match=f"config.toml.*{message}"):
         load({}, environ)
 
 
 def test_an_unreadable_file_is_not_passed_over(environ, tmp_path):
     (tmp_path / "config.toml").mkdir()
-    with pytest.raises(Refusal, match="cannot read"):
+    with pytest.raises(UserError, match="cannot read"):
         load({}, environ)
 
 
@@ -101,12 +101,12 @@ def test_an_unreadable_file_is_not_passed_over(environ, tmp_path):
     ],
 )
 def test_refusals(environ, flags, variables, message):
-    with pytest.raises(Refusal, match=message) as caught:
+    with pytest.raises(UserError, match=message) as caught:
         load(flags, environ | variables)
     assert str(caught.value).isprintable()
 
 
 def test_values_from_elsewhere_name_their_source():
     assert with_values(Options(share=True), {"num_gpus": "2"}, "x") == Options(share=True, num_gpus=2)
-    with pytest.raises(Refusal, match=r"^jobs, line 3: vram: 'lots'"):
+    with pytest.raises(UserError, match=r"^jobs, line 3: vram: 'lots'"):
         with_values(Options(), {"vram": "lots"}, "jobs, line 3")

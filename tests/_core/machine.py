@@ -11,11 +11,11 @@ from elbowroom._core.step import step
 from elbowroom._model.events import (
     Adopted,
     Answer,
-    CardReading,
     Dependency,
     Ended,
     Footprint,
     GiveUp,
+    GpuReading,
     HostReading,
     Learn,
     Listed,
@@ -47,7 +47,7 @@ class Outsider:
 
 
 @dataclass
-class Card:
+class Gpu:
     machine: "Machine" = field(repr=False)
     index: int
     size: int
@@ -60,7 +60,7 @@ class Card:
 
     @property
     def processes(self):
-        return [process for process in self.machine.processes if process.card is self and process.held]
+        return [process for process in self.machine.processes if process.gpu is self and process.held]
 
     @property
     def free(self):
@@ -69,7 +69,7 @@ class Card:
 
     @property
     def pace(self):
-        """Processes take turns at the card, and each could keep it busy for `machine.load` of the time."""
+        """Processes take turns at the GPU, and each could keep it busy for `machine.load` of the time."""
         return 1 / max(1, self.machine.load * sum(process.is_working for process in self.processes))
 
     def is_taken_from(self, process):
@@ -92,7 +92,7 @@ class Card:
         free = self.free
         there = [each for each in self.outsiders if each.bytes]
         is_busy = any(each.is_busy for each in there) or any(each.is_working for each in self.processes)
-        return CardReading(
+        return GpuReading(
             *(self.uuid, self.index, "Fake", self.size, self.size - free, free, self.mode, tuple(listed)),
             busy_percent=90 * is_busy,
             has_display=any(each.display for each in there),
@@ -107,7 +107,7 @@ class Run:
     spec: Spec
     scripts: tuple
     processes: list = field(default_factory=list)
-    cards: tuple = ()  # indices
+    gpus: tuple = ()  # indices
     started_at: float | None = None
     ended_at: float | None = None
     outcome: str | None = None
@@ -116,7 +116,7 @@ class Run:
     may_fail: bool = False
     reader: "Run | None" = field(default=None, repr=False)  # of its output
     writer: "Run | None" = field(default=None, repr=False)
-    may_meet: list = field(default_factory=list, repr=False)  # on its card, although it has --alone
+    may_meet: list = field(default_factory=list, repr=False)  # on its GPU, although it has --alone
     unread: int = 0  # messages that it has sent
 
     @property
@@ -158,7 +158,7 @@ class Machine:
         parking=False,
         load=0.0,
     ):
-        self.cards = [Card(self, index, size, mode) for index, size in enumerate(sizes)]
+        self.gpus = [Gpu(self, index, size, mode) for index, size in enumerate(sizes)]
         self.nvml, self.ram, self.cores, self.tick = nvml, ram, cores, tick
         self.parking, self.load, self.stranded = parking, load, []
         self.context_bytes = CONTEXT_BYTES
@@ -170,10 +170,10 @@ class Machine:
         self.pids = count(100)
         self.observe()
 
-    def outsider(self, size, card=0, user="me", display=False, busy=False):
-        self.cards[card].outsiders.append(Outsider(next(self.pids), int(size), user, display, busy))
+    def outsider(self, size, gpu=0, user="me", display=False, busy=False):
+        self.gpus[gpu].outsiders.append(Outsider(next(self.pids), int(size), user, display, busy))
         self.observe()
-        return self.cards[card].outsiders[-1]
+        return self.gpus[gpu].outsiders[-1]
 
     def remember(self, command, vram=0, *, family=None, ram=0, gpus=1):
         """Record a finished run."""
@@ -187,7 +187,7 @@ class Machine:
         asked = Spec(
             command, command, exact_key=command, family_key=family or command, vram_bytes=int(vram), **options
         )
-        order = [card.uuid for card in self.cards]
+        order = [gpu.uuid for gpu in self.gpus]
         spec = validate.resolve(
             self.state, asked, cuda_order=order, variable=None, devices=devices, num_gpus=gpus, ram_fraction=0
         )
@@ -210,8 +210,8 @@ class Machine:
         }
         found |= {
             Dependency(None, each.awaits.id, True, each.pid)
-            for card in self.cards
-            for each in card.outsiders
+            for gpu in self.gpus
+            for each in gpu.outsiders
             if each.awaits
         }
         found |= {
@@ -225,12 +225,12 @@ class Machine:
         return {key: self.history[key] for key in (spec.exact_key, spec.family_key) if key in self.history}
 
     def restart_governor(self):
-        """The new one has only what is in the store and in the ledgers."""
+        """The new one has only what is in the store and in the shared pages."""
         old, self.state = self.state, State(capacity_bytes=self.state.capacity_bytes)
         for job in sorted([*old.running.values(), *old.queue.values()], key=lambda job: job.id):
             history = self._history_of(job.spec)
             if job.running:
-                self._feed(Adopted(job.id, job.spec, job.cards, job.peak_bytes, history))
+                self._feed(Adopted(job.id, job.spec, job.gpus, job.peak_bytes, history))
             else:
                 self._feed(Submitted(job.id, job.spec, history))
         self.observe()
@@ -250,20 +250,20 @@ class Machine:
     def job(self, run):
         return self.state.job(run.id)
 
-    def must_ask(self, card):
-        return self.state.cards[card.uuid].blocked
+    def must_ask(self, gpu):
+        return self.state.gpus[gpu.uuid].blocked
 
     def note_refusal(self, process, cost):
-        card, run = process.card, self.runs[process.job]
-        fixed = sum(outsider.bytes for outsider in card.outsiders if outsider.display)
-        to_come = sum(other.held for other in card.processes if not self._is_stalled(other))
-        to_come += sum(outsider.bytes for outsider in card.outsiders if not outsider.display)
+        gpu, run = process.gpu, self.runs[process.job]
+        fixed = sum(outsider.bytes for outsider in gpu.outsiders if outsider.display)
+        to_come = sum(other.held for other in gpu.processes if not self._is_stalled(other))
+        to_come += sum(outsider.bytes for outsider in gpu.outsiders if not outsider.display)
         self.refusals.append(
             Refused(
                 run,
-                fits_alone=process.held + cost + fixed <= card.size,
+                fits_alone=process.held + cost + fixed <= gpu.size,
                 explained=any("fails as out of memory" in text for text in run.told),
-                could_be_served=cost <= card.free + to_come,
+                could_be_served=cost <= gpu.free + to_come,
             )
         )
 
@@ -305,7 +305,7 @@ class Machine:
         """Show the core the machine once. Returns whether that changed anything."""
         seen = Observed(
             self.now,
-            tuple(card.reading() for card in self.cards),
+            tuple(gpu.reading() for gpu in self.gpus),
             tuple(process.reading() for process in self.processes if process.questions),
             self._host(),
             self.stopped,
@@ -318,7 +318,7 @@ class Machine:
             if known := self.state.processes.get(process.pid):
                 process.motive, process.noted_implicit = (
                     known.motive,
-                    known.implicit.get(process.card.uuid, 0),
+                    known.implicit.get(process.gpu.uuid, 0),
                 )
         ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
         for run in ended:
@@ -348,7 +348,7 @@ class Machine:
         for action in actions:
             match action:
                 case Start():
-                    self._start(self.runs[action.job], action.cards)
+                    self._start(self.runs[action.job], action.gpus)
                 case GiveUp():
                     self.runs[action.job].outcome, self.runs[action.job].ended_at = "given up", self.now
                     self.runs[action.job].told.append(action.text)
@@ -369,7 +369,7 @@ class Machine:
     def _run_again(self, run):
         for process in run.processes:
             process.die()
-        allowed = tuple(self.cards[index].uuid for index in run.cards)
+        allowed = tuple(self.gpus[index].uuid for index in run.gpus)
         run.spec = replace(run.spec, alone=True, restartable=False, allowed=allowed)
         run.processes, run.started_at, run.restarts = [], None, run.restarts + 1
         del self.live[run.id]
@@ -379,13 +379,13 @@ class Machine:
     def _start(self, run, uuids):
         assert run.started_at is None and len(uuids) == run.spec.num_gpus
         assert set(uuids) <= set(run.spec.allowed)
-        cards = [card for uuid in uuids for card in self.cards if card.uuid == uuid]
-        run.started_at, run.cards = self.now, tuple(card.index for card in cards)
+        gpus = [gpu for uuid in uuids for gpu in self.gpus if gpu.uuid == uuid]
+        run.started_at, run.gpus = self.now, tuple(gpu.index for gpu in gpus)
         parents = self.runs[run.spec.parent].processes if run.spec.parent else []
         ancestors = frozenset(pid for parent in parents for pid in (parent.pid, *parent.ancestors))
         for rank, script in enumerate(run.scripts):
-            card = cards[rank % len(cards)] if cards else None
-            run.processes.append(Process(self, next(self.pids), run.id, card, script, ancestors))
+            gpu = gpus[rank % len(gpus)] if gpus else None
+            run.processes.append(Process(self, next(self.pids), run.id, gpu, script, ancestors))
         self.processes += run.processes
         self.live[run.id] = run
 

@@ -82,8 +82,8 @@ class OutOfMemory(Exception):
 
 
 class Process:
-    def __init__(self, machine, pid, job, card, script, ancestors=frozenset()):
-        self.machine, self.pid, self.job, self.card, self.ancestors = machine, pid, job, card, ancestors
+    def __init__(self, machine, pid, job, gpu, script, ancestors=frozenset()):
+        self.machine, self.pid, self.job, self.gpu, self.ancestors = machine, pid, job, gpu, ancestors
         self.blocks, self.cache = [], []
         self.implicit = self.contexts = self.peak = self.ram_bytes = self.questions = 0
         self.cores = 0.0
@@ -130,7 +130,7 @@ class Process:
     def _move(self):
         """A restore takes its room a tick after the order, so that others may get there first."""
         if self.place == Place.RETURNING and not self.has_claimed and self.machine.now > self.ordered_at:
-            self.has_claimed = self.footprint <= self.card.free and not self.card.is_taken_from(self)
+            self.has_claimed = self.footprint <= self.gpu.free and not self.gpu.is_taken_from(self)
             if not self.has_claimed:
                 self.place, self.arrives_at = Place.STRANDED, None
                 self.machine.stranded.append(self)
@@ -168,7 +168,7 @@ class Process:
             key=self.pid,
             pid=self.pid,
             job=self.job,
-            holdings={self.card.uuid: holding},
+            holdings={self.gpu.uuid: holding},
             requests=tuple(replace(each, alive_at=alive_at) for each in (self.request, self.knock) if each),
             place=self.place,
             ties=self.ties,
@@ -205,7 +205,7 @@ class Process:
         self.questions += 1
         self.since = self.machine.now if self.since is None else self.since
         self.verdict = None
-        self.request = Request(0, self.questions, kind, self.card.uuid, size, self.since, self.machine.now)
+        self.request = Request(0, self.questions, kind, self.gpu.uuid, size, self.since, self.machine.now)
         while self.verdict is None:
             if self.place == Place.STRANDED:
                 raise OutOfMemory
@@ -220,7 +220,7 @@ class Process:
                 if not self.knock:
                     self.questions += 1
                     now = self.machine.now
-                    self.knock = Request(1, self.questions, Kind.RETURN, self.card.uuid, 0, now, now)
+                    self.knock = Request(1, self.questions, Kind.RETURN, self.gpu.uuid, 0, now, now)
                 yield
         finally:
             self.knock = None
@@ -228,12 +228,12 @@ class Process:
     def _call(self, size, cost, *, ask_first=False):
         try:
             yield from self._pass_gate()
-            if ask_first or (size and self.machine.must_ask(self.card)):
+            if ask_first or (size and self.machine.must_ask(self.gpu)):
                 yield from self._await(Kind.ASK, size)
             yield from self._pass_gate()
-            if cost > self.card.free:
+            if cost > self.gpu.free:
                 self.cache = []
-            while cost > self.card.free:
+            while cost > self.gpu.free:
                 self.waited = True
                 if not (yield from self._await(Kind.FAILED, size)):
                     self.refused.append(cost)
@@ -302,7 +302,7 @@ class Process:
             yield from self._pass_gate()
             began, self.worked, self.is_working = self.machine.now, True, True
             yield
-            seconds -= min(self.machine.now - began, self.machine.tick) * self.card.pace
+            seconds -= min(self.machine.now - began, self.machine.tick) * self.gpu.pace
         self.is_working = False
 
     def _compute(self, seconds, cores):

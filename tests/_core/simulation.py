@@ -29,12 +29,12 @@ from _core.programs import (
     work,
 )
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.state import GIB, MIB
 from elbowroom._model.events import Answer, ParkAsked, Place, Tie, UnparkAsked
 
-CARD = 16 * GIB
-OWN_LIMIT = CARD - GIB  # so that each process fits alone, with its context and its code
+GPU = 16 * GIB
+OWN_LIMIT = GPU - GIB  # so that each process fits alone, with its context and its code
 LASTING_BYTES = 300 * MIB
 
 
@@ -51,10 +51,10 @@ class Checked(Machine):
             if self.is_verbose:
                 print(f"{self.now - 1000:7.2f} {action}")
             if isinstance(action, Answer) and action.go and (request := asked.get(action.process)):
-                assert request.bytes == 0, "a process that is not on its card was told to allocate"
-        for card in self.cards:
-            assert card.free >= 0
-            roots = {self._root(process.job) for process in card.processes}
+                assert request.bytes == 0, "a process that is not on its GPU was told to allocate"
+        for gpu in self.gpus:
+            assert gpu.free >= 0
+            roots = {self._root(process.job) for process in gpu.processes}
             for run in (run for run in roots if run.spec.alone):
                 assert roots <= {run, *run.may_meet}, "a job is not alone"
         assert not self.state.queue.keys() & self.state.running.keys()
@@ -88,7 +88,7 @@ def random_script(rng, *, tied, lingers):
             case 1:
                 script.append(launch(rng.uniform(1, 64) * MIB))
             case 2:
-                script.append(probe(CARD))
+                script.append(probe(GPU))
             case 3:
                 script += [sleep(rng.uniform(2, 12)), work(0.5)]
     if lingers and rng.random() < 0.5:  # an exit handler may be slow, or have more to do on the GPU
@@ -155,10 +155,10 @@ def add_lasting_outsider(machine, rng):
     """Add a display or an idle notebook that never leaves, and that every job has room beside."""
     if rng.random() < 0.5:
         machine.outsider(LASTING_BYTES, user="root", display=True)
-        overflow = [CONTEXT, take(GIB), probe(CARD - GIB - LASTING_BYTES)]  # it would fit on an empty card
+        overflow = [CONTEXT, take(GIB), probe(GPU - GIB - LASTING_BYTES)]  # it would fit on an empty GPU
         machine.submit(overflow, vram=MIB, share=True, devices=[0])
     elif machine.nvml == "plain":
-        notebook = machine.outsider(rng.uniform(0.1, 0.9) * machine.cards[0].free, user="someone")
+        notebook = machine.outsider(rng.uniform(0.1, 0.9) * machine.gpus[0].free, user="someone")
         notebook.bytes = LASTING_BYTES
 
 
@@ -166,7 +166,7 @@ def make_trouble(machine, rng, outsider):
     live = list(machine.live.values())
     match rng.randrange(12):
         case 0 | 1:
-            outsider.bytes = rng.choice([0, int((outsider.bytes + machine.cards[0].free) * rng.random())])
+            outsider.bytes = rng.choice([0, int((outsider.bytes + machine.gpus[0].free) * rng.random())])
             if machine.nvml != "plain" and outsider.bytes < 3 * GIB:
                 outsider.bytes = 0  # without NVML's help, so little cannot be told from our jobs' own code
             # Nothing can save a restore whose room is taken in the moment after it was ordered.
@@ -183,14 +183,14 @@ def make_trouble(machine, rng, outsider):
         case 6 if live:
             try:
                 machine.ask(rng.choice([ParkAsked, ParkAsked, UnparkAsked])(rng.choice(live).id))
-            except Refusal as refusal:
+            except UserError as refusal:
                 assert "park" in str(refusal)
 
 
 def simulate(seed, *, lingers=True, has_extras=True, verbose=False):
     rng = random.Random(seed)
     nvml = rng.choice(["plain", "plain", "plain", "other namespace", "no sizes", "hidden"])
-    machine = Checked(*[CARD] * rng.choice([1, 1, 1, 2]), nvml=nvml, cores=16, tick=0.5, parking=True)
+    machine = Checked(*[GPU] * rng.choice([1, 1, 1, 2]), nvml=nvml, cores=16, tick=0.5, parking=True)
     machine.is_verbose = verbose
     outsider = machine.outsider(0, user=rng.choice(["me", "someone"]), busy=True)
     extras = random.Random(f"{seed} extras")  # of its own, so that the rest of a seed stays as it is
@@ -234,7 +234,7 @@ def check_the_end(machine):
     assert sum(run.parks for run in machine.runs.values()) <= steps, "it thrashes"
     machine.observe()
     assert not (machine.state.processes or machine.state.waits or machine.state.deadlock)
-    assert not any(card.blocked for card in machine.state.cards.values())
+    assert not any(gpu.blocked for gpu in machine.state.gpus.values())
 
 
 def _attempt(seed):

@@ -4,7 +4,7 @@ from _core.programs import CONTEXT, compute, drop, take, work
 
 from elbowroom._core.state import GIB, MIB
 
-CARD_BYTES = 24 * GIB
+GPU_BYTES = 24 * GIB
 
 
 def training(rng):

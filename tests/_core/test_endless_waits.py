@@ -7,7 +7,7 @@ from _core.programs import CONTEXT, RECEIVE, SEND, drop, hold, inside, join, pro
 from elbowroom._core.state import GIB, MIB
 from elbowroom._model.events import Park, ParkAsked, Tie, UnparkAsked
 
-CARD = 16 * GIB
+GPU = 16 * GIB
 EAGER = {"vram": MIB, "share": True}
 TIED = tie(Tie.MANAGED)
 BY_ITSELF = "goes on by itself"
@@ -22,7 +22,7 @@ def seconds(run):
     ("size", "display", "within"), [(GIB, True, 6), (GIB, False, 61), (3 * GIB, True, 301)]
 )
 def test_a_lone_job_fails_beside_idle_unlisted_memory(nvml, size, display, within):
-    machine = Machine(CARD, nvml=nvml, tick=1)
+    machine = Machine(GPU, nvml=nvml, tick=1)
     machine.outsider(size, display=display)
     run = machine.submit([CONTEXT, take(15 * GIB), sleep(2), take(GIB // 2)], **EAGER)
     machine.run(within - 2)
@@ -33,7 +33,7 @@ def test_a_lone_job_fails_beside_idle_unlisted_memory(nvml, size, display, withi
 
 
 def test_a_batch_size_finder_waits_only_once_beside_an_unlisted_display():
-    machine = Machine(CARD, nvml="hidden")
+    machine = Machine(GPU, nvml="hidden")
     machine.outsider(GIB, display=True)
     run = machine.submit([CONTEXT, *[probe(15 * GIB), work(1)] * 10], **EAGER)
     assert machine.finish() == ["finished"]
@@ -41,7 +41,7 @@ def test_a_batch_size_finder_waits_only_once_beside_an_unlisted_display():
 
 
 def test_a_declared_size_is_not_queued_for_ever_behind_an_unlisted_display():
-    machine = Machine(CARD, nvml="hidden")
+    machine = Machine(GPU, nvml="hidden")
     machine.outsider(GIB, display=True)
     machine.submit(hold(GIB, 1), vram=15.5 * GIB)
     assert machine.finish(within=10) == ["finished"]
@@ -50,7 +50,7 @@ def test_a_declared_size_is_not_queued_for_ever_behind_an_unlisted_display():
 @pytest.mark.parametrize("display", [0, GIB // 2])
 @pytest.mark.parametrize("size", [GIB, 10 * GIB])
 def test_an_unlisted_training_is_waited_for(display, size):
-    machine = Machine(CARD, nvml="hidden", tick=1)
+    machine = Machine(GPU, nvml="hidden", tick=1)
     machine.outsider(display, display=True)
     machine.run(400)
     training = machine.outsider(size, busy=True)
@@ -61,7 +61,7 @@ def test_an_unlisted_training_is_waited_for(display, size):
 
 
 def test_unlisted_memory_too_large_for_a_desktop_is_waited_for_though_idle():
-    machine = Machine(CARD, nvml="hidden", tick=1)
+    machine = Machine(GPU, nvml="hidden", tick=1)
     notebook = machine.outsider(10 * GIB)
     run = machine.submit(hold(8 * GIB, 1), **EAGER)
     machine.run(1000)
@@ -72,7 +72,7 @@ def test_unlisted_memory_too_large_for_a_desktop_is_waited_for_though_idle():
 
 def parked_beside(peak, rest, *, size=10 * GIB, nvml="plain", busy=False):
     """Return a machine, a job that wants to come back, and the foreign process beside it."""
-    machine = Machine(CARD, parking=True, nvml=nvml, tick=0.5)
+    machine = Machine(GPU, parking=True, nvml=nvml, tick=0.5)
     run = machine.submit(hold(size, 5), **EAGER)
     machine.run(1)
     machine.ask(ParkAsked(run.id))
@@ -119,7 +119,7 @@ def test_a_parked_job_is_not_failed_for_a_display_that_has_grown_since(nvml):
 
 
 def test_a_parked_job_does_not_wait_for_a_margin_from_a_job_that_stays_idle():
-    machine, run, _ = parked_beside(0, 0, size=CARD - 2 * CONTEXT_BYTES - 100 * MIB)
+    machine, run, _ = parked_beside(0, 0, size=GPU - 2 * CONTEXT_BYTES - 100 * MIB)
     machine.ask(ParkAsked(run.id))
     machine.submit([CONTEXT, TIED, sleep(1000)], **EAGER)
     machine.run(5)
@@ -128,8 +128,8 @@ def test_a_parked_job_does_not_wait_for_a_margin_from_a_job_that_stays_idle():
     assert run.outcome == "finished"
 
 
-def test_an_idle_foreign_peak_keeps_jobs_to_one_at_a_time_but_not_off_the_card():
-    machine = Machine(CARD)
+def test_an_idle_foreign_peak_keeps_jobs_to_one_at_a_time_but_not_off_the_gpu():
+    machine = Machine(GPU)
     machine.outsider(12 * GIB, user="ada").bytes = GIB
     first, second = (machine.submit(hold(4 * GIB, 5), vram=5 * GIB, share=True) for _ in range(2))
     assert machine.finish(within=80) == ["finished"] * 2
@@ -153,27 +153,27 @@ OPTIONS = [{}, {"vram": MIB}, {"vram": 10 * GIB}, {"idle_after": None}, {"alone"
 @pytest.mark.parametrize("holder_writes", [True, False])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_the_end_of_a_pipe_that_holds_the_memory_is_parked_at_once(options, holder_writes, mode):
-    machine = Machine(CARD, parking=True, mode=mode)
+    machine = Machine(GPU, parking=True, mode=mode)
     holder, _ = pipeline(machine, holder_writes=holder_writes, **options)
     assert (machine.finish(within=25), holder.parks) == (["finished"] * 2, 1)
 
 
 @pytest.mark.parametrize("options", [{"alone": True}, {"vram": 10 * GIB}, {"ram_bytes": 200 * GIB}], ids=str)
 def test_both_ends_of_a_pipe_run_whatever_they_reserved(options):
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     pipeline(machine, size=GIB, **options)
     assert machine.finish(within=10) == ["finished"] * 2
 
 
 def test_a_job_is_left_alone_while_its_pipe_does_not_block():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     holder, waiter = pipeline(machine, work(100), size=GIB, alone=True)
     machine.finish()
     assert waiter.started_at - holder.started_at > 100
 
 
 def test_an_older_queued_job_and_a_blocked_one_do_not_keep_the_awaited_end_of_a_pipe_out():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     holder = machine.submit([CONTEXT, take(9 * GIB), work(3), SEND], **EAGER)
     machine.submit([sleep(1), *hold(9 * GIB, 1)], **EAGER)
     machine.run(2)
@@ -185,7 +185,7 @@ def test_an_older_queued_job_and_a_blocked_one_do_not_keep_the_awaited_end_of_a_
 
 @pytest.mark.parametrize("options", [*OPTIONS, {"restartable": True}], ids=str)
 def test_a_call_fails_with_a_diagnosis_if_the_other_end_of_its_pipe_cannot_be_parked(options):
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     _, waiter = pipeline(machine, TIED, **options)
     assert (machine.finish(within=45), waiter.restarts) == (["finished", "failed"], 0)
     assert "job 1 (program1) waits for it, and cannot be parked: it uses managed" in waiter.told[-1]
@@ -194,7 +194,7 @@ def test_a_call_fails_with_a_diagnosis_if_the_other_end_of_its_pipe_cannot_be_pa
 
 @pytest.mark.parametrize("mode", ["shared", "exclusive"])
 def test_a_parked_end_of_a_pipe_fails_if_the_other_takes_its_room_and_waits_for_it(mode):
-    machine = Machine(CARD, parking=True, mode=mode)
+    machine = Machine(GPU, parking=True, mode=mode)
     size = 9 * GIB if mode == "shared" else GIB
     writer, _ = machine.pipeline(
         ([CONTEXT, take(size), SEND, work(1), SEND], EAGER),
@@ -206,7 +206,7 @@ def test_a_parked_end_of_a_pipe_fails_if_the_other_takes_its_room_and_waits_for_
 
 @pytest.mark.parametrize(("first", "state"), [((), None), ((TIED,), "blocked")])
 def test_a_pipe_that_is_not_seen_to_block_is_reason_to_park_but_never_to_fail(first, state):
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.shows_sleepers = False
     holder, waiter = pipeline(machine, *first, **EAGER)
     machine.run(25)
@@ -216,7 +216,7 @@ def test_a_pipe_that_is_not_seen_to_block_is_reason_to_park_but_never_to_fail(fi
 
 
 def test_an_end_of_a_pipe_that_has_long_been_blocked_is_asked_for_its_cache_before_a_call_fails():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.pipeline(
         ([CONTEXT, sleep(100), take(9 * GIB), SEND], EAGER),
         ([CONTEXT, TIED, take(9 * GIB), drop(), RECEIVE], EAGER),
@@ -225,7 +225,7 @@ def test_an_end_of_a_pipe_that_has_long_been_blocked_is_asked_for_its_cache_befo
 
 
 def test_the_holder_is_not_parked_if_the_other_end_waits_for_a_job_that_will_end():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit(hold(9 * GIB, 100), **EAGER)
     pipeline(machine, size=4 * GIB, **EAGER)
     assert machine.finish() == ["finished"] * 3
@@ -234,7 +234,7 @@ def test_the_holder_is_not_parked_if_the_other_end_waits_for_a_job_that_will_end
 
 @pytest.mark.parametrize(("first", "outcome"), [((), "finished"), ((TIED,), "failed")])
 def test_a_pipe_between_two_processes_of_one_job_is_a_deadlock_too(first, outcome):
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     run = machine.submit([CONTEXT, *first, take(9 * GIB), join(1)], [sleep(1), *hold(9 * GIB, 1)], alone=True)
     assert machine.finish(within=35) == [outcome]
     assert "only if another process of this job frees memory" in run.told[0]
@@ -242,14 +242,14 @@ def test_a_pipe_between_two_processes_of_one_job_is_a_deadlock_too(first, outcom
 
 
 def test_a_parent_that_waits_for_its_blocked_child_is_parked_at_once():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit([CONTEXT, take(9 * GIB), inside(hold(9 * GIB, 1))], idle_after=None)
     assert machine.finish(within=15) == ["finished"] * 2
 
 
 @pytest.mark.parametrize("vram", [MIB, 10 * GIB])
 def test_a_call_fails_if_the_foreign_process_that_holds_the_memory_waits_for_its_job(vram):
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     script = machine.outsider(9 * GIB)
     script.awaits = run = machine.submit(hold(9 * GIB, 1), vram=vram)
     assert machine.finish(within=65) == ["failed"]
@@ -266,7 +266,7 @@ def test_a_call_fails_if_the_foreign_process_that_holds_the_memory_waits_for_its
     ],
 )
 def test_a_wait_for_a_job_that_may_never_give_way_says_so(first, options, stopped, words, vram):
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit([CONTEXT, *first, take(9 * GIB), sleep(1000)], **EAGER, **options)
     machine.run(1)
     machine.stopped = frozenset([1] * stopped)
@@ -277,7 +277,7 @@ def test_a_wait_for_a_job_that_may_never_give_way_says_so(first, options, stoppe
 
 
 def test_a_job_hears_again_when_the_one_that_it_waits_for_is_stopped():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit(hold(9 * GIB, 100), **EAGER)
     run = machine.submit(hold(9 * GIB, 1), **EAGER)
     machine.run(5)
@@ -287,8 +287,8 @@ def test_a_job_hears_again_when_the_one_that_it_waits_for_is_stopped():
     assert BY_ITSELF in before and "is continued" in after
 
 
-def test_a_job_behind_one_that_was_parked_by_hand_with_its_card_is_told_to_unpark_that():
-    machine = Machine(CARD, parking=True)
+def test_a_job_behind_one_that_was_parked_by_hand_with_its_gpu_is_told_to_unpark_that():
+    machine = Machine(GPU, parking=True)
     first = machine.submit(hold(GIB, 100), alone=True)
     machine.run(1)
     machine.ask(ParkAsked(first.id))
@@ -298,7 +298,7 @@ def test_a_job_behind_one_that_was_parked_by_hand_with_its_card_is_told_to_unpar
 
 
 def test_a_wait_for_a_foreign_process_says_that_it_depends_on_that():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.outsider(9 * GIB)
     run = machine.submit(hold(9 * GIB, 1), **EAGER)
     machine.run(5)

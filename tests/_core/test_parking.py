@@ -6,12 +6,12 @@ import pytest
 from _core.machine import Machine
 from _core.programs import CONTEXT, ENDING, compute, free, hold, launch, probe, sleep, take, tie, work
 from _core.simulation import simulate
-from _core.sweeps import CARD_BYTES, run_sweep, training
+from _core.sweeps import GPU_BYTES, run_sweep, training
 
 from elbowroom._core.state import GIB, MIB
 from elbowroom._model.events import Park, ParkAsked, Place, Restore, Tie, UnparkAsked
 
-CARD = 16 * GIB
+GPU = 16 * GIB
 ONCE_FAILED = (220, 527, 558, 3181, 3827, 4649, 5676, 6478, 9608, 15626, 20821, 23772, 25253)
 
 
@@ -20,7 +20,7 @@ def grows(first, then, *, seconds=2):
 
 
 def run_all(*scripts, machine=None, **options):
-    machine = machine or Machine(CARD, parking=True)
+    machine = machine or Machine(GPU, parking=True)
     runs = [machine.submit(script, vram=MIB, **options) for script in scripts]
     return machine, runs
 
@@ -91,7 +91,7 @@ def test_a_job_blocked_for_long_lets_smaller_ones_run_but_does_not_starve():
 
 
 def test_a_long_wait_beside_another_user_gives_them_the_room():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     theirs = machine.outsider(7 * GIB, user="someone")
     _, (ours,) = run_all(grows(6, 6), machine=machine, share=True)
     machine.run(90)
@@ -114,7 +114,7 @@ def test_an_idle_holder_is_left_alone_if_parking_it_would_not_be_enough():
 
 def test_a_hopeless_request_fails_at_once_while_room_is_made_for_an_older_one():
     idle = [CONTEXT, take(10 * GIB), sleep(100)]
-    hopeless = [CONTEXT, take(GIB), work(3), probe(2 * CARD), work(60)]
+    hopeless = [CONTEXT, take(GIB), work(3), probe(2 * GPU), work(60)]
     machine, _ = run_all(idle, grows(1, 6), hopeless, idle_after=1)
     machine.run(4)
     leaver, _, asker = machine.processes
@@ -150,15 +150,15 @@ def test_a_foreign_process_that_swings_within_its_peak_does_not_hold_up_a_restor
     assert run.outcome == "finished"
 
 
-def test_an_exclusive_card_is_handed_over_and_back():
-    machine = Machine(CARD, mode="exclusive", parking=True)
+def test_an_exclusive_gpu_is_handed_over_and_back():
+    machine = Machine(GPU, mode="exclusive", parking=True)
     scripts = [CONTEXT, take(GIB), sleep(10), work(1)], hold(GIB, 20)
     _, (idle, other) = run_all(*scripts, machine=machine, idle_after=2)
     assert (machine.finish(), machine.stranded, idle.parks) == (["finished"] * 2, [], 1)
     assert other.ended_at < idle.ended_at
 
 
-def test_a_forgotten_process_is_brought_back_once_the_card_has_long_stood_empty():
+def test_a_forgotten_process_is_brought_back_once_the_gpu_has_long_stood_empty():
     machine, (idle, _) = run_all(
         [CONTEXT, take(9 * GIB), sleep(900)], [sleep(5), *hold(9 * GIB, 5)], idle_after=2
     )
@@ -169,7 +169,7 @@ def test_a_forgotten_process_is_brought_back_once_the_card_has_long_stood_empty(
 
 
 def test_host_ram_is_checked_and_what_is_parked_there_is_not_learned():
-    tight = Machine(CARD, parking=True, ram=6 * GIB)
+    tight = Machine(GPU, parking=True, ram=6 * GIB)
     run_all(grows(6, 6), grows(6, 6), machine=tight)
     assert tight.finish() == ["finished", "failed"]
     assert not any(isinstance(action, Park) for action in tight.actions)
@@ -184,7 +184,7 @@ def late_peak(*first):
 
 @pytest.mark.parametrize(("first", "together"), [((), 4), ((tie(Tie.MANAGED),), 1)])
 def test_known_jobs_are_packed_by_their_usual_size_only_if_they_can_be_parked(first, together):
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit(late_peak(*first), command="a")
     machine.finish()
     runs = [machine.submit(late_peak(*first), command="a") for _ in range(6)]
@@ -194,7 +194,7 @@ def test_known_jobs_are_packed_by_their_usual_size_only_if_they_can_be_parked(fi
 
 
 def test_a_short_jobs_evaluation_and_exit_are_not_taken_for_its_usual_size():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     machine.submit([CONTEXT, take(2 * GIB), work(4), take(6 * GIB), work(0.5), sleep(1.5)], command="a")
     machine.finish()
     assert {run.usual_bytes // GIB for runs in machine.history.values() for run in runs} == {2}
@@ -202,7 +202,7 @@ def test_a_short_jobs_evaluation_and_exit_are_not_taken_for_its_usual_size():
 
 @pytest.mark.parametrize(("seconds", "overlaps"), [(10, True), (1000, False)])
 def test_the_next_job_of_a_batch_gets_ready_early_unless_jobs_are_long(seconds, overlaps):
-    machine, script = Machine(CARD, parking=True, tick=1), [compute(5), *hold(10 * GIB, seconds)]
+    machine, script = Machine(GPU, parking=True, tick=1), [compute(5), *hold(10 * GIB, seconds)]
     machine.submit(script, command="a")
     machine.finish(within=2000)
     first, second = (machine.submit(script, command="a", batch=1) for _ in range(2))
@@ -211,8 +211,8 @@ def test_the_next_job_of_a_batch_gets_ready_early_unless_jobs_are_long(seconds, 
 
 
 def hand_over(*, seconds=10, exit_seconds=2, batch=1):
-    """Two jobs that cannot share the card. The second has been started, and waits at the gate."""
-    machine = Machine(CARD, parking=True)
+    """Two jobs that cannot share the GPU. The second has been started, and waits at the gate."""
+    machine = Machine(GPU, parking=True)
     first = machine.submit([*hold(15 * GIB, seconds), ENDING, sleep(exit_seconds)], batch=1)
     second = machine.submit([compute(2), *hold(10 * GIB, 1)], batch=batch)
     machine.finish(within=2000)
@@ -230,7 +230,7 @@ def test_no_other_job_counts_on_an_exit(case):
 
 
 def test_an_exit_that_drags_on_is_not_counted_on():
-    machine = Machine(CARD, parking=True)
+    machine = Machine(GPU, parking=True)
     first = machine.submit([*hold(15 * GIB, 2), ENDING, sleep(30)], batch=1)
     second = machine.submit([compute(10), *hold(10 * GIB, 1)], batch=1)
     machine.finish()
@@ -239,7 +239,7 @@ def test_an_exit_that_drags_on_is_not_counted_on():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sweep_with_late_peaks_always_finishes(seed):
-    rng, machine = random.Random(seed), Machine(CARD_BYTES, parking=True, load=0.5)
+    rng, machine = random.Random(seed), Machine(GPU_BYTES, parking=True, load=0.5)
     scripts = [training(rng) for _ in range(12)]
     for batch in (1, 2):
         assert {run.outcome for run in run_sweep(machine, scripts, batch)[0]} == {"finished"}

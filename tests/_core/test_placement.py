@@ -1,4 +1,4 @@
-"""Which cards a job gets, and whom it may have for company."""
+"""Which GPUs a job gets, and whom it may have for company."""
 
 import pytest
 from _core.machine import Machine, most_at_once
@@ -6,40 +6,40 @@ from _core.programs import CONTEXT, hold, inside, sleep, take, work
 
 from elbowroom._core.state import GIB
 
-CARD = 16 * GIB
+GPU = 16 * GIB
 
 
-def test_jobs_spread_over_the_cards_before_they_share_one():
-    machine = Machine(CARD, CARD)
+def test_jobs_spread_over_the_gpus_before_they_share_one():
+    machine = Machine(GPU, GPU)
     runs = [machine.submit(hold(GIB, 5), vram=2 * GIB) for _ in range(4)]
     machine.run(1)
-    assert [run.cards for run in runs] == [(0,), (1,), (0,), (1,)]
+    assert [run.gpus for run in runs] == [(0,), (1,), (0,), (1,)]
 
 
 def test_a_job_goes_where_there_is_room():
-    machine = Machine(CARD, CARD)
-    machine.outsider(12 * GIB, card=0)
+    machine = Machine(GPU, GPU)
+    machine.outsider(12 * GIB, gpu=0)
     machine.submit(hold(GIB, 9), vram=2 * GIB)
     machine.submit(hold(GIB, 9), vram=2 * GIB, devices=[1])
     run = machine.submit(hold(8 * GIB, 1), vram=9 * GIB)
     machine.run(1)
-    assert run.cards == (1,)
+    assert run.gpus == (1,)
 
 
-def test_a_learned_size_waits_for_the_card_that_is_large_enough():
-    machine = Machine(8 * GIB, CARD)
+def test_a_learned_size_waits_for_the_gpu_that_is_large_enough():
+    machine = Machine(8 * GIB, GPU)
     machine.remember("large", 12 * GIB)
     machine.submit(hold(12 * GIB, 5), vram=13 * GIB)
     run = machine.submit(hold(11 * GIB, 1), command="large")
     assert machine.finish() == ["finished"] * 2
-    assert run.cards == (1,)
+    assert run.gpus == (1,)
 
 
-def test_devices_are_kept_to_while_another_card_is_empty():
-    machine = Machine(CARD, CARD)
+def test_devices_are_kept_to_while_another_gpu_is_empty():
+    machine = Machine(GPU, GPU)
     runs = [machine.submit(hold(9 * GIB, 2), vram=10 * GIB, devices=[1]) for _ in range(2)]
     machine.finish()
-    assert [run.cards for run in runs] == [(1,), (1,)]
+    assert [run.gpus for run in runs] == [(1,), (1,)]
     assert most_at_once(runs) == 1
     assert runs[1].told == [
         "job 2 (program2) is queued: it needs 10.0 GiB, and GPU 1 has room for 6.0 GiB:"
@@ -47,30 +47,30 @@ def test_devices_are_kept_to_while_another_card_is_empty():
     ]
 
 
-def test_a_job_with_several_cards_has_them_alone():
-    machine = Machine(CARD, CARD)
+def test_a_job_with_several_gpus_has_them_alone():
+    machine = Machine(GPU, GPU)
     before = machine.submit(hold(GIB, 3), vram=2 * GIB)
     pair = machine.submit(hold(GIB, 3), hold(GIB, 3), gpus=2)
     machine.run(4)
     after = machine.submit(hold(GIB, 1), vram=2 * GIB)
     machine.finish()
-    assert pair.cards == (0, 1)
+    assert pair.gpus == (0, 1)
     assert most_at_once([before, pair, after]) == 1
     assert "it needs 2 GPUs" in pair.told[0]
     assert "job 2 (program2) has GPU 0 to itself" in after.told[0]
 
 
 @pytest.mark.parametrize(("mode", "alone"), [("shared", True), ("exclusive", False)])
-def test_one_job_to_a_card(mode, alone):
-    machine = Machine(CARD, CARD, mode=mode)
+def test_one_job_to_a_gpu(mode, alone):
+    machine = Machine(GPU, GPU, mode=mode)
     runs = [machine.submit(hold(GIB, 2), vram=2 * GIB, alone=alone) for _ in range(5)]
     assert machine.finish() == ["finished"] * 5
-    assert [most_at_once([run for run in runs if run.cards == (index,)]) for index in (0, 1)] == [1, 1]
+    assert [most_at_once([run for run in runs if run.gpus == (index,)]) for index in (0, 1)] == [1, 1]
     assert most_at_once(runs) == 2
 
 
-def test_an_exclusive_card_is_left_to_my_own_foreign_process():
-    machine = Machine(CARD, mode="exclusive")
+def test_an_exclusive_gpu_is_left_to_my_own_foreign_process():
+    machine = Machine(GPU, mode="exclusive")
     outsider = machine.outsider(GIB)
     run = machine.submit(hold(GIB, 1), share=True)
     machine.run(5)
@@ -79,8 +79,8 @@ def test_an_exclusive_card_is_left_to_my_own_foreign_process():
     assert machine.finish() == ["finished"]
 
 
-def test_another_users_card_is_joined_only_with_share():
-    machine = Machine(CARD)
+def test_another_users_gpu_is_joined_only_with_share():
+    machine = Machine(GPU)
     machine.outsider(GIB, user="ada")
     polite, sharing = machine.submit(hold(GIB, 1)), machine.submit(hold(GIB, 1), share=True)
     machine.run(10)
@@ -91,25 +91,25 @@ def test_another_users_card_is_joined_only_with_share():
     ]
 
 
-def test_share_still_prefers_a_card_without_strangers():
-    machine = Machine(CARD, CARD)
-    machine.outsider(GIB, card=0, user="ada")
+def test_share_still_prefers_a_gpu_without_strangers():
+    machine = Machine(GPU, GPU)
+    machine.outsider(GIB, gpu=0, user="ada")
     runs = [machine.submit(hold(GIB, 5), vram=2 * GIB, share=True) for _ in range(3)]
     machine.run(1)
-    assert [run.cards for run in runs] == [(1,)] * 3
+    assert [run.gpus for run in runs] == [(1,)] * 3
 
 
-def test_a_display_is_nobodys_claim_on_the_card():
-    machine = Machine(CARD)
+def test_a_display_is_nobodys_claim_on_the_gpu():
+    machine = Machine(GPU)
     machine.outsider(GIB, user="root", display=True)
-    run = machine.submit(hold(14 * GIB, 1), vram=CARD, alone=True)
+    run = machine.submit(hold(14 * GIB, 1), vram=GPU, alone=True)
     assert machine.finish() == ["finished"]
     assert run.told == []
 
 
 @pytest.mark.parametrize(("size", "starts"), [(5 * GIB, True), (6 * GIB, False)])
 def test_room_is_left_for_a_foreign_peak_and_a_margin(size, starts):
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     outsider = machine.outsider(10 * GIB, user="ada", busy=True)
     outsider.bytes = GIB
     run = machine.submit(hold(GIB, 1), vram=size, share=True)
@@ -119,7 +119,7 @@ def test_room_is_left_for_a_foreign_peak_and_a_margin(size, starts):
 
 @pytest.mark.parametrize("options", [{"vram": 10 * GIB}, {"alone": True}])
 def test_a_job_that_a_service_leaves_no_room_for_is_not_queued_for_ever(options):
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.submit(hold(9 * GIB, 1e9), service=True)
     machine.run(1)
     run = machine.submit(hold(GIB, 1), **options)
@@ -128,7 +128,7 @@ def test_a_job_that_a_service_leaves_no_room_for_is_not_queued_for_ever(options)
 
 
 def test_a_learned_size_does_not_wait_for_a_service():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.remember("cached", 12 * GIB)
     machine.submit(hold(9 * GIB, 1e9), service=True, vram=10 * GIB)
     machine.run(1)
@@ -136,26 +136,26 @@ def test_a_learned_size_does_not_wait_for_a_service():
     assert machine.finish(within=3) == ["finished"]
 
 
-def test_a_card_that_vanishes_ends_the_jobs_queued_for_it():
-    machine = Machine(CARD, CARD)
+def test_a_gpu_that_vanishes_ends_the_jobs_queued_for_it():
+    machine = Machine(GPU, GPU)
     run = machine.submit(hold(GIB, 1), devices=[1])
-    machine.cards.pop()
+    machine.gpus.pop()
     assert machine.finish() == ["given up"]
     assert "no longer answers" in run.told[0]
 
 
 def test_a_nested_job_passes_its_ancestors_and_those_queued_behind_them():
-    machine = Machine(CARD, CARD)
+    machine = Machine(GPU, GPU)
     inner = [sleep(1), inside(hold(12 * GIB, 1), vram=13 * GIB, alone=True)]
-    outer = machine.submit([sleep(1), inside(inner, alone=True)], vram=CARD, alone=True, devices=[1])
+    outer = machine.submit([sleep(1), inside(inner, alone=True)], vram=GPU, alone=True, devices=[1])
     rival = machine.submit(hold(GIB, 1), alone=True, devices=[1])
     assert machine.finish(within=6) == ["finished"] * 4
-    assert {run.cards for run in machine.runs.values()} == {(1,)}
+    assert {run.gpus for run in machine.runs.values()} == {(1,)}
     assert rival.started_at >= outer.ended_at
 
 
 def test_a_nested_job_is_counted_once():
-    machine = Machine(CARD, ram=16 * GIB)
+    machine = Machine(GPU, ram=16 * GIB)
     sizes = {"vram": 7 * GIB, "ram_bytes": 7 * GIB}
     outer = machine.submit([inside([sleep(3), *hold(6 * GIB, 3)], **sizes)], **sizes)
     machine.run(1)
@@ -167,14 +167,14 @@ def test_a_nested_job_is_counted_once():
 
 
 def test_nested_siblings_wait_for_each_other():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.submit(*[[inside(hold(9 * GIB, 2), vram=10 * GIB)]] * 2)
     assert machine.finish() == ["finished"] * 3
     assert most_at_once([machine.runs[2], machine.runs[3]]) == 1
 
 
 def test_a_nested_job_does_not_queue_behind_a_sibling_service():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     outer = machine.submit([sleep(10)])
     machine.run(1)
     machine.submit([CONTEXT, take(14 * GIB), work(1e9)], service=True, parent=outer.id)

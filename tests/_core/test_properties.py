@@ -10,7 +10,7 @@ from _core.programs import CONTEXT, compute, drop, free, hold, inside, launch, p
 
 from elbowroom._core.state import GIB, MIB
 
-CARD = 16 * GIB
+GPU = 16 * GIB
 
 
 def random_script(rng, *, can_deadlock):
@@ -29,9 +29,9 @@ def random_script(rng, *, can_deadlock):
 
 def random_run(seed, *, can_deadlock):
     rng = random.Random(seed)
-    cards = rng.randint(1, 2)
+    gpus = rng.randint(1, 2)
     nvml = rng.choice(["plain", "plain", "other namespace", "no sizes", "hidden"])
-    machine = Machine(*[CARD] * cards, nvml=nvml, cores=rng.choice([2, 16]), tick=0.5)
+    machine = Machine(*[GPU] * gpus, nvml=nvml, cores=rng.choice([2, 16]), tick=0.5)
     outsider = machine.outsider(0)
     for _ in range(rng.randint(3, 8)):
         scripts = [random_script(rng, can_deadlock=can_deadlock) for _ in range(rng.choice([1, 1, 2]))]
@@ -41,13 +41,13 @@ def random_run(seed, *, can_deadlock):
             *scripts,
             family=rng.choice("ab"),
             vram=rng.choice([0, 0, MIB, MIB, 8 * GIB]),
-            gpus=cards if rng.random() < 0.1 else 1,
+            gpus=gpus if rng.random() < 0.1 else 1,
             alone=rng.random() < 0.1,
             share=True,
-            **rng.choice([{}, {"batch": 1, "batch_jobs": 3}, {"batch": 2, "batch_gpus": cards}]),
+            **rng.choice([{}, {"batch": 1, "batch_jobs": 3}, {"batch": 2, "batch_gpus": gpus}]),
         )
         if rng.random() < 0.2:
-            outsider.bytes = rng.choice([0, (outsider.bytes + machine.cards[0].free) // 2])
+            outsider.bytes = rng.choice([0, (outsider.bytes + machine.gpus[0].free) // 2])
         if machine.live and rng.random() < 0.1:
             machine.cancel(rng.choice(list(machine.live.values())))
         machine.run(rng.choice([0, 0, 2]))
@@ -72,7 +72,7 @@ def test_every_job_ends_and_a_call_that_fits_alone_fails_only_in_a_deadlock_and_
         assert refusal.explained or not refusal.fits_alone
     machine.observe()
     assert not (machine.state.processes or machine.state.waits or machine.state.deadlock)
-    assert not any(card.blocked for card in machine.state.cards.values())
+    assert not any(gpu.blocked for gpu in machine.state.gpus.values())
 
 
 def test_a_seed_replays_exactly():
@@ -82,7 +82,7 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize("nested", [False, True])
 def test_each_job_at_the_back_of_a_long_batch_adds_only_a_few_calls_to_a_step(nested):
     def calls_in_a_step(queued):
-        machine = Machine(CARD)
+        machine = Machine(GPU)
         parent = machine.submit([sleep(100)]).id if nested else None
         machine.run(0)
         for _ in range(queued):

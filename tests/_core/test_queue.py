@@ -6,11 +6,11 @@ from _core.programs import CONTEXT, compute, drop, hold, ram, ramp, sleep, take
 
 from elbowroom._core.state import GIB
 
-CARD = 16 * GIB
+GPU = 16 * GIB
 
 
 def test_a_declared_size_starts_at_once_whatever_was_learned_and_whatever_the_load():
-    machine = Machine(CARD, cores=2)
+    machine = Machine(GPU, cores=2)
     machine.remember("large", 15 * GIB)
     machine.submit([CONTEXT, take(6 * GIB), compute(20, cores=2)])
     machine.run(1)
@@ -20,7 +20,7 @@ def test_a_declared_size_starts_at_once_whatever_was_learned_and_whatever_the_lo
 
 
 def test_a_job_that_is_stopped_as_it_starts_keeps_no_room():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     first = machine.submit([sleep(100)], vram=10 * GIB)
     second = machine.submit(hold(10 * GIB, 1), vram=10 * GIB)
     machine.run(1)
@@ -31,13 +31,13 @@ def test_a_job_that_is_stopped_as_it_starts_keeps_no_room():
 
 
 def test_a_declared_size_is_no_cap():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.submit(hold(12 * GIB, 1), vram=GIB)
     assert machine.finish() == ["finished"]
 
 
-def test_nothing_starts_on_a_card_where_a_process_is_blocked():
-    machine = Machine(CARD)
+def test_nothing_starts_on_a_gpu_where_a_process_is_blocked():
+    machine = Machine(GPU)
     machine.submit(hold(8 * GIB, 5), vram=GIB)
     blocked = machine.submit(hold(9 * GIB, 1), vram=GIB)
     machine.run(1)
@@ -49,7 +49,7 @@ def test_nothing_starts_on_a_card_where_a_process_is_blocked():
 
 @pytest.mark.parametrize("known_by", ["declaration", "command", "family"])
 def test_a_job_that_takes_20_seconds_to_allocate_is_not_double_booked(known_by):
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     options = {"vram": 10 * GIB} if known_by == "declaration" else {"command": "slow"}
     machine.remember("slow" if known_by == "command" else "other", 10 * GIB, family="slow")
     runs = [machine.submit([sleep(20), *ramp(9 * GIB, 2)], **options) for _ in range(3)]
@@ -60,8 +60,8 @@ def test_a_job_that_takes_20_seconds_to_allocate_is_not_double_booked(known_by):
 @pytest.mark.parametrize(
     "start", [[sleep(20)], [CONTEXT, take(GIB / 8), compute(20)]], ids=["before its context", "after"]
 )
-def test_slow_starters_of_unknown_size_take_the_card_one_by_one(start):
-    machine = Machine(CARD)
+def test_slow_starters_of_unknown_size_take_the_gpu_one_by_one(start):
+    machine = Machine(GPU)
     script = [*start, *ramp(9 * GIB, 2)[CONTEXT in start :]]
     runs = [machine.submit(script, family="slow") for _ in range(4)]
     assert machine.finish() == ["finished"] * 4
@@ -69,7 +69,7 @@ def test_slow_starters_of_unknown_size_take_the_card_one_by_one(start):
 
 
 def test_small_jobs_of_unknown_size_run_side_by_side():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     runs = [machine.submit(hold(GIB, 15), family="small") for _ in range(4)]
     machine.finish()
     assert most_at_once(runs, "entered_at") == 4
@@ -79,7 +79,7 @@ def test_small_jobs_of_unknown_size_run_side_by_side():
     "options", [{"vram": 15 * GIB}, {"alone": True}, {"gpus": 2}, {"ram_bytes": 30 * GIB}]
 )
 def test_a_stream_of_small_jobs_does_not_starve_a_large_one(options):
-    machine = Machine(CARD, CARD, ram=32 * GIB)
+    machine = Machine(GPU, GPU, ram=32 * GIB)
 
     def stream(count):
         for _ in range(count):
@@ -93,8 +93,8 @@ def test_a_stream_of_small_jobs_does_not_starve_a_large_one(options):
     assert set(machine.finish()) == {"finished"}
 
 
-def test_a_large_job_is_not_starved_on_the_one_card_that_its_batch_may_use():
-    machine = Machine(CARD, CARD)
+def test_a_large_job_is_not_starved_on_the_one_gpu_that_its_batch_may_use():
+    machine = Machine(GPU, GPU)
     limits = {"batch": 1, "batch_gpus": 1}
     runs = [
         machine.submit(hold(GIB, 2 + index % 3), vram=15 * GIB if index == 1 else 5 * GIB, **limits)
@@ -105,7 +105,7 @@ def test_a_large_job_is_not_starved_on_the_one_card_that_its_batch_may_use():
 
 
 def test_small_jobs_pass_a_large_one_that_waits_for_a_foreign_process():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.outsider(8 * GIB)
     machine.submit(hold(GIB, 1), vram=12 * GIB)
     small = [machine.submit(hold(GIB, 1), vram=2 * GIB) for _ in range(10)]
@@ -114,27 +114,27 @@ def test_small_jobs_pass_a_large_one_that_waits_for_a_foreign_process():
 
 
 def test_a_long_batch_that_is_stuck_does_not_hide_the_next_one():
-    machine = Machine(CARD, CARD)
-    machine.outsider(GIB, card=0, user="ada")
+    machine = Machine(GPU, GPU)
+    machine.outsider(GIB, gpu=0, user="ada")
     for _ in range(100):
         machine.submit(hold(GIB, 1), batch=1, devices=[0])
     run = machine.submit(hold(GIB, 1), batch=2)
     machine.run(0)
-    assert run.cards == (1,)
+    assert run.gpus == (1,)
 
 
 def test_a_batch_keeps_to_its_limits():
-    machine = Machine(CARD, CARD, CARD)
+    machine = Machine(GPU, GPU, GPU)
     runs = [machine.submit(hold(GIB, 2), vram=2 * GIB, batch=1, batch_jobs=3, batch_gpus=2) for _ in range(6)]
     machine.run(1)
-    assert [run.cards for run in runs] == [(0,), (1,), (0,), (), (), ()]
+    assert [run.gpus for run in runs] == [(0,), (1,), (0,), (), (), ()]
     assert "--jobs" in machine.job(runs[-1]).reason
     machine.finish()
     assert most_at_once(runs) == 3
 
 
 def test_max_wait_ends_a_queued_job_and_counts_from_its_submission():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.outsider(15 * GIB)
     machine.now += 1000  # with no observation
     submitted_at = machine.now
@@ -145,7 +145,7 @@ def test_max_wait_ends_a_queued_job_and_counts_from_its_submission():
 
 
 def test_an_idle_jobs_cache_is_emptied_for_a_queued_job():
-    machine = Machine(CARD)
+    machine = Machine(GPU)
     machine.submit([CONTEXT, take(15 * GIB), drop(), sleep(100)])
     machine.run(10)
     run = machine.submit(hold(8 * GIB, 1), vram=9 * GIB)
@@ -183,7 +183,7 @@ def test_a_batch_is_paced_by_the_cpu():
 
 
 def test_other_peoples_load_alone_stops_nothing():
-    machine = Machine(CARD, cores=4)
+    machine = Machine(GPU, cores=4)
     machine.outside_cores = 4
     run = machine.submit(hold(GIB, 1))
     machine.run(0)
@@ -191,7 +191,7 @@ def test_other_peoples_load_alone_stops_nothing():
 
 
 def test_one_job_that_takes_every_core_delays_another_only_briefly():
-    machine = Machine(CARD, cores=4)
+    machine = Machine(GPU, cores=4)
     machine.submit([compute(1000, cores=4)])
     machine.run(1)
     run = machine.submit(hold(GIB, 1))
@@ -208,8 +208,8 @@ def test_separate_runs_do_not_pile_up_on_a_full_cpu():
     assert most_at_once(runs) == 3
 
 
-def test_jobs_that_never_touch_their_card_soon_keep_no_room_on_it():
-    machine = Machine(CARD)
+def test_jobs_that_never_touch_their_gpu_soon_keep_no_room_on_it():
+    machine = Machine(GPU)
     machine.remember("large", 15 * GIB)
     for _ in range(4):
         machine.submit([compute(1000)])

@@ -7,9 +7,9 @@ from elbowroom._core.step import step
 from elbowroom._model.events import (
     Adopted,
     Answer,
-    CardReading,
     Ended,
     Footprint,
+    GpuReading,
     Holding,
     HostReading,
     Kind,
@@ -46,12 +46,12 @@ def failed(gib, now, question=1):
 
 
 def observed(now, *processes, listed=None):
-    """A card of 16 GiB. By default NVML agrees with the processes' own counts."""
+    """A GPU of 16 GiB. By default NVML agrees with the processes' own counts."""
     if listed is None:
         listed = [Listed(each.pid, each.holdings["GPU-0"].bytes, job=each.job) for each in processes]
     used = sum(entry.bytes for entry in listed)
-    card = CardReading("GPU-0", 0, "Fake", 16 * GIB, used, 16 * GIB - used, listed=tuple(listed))
-    return Observed(now, (card,), processes, HostReading(64 * GIB, 64 * GIB, 8, 0))
+    gpu = GpuReading("GPU-0", 0, "Fake", 16 * GIB, used, 16 * GIB - used, listed=tuple(listed))
+    return Observed(now, (gpu,), processes, HostReading(64 * GIB, 64 * GIB, 8, 0))
 
 
 def verdicts(actions):
@@ -93,7 +93,7 @@ def test_a_process_without_the_shim_is_its_jobs_and_is_waited_for():
     listed = [Listed(77, 10 * GIB, job=1)]
     assert verdicts(step(state, observed(0, process(2, 0, failed(8, 0)), listed=listed))) == {}
     assert state.running[1].held == {"GPU-0": 10 * GIB}
-    assert not state.cards["GPU-0"].foreign
+    assert not state.gpus["GPU-0"].foreign
 
 
 def test_a_dead_processs_memory_is_waited_for_until_the_driver_frees_it():

@@ -6,7 +6,7 @@ import pytest
 from _core.machine import Machine
 from _core.programs import sleep
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.queue import validate
 from elbowroom._core.state import GIB
 from elbowroom._model.events import Spec
@@ -15,11 +15,11 @@ SPEC = Spec("train", "train", fingerprint="same")
 
 
 def resolve(machine, *, variable=None, devices=None, num_gpus=None, ram_fraction=0.0, **options):
-    """CUDA numbers the cards in the reverse of NVML's order."""
+    """CUDA numbers the GPUs in the reverse of NVML's order."""
     return validate.resolve(
         machine.state,
         replace(SPEC, **options),
-        cuda_order=[card.uuid for card in reversed(machine.cards)],
+        cuda_order=[gpu.uuid for gpu in reversed(machine.gpus)],
         variable=variable,
         devices=devices,
         num_gpus=num_gpus,
@@ -46,7 +46,7 @@ def machine():
         ({"vram_bytes": 12 * GIB}, 1, [2, 1]),
     ],
 )
-def test_the_cards_that_a_job_may_have(machine, options, count, indices):
+def test_the_gpus_that_a_job_may_have(machine, options, count, indices):
     spec = resolve(machine, **options)
     assert (spec.num_gpus, spec.allowed) == (count, tuple(f"GPU-{index}" for index in indices))
 
@@ -67,30 +67,30 @@ def test_the_cards_that_a_job_may_have(machine, options, count, indices):
     ],
 )
 def test_refusals_are_one_line_that_names_the_cause(machine, options, words):
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(UserError) as refusal:
         resolve(machine, **options)
     assert words in str(refusal.value) and "\n" not in str(refusal.value)
     assert refusal.value.status == 125
 
 
 @pytest.mark.parametrize(("mode", "words"), [("mig", "split by MIG"), ("prohibited", "compute prohibited")])
-def test_a_closed_card_is_passed_over_or_named(machine, mode, words):
-    machine.cards[0].mode = mode
+def test_a_closed_gpu_is_passed_over_or_named(machine, mode, words):
+    machine.gpus[0].mode = mode
     machine.observe()
     assert resolve(machine).allowed == ("GPU-2", "GPU-1")
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(UserError, match=words):
         resolve(machine, devices=[0])
 
 
 @pytest.mark.parametrize("options", [{"num_gpus": 1}, {"devices": [0]}, {"vram_fraction": 0.5}])
 def test_with_no_gpu_a_job_runs_unless_it_asks_for_one(options):
     assert resolve(Machine()).num_gpus == 0
-    with pytest.raises(Refusal, match="this machine has no NVIDIA GPU"):
+    with pytest.raises(UserError, match="this machine has no NVIDIA GPU"):
         resolve(Machine(), **options)
 
 
-def test_a_set_capacity_is_the_cards_size():
-    with pytest.raises(Refusal, match=r"at most 24\.0 GiB"):
+def test_a_set_capacity_is_the_gpus_size():
+    with pytest.raises(UserError, match=r"at most 24\.0 GiB"):
         resolve(Machine(80 * GIB, capacity=24 * GIB), vram_bytes=25 * GIB)
 
 
@@ -98,16 +98,16 @@ def test_a_share_of_host_ram_becomes_bytes(machine):
     assert resolve(machine, ram_fraction=0.25).ram_bytes == 8 * GIB
 
 
-def test_footprints_on_different_numbers_of_cards_are_kept_apart(machine):
+def test_footprints_on_different_numbers_of_gpus_are_kept_apart(machine):
     assert len({resolve(machine, num_gpus=count).exact_key for count in (0, 1, 2)}) == 3
 
 
-def test_a_nested_job_has_only_its_parents_cards(machine):
+def test_a_nested_job_has_only_its_parents_gpus(machine):
     parent = machine.submit([sleep(9)], devices=[1])
     machine.run(0)
     assert resolve(machine, parent=parent.id).allowed == ("GPU-1",)
     assert resolve(machine, parent=99).parent is None
-    with pytest.raises(Refusal, match="the 1 available to this job"):
+    with pytest.raises(UserError, match="the 1 available to this job"):
         resolve(machine, parent=parent.id, num_gpus=2)
 
 
@@ -115,5 +115,5 @@ def test_a_job_inside_one_without_gpus_runs_without(machine):
     parent = machine.submit([sleep(9)], gpus=0)
     machine.run(0)
     assert resolve(machine, parent=parent.id).num_gpus == 0
-    with pytest.raises(Refusal, match="inside job 1"):
+    with pytest.raises(UserError, match="inside job 1"):
         resolve(machine, parent=parent.id, num_gpus=1)

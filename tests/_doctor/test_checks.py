@@ -11,11 +11,11 @@ from elbowroom._cuda.probe import Driver
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks import judge
 from elbowroom._doctor.display import render
-from elbowroom._doctor.facts import Card, Facts, Framework, Host, Logind, Nvml, Opener, Trial
-from elbowroom._model.events import CardReading, Listed
+from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
+from elbowroom._model.events import GpuReading, Listed
 
-READING = CardReading("GPU-a", 0, "H100", 80 * GIB, 0, 80 * GIB)
-CARD = Card(READING, (9, 0), True, 0, 0, False, False, 35, 345, 1980, 1, 700_000, 700_000)
+READING = GpuReading("GPU-a", 0, "H100", 80 * GIB, 0, 80 * GIB)
+GPU = Gpu(READING, (9, 0), True, 0, 0, False, False, 35, 345, 1980, 1, 700_000, 700_000)
 TORCH = Framework("PyTorch", "/env/bin/python", "2.8", True, (12, 8), ("sm_80", "sm_90"), 1)
 SESSION = "/user.slice/user-1000.slice/session-4.scope"
 SERVICE = "/user.slice/user-1000.slice/user@1000.service/app.slice/terminal.scope"
@@ -28,7 +28,7 @@ def trial(*steps, **rest):
 
 
 HEALTHY = Facts(
-    Nvml("570.86", (12, 8), (CARD,)),
+    Nvml("570.86", (12, 8), (GPU,)),
     Driver("/usr/lib/libcuda.so.1", ("GPU-a",)),
     Host(shm_bytes=(64 * GIB, 64 * GIB), user="ann", cgroup=SESSION, logind=Logind(False), toolkit=(12, 4)),
     (TORCH,),
@@ -44,10 +44,10 @@ def changed(part, **fields):
             return replace(facts, **fields)
         if part == "framework":
             return replace(facts, frameworks=(replace(TORCH, **fields),))
-        if part in ("card", "reading"):
-            card = facts.nvml.cards[0] if facts.nvml.cards else CARD
-            card = replace(card, **fields if part == "card" else {"reading": replace(READING, **fields)})
-            return replace(facts, nvml=replace(facts.nvml, cards=(card,)))
+        if part in ("gpu", "reading"):
+            gpu = facts.nvml.gpus[0] if facts.nvml.gpus else GPU
+            gpu = replace(gpu, **fields if part == "gpu" else {"reading": replace(READING, **fields)})
+            return replace(facts, nvml=replace(facts.nvml, gpus=(gpu,)))
         return replace(facts, **{part: replace(getattr(facts, part), **fields)})
 
     return change
@@ -58,17 +58,17 @@ def held(*listed, used_bytes=None):
     return {"listed": listed, "used_bytes": used_bytes, "free_bytes": 80 * GIB - used_bytes}
 
 
-def on_card(found):
+def on_gpu(found):
     return changed("facts", trials={0: found})
 
 
 MINE, THEIRS = Listed(7, GIB, user="ann", mine=True), Listed(8, GIB, user="bob")
 DISPLAY = Listed(9, 200 * MIB, display=True, user="root")
 CASES = [
-    (changed("nvml", cards=(), error=driver_errors.of_nvml(18, True)), "driver", "problem", "Reboot"),
+    (changed("nvml", gpus=(), error=driver_errors.of_nvml(18, True)), "driver", "problem", "Reboot"),
     (changed("nvml", fault="gave no answer in 60 s"), "driver", "problem", "journalctl"),
     (changed("nvml", error=driver_errors.of_nvml(15, True)), "driver", "problem", "A GPU cannot be used"),
-    (changed("nvml", cards=()), "driver", "warning", "ELBOWROOM_SIMULATE"),
+    (changed("nvml", gpus=()), "driver", "warning", "ELBOWROOM_SIMULATE"),
     (changed("facts", driver=Driver("/x/stubs/libcuda.so.1", code=34)), "cuda", "problem", "/x/stubs"),
     (changed("facts", driver=Driver(code=100), visible=""), "cuda", "warning", "hides every GPU"),
     (changed("facts", driver=Driver(code=100)), "cuda", "problem", "permissions"),
@@ -112,24 +112,24 @@ CASES = [
     (changed("reading", **held(THEIRS)), "holders", "warning", "--share"),
     (changed("reading", **held(used_bytes=9 * GIB)), "holders", "warning", "cannot be seen from here (9.0"),
     (changed("reading", **held(replace(MINE, bytes=79 * GIB))), "holders", "warning", "left over"),
-    (changed("card", uncorrected_errors=2), "ecc", "problem", "reset"),
-    (changed("card", repair_has_failed=True), "ecc", "problem", "vendor"),
-    (changed("card", repair_is_pending=True), "ecc", "warning", "reset"),
-    (changed("card", corrected_errors=3), "ecc", "ok", "corrected 3"),
-    (changed("card", corrected_errors=5000), "ecc", "warning", "5,000"),
-    (changed("card", has_ecc=False), "ecc", "skipped", "ECC is off"),
-    (changed("card", throttles=0x48), "clocks", "warning", "fans"),
-    (changed("card", throttles=0x88), "clocks", "warning", "power supply"),
-    (changed("card", throttles=0x4), "clocks", "ok", "345 of 1980 MHz and 35 C"),
-    (changed("card", power_limit_milliwatts=350_000), "clocks", "warning", "-pl 700"),
+    (changed("gpu", uncorrected_errors=2), "ecc", "problem", "reset"),
+    (changed("gpu", repair_has_failed=True), "ecc", "problem", "vendor"),
+    (changed("gpu", repair_is_pending=True), "ecc", "warning", "reset"),
+    (changed("gpu", corrected_errors=3), "ecc", "ok", "corrected 3"),
+    (changed("gpu", corrected_errors=5000), "ecc", "warning", "5,000"),
+    (changed("gpu", has_ecc=False), "ecc", "skipped", "ECC is off"),
+    (changed("gpu", throttles=0x48), "clocks", "warning", "fans"),
+    (changed("gpu", throttles=0x88), "clocks", "warning", "power supply"),
+    (changed("gpu", throttles=0x4), "clocks", "ok", "345 of 1980 MHz and 35 C"),
+    (changed("gpu", power_limit_milliwatts=350_000), "clocks", "warning", "-pl 700"),
     (
-        on_card(trial("context", "memory", wrong={"context": 0, "memory": 3})),
+        on_gpu(trial("context", "memory", wrong={"context": 0, "memory": 3})),
         "memory-test",
         "problem",
         ": 3.",
     ),
-    (on_card(trial("context", step="memory", fault="crashed")), "memory-test", "problem", "crashed"),
-    (on_card(trial("context", step="memory", fault="crashed")), "arithmetic-test", "skipped", "earlier"),
+    (on_gpu(trial("context", step="memory", fault="crashed")), "memory-test", "problem", "crashed"),
+    (on_gpu(trial("context", step="memory", fault="crashed")), "arithmetic-test", "skipped", "earlier"),
     (changed("facts", shim=Trial(step="load", error="no parts; install it")), "shim", "problem", "Install"),
     (changed("facts", shim=trial("load", step="context", fault="crashed")), "shim", "problem", "LD_PRELOAD"),
     (changed("shim", checked={"load": 1, "context": 1}, error="no", code=801), "parking", "warning", "570"),
@@ -153,7 +153,7 @@ def test_each_finding(change, check, status, words):
 
 
 def test_nouveau_is_named():
-    facts = changed("nvml", cards=(), error=driver_errors.of_nvml(12, True))(
+    facts = changed("nvml", gpus=(), error=driver_errors.of_nvml(12, True))(
         changed("host", has_nouveau=True)(HEALTHY)
     )
     assert "nouveau" in judge(facts)[0].summary
@@ -177,7 +177,7 @@ def test_nouveau_is_named():
 def test_architectures(capability, cuda, built, status, words):
     facts = changed("framework", cuda=cuda, architectures=tuple(built.split()))(HEALTHY)
     [finding] = [
-        each for each in judge(changed("card", capability=capability)(facts)) if each.check == "framework"
+        each for each in judge(changed("gpu", capability=capability)(facts)) if each.check == "framework"
     ]
     assert finding.status == status
     assert words in f"{finding.summary} {finding.fix}"
@@ -209,12 +209,12 @@ def test_faults_in_any_mixture_get_a_fix_each_and_print_safely():
     ],
 )
 def test_nobodys_work_is_put_at_risk(fields, tested_bytes):
-    card = replace(READING, **fields)
-    assert (None if plan.obstacle(card) else plan.tested_bytes(card, is_simulated=False)) == tested_bytes
+    gpu = replace(READING, **fields)
+    assert (None if plan.obstacle(gpu) else plan.tested_bytes(gpu, is_simulated=False)) == tested_bytes
 
 
 def test_the_memory_test_is_not_advised_to_one_who_is_running_it():
-    facts = changed("card", has_ecc=False)(HEALTHY)
+    facts = changed("gpu", has_ecc=False)(HEALTHY)
     idle, testing = (
         next(each.fix for each in judge(replace(facts, is_testing=flag)) if each.check == "ecc")
         for flag in (False, True)

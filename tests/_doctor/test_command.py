@@ -22,7 +22,7 @@ def examine(machine, *flags, status=0, **env):
     return {(each["check"], each["gpu"]): each for each in json.loads(done.out)["findings"]}
 
 
-def test_sound_cards_pass_and_nothing_is_left(machine):
+def test_sound_gpus_pass_and_nothing_is_left(machine):
     done = machine.elbowroom("doctor", "--json", "--test", env={"ELBOWROOM_SIMULATE": "2x8G"}).succeeds()
     report = json.loads(done.out)
     assert list(report) == ["simulated", "findings"] and report["simulated"]
@@ -34,7 +34,7 @@ def test_sound_cards_pass_and_nothing_is_left(machine):
     assert not machine.processes() and not list(machine.home.iterdir())
 
 
-def test_it_names_a_holder_and_keeps_off_its_exclusive_card(machine):
+def test_it_names_a_holder_and_keeps_off_its_exclusive_gpu(machine):
     machine.environ["_ELBOWROOM_SIM_EXCLUSIVE"] = "0"
     holder = machine.foreigner("need:512", "-").prints("took 512")
     text = " ".join(machine.elbowroom("doctor", "--test").succeeds().out.split())

@@ -12,10 +12,10 @@ import pynvml
 import pytest
 
 from elbowroom._cuda import simulator
-from elbowroom._doctor.facts import Card
+from elbowroom._doctor.facts import Gpu
 from elbowroom._doctor.probe_process import MARK, Throwaway
 from elbowroom._doctor.probes import arithmetic, frameworks, host, nvml
-from elbowroom._model.events import CardReading
+from elbowroom._model.events import GpuReading
 
 
 def merged(facts):
@@ -55,7 +55,7 @@ def test_the_host(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_cards_health_through_nvidias_own_bindings(monkeypatch):
+def test_a_gpus_health_through_nvidias_own_bindings(monkeypatch):
     answers = {
         "CudaComputeCapability": (9, 0),
         "EccMode": (1, 0),
@@ -81,8 +81,8 @@ def test_a_cards_health_through_nvidias_own_bindings(monkeypatch):
         return call
 
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", function)
-    reading = CardReading("GPU-a", 0, "H100", 1, 0, 1)
-    assert nvml._examine(reading) == Card(
+    reading = GpuReading("GPU-a", 0, "H100", 1, 0, 1)
+    assert nvml._examine(reading) == Gpu(
         reading, (9, 0), True, 4, 4, True, False, 61, 345, 1980, 32, 500, 700
     )
 

@@ -142,7 +142,7 @@ def test_on_a_gpu_each_allocation_waits_in_place(machine, kind):
         with elbowroom.Executor(4) as ex:
             print(list(ex.map(task, [numpy.full(1, 4) for _ in range(4)])))
     """
-    assert evaluate(machine, text, cards="1G") == [8] * 4
+    assert evaluate(machine, text, gpus="1G") == [8] * 4
 
 
 def test_of_two_tasks_that_wait_for_each_other_one_fails_and_the_other_finishes(machine):
@@ -156,7 +156,7 @@ def test_of_two_tasks_that_wait_for_each_other_one_fails_and_the_other_finishes(
             older, younger = (ex.options(memory=0).submit(task, n) for n in range(2))
         print((older.result(), str(younger.exception())))
     """
-    size, error = evaluate(machine, text, cards="1G")
+    size, error = evaluate(machine, text, gpus="1G")
     assert size == 400 and "beside another task" in error and "options(retry=True)" in error
 
 

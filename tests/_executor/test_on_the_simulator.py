@@ -20,8 +20,8 @@ BUSY = "cuStreamQuery:1+:600"
 each_framework = pytest.mark.parametrize("install", ["install_cupy()", "install_torch()"])
 
 
-def start(machine, text, cards="2x1G", fail=None, prefix=()):
-    machine.environ["ELBOWROOM_SIMULATE"] = cards
+def start(machine, text, gpus="2x1G", fail=None, prefix=()):
+    machine.environ["ELBOWROOM_SIMULATE"] = gpus
     variables = {"PYTHONPATH": str(TESTS), "_ELBOWROOM_SIM_FAIL": fail}
     return machine.spawn(*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(text), env=variables)
 
@@ -31,12 +31,12 @@ def evaluate(machine, text, **how):
 
 
 @pytest.mark.parametrize("install", ["None", "install_cupy()", "install_torch()"])
-def test_random_graphs_on_two_cards_and_every_shelf(machine, install):
+def test_random_graphs_on_two_gpus_and_every_shelf(machine, install):
     text = f"""
         import gc
         from _executor.programs import graphs
         gc.freeze()
-        place, used = OnTheCards({install}), set()
+        place, used = OnTheGpus({install}), set()
         def make(*positional, **named):
             ex = elbowroom.Executor(*positional, device="all", **named)
             storeroom = ex._desk.engine.traffic.storeroom
@@ -75,7 +75,7 @@ def test_the_default_is_the_current_gpu_or_else_the_cpu(machine):
 
 
 @each_framework
-def test_tasks_that_outnumber_the_card_all_finish(machine, install):
+def test_tasks_that_outnumber_the_gpu_all_finish(machine, install):
     text = f"""
         Kind = {install}
         def task(mebibytes):
@@ -87,7 +87,7 @@ def test_tasks_that_outnumber_the_card_all_finish(machine, install):
             figures = ex.stats()
         print((len(results), all(stream for _, stream, _ in results), figures["peak_running"]))
     """
-    count, has_streams, peak = evaluate(machine, text, cards="256M")
+    count, has_streams, peak = evaluate(machine, text, gpus="256M")
     assert (count, has_streams) == (50, True) and peak > 1
 
 
@@ -225,7 +225,7 @@ def test_handles_that_pytorch_hands_on_do_not_make_workers_seem_free(machine):
     assert evaluate(machine, text) == 256
 
 
-def test_a_task_that_needs_the_whole_card_gets_the_workers_share_too(machine):
+def test_a_task_that_needs_the_whole_gpu_gets_the_workers_share_too(machine):
     text = """
         Kind = install_cupy()
         ex, barrier = elbowroom.Executor(4), threading.Barrier(4)
@@ -234,7 +234,7 @@ def test_a_task_that_needs_the_whole_card_gets_the_workers_share_too(machine):
         handle = ex.put(Kind(40 * MIB))
         print(ex.submit(lambda: Kind(190 * MIB).nbytes // MIB).result())
     """
-    assert evaluate(machine, text, cards="256M") == 190
+    assert evaluate(machine, text, gpus="256M") == 190
 
 
 @each_framework
@@ -372,7 +372,7 @@ def test_handles_give_way_to_the_programs_own_allocation(machine):
         mine = Kind(38 * MIB)
         print(ex.stats()["pinned_bytes"] // MIB)
     """
-    assert evaluate(machine, text, cards="64M") == 30
+    assert evaluate(machine, text, gpus="64M") == 30
 
 
 def test_an_error_that_shows_only_in_the_stream_breaks_the_executor(machine):
@@ -411,7 +411,7 @@ def test_under_the_governor_it_narrows_for_a_neighbour_and_widens_again(machine)
         assert 4 in levels and not ex.stats()["resident_bytes"]
         print("wide again", flush=True)
     """
-    program = start(machine, text, cards="1G", prefix=("elbowroom", "run", "--vram", "1M", "--"))
+    program = start(machine, text, gpus="1G", prefix=("elbowroom", "run", "--vram", "1M", "--"))
     program.prints("wide")
     neighbour = machine.holder(780)
     program.prints("narrow")
@@ -433,4 +433,4 @@ def test_a_small_task_does_not_get_to_cut_up_a_large_ones_cached_block(machine):
                 time.sleep(0.001)
         print(counts)
     """
-    assert evaluate(machine, text, cards="1G") == [0, 0, 1, 1]
+    assert evaluate(machine, text, gpus="1G") == [0, 0, 1, 1]

@@ -1,4 +1,4 @@
-"""A process measures its caches when it is asked through its ledger. The test stands in for the governor."""
+"""A process measures its caches when its shared page asks. The test stands in for the governor."""
 
 import socket
 import sys
@@ -9,7 +9,7 @@ import pytest
 from support.harness import GIB, MIB, until
 
 from elbowroom._cuda import simulator
-from elbowroom._cuda.shared_page import Ledger
+from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._platform import native
 
 FAKES = Path(__file__).parents[1] / "guard/programs"
@@ -17,7 +17,7 @@ PYTORCH = """
     figures = dict(reserved_bytes=900 << 20, active_bytes=300 << 20, inactive_split_bytes=100 << 20)
     stats = {name: {"all": {"current": value}} for name, value in figures.items()}
     Torch(0)
-    sys.modules["torch.cuda"].memory_stats_as_nested_dict = lambda card: say("asked", card) or stats
+    sys.modules["torch.cuda"].memory_stats_as_nested_dict = lambda gpu: say("asked", gpu) or stats
 """
 CUPY = "cupy(0).free_bytes = lambda: 64 << 20"
 
@@ -36,28 +36,28 @@ def start(machine, tmp_path, monkeypatch):
             job = machine.spawn(
                 sys.executable, "-c", script, env=environ | simulator.environment([GIB], tmp_path)
             )
-            ledger = Ledger(socket.recv_fds(bell, 1, 1)[1][0], 1, job.pid, frozenset())
-        ledger.answer(0, ledger.read(ledger.changes()).requests[0].question, go=True)
-        return job.prints("ready"), ledger
+            shared_page = SharedPage(socket.recv_fds(bell, 1, 1)[1][0], 1, job.pid, frozenset())
+        shared_page.answer(0, shared_page.read(shared_page.changes()).requests[0].question, go=True)
+        return job.prints("ready"), shared_page
 
     return start
 
 
-def measured(ledger):
-    ledger.ask_for_cache_sizes()
-    return list(until(ledger.cached_bytes).values())
+def measured(shared_page):
+    shared_page.ask_for_cache_sizes()
+    return list(until(shared_page.cached_bytes).values())
 
 
 def test_the_frameworks_caches_are_added_up_and_only_when_asked(start):
-    job, ledger = start(PYTORCH, CUPY)
-    assert (ledger.cached_bytes(), job.out) == ({}, "ready\n")
-    assert measured(ledger) == [564 * MIB]
+    job, shared_page = start(PYTORCH, CUPY)
+    assert (shared_page.cached_bytes(), job.out) == ({}, "ready\n")
+    assert measured(shared_page) == [564 * MIB]
     assert job.out == "ready\nasked 0\n"
 
 
 def test_it_is_unknown_during_a_graph_capture(start):
-    job, ledger = start(CUPY, "stream = ctypes.c_void_p(); cuda.cuStreamCreate(ctypes.byref(stream), 1)")
-    assert measured(ledger) == [64 * MIB]
+    job, shared_page = start(CUPY, "stream = ctypes.c_void_p(); cuda.cuStreamCreate(ctypes.byref(stream), 1)")
+    assert measured(shared_page) == [64 * MIB]
     job.tell("say('capturing', cuda.cuStreamBeginCapture_v2(stream, 0))").prints("capturing 0")
-    ledger.ask_for_cache_sizes()
-    until(lambda: ledger.cached_bytes() == {})
+    shared_page.ask_for_cache_sizes()
+    until(lambda: shared_page.cached_bytes() == {})

@@ -68,7 +68,7 @@ def test_a_cancelled_job_was_killed_by_us(machine):
     assert gist(found) == ("killed", "Certain", None) and "cancel" in found["summary"]
 
 
-def test_a_job_whose_keeper_was_killed_keeps_its_record(machine):
+def test_a_job_whose_supervisor_was_killed_keeps_its_record(machine):
     os.kill(recorded_holder(machine).pid, signal.SIGKILL)
     machine.job(1, "lost")
     found = explained(machine)

@@ -40,7 +40,7 @@ CASES = {
         ("device-assert", "Certain", "job.py:3"),
     ),
     "too big": ("block(5000)\nblock(5000)", "", 1, ("oom-capacity", "Certain", "fakes.py:30")),
-    "bigger than the card": (
+    "bigger than the GPU": (
         "if cuda.cuMemAlloc_v2(result(), size(9000)): raise MemoryError",
         "",
         1,

@@ -1,4 +1,4 @@
-"""The crash matrix: SIGKILL a job, its keeper, its batch or the governor, at each moment of a job's life.
+"""The crash matrix: SIGKILL a job, its supervisor, its batch or the governor, at each moment of a job's life.
 
     python -m _governor.crashes 1000 [--seed N] [--machines N]      (from tests/)
 
@@ -59,16 +59,16 @@ def kill_governors(machine, chance):
 class Case(NamedTuple):
     launcher: str
     moment: str
-    victim: str  # "launcher" is `run`, `batch`, or else the sentinel or keeper that stands in for them
+    victim: str  # "launcher" is `run`, `batch`, or else the watchdog or supervisor that stands in for them
 
 
 CASES = [
     case
     for case in itertools.starmap(
-        Case, itertools.product(LAUNCHERS, STEADY + FLEETING, ("job", "keeper", "launcher", "governor"))
+        Case, itertools.product(LAUNCHERS, STEADY + FLEETING, ("job", "supervisor", "launcher", "governor"))
     )
-    if case.victim != "keeper" or case.launcher == "batch"  # elsewhere the launcher is the keeper
-    if case.victim not in ("job", "keeper") or case.moment not in ("queued", "submitting")
+    if case.victim != "supervisor" or case.launcher == "batch"  # elsewhere the launcher is the supervisor
+    if case.victim not in ("job", "supervisor") or case.moment not in ("queued", "submitting")
 ]
 
 
@@ -81,7 +81,7 @@ def allowed(case):
     if case.victim == "job":
         return {("failed", 1)} | (once | {("failed", 0)} if is_fleeting else set())
     lost = {("lost", 1)} | (once | {("lost", 0)} if is_fleeting else set())
-    if case.victim == "keeper":
+    if case.victim == "supervisor":
         return lost
     if case.moment == "queued":
         return once if is_detached else {("cancelled", 0)}
@@ -177,7 +177,7 @@ class Arena:
             return until(self._daemons)
         if case.victim == "launcher":
             return self._daemons()
-        if case.victim == "keeper":
+        if case.victim == "supervisor":
             return [each for each in psutil.Process(command.pid).children() if not processes.is_daemon(each)]
         return [each for each in self.machine.leftovers() if str(each.pid) in self._runs.read_text().split()]
 
@@ -191,7 +191,7 @@ class Arena:
     def _check_the_rest(self):
         machine, bystander = self.machine, self._bystander
         until(lambda: not any(is_alive(int(pid)) for pid in self._runs.read_text().split()))
-        # All that the bystander leaves of the card, so that any room which was still kept would hold it up.
+        # All that the bystander leaves of the GPU, so that any room which was still kept would hold it up.
         machine.run("--vram", "8000M", "--", *ACTOR, "need:8000").succeeds()
         until(lambda: len(machine.leftovers()) <= 3, machine.leftovers)  # its `run`, witness and program
         until(lambda: len(machine.governors()) == 1)

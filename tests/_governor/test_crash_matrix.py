@@ -18,7 +18,7 @@ def test_no_job_is_lost_or_run_twice(machine, launcher, moment):
 
 @pytest.mark.parametrize("launcher", ["batch", "batch --detach"])
 def test_a_queue_goes_on_in_time_after_repeated_kills_of_the_governor(machine, launcher):
-    """With no bystander, the queue's own keeper or command is what starts each successor."""
+    """With no bystander, the queue's own supervisor or command is what starts each successor."""
     names, chance = "abc", random.Random(launcher)
     machine.batch([*map(held_until, names), "true"], *launcher.split()[1:], "--jobs", "1")
     for number, name in enumerate(names, start=2):

@@ -76,7 +76,7 @@ def test_what_is_refused_leaves_nothing(machine):
     assert machine.states() == [] and os.listdir(f"{machine.places.state}/tickets") == []
 
 
-def test_a_twin_is_refused_also_far_back_in_the_queue(machine):
+def test_a_duplicate_is_refused_also_far_back_in_the_queue(machine):
     machine.detach_batch([f"sleep {600 + n}" for n in range(50)], "--jobs", "1")
     machine.run("--detach", "sleep", "649").is_refused("job 51 (sleep) is already queued")
     assert machine.job(51)["reason"] == "older jobs of its batch go first"
@@ -100,7 +100,7 @@ def test_a_queued_job_has_no_process(machine):
     holder = machine.holder(100, "--alone")
     machine.detach_batch([f"echo {n}" for n in range(40)])
     machine.job(3, "queued", "to itself")
-    assert len(until(lambda: helpers(machine))) == 1  # the sentinel
+    assert len(until(lambda: helpers(machine))) == 1  # the watchdog
     holder.succeeds()
     assert machine.wait().status == 0
     until(lambda: not machine.leftovers())
@@ -118,7 +118,7 @@ def test_a_queue_with_nothing_running_gets_a_new_governor(machine):
     assert machine.log(number) == "ran\n"
 
 
-def test_a_job_that_restarted_a_governor_does_not_take_its_keepers_along(machine):
+def test_a_job_that_restarted_a_governor_does_not_take_its_supervisors_along(machine):
     first = machine.holder(100)
     machine.kill_governor()
     machine.job(1, "running")
@@ -181,7 +181,7 @@ def test_resume_skips_what_finished(machine):
     assert (machine.work / "ran").read_text() == "once\n"
 
 
-def test_a_restartable_job_is_run_again_by_the_same_keeper(machine):
+def test_a_restartable_job_is_run_again_by_the_same_supervisor(machine):
     older = machine.actor("need:4000", "managed", "-").prints("managed")
     line = f"echo run >> runs; {acting('need:3000', 'managed', 'touch:holds', 'need:3000')}"
     number = machine.detach(*AT_ONCE, "--restartable", "sh", "-c", line)
@@ -201,6 +201,6 @@ def test_shutdown_refuses_and_then_cancels(machine):
     assert "was cancelled: 41 cancelled" in machine.wait(1).err and not (machine.work / "ran").exists()
 
 
-def test_the_governor_reaps_its_keepers(machine):
+def test_the_governor_reaps_its_supervisors(machine):
     machine.wait(machine.detach_batch(["true"] * 3))
     until(lambda: not psutil.Process(machine.peek()["governor_pid"]).children())

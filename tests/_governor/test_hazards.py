@@ -107,12 +107,12 @@ def test_a_log_that_cannot_be_made_holds_the_job(machine):
     assert machine.wait(1).status == 0 and machine.log(1) == "ran\n"
 
 
-def test_a_keeper_that_cannot_start_holds_the_job(machine):
+def test_a_supervisor_that_cannot_start_holds_the_job(machine):
     broken = f"""import os, sys
-if "{procfs.KEEPER_MODULE}" in sys.orig_argv and not os.path.exists("{machine.work}/mended"):
+if "{procfs.SUPERVISOR_MODULE}" in sys.orig_argv and not os.path.exists("{machine.work}/mended"):
     os._exit(1)"""
     machine.environ |= machine.customised("broken", broken)
-    machine.job(machine.detach("echo", "ran"), "queued", "its keeper could not start")
+    machine.job(machine.detach("echo", "ran"), "queued", "its supervisor could not start")
     machine.touch("mended")
     assert machine.wait(1).status == 0 and machine.log(1) == "ran\n"
 
@@ -120,13 +120,13 @@ if "{procfs.KEEPER_MODULE}" in sys.orig_argv and not os.path.exists("{machine.wo
 def test_a_damaged_store_leaves_a_running_job_alone_and_says_what_is_lost(machine):
     machine.detach("sh", "-c", held_until("go") + "; touch ended")
     machine.has("go.began")
-    [keeper] = [each for each in machine.leftovers() if processes.is_daemon(each)]
-    keeper.suspend()
+    [supervisor] = [each for each in machine.leftovers() if processes.is_daemon(each)]
+    supervisor.suspend()
     machine.kill_governor()
     for path in Path(machine.places.state).glob("store.sqlite*"):
         path.write_bytes(b"not a database" * 1000)
     assert "must be submitted again" in machine.elbowroom("status").succeeds().err
-    keeper.resume()
+    supervisor.resume()
     assert machine.detach("true") == 2
     machine.touch("go")
     machine.has("ended")
@@ -263,13 +263,13 @@ def test_a_request_that_is_too_large_or_garbled_ends_only_its_own_connection(mac
 
 
 @pytest.mark.parametrize("can_be_parked", [True, False])
-def test_two_governors_on_one_card_do_not_wait_on_each_other_for_ever(machine, can_be_parked):
+def test_two_governors_on_one_gpu_do_not_wait_on_each_other_for_ever(machine, can_be_parked):
     hasty = f"""from elbowroom._core.pressure import preemption as parking, cross_user_deadlock as standoff
 from elbowroom._cuda import simulator
 parking.LONG_WAIT_SECONDS, parking.JITTER_SECONDS = 1, 3
 standoff.SHOWN_SECONDS, standoff.LASTING_SECONDS = 0.5, {600 if can_be_parked else 2}
 own = simulator.environment
-simulator.environment = lambda cards, _: own(cards, simulator.Path("{machine.work}"))"""
+simulator.environment = lambda gpus, _: own(gpus, simulator.Path("{machine.work}"))"""
     machine.environ |= machine.customised("hasty", hasty)
     steps = ["need:3000", *["managed"] * (not can_be_parked), "say:ready", "-"]
     homes = [{"ELBOWROOM_HOME": str(machine.home / name)} for name in "ab"]

@@ -78,7 +78,7 @@ def test_a_batch_runs_each_line_once_through_many_deaths(machine):
     assert [job["state"] for job in machine.status()["jobs"]] == ["finished"] * 31
 
 
-def test_a_keeper_does_not_tire_of_restarting_it(machine):
+def test_a_supervisor_does_not_tire_of_restarting_it(machine):
     machine.holder(100)
     for _ in range(10):  # a pause that doubled each time would outlast the test's patience
         machine.kill_governor()
@@ -132,7 +132,7 @@ if "elbowroom._governor" in sys.orig_argv and not os.path.exists("{mark}"):
     assert mark.exists()
 
 
-def test_a_stopped_successor_does_not_deafen_a_keeper(machine):
+def test_a_stopped_successor_does_not_deafen_a_supervisor(machine):
     job = machine.run("sh", "-c", "echo began; exec sleep 600").prints("began")
     before = sockets_of(job.pid)
     os.kill(job.pid, signal.SIGSTOP)

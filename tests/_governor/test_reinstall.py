@@ -50,7 +50,7 @@ def installed(machine, tmp_path, wheel, monkeypatch):  # noqa: F811
     installation = Installation(tmp_path / "venv", wheel)
     monkeypatch.setattr("commands.harness.ELBOWROOM", installation.command)
     yield installation
-    Path(machine.places.governor_log).unlink()  # keepers that started meanwhile have left tracebacks
+    Path(machine.places.governor_log).unlink()  # supervisors that started meanwhile have left tracebacks
 
 
 @pytest.mark.parametrize("change", [Installation.remove, Installation.replace_with_a_foreign_release])
@@ -75,7 +75,7 @@ def test_detached_jobs_wait_until_the_files_are_back(machine, installed):
     machine.has("go.began")
     installed.remove()
     machine.touch("go")
-    machine.job(3, "queued", "its keeper could not start")
+    machine.job(3, "queued", "its supervisor could not start")
     installed.install()
     assert machine.wait(1).status == 0
     assert [job["peak_bytes"] for job in machine.peek()["jobs"]] == [GOVERNED_PEAK_BYTES] * 2

@@ -224,7 +224,7 @@ def test_rerun_of_a_batch_takes_what_did_not_finish_or_else_all(machine):
     assert (machine.work / "ran").read_text() == "a\nb\nb\n"
 
 
-def test_rerun_is_refused_while_the_job_or_its_twin_lives(machine):
+def test_rerun_is_refused_while_the_job_or_its_duplicate_lives(machine):
     number = str(machine.detach(*ACTOR, "await:go"))
     machine.elbowroom("rerun", number).is_refused("has not ended")
     machine.elbowroom("cancel", number).succeeds()

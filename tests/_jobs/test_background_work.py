@@ -262,14 +262,14 @@ def test_a_command_that_exits_0_at_sigterm_has_not_finished_if_its_work_is_cut_s
 
 
 def test_work_under_nohup_outlives_ctrl_z_and_the_terminal(machine):
-    (machine.work / "launch.sh").write_text(f"echo $PPID > keeper; nohup sh -c {WORK} &\n")
+    (machine.work / "launch.sh").write_text(f"echo $PPID > supervisor; nohup sh -c {WORK} &\n")
     bash = machine.interactive_bash()
     bash.sendline("elbowroom run sh launch.sh")
     bash.expect_exact(GOES_ON)
     bash.sendcontrol("z")
     bash.expect_exact("Stopped")
     bash.sendline("fg")
-    until(lambda: not is_stopped(int((machine.work / "keeper").read_text())))
+    until(lambda: not is_stopped(int((machine.work / "supervisor").read_text())))
     bash.close()
     machine.touch("go")
     machine.job(1, "finished")

@@ -176,7 +176,7 @@ def test_jobs_limits_how_many_run_at_once(machine):
     batch.succeeds()
 
 
-def test_max_gpus_limits_how_many_cards_are_used(machine):
+def test_max_gpus_limits_how_many_gpus_are_used(machine):
     machine.environ["ELBOWROOM_SIMULATE"] = "3x8G"
     batch = machine.batch([held_until("go")] * 3, "--max-gpus", "2", "--alone", "--vram", "1M")
     machine.job(4, "queued", "--max-gpus")

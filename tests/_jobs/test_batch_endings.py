@@ -85,18 +85,18 @@ def test_resume_leaves_alone_a_line_that_a_killed_batch_left_running(machine, fl
     assert (machine.work / "starts").read_text() == "\n" and (machine.work / "last").exists()
 
 
-def test_a_killed_keeper_loses_its_job_alone(machine):
+def test_a_killed_supervisor_loses_its_job_alone(machine):
     batch = machine.batch([f"(setsid sleep 600 &); {held_until('never')}", "touch last"], *ONE_AT_A_TIME)
     machine.has("never.began")
-    [keeper] = psutil.Process(batch.pid).children()
-    keeper.kill()
+    [supervisor] = psutil.Process(batch.pid).children()
+    supervisor.kill()
     assert batch.end().status == 1
     assert "1 finished, 1 lost" in batch.err
     assert machine.states() == ["lost", "finished"]
     until(lambda: not machine.leftovers(), machine.leftovers)
 
 
-def test_a_keeper_that_dies_before_it_is_known_holds_up_nobody(machine):
+def test_a_supervisor_that_dies_before_it_is_known_holds_up_nobody(machine):
     (machine.work / "site").mkdir()
     (machine.work / "site/sitecustomize.py").write_text(
         "import os, sys\n"

@@ -1,4 +1,4 @@
-"""Parking, with real processes. The card is small, since a park has to fit in this machine's RAM."""
+"""Parking, with real processes. The GPU is small, since a park has to fit in this machine's RAM."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ IDLE = ("--idle-after", "0.5s")
 
 
 @pytest.fixture(autouse=True)
-def small_card(machine):
+def small_gpu(machine):
     machine.environ["ELBOWROOM_SIMULATE"] = "1G"
 
 
@@ -243,16 +243,16 @@ def test_shutdown_restores_what_is_parked(machine):
 
 
 @pytest.mark.parametrize("ending", ["shutdown", "killed"])
-def test_a_guest_is_never_abandoned(machine, ending):
+def test_a_standalone_is_never_abandoned(machine, ending):
     machine.status()
     program = f"import elbowroom; elbowroom.guard(); exec(open({ACTOR[-1]!r}).read())"
-    guest = machine.spawn(sys.executable, "-c", program, "need:700", "write:kept", "-").prints("wrote")
+    standalone = machine.spawn(sys.executable, "-c", program, "need:700", "write:kept", "-").prints("wrote")
     park(machine)
     if ending == "killed":
         kill_governor(machine)
     else:
         machine.elbowroom("shutdown").succeeds()
-    guest.tell("read").prints("read kept")
+    standalone.tell("read").prints("read kept")
     assert machine.governors() == []
 
 

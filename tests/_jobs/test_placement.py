@@ -6,12 +6,12 @@ import psutil
 import pytest
 from support.harness import ACTOR, AT_ONCE, CONTEXT_BYTES, GIB, MIB, acting
 
-SHOW_CARDS = ("printenv", "CUDA_VISIBLE_DEVICES")
+SHOW_GPUS = ("printenv", "CUDA_VISIBLE_DEVICES")
 
 
-def cards_given(machine, *flags, **options):
+def gpus_given(machine, *flags, **options):
     """By nvidia-smi's numbers, as the job itself finds them."""
-    uuids = machine.run(*flags, "--", *SHOW_CARDS, **options).succeeds().out.strip()
+    uuids = machine.run(*flags, "--", *SHOW_GPUS, **options).succeeds().out.strip()
     indexes = {device["uuid"]: device["index"] for device in machine.peek()["devices"]}
     return [indexes[uuid] for uuid in uuids.split(",") if uuid]
 
@@ -22,28 +22,28 @@ def test_a_job_goes_to_the_emptier_gpu_and_says_so(machine):
     assert [job.err.split(" starts on ")[1] for job in jobs] == ["simulated GPU 0.\n", "simulated GPU 1.\n"]
     free = [device["free_bytes"] for device in machine.status()["devices"]]
     assert free[1] - free[0] == 2000 * MIB
-    assert cards_given(machine, "--vram", "4G") == [1]
+    assert gpus_given(machine, "--vram", "4G") == [1]
 
 
-def test_flags_and_the_inherited_variable_choose_the_cards(machine):
+def test_flags_and_the_inherited_variable_choose_the_gpus(machine):
     machine.environ["ELBOWROOM_SIMULATE"] = "2x4G,8G"
     last = machine.status()["devices"][2]["uuid"]
-    assert cards_given(machine, "--vram", "6G") == [2]
-    assert cards_given(machine, "--devices", "1") == [1]
-    assert cards_given(machine, "--num-gpus", "3") == [0, 1, 2]
-    assert cards_given(machine, "--num-gpus", "2", "--devices", "2,0") == [2, 0]
-    assert cards_given(machine, "--num-gpus", "0") == []
-    assert cards_given(machine, env={"CUDA_VISIBLE_DEVICES": "1"}) == [1]
-    assert cards_given(machine, env={"CUDA_VISIBLE_DEVICES": last[:12]}) == [2]
-    assert cards_given(machine, env={"CUDA_VISIBLE_DEVICES": ""}) == []
+    assert gpus_given(machine, "--vram", "6G") == [2]
+    assert gpus_given(machine, "--devices", "1") == [1]
+    assert gpus_given(machine, "--num-gpus", "3") == [0, 1, 2]
+    assert gpus_given(machine, "--num-gpus", "2", "--devices", "2,0") == [2, 0]
+    assert gpus_given(machine, "--num-gpus", "0") == []
+    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": "1"}) == [1]
+    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": last[:12]}) == [2]
+    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": ""}) == []
     machine.run("--devices", "0", "true", env={"CUDA_VISIBLE_DEVICES": "1,2"}).is_refused("choose from 1, 2")
     machine.run("true", env={"CUDA_VISIBLE_DEVICES": "7"}).is_refused("CUDA_VISIBLE_DEVICES='7'")
 
 
 def test_the_first_commands_variable_hides_nothing_from_later_ones(machine):
     machine.environ["ELBOWROOM_SIMULATE"] = "2x8G"
-    assert cards_given(machine, env={"CUDA_VISIBLE_DEVICES": "1"}) == [1]
-    assert cards_given(machine, "--num-gpus", "2") == [0, 1]
+    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": "1"}) == [1]
+    assert gpus_given(machine, "--num-gpus", "2") == [0, 1]
 
 
 def test_a_job_with_several_gpus_has_them_alone(machine):
@@ -69,7 +69,7 @@ def test_one_job_at_a_time(machine, how):
     assert "took 100" in second.succeeds().out
 
 
-def test_an_exclusive_card_that_a_foreign_process_has_is_waited_for(machine):
+def test_an_exclusive_gpu_that_a_foreign_process_has_is_waited_for(machine):
     machine.environ["_ELBOWROOM_SIM_EXCLUSIVE"] = "0"
     foreigner = machine.foreigner("open", "-").prints("opened")
     job = machine.actor("need:100").says(f"exclusive-process mode, and pid {foreigner.pid}")
@@ -87,11 +87,11 @@ def test_a_foreign_process_of_my_own_is_counted_and_left_alone(machine):
     job.succeeds()
 
 
-def test_a_card_with_someone_elses_process_is_avoided_unless_shared(machine):
+def test_a_gpu_with_someone_elses_process_is_avoided_unless_shared(machine):
     machine.environ |= {"ELBOWROOM_SIMULATE": "2x8G", "_ELBOWROOM_SIM_PIDS": "shifted"}
     foreigner = machine.foreigner("need:100", "-").prints("took")
-    assert cards_given(machine) == [1]
-    assert cards_given(machine, "--share", "--devices", "0") == [0]
+    assert gpus_given(machine) == [1]
+    assert gpus_given(machine, "--share", "--devices", "0") == [0]
     job = machine.run("--devices", "0", "true").says("add --share")
     foreigner.succeeds()
     job.succeeds()

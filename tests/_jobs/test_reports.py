@@ -31,7 +31,7 @@ def test_a_library_gets_memory_that_its_own_process_has_cached(machine):
     assert job.out == "opened\ntook 8000\nemptied its cache\ntook 2000\n"
 
 
-def test_three_copies_of_a_framework_that_reserves_most_of_the_card(machine):
+def test_three_copies_of_a_framework_that_reserves_most_of_the_gpu(machine):
     """thtrieu/darkflow#636"""
     alone = machine.foreigner("reserve:90", "-").prints("took")
     assert machine.foreigner("reserve:90").end().status == 1

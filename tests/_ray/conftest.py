@@ -25,14 +25,14 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture
-def desk(cluster, machine):  # noqa: F811
+def desk(cluster, machine):
     """Where the user sits."""
     return cluster.admit(machine)
 
 
 @pytest.fixture
 def block(cluster):
-    """Has a job of the node's own take its card, until the test or a `with` block ends."""
+    """Has a job of the node's own take its GPU, until the test or a `with` block ends."""
     with contextlib.ExitStack() as test:
 
         def blocked(name):

@@ -1,4 +1,4 @@
-"""A real Ray cluster on this machine's loopback. Each node has a home, a governor and a card of its own."""
+"""A real Ray cluster on this machine's loopback. Each node has a home, a governor and a GPU of its own."""
 
 import json
 import os
@@ -29,12 +29,12 @@ class Cluster:
         self._host = self.address = None
         self.nodes = {}
 
-    def add(self, name, card, cpus=2):
-        """The first is the head. With no `card`, it has the machine's first real one."""
+    def add(self, name, gpu, cpus=2):
+        """The first is the head. With no `gpu`, it has the machine's first real one."""
         (self._root / name).mkdir()
         node = self.nodes[name] = Machine(self._root / name)
         node.environ |= PRIVATE | _QUICK_TO_MISS_A_NODE | {"RAY_TMPDIR": self._folder}
-        node.environ |= _INHERITED | {"ELBOWROOM_SIMULATE": card or "", "NODE": name, "NODE_CPUS": str(cpus)}
+        node.environ |= _INHERITED | {"ELBOWROOM_SIMULATE": gpu or "", "NODE": name, "NODE_CPUS": str(cpus)}
         self._host = self._host or node.spawn(sys.executable, PROGRAMS / "host.py")
         self.address = self._host.tell(json.dumps(node.environ)).prints(f"{name} is up at").out.split()[-1]
         node.peek()  # so that it knows which runtime folder to clear away
@@ -45,7 +45,7 @@ class Cluster:
         self.nodes.pop(name).close()
 
     def admit(self, machine):
-        """Make it a place from which to use the cluster. It has no cards of its own."""
+        """Make it a place from which to use the cluster. It has no GPUs of its own."""
         machine.environ |= PRIVATE | _INHERITED | {"ELBOWROOM_SIMULATE": None, "RAY_ADDRESS": self.address}
         return machine
 

@@ -1,4 +1,4 @@
-"""A node's keeper waits for background work, and not for an idle daemon."""
+"""A node's supervisor waits for background work, and not for an idle daemon."""
 
 from support.harness import held_until, until
 

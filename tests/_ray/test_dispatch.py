@@ -20,10 +20,10 @@ def cluster(*works, **nodes):
     return dispatcher
 
 
-def start(dispatcher, node, verdicts, now=0.0, card="card"):
+def start(dispatcher, node, verdicts, now=0.0, gpu="gpu"):
     if work := dispatcher.choose(node, verdicts, dispatcher.nodes[node], now):
         dispatcher.place(work, node, now)
-        assert dispatcher.begin(work, (card,))
+        assert dispatcher.begin(work, (gpu,))
     return work and work.job
 
 
@@ -53,7 +53,7 @@ def test_a_long_wait_earns_a_place_among_the_nodes_other_jobs():
 
 
 @pytest.mark.parametrize(("other", "expected"), [(8, None), (None, None), (4, 1)])
-def test_a_small_card_is_tried_only_when_there_is_no_larger(other, expected):
+def test_a_small_gpu_is_tried_only_when_there_is_no_larger(other, expected):
     assert start(cluster(Work(1), a=4, b=other), "a", {1: ROOM | {"may_take_bytes": 6}}) == expected
 
 
@@ -100,43 +100,41 @@ def test_every_job_ends_once_within_its_limits_as_nodes_come_and_go(seed):
     sizes = {job: chance.randint(1, 8) for job in range(40)}
     works = [Work(job, job // 15, chance.randint(0, 1), chance.random() < 0.5) for job in sizes]
     dispatcher = cluster(*works, large=8, small=4)
-    dispatcher.most_jobs, dispatcher.most_cards = chance.choice([None, 3]), chance.choice([None, 1])
+    dispatcher.most_jobs, dispatcher.most_gpus = chance.choice([None, 3]), chance.choice([None, 1])
     ended = []
 
     def running(node=None):
-        return [work for work in dispatcher.attempts.values() if work.cards and node in (None, work.node)]
+        return [work for work in dispatcher.attempts.values() if work.gpus and node in (None, work.node)]
 
     def end(work):
         ended.append(work.job)
         dispatcher.remove(work, now)
 
     for now in range(5000):
-        node, card = chance.choice(list(dispatcher.nodes.items()))
-        free = card - sum(sizes[work.job] for work in running(node))
+        node, gpu = chance.choice(list(dispatcher.nodes.items()))
+        free = gpu - sum(sizes[work.job] for work in running(node))
         if chance.random() < 0.01:
             for work in dispatcher.leave(node):
                 if not dispatcher.again(work, now):
                     assert not work.restartable or work.reruns == MOST_RERUNS
                     end(work)
-            dispatcher.nodes[f"node{now}"] = card
+            dispatcher.nodes[f"node{now}"] = gpu
         elif chance.random() < 0.3 and running():
             end(chance.choice(running()))
-        elif queued := [
-            work for work in dispatcher.attempts.values() if work.node == node and not work.cards
-        ]:
-            if sizes[queued[0].job] <= free and not dispatcher.begin(queued[0], ("card",)):
+        elif queued := [work for work in dispatcher.attempts.values() if work.node == node and not work.gpus]:
+            if sizes[queued[0].job] <= free and not dispatcher.begin(queued[0], ("gpu",)):
                 dispatcher.recall(queued[0])
         else:
             verdicts = {
                 job: (ROOM if size <= free else FULL) | {"may_take_bytes": size}
                 for job, size in sizes.items()
             }
-            if work := dispatcher.choose(node, verdicts, card, now):
-                assert sizes[work.job] <= card and not work.cards
+            if work := dispatcher.choose(node, verdicts, gpu, now):
+                assert sizes[work.job] <= gpu and not work.gpus
                 dispatcher.place(work, node, now)
         assert not dispatcher.hopeless(now)
         assert len(running()) <= (dispatcher.most_jobs or 40)
-        assert len({work.node for work in running()}) <= (dispatcher.most_cards or 2)
+        assert len({work.node for work in running()}) <= (dispatcher.most_gpus or 2)
         assert all(work.stage <= other.stage for work in running() for other in dispatcher.works.values())
         if not dispatcher.works:
             break

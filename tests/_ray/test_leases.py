@@ -26,7 +26,7 @@ def test_it_waits_for_a_late_first_call_and_ends_when_it_is_dropped(monkeypatch)
     assert lease.hold(holder) is None
 
 
-def test_a_card_on_its_way_is_awaited_for_a_while(monkeypatch):
+def test_a_gpu_on_its_way_is_awaited_for_a_while(monkeypatch):
     leases = pytest.importorskip("elbowroom._ray.leases")
     ray, actor, answers = MagicMock(), MagicMock(), [Future(), Future()]
     ray.nodes.return_value = [{"NodeID": ray.get_runtime_context().get_node_id(), "Resources": {"GPU": 2}}]

@@ -1,4 +1,4 @@
-"""`batch --ray` and `elbowroom.ray` on one cluster: a head with an 8 GiB card, and a node with 4 GiB."""
+"""`batch --ray` and `elbowroom.ray` on one cluster: a head with an 8 GiB GPU, and a node with 4 GiB."""
 
 import ipaddress
 import json
@@ -44,7 +44,7 @@ def test_an_undeclared_batch_finishes_on_both_nodes_and_each_job_goes_where_ther
     quick = [name for name in names if name != slow]
     desk.touch(*quick)
     until(lambda: all(nodes_of(desk, name) for name in names), batch.__repr__)
-    # Until its size shows, a job keeps a quarter of its card. So up to three may have begun beside it.
+    # Until its size shows, a job keeps a quarter of its GPU. So up to three may have begun beside it.
     assert sum(nodes_of(desk, name) == ["large"] for name in quick) >= 6
     desk.touch(slow)
     assert "10 finished" in batch.succeeds().err
@@ -94,7 +94,7 @@ def test_no_line_runs_without_the_cd_above_it(desk):
     assert desk.states() == []
 
 
-def test_twins_and_a_full_queue_are_refused_as_on_one_machine(desk):
+def test_duplicates_and_a_full_queue_are_refused_as_on_one_machine(desk):
     desk.environ |= desk.customised("few", "from elbowroom._protocol import wire; wire.MOST_JOBS = 5")
     first = desk.batch([held("one", 100)], *AUTO)
     desk.job(2, "running")
@@ -105,7 +105,7 @@ def test_twins_and_a_full_queue_are_refused_as_on_one_machine(desk):
     assert not (desk.work / "ran").exists()
 
 
-def test_what_one_node_learns_keeps_a_large_job_off_the_small_card(desk, block):
+def test_what_one_node_learns_keeps_a_large_job_off_the_small_gpu(desk, block):
     batch = desk.elbowroom("batch", *AUTO, "-")
     known, unknown = (f"echo $NODE >> {name}.on; {acting('need:6000', f'say:{name}')}" for name in "ku")
     with block("small"):
@@ -121,7 +121,7 @@ def test_what_one_node_learns_keeps_a_large_job_off_the_small_card(desk, block):
     assert (nodes_of(desk, "k"), nodes_of(desk, "u")) == (["large", "large"], ["small", "large"])
 
 
-def test_cards_are_taken_through_ray_and_given_back_even_by_a_batch_that_is_killed(desk):
+def test_gpus_are_taken_through_ray_and_given_back_even_by_a_batch_that_is_killed(desk):
     rival = desk.spawn(sys.executable, PROGRAMS / "rival.py").tell("take").prints("has ")
     names = ["one", "two", "three"]
     batch = desk.batch([held(name, 100) for name in names], *AUTO, "--vram", "100M")
@@ -154,7 +154,7 @@ def jobs_named(cluster, name):
     return [job for node in cluster.nodes.values() for job in node.peek()["jobs"] if job["command"] == name]
 
 
-def test_ray_tasks_share_cards_and_wait_instead_of_failing(cluster, desk):
+def test_ray_tasks_share_gpus_and_wait_instead_of_failing(cluster, desk):
     desk.spawn(sys.executable, PROGRAMS / "tasks.py").succeeds()
     seen = json.loads((desk.work / "seen.json").read_text())
     assert list(seen["grown"]) == list("abcd") and sorted(seen["grown"].values()) == 2 * ["large"] + 2 * [
@@ -172,7 +172,7 @@ def test_tune_trials_are_governed(cluster, desk):
     assert len(jobs) == 2 and all(job["state"] == "finished" and job["peak_bytes"] > 2 * GIB for job in jobs)
 
 
-def test_the_executor_uses_both_cards_and_outlives_a_worker(desk):
+def test_the_executor_uses_both_gpus_and_outlives_a_worker(desk):
     desk.spawn(sys.executable, PROGRAMS / "futures.py").succeeds()
     assert json.loads((desk.work / "seen.json").read_text()) == {
         "nodes": ["large", "small"],

@@ -1,11 +1,11 @@
-"""Runs a few lines in a process of their own, on the test's simulated cards."""
+"""Runs a few lines in a process of their own, on the test's simulated GPUs."""
 
 import ast
 import sys
 import textwrap
 from pathlib import Path
 
-from elbowroom._base.units import parse_cards
+from elbowroom._base.units import parse_gpus
 from elbowroom._cuda import simulator
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -27,8 +27,8 @@ def evaluate(machine, text, *, how="plain", **variables):
     variables["PYTHONPATH"] = str(PROGRAMS)
     if how == "plain":
         machine.places.create()
-        cards = parse_cards(machine.environ["ELBOWROOM_SIMULATE"])
-        variables |= simulator.environment(cards, Path(machine.places.runtime))
+        gpus = parse_gpus(machine.environ["ELBOWROOM_SIMULATE"])
+        variables |= simulator.environment(gpus, Path(machine.places.runtime))
         variables["LD_LIBRARY_PATH"] = str(simulator.libraries())
     if how == "run":
         return ast.literal_eval(machine.run("--vram", "1M", "--", *command, env=variables).succeeds().out)

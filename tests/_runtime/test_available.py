@@ -30,7 +30,7 @@ def test_it_counts_what_others_hold(machine, how):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_a_cache_counts_for_its_own_card_and_is_left_alone(machine, cache):
+def test_a_cache_counts_for_its_own_gpu_and_is_left_alone(machine, cache):
     machine.environ["ELBOWROOM_SIMULATE"] = "8G,4G,2G"
     program = f"""
         use(1); live = Block(100); {cache}(1024); use(0)
@@ -55,7 +55,7 @@ def test_what_torch_cannot_give_back_does_not_count(machine):
 
 
 @pytest.mark.parametrize("visible", ["2,0", "GPU-5102,GPU-5100", "2,0,7,1"])
-def test_cards_are_numbered_as_cuda_numbers_them(machine, visible):
+def test_gpus_are_numbered_as_cuda_numbers_them(machine, visible):
     machine.environ["ELBOWROOM_SIMULATE"] = "8G,4G,2G"
     program = """
         import os

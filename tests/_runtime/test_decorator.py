@@ -20,7 +20,7 @@ class Tensor:
     pass
 
 
-class Card:
+class Gpu:
     """Sizes up to `room` fit."""
 
     def __init__(self, room):
@@ -43,55 +43,55 @@ def small_heap():
 
 
 def test_it_reclaims_then_halves_then_climbs_in_later_calls(capsys):
-    card = Card(11)
-    run = retry_on_oom(card.run, shrink="batch_size")
+    gpu = Gpu(11)
+    run = retry_on_oom(gpu.run, shrink="batch_size")
     assert [run(32) for _ in range(6)] == [8, 8, 10, 11, 11, 11]
-    assert card.tried == [32, 32, 16, 8, 12, 8, 10, 11, 11, 11]
+    assert gpu.tried == [32, 32, 16, 8, 12, 8, 10, 11, 11, 11]
     assert (run(3), run(1000)) == (3, 11)
     assert capsys.readouterr() == (
         "",
-        "elbowroom: Card.run() ran out of memory, and worked with batch_size=8, not 32.\n",
+        "elbowroom: Gpu.run() ran out of memory, and worked with batch_size=8, not 32.\n",
     )
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_it_settles_on_the_largest_size_and_succeeds_once_a_call(seed):
     generator = random.Random(seed)
-    card = Card(generator.randint(1, 500))
-    run = retry_on_oom(card.run, shrink="batch_size")
+    gpu = Gpu(generator.randint(1, 500))
+    run = retry_on_oom(gpu.run, shrink="batch_size")
     for wanted in [generator.randint(1, 1000) for _ in range(5)] + [700] * 12:
-        card.tried.clear()
+        gpu.tried.clear()
         size = run(wanted)
-        assert [each for each in card.tried if each <= card.room] == [size]
+        assert [each for each in gpu.tried if each <= gpu.room] == [size]
         assert size <= wanted
-    assert card.tried == [card.room]
+    assert gpu.tried == [gpu.room]
 
 
 def test_it_follows_the_room_down_and_back_up():
-    card = Card(40)
-    run = retry_on_oom(card.run, shrink="batch_size")
-    for card.room in (40, 5, 64):
+    gpu = Gpu(40)
+    run = retry_on_oom(gpu.run, shrink="batch_size")
+    for gpu.room in (40, 5, 64):
         sizes = [run(64) for _ in range(3 * FIRST_PATIENCE_CALLS)]
-        assert sizes[-1] == card.room
+        assert sizes[-1] == gpu.room
 
 
 def test_a_lasting_limit_is_tested_ever_more_rarely():
-    card = Card(8)
-    run = retry_on_oom(card.run, shrink="batch_size")
+    gpu = Gpu(8)
+    run = retry_on_oom(gpu.run, shrink="batch_size")
     assert {run(16) for _ in range(1000)} == {8}
-    assert len(card.tried) <= 1000 + 10
+    assert len(gpu.tried) <= 1000 + 10
 
 
 def test_a_call_that_fails_at_every_size_is_not_remembered():
-    card = Card(0)
-    run = retry_on_oom(card.run, shrink="batch_size", fallback=lambda batch_size: f"cpu {batch_size}")
-    assert (run(4), card.tried) == ("cpu 4", [4, 4, 2, 1])
-    card.room = 4
+    gpu = Gpu(0)
+    run = retry_on_oom(gpu.run, shrink="batch_size", fallback=lambda batch_size: f"cpu {batch_size}")
+    assert (run(4), gpu.tried) == ("cpu 4", [4, 4, 2, 1])
+    gpu.room = 4
     assert run(4) == 4
 
 
 def test_the_size_may_be_passed_in_any_way():
-    fit = Card(2).run
+    fit = Gpu(2).run
     shrinking = retry_on_oom(shrink="n")
     assert shrinking(lambda a, n, b: (a, fit(n), b))("a", 8, "b") == ("a", 2, "b")
     assert shrinking(lambda a, n: (a, fit(n)))(n=8, a="a") == ("a", 2)
@@ -102,7 +102,7 @@ def test_the_size_may_be_passed_in_any_way():
 
 
 def test_methods_of_every_kind():
-    fit = Card(2).run
+    fit = Gpu(2).run
 
     class Model:
         @retry_on_oom(shrink="n", fallback=lambda self, n: (self, "cpu"))
@@ -126,7 +126,7 @@ def test_methods_of_every_kind():
 
 
 def test_async_functions_and_fallbacks():
-    card = Card(2)
+    gpu = Gpu(2)
 
     async def on_cpu(n):
         return "cpu"
@@ -134,11 +134,11 @@ def test_async_functions_and_fallbacks():
     @retry_on_oom(shrink="n", fallback=on_cpu)
     async def run(n):
         await asyncio.sleep(0)
-        return card.run(n)
+        return gpu.run(n)
 
     assert inspect.iscoroutinefunction(run)
     assert asyncio.run(run(8)) == 2
-    card.room = 0
+    gpu.room = 0
     assert asyncio.run(run(8)) == "cpu"
 
 
@@ -209,7 +209,7 @@ def test_the_fallback_runs_with_the_memory_free_and_its_error_is_its_own():
 
 
 def test_the_error_that_the_caller_is_handling_keeps_its_frames():
-    run = retry_on_oom(Card(2).run, shrink="batch_size")
+    run = retry_on_oom(Gpu(2).run, shrink="batch_size")
     try:
         raise RuntimeError("an illegal memory access was encountered")
     except RuntimeError as outside:
@@ -219,17 +219,17 @@ def test_the_error_that_the_caller_is_handling_keeps_its_frames():
 
 
 def test_callbacks_make_room_and_a_broken_one_is_reported_once(capsys):
-    card = Card(0)
+    gpu = Gpu(0)
     on_pressure(lambda: 1 / 0)
-    on_pressure(lambda: setattr(card, "room", 8))
-    run = retry_on_oom(card.run)
-    for card.room in (0, 0):
+    on_pressure(lambda: setattr(gpu, "room", 8))
+    run = retry_on_oom(gpu.run)
+    for gpu.room in (0, 0):
         assert run(8) == 8
     assert capsys.readouterr().err.count("raised ZeroDivisionError") == 1
 
 
 def test_a_step_upwards_that_fails_spares_the_programs_caches():
-    run = retry_on_oom(Card(8).run, shrink="batch_size")
+    run = retry_on_oom(Gpu(8).run, shrink="batch_size")
     run(16)
     cache = [Tensor()]
     on_pressure(cache.clear)
@@ -237,15 +237,15 @@ def test_a_step_upwards_that_fails_spares_the_programs_caches():
 
 
 def test_a_callback_that_runs_out_of_memory_is_not_called_from_itself():
-    inner = Card(0)
+    inner = Gpu(0)
     on_pressure(retry_on_oom(lambda: inner.run(1)))
-    assert retry_on_oom(Card(0).run, fallback=str)(1) == "1"
+    assert retry_on_oom(Gpu(0).run, fallback=str)(1) == "1"
     assert inner.tried == [1, 1]
 
 
 def test_threads_share_what_is_learned():
-    card, start = Card(37), threading.Barrier(8)
-    run = retry_on_oom(card.run, shrink="batch_size")
+    gpu, start = Gpu(37), threading.Barrier(8)
+    run = retry_on_oom(gpu.run, shrink="batch_size")
 
     def work(_):
         start.wait()
@@ -253,7 +253,7 @@ def test_threads_share_what_is_learned():
 
     with ThreadPoolExecutor(8) as pool:
         sizes = [size for each in pool.map(work, range(8)) for size in each]
-    assert sorted(sizes) == sorted(size for size in card.tried if size <= 37)
+    assert sorted(sizes) == sorted(size for size in gpu.tried if size <= 37)
     assert 37 in [run(256) for _ in range(8)]
 
 

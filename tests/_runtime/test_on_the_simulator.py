@@ -7,7 +7,7 @@ from _runtime.simulated import CACHES, PRELUDE, PROGRAMS, evaluate
 
 
 @pytest.mark.parametrize("how", ["plain", "guard", "run"])
-def test_it_finds_the_largest_size_and_leaves_the_card_free(machine, how):
+def test_it_finds_the_largest_size_and_leaves_the_gpu_free(machine, how):
     program = """
         use()
         @elbowroom.retry_on_oom(shrink="batch_size")
@@ -77,7 +77,7 @@ except RuntimeError:
 @pytest.mark.parametrize(
     ("before", "outcome"), [("", ("raised", [4, 4])), ("held = Block(8100)", ("fallback", [4, 4, 2, 1]))]
 )
-def test_a_doubtful_status_is_believed_only_on_a_full_card(machine, before, outcome):
+def test_a_doubtful_status_is_believed_only_on_a_full_gpu(machine, before, outcome):
     program = ALWAYS_FAILS.format(text="CUSOLVER_STATUS_INTERNAL_ERROR", before=before)
     assert evaluate(machine, program) == outcome
 

@@ -1,4 +1,4 @@
-"""A call that fails while the process's own caches hold the card, which has 8 GiB."""
+"""A call that fails while the process's own caches hold the GPU, which has 8 GiB."""
 
 import os
 import subprocess

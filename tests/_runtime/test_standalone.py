@@ -51,33 +51,33 @@ def test_without_a_governor_it_starts_none_and_never_waits(machine):
 
 
 def test_it_joins_a_governor_that_starts_later_and_leaves_with_its_process(machine):
-    guest = guarded(machine, HOLD).prints("holding")
+    standalone = guarded(machine, HOLD).prints("holding")
     machine.status()
     job = until(lambda: [job for job in machine.peek()["jobs"] if job["devices"]])[0]
     assert (job["state"], job["devices"], job["peak_bytes"]) == ("running", [0], 6000 * MIB + CONTEXT_BYTES)
     assert job["command"].endswith("job.py") and machine.peek()["devices"][0]["foreign"] == []
-    guest.succeeds()
+    standalone.succeeds()
     until(lambda: not machine.states())
 
 
 def test_it_waits_for_a_job_and_says_so(machine):
     holder = machine.holder(6000)
-    guest = guarded(machine, "block(4000)").says("It goes on by itself when there is room.\n")
-    assert "elbowroom: job 2 (job.py) is waiting for 3.9 GiB on GPU 0" in guest.err
+    standalone = guarded(machine, "block(4000)").says("It goes on by itself when there is room.\n")
+    assert "elbowroom: job 2 (job.py) is waiting for 3.9 GiB on GPU 0" in standalone.err
     holder.succeeds()
-    guest.succeeds()
+    standalone.succeeds()
 
 
 def test_a_job_gets_its_cache(machine):
     machine.status()
-    guest = guarded(machine, "cupy(6000); say('holding'); sys.stdin.read()").prints("holding")
+    standalone = guarded(machine, "cupy(6000); say('holding'); sys.stdin.read()").prints("holding")
     machine.actor("need:4000").succeeds()
-    guest.prints("emptied cupy")
+    standalone.prints("emptied cupy")
 
 
 def test_it_outlives_a_governor_and_never_holds_one_up(machine):
     first = machine.status()["governor_pid"]
-    guest = guarded(machine, HOLD).prints("holding")
+    standalone = guarded(machine, HOLD).prints("holding")
     machine.job(1, "running")
     os.kill(first, signal.SIGKILL)
     until(lambda: not is_alive(first))
@@ -88,11 +88,11 @@ def test_it_outlives_a_governor_and_never_holds_one_up(machine):
     machine.status()
     machine.job(3, "running")
     assert "cancelled" not in machine.elbowroom("shutdown", "--force").succeeds().err
-    assert guest.status is None and guest.succeeds().err == ""
+    assert standalone.status is None and standalone.succeeds().err == ""
 
 
 def test_it_follows_the_settings_for_waiting(machine):
     machine.holder(6000)
     machine.environ["ELBOWROOM_MAX_WAIT"] = "0.3s"
-    guest = guarded(machine, "say('got', cuda.cuMemAlloc_v2(result(), size(4000)))").succeeds()
-    assert guest.out == "got 2\n" and "after --max-wait" in guest.err
+    standalone = guarded(machine, "say('got', cuda.cuMemAlloc_v2(result(), size(4000)))").succeeds()
+    assert standalone.out == "got 2\n" and "after --max-wait" in standalone.err

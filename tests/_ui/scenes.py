@@ -62,9 +62,9 @@ def overview(jobs, devices, **counts):
     }
 
 
-def busy(cards, queued=3, hostile=False):
+def busy(gpus, queued=3, hostile=False):
     jobs, devices = [], []
-    for index in range(cards):
+    for index in range(gpus):
         shares = []
         for held, cached in ((27 - 3 * (index % 5), 6), (18, 0), (14 + index % 3, 2)):
             jobs.append(job(len(jobs) + 20, "running", devices=[index], held_bytes=held * GIB))
@@ -124,7 +124,7 @@ def findings(runs, others=(), diagnoses=None):
 
 
 def night(count, gpus):
-    """Ten hours of jobs, four to a card."""
+    """Ten hours of jobs, four to a GPU."""
     chance, runs = random.Random(count), []
     free_at = [0.0] * 4 * gpus
     for number in range(1, count + 1):

@@ -68,7 +68,7 @@ def test_a_job_lost_to_a_reboot_did_not_run_while_the_machine_was_down():
             [run(1, 0, 100), run(2, 0, 110, Change(20, "parked", None), Change(100, "running", None))],
             (110, 130, 1),
         ),
-        ([run(1, 0, 100), run(2, 0, 80, devices=[1])], (100, 100, 2)),  # two cards are no merit of ours
+        ([run(1, 0, 100), run(2, 0, 80, devices=[1])], (100, 100, 2)),  # two GPUs are no merit of ours
         ([run(1, 0, 50), run(2, 0, 30), run(3, 50, 60, devices=[0, 1])], (60, 60, 2)),
         ([run(1, 0, 10), run(2, 500, 510, submitted_at=DUSK + 500)], (510, 510, 1)),
         ([run(1, 0, 100), run(2, 0, 80, devices=[])], (100, 100, 1)),
@@ -122,7 +122,7 @@ def test_brief_peaks_show_and_are_not_piled_on_each_other():
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(st.lists(st.lists(st.tuples(st.floats(-10, 110), st.integers(0, 80)), max_size=6), max_size=5))
-def test_bands_never_overlap_or_leave_the_card(readings):
+def test_bands_never_overlap_or_leave_the_gpu(readings):
     runs = [run(number, 0, 100, *(holds(*each) for each in own)) for number, own in enumerate(readings, 1)]
     tops = [0] * COLUMNS
     for _, steps in sorted(stack.bands(stack.columns(runs, [], 0, DUSK, DUSK + 100), 80 * GIB).items()):

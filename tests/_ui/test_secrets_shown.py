@@ -59,10 +59,10 @@ def test_a_batch_and_every_view_of_it(machine):
 
 
 def test_a_job_that_is_running_and_then_lost(machine):
-    machine.batch([f"echo RuntimeError: $HF_TOKEN; echo $PPID > keeper; {held_until('go')}"], env=SECRET)
+    machine.batch([f"echo RuntimeError: $HF_TOKEN; echo $PPID > supervisor; {held_until('go')}"], env=SECRET)
     machine.has("go.began")
     assert "RuntimeError: $HF_TOKEN\n" in seen_in_top(machine) + "\n"
-    machine.shell("kill -9 $(cat keeper)").succeeds()
+    machine.shell("kill -9 $(cat supervisor)").succeeds()
     machine.job(2, "lost")
     assert leaks(views(machine, [2])) == []
 

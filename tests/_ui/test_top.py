@@ -22,7 +22,7 @@ from support.harness import (
     until,
 )
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._governor.handlers.overview import QUEUED_JOBS
 from elbowroom._governor.queue.store import ENDED_JOBS
 from elbowroom._ui.top import app
@@ -63,23 +63,21 @@ def watch(feed, monkeypatch):
     return lambda *steps: asyncio.run(follow(steps))
 
 
-def test_a_card_is_shown_by_job_cache_and_foreign_process(machine, feed):
+def test_a_gpu_is_shown_by_job_cache_and_foreign_process(machine, feed):
     foreigner = machine.foreigner("need:1024", "-").prints("took")
     machine.run(*AT_ONCE, "--", "python", "-c", WITH_A_CACHE, cwd=PROGRAMS).prints("took 512")
     job = {"id": 1, "bytes": 2560 * MIB + CONTEXT_BYTES, "cached_bytes": 512 * MIB}
     until(lambda: feed.overview()["overview"]["devices"][0]["jobs"] == [job], feed.overview)
-    [card] = feed.overview()["overview"]["devices"]
-    assert [(each["pid"], each["bytes"]) for each in card["foreign"]] == [
-        (foreigner.pid, GIB + CONTEXT_BYTES)
-    ]
-    assert card["free_bytes"] == 8 * GIB - job["bytes"] - GIB - CONTEXT_BYTES
+    [gpu] = feed.overview()["overview"]["devices"]
+    assert [(each["pid"], each["bytes"]) for each in gpu["foreign"]] == [(foreigner.pid, GIB + CONTEXT_BYTES)]
+    assert gpu["free_bytes"] == 8 * GIB - job["bytes"] - GIB - CONTEXT_BYTES
 
 
-def test_ballast_is_no_part_of_a_card_with_a_set_capacity(machine, feed):
+def test_ballast_is_no_part_of_a_gpu_with_a_set_capacity(machine, feed):
     machine.foreigner("need:4080", "-").prints("took")
     machine.holder(1024, env={"ELBOWROOM_CAPACITY": "4G"})
-    [card] = feed.overview()["overview"]["devices"]
-    assert (card["total_bytes"], card["foreign"]) == (4 * GIB, [])
+    [gpu] = feed.overview()["overview"]["devices"]
+    assert (gpu["total_bytes"], gpu["foreign"]) == (4 * GIB, [])
 
 
 def test_a_nested_job_is_counted_once(machine, feed):
@@ -162,7 +160,7 @@ def test_a_killed_governor_is_replaced_but_a_shutdown_is_not_undone(machine, fee
     [pid] = machine.governors()
     machine.elbowroom("shutdown").succeeds()
     until(lambda: not is_alive(pid))
-    with pytest.raises(Refusal, match="shut down"):
+    with pytest.raises(UserError, match="shut down"):
         feed.overview()
     assert machine.governors() == []
     machine.run("--", "true").succeeds()

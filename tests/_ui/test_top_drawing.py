@@ -39,16 +39,16 @@ def test_a_bar_is_filled_exactly_and_hides_nothing_that_there_is_room_for(sizes,
 
 
 def test_a_bar_is_to_scale():
-    card = device(0, [{"id": 3, "bytes": 30 * GIB, "cached_bytes": 10 * GIB}])
-    card["foreign"] = [{"pid": 77, "user": "ann", "bytes": 16 * GIB}]
-    _, bar, key = gpus.draw([card], {3: "a.py"}, {3: "red"}, palette.DARK, 80, 9)
+    gpu = device(0, [{"id": 3, "bytes": 30 * GIB, "cached_bytes": 10 * GIB}])
+    gpu["foreign"] = [{"pid": 77, "user": "ann", "bytes": 16 * GIB}]
+    _, bar, key = gpus.draw([gpu], {3: "a.py"}, {3: "red"}, palette.DARK, 80, 9)
     assert bar.plain == " 3 a.py 30.0 GiB".ljust(20) + "░" * 10 + " pid 77 (ann)".ljust(16) + "·" * 34
     assert key.plain == "■ jobs 20.0 GiB  ░ cache 10.0 GiB  ■ foreign 16.0 GiB: pid 77 (ann)"
 
 
 def test_what_is_unknown_is_not_shown_as_nothing():
-    card = device(0, foreign=[{"pid": 77, "user": None, "bytes": None}])
-    text = shown(overview([], [card | {"total_bytes": None, "free_bytes": None}]))
+    gpu = device(0, foreign=[{"pid": 77, "user": None, "bytes": None}])
+    text = shown(overview([], [gpu | {"total_bytes": None, "free_bytes": None}]))
     assert "size unknown" in text and "foreign: pid 77" in text
 
 

@@ -1,6 +1,6 @@
 """Each test here runs on the simulated driver and on the real one, and asserts only what both do.
 
-The real runs measure free memory, so they need the card to themselves: do not spread them over workers.
+The real runs measure free memory, so they need the GPU to themselves: do not spread them over workers.
 """
 
 import pytest
@@ -14,7 +14,7 @@ def driver(request):
 
 @pytest.fixture(scope="module")
 def new_machine(driver, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("cards")
+    directory = tmp_path_factory.mktemp("gpus")
     return lambda: Machine({}) if driver == "real" else Machine.simulated([8 * GIB], directory)
 
 

@@ -127,8 +127,8 @@ class Machine:
         self._processes = []
 
     @classmethod
-    def simulated(cls, card_bytes, directory):
-        machine = cls(simulator.environment(card_bytes, directory))
+    def simulated(cls, gpu_bytes, directory):
+        machine = cls(simulator.environment(gpu_bytes, directory))
         search_path = [str(simulator.libraries()), os.environ.get("LD_LIBRARY_PATH")]
         machine.environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search_path))
         machine.environment.pop("CUDA_VISIBLE_DEVICES", None)

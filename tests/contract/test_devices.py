@@ -1,4 +1,4 @@
-"""Devices, entry points, errors, and NVML's view of the same card."""
+"""Devices, entry points, errors, and NVML's view of the same GPU."""
 
 import pynvml
 import pytest
@@ -9,7 +9,7 @@ PER_THREAD_STREAM = 2
 
 
 @pytest.fixture(scope="module")
-def card(gpu):
+def handle(gpu):
     return gpu.with_nvml().nvmlDeviceGetHandleByUUID(gpu.uuid())
 
 
@@ -78,11 +78,11 @@ def test_the_look_up_finds_itself(gpu):
     assert gpu.look_up("cuMemAlloc", 11030, 0, old)[:2] == expected[:2]
 
 
-def test_nvml_and_cuda_describe_the_same_card(gpu, card):
+def test_nvml_and_cuda_describe_the_same_gpu(gpu, handle):
     assert gpu.nvmlDeviceGetCount() >= gpu.cuDeviceGetCount()
-    assert gpu.nvmlDeviceGetUUID(card) == gpu.uuid()
-    assert gpu.cuDeviceGetName(100, 0).split(b"\0")[0].decode() == gpu.nvmlDeviceGetName(card)
-    pci = gpu.nvmlDeviceGetPciInfo(card)
+    assert gpu.nvmlDeviceGetUUID(handle) == gpu.uuid()
+    assert gpu.cuDeviceGetName(100, 0).split(b"\0")[0].decode() == gpu.nvmlDeviceGetName(handle)
+    pci = gpu.nvmlDeviceGetPciInfo(handle)
     assert pci.bus == gpu.cuDeviceGetAttribute("CU_DEVICE_ATTRIBUTE_PCI_BUS_ID", 0)
     address = gpu.cuDeviceGetPCIBusId(32, 0).split(b"\0")[0]
     assert pci.busId.lower().endswith(address.decode().lower())
@@ -91,39 +91,39 @@ def test_nvml_and_cuda_describe_the_same_card(gpu, card):
     assert int(gpu.nvmlSystemGetDriverVersion().split(".")[0]) >= 525
 
 
-def test_nvml_refuses_cards_that_are_not_there(gpu, card):
+def test_nvml_refuses_gpus_that_are_not_there(gpu, handle):
     with fails("InvalidArgument"):
         gpu.nvmlDeviceGetHandleByIndex(gpu.nvmlDeviceGetCount())
     with fails("NotFound"):
         gpu.nvmlDeviceGetHandleByUUID("GPU-00000000-0000-0000-0000-000000000000")
 
 
-def test_nvml_modes_and_load(gpu, card):
-    assert gpu.nvmlDeviceGetComputeMode(card) == gpu.cuDeviceGetAttribute(
+def test_nvml_modes_and_load(gpu, handle):
+    assert gpu.nvmlDeviceGetComputeMode(handle) == gpu.cuDeviceGetAttribute(
         "CU_DEVICE_ATTRIBUTE_COMPUTE_MODE", 0
     )
-    assert 0 <= gpu.nvmlDeviceGetUtilizationRates(card).gpu <= 100
+    assert 0 <= gpu.nvmlDeviceGetUtilizationRates(handle).gpu <= 100
 
 
-def test_nvml_memory_adds_up(gpu, card):
-    old = gpu.nvmlDeviceGetMemoryInfo(card)
-    new = gpu.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2)
+def test_nvml_memory_adds_up(gpu, handle):
+    old = gpu.nvmlDeviceGetMemoryInfo(handle)
+    new = gpu.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
     assert old.free + old.used == pytest.approx(old.total, abs=2 * MIB)
     assert new.free + new.used + new.reserved == pytest.approx(new.total, abs=2 * MIB)
     assert new.free == pytest.approx(gpu.free_bytes(), abs=16 * MIB)
 
 
-def test_nvml_sees_an_allocation(gpu, card):
+def test_nvml_sees_an_allocation(gpu, handle):
     def listed_bytes():
-        return sum(process.usedGpuMemory or 0 for process in gpu.nvmlDeviceGetComputeRunningProcesses(card))
+        return sum(process.usedGpuMemory or 0 for process in gpu.nvmlDeviceGetComputeRunningProcesses(handle))
 
-    used, listed = gpu.nvmlDeviceGetMemoryInfo(card).used, listed_bytes()
+    used, listed = gpu.nvmlDeviceGetMemoryInfo(handle).used, listed_bytes()
     address = gpu.cuMemAlloc(256 * MIB)
     growth = pytest.approx(256 * MIB, abs=8 * MIB)
-    assert eventually(lambda: gpu.nvmlDeviceGetMemoryInfo(card).used - used == growth)
+    assert eventually(lambda: gpu.nvmlDeviceGetMemoryInfo(handle).used - used == growth)
     if listed:  # a container may hide the list
         assert listed_bytes() - listed == growth
-    assert gpu.pid not in [process.pid for process in gpu.nvmlDeviceGetGraphicsRunningProcesses(card)]
+    assert gpu.pid not in [process.pid for process in gpu.nvmlDeviceGetGraphicsRunningProcesses(handle)]
     gpu.cuMemFree(address)
 
 

@@ -1,4 +1,4 @@
-"""What each kind of allocation takes from the card, and when it gives it back."""
+"""What each kind of allocation takes from the GPU, and when it gives it back."""
 
 from contextlib import contextmanager
 
@@ -16,7 +16,7 @@ READ_WRITE = {
 
 @contextmanager
 def taking(gpu, size):
-    """Expects the block to take this much from the card, give or take the driver's own tables."""
+    """Expects the block to take this much from the GPU, give or take the driver's own tables."""
     before = gpu.free_bytes()
     yield
     assert before - gpu.free_bytes() == pytest.approx(size, abs=16 * MIB)
@@ -86,7 +86,7 @@ def test_threads_allocate_side_by_side(gpu):
         assert gpu.churn(4, 20, 4 * MIB) == 80
 
 
-def test_host_memory_leaves_the_card_alone_and_managed_memory_is_shared(gpu):
+def test_host_memory_leaves_the_gpu_alone_and_managed_memory_is_shared(gpu):
     with taking(gpu, 0):
         pinned = [gpu.cuMemAllocHost(32 * MIB), gpu.cuMemHostAlloc(32 * MIB, 0)]
     managed = gpu.cuMemAllocManaged(32 * MIB, 1)
@@ -165,7 +165,7 @@ def test_physical_memory_must_be_whole_granules_and_fit(gpu):
         gpu.cuMemCreate((gpu.cuDeviceTotalMem(0) // SIZE + 2) * SIZE, physical(), 0)
 
 
-def test_physical_memory_on_the_host_leaves_the_card_alone(gpu):
+def test_physical_memory_on_the_host_leaves_the_gpu_alone(gpu):
     with taking(gpu, 0):
         handle = gpu.cuMemCreate(64 * MIB, physical(ON_HOST), 0)
     gpu.cuMemRelease(handle)
@@ -198,7 +198,7 @@ def test_a_pool_with_a_threshold_keeps_memory_until_it_is_trimmed(gpu):
     gpu.cuMemPoolDestroy(pool)
 
 
-def test_a_capped_pool_fails_while_the_card_has_room(gpu):
+def test_a_capped_pool_fails_while_the_gpu_has_room(gpu):
     pool = gpu.cuMemPoolCreate(pool_of(SIZE))
     gpu.cuDeviceSetMemPool(0, pool)
     address = gpu.cuMemAllocAsync(SIZE // 2, 0)

@@ -1,4 +1,4 @@
-"""Several processes on one card: sharing it, dying, forking, and being checkpointed."""
+"""Several processes on one GPU: sharing it, dying, forking, and being checkpointed."""
 
 import pytest
 from contract.remote import MIB, eventually, fails
@@ -6,10 +6,10 @@ from contract.remote import MIB, eventually, fails
 SIZE = 256 * MIB
 
 
-def test_a_full_card_refuses_everyone_until_its_holder_is_killed(gpu, machine):
+def test_a_full_gpu_refuses_everyone_until_its_holder_is_killed(gpu, machine):
     holder, newcomer, before = machine.start(), machine.start(), gpu.free_bytes()
     newcomer.with_driver()
-    holder.with_context().fill_card()
+    holder.with_context().fill_gpu()
     assert gpu.free_bytes() < SIZE
     with fails("OUT_OF_MEMORY"):
         gpu.cuMemAlloc(SIZE)
@@ -30,7 +30,7 @@ def test_only_a_child_forked_before_initialisation_can_use_the_driver(machine):
     assert parent.cuMemAlloc(MIB)
 
 
-def test_a_checkpoint_frees_the_card_and_a_restore_brings_the_data_back(gpu, machine):
+def test_a_checkpoint_frees_the_gpu_and_a_restore_brings_the_data_back(gpu, machine):
     if gpu.cuDriverGetVersion() < 12080:
         pytest.skip("checkpoints need driver 570 or later")
     target = machine.start().with_context()

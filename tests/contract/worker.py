@@ -41,7 +41,7 @@ def decode(value):
             return filled(getattr(driver, name)(), fields)
         case {"uint64": number}:
             return driver.cuuint64_t(number)
-        case {"card": index}:
+        case {"gpu": index}:
             return pynvml.nvmlDeviceGetHandleByIndex(index)
         case list():
             return [decode(item) for item in value]
@@ -61,7 +61,7 @@ def encode(value):
         case driver.CUipcMemHandle():
             return ctypes.string_at(value.getPtr(), 64)
         case pynvml.c_nvmlDevice_t():
-            return {"card": pynvml.nvmlDeviceGetIndex(value)}
+            return {"gpu": pynvml.nvmlDeviceGetIndex(value)}
         case ctypes.Structure():
             return SimpleNamespace(**{name: getattr(value, name) for name, _ in value._fields_})
         case pynvml.nvmlFriendlyObject():
@@ -95,7 +95,7 @@ class Recipes:
     def peek(self, address, size):
         return ctypes.string_at(address, size)
 
-    def fill_card(self):
+    def fill_gpu(self):
         size = 1 << 40
         while size >= 2 << 20:
             if driver.cuMemAlloc(size)[0] != driver.CUresult.CUDA_SUCCESS:

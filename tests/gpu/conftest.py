@@ -10,24 +10,24 @@ import pytest
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
 
-from harness import Card, Stage
+from harness import Gpu, Stage
 
 pytest.register_assert_rewrite("gpu.gpu_harness")
 
 
 @pytest.fixture(scope="session")
 def open_stage(tmp_path_factory):
-    """Opens a stage on the real card, for one scenario at a time even among pytest-xdist's workers."""
-    card = Card()
+    """Opens a stage on the real GPU, for one scenario at a time even among pytest-xdist's workers."""
+    gpu = Gpu()
     shared = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         shared = shared.parent
 
     @contextlib.contextmanager
     def opened():
-        with open(shared / "card.lock", "w") as lock:
+        with open(shared / "gpu.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with Stage(card) as stage:
+            with Stage(gpu) as stage:
                 yield stage
 
     return opened

@@ -77,7 +77,7 @@ class Troupe:
 
     def __init__(self, stage, kinds=KINDS):
         self.stage, self.kinds = stage, kinds
-        self.size_bytes = 2 * GIB if stage.card.total_bytes >= 40 * GIB else GIB // 2
+        self.size_bytes = 2 * GIB if stage.gpu.total_bytes >= 40 * GIB else GIB // 2
         self.count = self.size_bytes // 8
         self.expected_total = 3 * self.count * (self.count - 1) // 2
         self.records = {name: Record() for name, kind in kinds.items() if kind.installed}

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(not (find_spec("torch") and find_spec("cupy")), reason="needs torch and cupy"),
 ]
 PROGRAM = Path(__file__).parent / "programs/failing.py"
-FAILURES = {  # the last two take the whole card, so they come when the others have gone
+FAILURES = {  # the last two take the whole GPU, so they come when the others have gone
     ("device_assert", ""): "device-assert",
     ("device_assert", "--debug"): "device-assert",
     ("illegal_access", ""): "illegal-access",

@@ -58,7 +58,7 @@ def answers(open_stage):
     @functools.cache
     def run(library):
         with open_stage() as stage:
-            share = f"{4 * GIB / stage.card.total_bytes:.3f}"
+            share = f"{4 * GIB / stage.gpu.total_bytes:.3f}"
             name, _, guard = library.partition("+")
             command = [sys.executable, PROGRAM, name, *CHECKS[library]]
             program = stage.start(name, command, XLA_PYTHON_CLIENT_MEM_FRACTION=share, WITH_GUARD=guard)

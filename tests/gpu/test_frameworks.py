@@ -18,7 +18,7 @@ each_kind = each_of(KINDS)
 @pytest.fixture(scope="module")
 def with_room(open_stage):
     with open_stage() as stage:
-        troupe, usage = Troupe(stage), Usage(stage.card)
+        troupe, usage = Troupe(stage), Usage(stage.gpu)
         with repeating(usage.sample, 0.004):
             troupe.warm_up()
             troupe.proceed()

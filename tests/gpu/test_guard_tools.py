@@ -72,7 +72,7 @@ def records(open_stage):
             with record.blamed():
                 if what == "profiled":
                     record.program.expect("ready", max(0.5, deadline - time.monotonic()))
-                    record.program.send("go")  # one at a time, since each takes most of the card
+                    record.program.send("go")  # one at a time, since each takes most of the GPU
                     record.outcome = json.loads(record.program.expect("outcome"))
         for record in records.values():
             with record.blamed():

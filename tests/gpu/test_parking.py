@@ -23,7 +23,7 @@ def command(stage, *words):
 
 @pytest.fixture(scope="module")
 def parked_when_idle(open_stage):
-    """A job that wants the card to itself has them all parked. Then each goes on."""
+    """A job that wants the GPU to itself has them all parked. Then each goes on."""
     with open_stage() as stage:
         stage.environment["ELBOWROOM_IDLE_AFTER"] = "1s"
         troupe = Troupe(stage, WOKEN)
@@ -33,7 +33,7 @@ def parked_when_idle(open_stage):
         for name, job in stage.jobs().items():
             if name in troupe.records:
                 troupe.records[name].states.add(job["state"])
-        troupe.left_on_card = stage.card.bytes_by_pid()
+        troupe.left_on_gpu = stage.gpu.bytes_by_pid()
         troupe.proceed()
         troupe.collect_totals(timeout_s=30)
         troupe.finish()
@@ -45,7 +45,7 @@ def test_an_idle_program_is_parked_and_comes_back_at_its_next_call(parked_when_i
     parked_when_idle.assert_finished(name)
     record = parked_when_idle.records[name]
     assert record.states == {"parked"}
-    assert record.pids.isdisjoint(parked_when_idle.left_on_card)
+    assert record.pids.isdisjoint(parked_when_idle.left_on_gpu)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
-"""A process's own caches hold the card, a library needs memory, and the guard finds it some.
+"""A process's own caches hold the GPU, a library needs memory, and the guard finds it some.
 
 Only a library's first use is sure to need memory, so each case has a process of its own. They start side
-by side, and then take turns at filling the card. Each test judges one process's record.
+by side, and then take turns at filling the GPU. Each test judges one process's record.
 """
 
 import contextlib
@@ -135,15 +135,15 @@ def see_off(stage, record, timeout_s):
     pids = {record.program.process.pid, *(process.pid for process in record.program.tree())}
     with record.blamed():
         record.exit_status = record.program.finish(timeout_s)
-    poll(lambda: pids.isdisjoint(stage.card.bytes_by_pid()), 3)
+    poll(lambda: pids.isdisjoint(stage.gpu.bytes_by_pid()), 3)
 
 
 def take_turn(stage, record, timeout_s):
-    free_bytes, began = stage.card.free_bytes(), time.monotonic()
+    free_bytes, began = stage.gpu.free_bytes(), time.monotonic()
     with record.blamed():
         record.program.send("go")
         record.outcome = json.loads(record.program.expect("outcome", timeout_s))
-    if "result" not in record.outcome or stage.card.free_bytes() < 0.8 * free_bytes:
+    if "result" not in record.outcome or stage.gpu.free_bytes() < 0.8 * free_bytes:
         see_off(stage, record, 5)
     record.seconds = time.monotonic() - began
 
@@ -180,7 +180,7 @@ def perform_all(open_stage, modes):
     records = []
     while entries:
         with open_stage() as stage:
-            count = max(1, stage.card.free_bytes() // ROOM_PER_PROCESS)
+            count = max(1, stage.gpu.free_bytes() // ROOM_PER_PROCESS)
             records += perform(stage, entries[:count])
             del entries[:count]
     return {(record.name, record.mode): record for record in records}
@@ -238,7 +238,7 @@ def record_of(open_stage, request):
 def assert_right_result(record, with_room):
     assert not record.failure
     assert record.outcome.get("error") is None
-    assert record.outcome["free_bytes"] < 32 * MIB, "the card was not full"  # the last 16 to 20 cannot be had
+    assert record.outcome["free_bytes"] < 32 * MIB, "the GPU was not full"  # the last 16 to 20 cannot be had
     expected = with_room[CASES[record.name].function]
     assert "result" in expected, f"it fails even with room:\n{expected['story']}"
     # Not bit for bit: some of these libraries add in whatever order their threads arrive.
@@ -323,7 +323,7 @@ def start_idle(stage, when):
 
 def test_guarded_process_is_a_job_to_a_running_governor(stage):
     stage.await_state(stage.run("host", ["cat"]), "running")
-    guest, outcome = start_idle(stage, "early")
+    standalone, outcome = start_idle(stage, "early")
     assert (outcome["returned"], outcome["in_front"], outcome["granted"]) == (True, True, True)
     assert outcome["warnings"] == []
 
@@ -334,7 +334,7 @@ def test_guarded_process_is_a_job_to_a_running_governor(stage):
     assert poll(is_listed, 8)
     foreign = [process["pid"] for device in stage.status()["devices"] for process in device["foreign"]]
     assert outcome["pid"] not in foreign
-    assert guest.finish() == 0
+    assert standalone.finish() == 0
 
 
 def test_guard_called_too_late_says_so(stage):

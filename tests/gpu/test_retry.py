@@ -1,6 +1,6 @@
 """`retry_on_oom`, `available` and `on_pressure` with real frameworks. programs/retrying.py has the checks.
 
-Starting a framework is slow, so the programs start side by side, and then take turns at the whole card.
+Starting a framework is slow, so the programs start side by side, and then take turns at the whole GPU.
 Each test judges one answer.
 """
 
@@ -52,7 +52,7 @@ KINDS = {
         ),
     ),
 }
-# XLA's own pool would keep the card from the other programs, and waits ten seconds before each failure.
+# XLA's own pool would keep the GPU from the other programs, and waits ten seconds before each failure.
 JAX_VARIABLES = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
@@ -111,6 +111,6 @@ def failures(open_stage):
         for check in ("load", *kind.checks)
     ],
 )
-def test_on_a_real_card(failures, name, check):
+def test_on_a_real_gpu(failures, name, check):
     if failure := failures[name, check]:
         pytest.fail(failure, pytrace=False)

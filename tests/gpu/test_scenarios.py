@@ -1,4 +1,4 @@
-"""Jobs that get in each other's way on a real card."""
+"""Jobs that get in each other's way on a real GPU."""
 
 import signal
 import sys
@@ -73,7 +73,7 @@ def test_idle_neighbour_gives_up_its_cache_for_a_first_convolution(stage, framew
     warm_up(holder, newcomer)
     holder.ask("fill_cache")
     cached_bytes = int(holder.ask("reserved_bytes"))
-    assert cached_bytes > 0.8 * stage.card.total_bytes
+    assert cached_bytes > 0.8 * stage.gpu.total_bytes
 
     # One image fits in memory that PyTorch already has, so it is cuDNN that runs short. Many images do not.
     for images in (1, 1024):
@@ -84,13 +84,13 @@ def test_idle_neighbour_gives_up_its_cache_for_a_first_convolution(stage, framew
 
 
 @needs("torch")
-def test_request_larger_than_the_card_fails_at_once(stage):
+def test_request_larger_than_the_gpu_fails_at_once(stage):
     job, ballast = start(stage, "job"), stage.ballast()
     warm_up(job)
-    ballast.ask("take", stage.card.total_bytes // 4)
+    ballast.ask("take", stage.gpu.total_bytes // 4)
 
     started = time.monotonic()
-    assert job.ask("try_to_take", stage.card.total_bytes + GIB) == "OutOfMemoryError"
+    assert job.ask("try_to_take", stage.gpu.total_bytes + GIB) == "OutOfMemoryError"
     assert time.monotonic() - started < 2
 
     assert_finish_intact(job)
@@ -101,7 +101,7 @@ def test_request_larger_than_the_card_fails_at_once(stage):
 def test_job_whose_own_cache_is_enough_does_not_wait(stage):
     job, ballast = start(stage, "job"), stage.ballast()
     warm_up(job)
-    unit_bytes = stage.card.free_bytes() // 40
+    unit_bytes = stage.gpu.free_bytes() // 40
     job.ask("take", 8 * unit_bytes)
     job.ask("drop")
     ballast.ask("leave", 2 * unit_bytes)
@@ -132,7 +132,7 @@ def test_sigint_raises_keyboard_interrupt_in_a_blocked_allocation(interruptible,
 def test_two_jobs_of_42_percent_take_turns_at_another_15(stage):
     first, second = jobs = start(stage, "first"), start(stage, "second")
     warm_up(*jobs)
-    percent_bytes = stage.card.free_bytes() // 100  # of what the contexts leave, or not even one turn fits
+    percent_bytes = stage.gpu.free_bytes() // 100  # of what the contexts leave, or not even one turn fits
     for job in jobs:
         job.ask("take", 42 * percent_bytes)
     first.ask("take", 15 * percent_bytes)
@@ -165,7 +165,7 @@ def test_three_undeclared_jax_programs_run_side_by_side(stage):
         assert int(job.expect("sum")) == 3 * count * (count - 1) // 2
 
     assert poll(lambda: [job["state"] for job in stage.jobs().values()] == ["running"] * 3, 2)
-    assert stage.card.free_bytes() > stage.card.total_bytes // 4  # left to itself, one takes three quarters
+    assert stage.gpu.free_bytes() > stage.gpu.total_bytes // 4  # left to itself, one takes three quarters
 
     for job in jobs:
         job.send()

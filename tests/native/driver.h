@@ -10,7 +10,7 @@ typedef uint64_t handle; /* or a device address */
 
 /* Serves as CUmemAllocationProp and as CUmemPoolProps. */
 struct properties {
-    int type, handle_types, location, card;
+    int type, handle_types, location, gpu;
     void *windows_only;
     size_t max_bytes;
     char reserved[56];

@@ -11,8 +11,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-struct ledger *ledger;
-int ledger_fd = -1;
+struct shared_page *shared_page;
+int shared_page_fd = -1;
 handle primary;
 
 void pause_briefly(void) { usleep(1000); }
@@ -20,31 +20,31 @@ void pause_briefly(void) { usleep(1000); }
 void inject(const char *rules) { SUCCEEDS(setenv("_ELBOWROOM_SIM_FAIL", rules, true)); }
 
 /* Uses the shim's own descriptor: closing a second one would drop the shim's lock. */
-static void map_ledger(void) {
+static void map_shared_page(void) {
     DIR *descriptors = opendir("/proc/self/fd");
     for (struct dirent *entry; (entry = readdir(descriptors));) {
         char target[64] = "";
         if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof target - 1) > 0 &&
             strstr(target, "memfd:elbowroom"))
-            ledger_fd = atoi(entry->d_name);
+            shared_page_fd = atoi(entry->d_name);
     }
     closedir(descriptors);
-    CHECK(ledger_fd >= 0);
-    ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, ledger_fd, 0);
-    CHECK(ledger != MAP_FAILED);
-    EQUAL(ledger->magic, LEDGER_MAGIC);
+    CHECK(shared_page_fd >= 0);
+    shared_page = mmap(NULL, sizeof *shared_page, PROT_READ | PROT_WRITE, MAP_SHARED, shared_page_fd, 0);
+    CHECK(shared_page != MAP_FAILED);
+    EQUAL(shared_page->magic, SHARED_PAGE_MAGIC);
 }
 
 void begin(void) {
     SUCCEEDS(cu.Init(0));
     SUCCEEDS(cu.DevicePrimaryCtxRetain(&primary, 0));
     SUCCEEDS(cu.CtxSetCurrent(primary));
-    map_ledger();
+    map_shared_page();
 }
 
 uint64_t counted(void) {
-    EQUAL(ledger->changes_begun, ledger->changes_ended);
-    return ledger->cards[0].bytes;
+    EQUAL(shared_page->changes_begun, shared_page->changes_ended);
+    return shared_page->gpus[0].bytes;
 }
 
 uint64_t free_bytes(void) {
@@ -68,8 +68,8 @@ handle load_kernel(void) {
 
 int launch(handle kernel) { return cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, NULL, NULL); }
 
-struct properties located(int location, int card) {
-    return (struct properties){.type = PINNED, .location = location, .card = card};
+struct properties located(int location, int gpu) {
+    return (struct properties){.type = PINNED, .location = location, .gpu = gpu};
 }
 
 /* The neighbour lives until our end of the line closes, so it never outlasts a failed scenario. */
@@ -128,18 +128,18 @@ int try_allocate(handle bytes) {
 }
 
 /* A time far ahead, so that however slowly a scenario runs, the shim never takes the governor for dead. */
-void governor_arrive(void) { ledger->heard_ns = UINT64_MAX / 2; }
+void governor_arrive(void) { shared_page->heard_ns = UINT64_MAX / 2; }
 
-void governor_die(void) { ledger->heard_ns = 0; }
+void governor_die(void) { shared_page->heard_ns = 0; }
 
 void ring_bell(void) {
-    ledger->bell++;
-    syscall(SYS_futex, &ledger->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    shared_page->bell++;
+    syscall(SYS_futex, &shared_page->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 struct request *next_request(void) {
     for (;; pause_briefly()) {
-        for (struct request *request = ledger->requests; request < ledger->requests + MAX_REQUESTS;
+        for (struct request *request = shared_page->requests; request < shared_page->requests + MAX_REQUESTS;
              request++) {
             uint64_t question = request->question;
             if (question && request->answer >> 2 != question) return request;
@@ -160,4 +160,4 @@ void await_retries(int times) {
 }
 
 /* A withdrawn request leaves its time behind. */
-uint64_t last_asked_ns(void) { return ledger->requests[0].since_ns; }
+uint64_t last_asked_ns(void) { return shared_page->requests[0].since_ns; }

@@ -1,4 +1,4 @@
-/* What scenarios are written with. Each runs in a process of its own, with two empty cards of 1 GiB. */
+/* What scenarios are written with. Each runs in a process of its own, with two empty GPUs of 1 GiB. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
@@ -6,10 +6,10 @@
 #include <sys/types.h>
 
 #include "driver.h"
-#include "ledger.h"
+#include "shared_page.h"
 
 #define MIB (UINT64_C(1) << 20)
-#define CARD_BYTES (1024 * MIB)
+#define GPU_BYTES (1024 * MIB)
 
 /* test_shim.py finds the scenarios by this macro's name. */
 #define SCENARIO(name)                                          \
@@ -39,19 +39,19 @@ void check_equal(uint64_t actual, uint64_t expected, const char *text, const cha
 void pause_briefly(void);
 
 /* The process under test */
-extern struct ledger *ledger;
-extern int ledger_fd;
+extern struct shared_page *shared_page;
+extern int shared_page_fd;
 extern handle primary;
 void inject(const char *rules); /* before the first driver call */
-void begin(void);               /* makes card 0's primary context current, and maps the ledger */
-uint64_t counted(void);         /* on card 0 */
+void begin(void);               /* makes GPU 0's primary context current, and maps the shared page */
+uint64_t counted(void);         /* on GPU 0 */
 uint64_t free_bytes(void);
 handle allocate(size_t bytes);
 handle load_kernel(void);
 int launch(handle kernel);
-struct properties located(int location, int card);
+struct properties located(int location, int gpu);
 
-/* Another process, which leaves only `spare_bytes` of card 0 free. Start it before the first driver call. */
+/* Another process, which leaves only `spare_bytes` of GPU 0 free. Start it before the first driver call. */
 void neighbour_start(uint64_t spare_bytes);
 void neighbour_end(void);
 void expect_clean_exit(pid_t child);
@@ -68,7 +68,7 @@ void background_start(struct background *background, int (*call)(handle), handle
 int background_finish(struct background *background);
 int try_allocate(handle bytes);
 
-/* The governor's side of the ledger */
+/* The governor's side of the shared page */
 void governor_arrive(void); /* from now on the shim does nothing without an answer */
 void governor_die(void);
 void ring_bell(void);

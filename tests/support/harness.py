@@ -1,4 +1,4 @@
-"""A private machine for one test: its own home, governor and simulated cards, driven by the command line."""
+"""A private machine for one test: its own home, governor and simulated GPUs, driven by the command line."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ import pexpect
 import psutil
 import pytest
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import driver_errors, simulator
 from elbowroom._platform import processes
@@ -148,7 +148,7 @@ class Machine:
         environ = {
             name: value for name, value in (self.environ | (changes or {})).items() if value is not None
         }
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(UserError):
             self._runtimes.add(Client(settings.load({}, environ), environ).places.runtime)
         return environ
 
@@ -202,12 +202,12 @@ class Machine:
         return job.prints(f"took {mebibytes}")
 
     def foreigner(self, *steps, env=None):
-        """An actor on the same cards, of which Elbowroom is not told."""
+        """An actor on the same GPUs, of which Elbowroom is not told."""
         client = self._client()
         client.places.create()
-        cards = simulator.environment(client.settings.simulated_cards, Path(client.places.runtime))
+        gpus = simulator.environment(client.settings.simulated_gpus, Path(client.places.runtime))
         return self.spawn(
-            *ACTOR, *steps, env=cards | {"LD_LIBRARY_PATH": str(simulator.libraries())} | (env or {})
+            *ACTOR, *steps, env=gpus | {"LD_LIBRARY_PATH": str(simulator.libraries())} | (env or {})
         )
 
     def terminal(self, *argv, size=(24, 100)):
@@ -236,7 +236,7 @@ class Machine:
         """The same as `status`, but cheap enough to poll, and it starts no governor."""
         client = self._client()
         client.closing = True
-        with contextlib.closing(client), contextlib.suppress(Refusal):
+        with contextlib.closing(client), contextlib.suppress(UserError):
             return client.ask("status")["status"]
         return {"governor_pid": None, "devices": [], "jobs": []}
 

@@ -21,7 +21,7 @@ static int file = -1;
 
 bool ledger_open(void) {
     if (ledger) return true;
-    if (!cards_load()) return false;
+    if (!gpus_load()) return false;
     const char *path = getenv("_ELBOWROOM_SIM_STATE");
     if (!path) {
         fputs("elbowroom: the simulated GPU needs _ELBOWROOM_SIM_STATE to name its state file\n", stderr);
@@ -80,51 +80,51 @@ struct account *ledger_next(const struct account *previous) {
     return NULL;
 }
 
-uint64_t ledger_resident_bytes(const struct account *account, int card) {
-    return account->state == PROCESS_CHECKPOINTED ? 0 : account->bytes[card];
+uint64_t ledger_resident_bytes(const struct account *account, int gpu) {
+    return account->state == PROCESS_CHECKPOINTED ? 0 : account->bytes[gpu];
 }
 
-static uint64_t held_by_others(const struct account *except, int card) {
+static uint64_t held_by_others(const struct account *except, int gpu) {
     uint64_t bytes = 0;
     for (struct account *other = NULL; (other = ledger_next(other));)
-        if (other != except) bytes += ledger_resident_bytes(other, card);
+        if (other != except) bytes += ledger_resident_bytes(other, gpu);
     return bytes;
 }
 
-uint64_t ledger_free_bytes(int card) {
-    uint64_t held = held_by_others(NULL, card);
-    return held < cards[card].total_bytes ? cards[card].total_bytes - held : 0;
+uint64_t ledger_free_bytes(int gpu) {
+    uint64_t held = held_by_others(NULL, gpu);
+    return held < gpus[gpu].total_bytes ? gpus[gpu].total_bytes - held : 0;
 }
 
-static enum grant may_hold(const struct account *account, int card, uint64_t bytes) {
-    uint64_t others = held_by_others(account, card);
-    if (others && cards[card].compute_mode == MODE_EXCLUSIVE_PROCESS) return CARD_TAKEN;
-    return others + bytes <= cards[card].total_bytes ? GRANTED : NO_ROOM;
+static enum grant may_hold(const struct account *account, int gpu, uint64_t bytes) {
+    uint64_t others = held_by_others(account, gpu);
+    if (others && gpus[gpu].compute_mode == MODE_EXCLUSIVE_PROCESS) return GPU_TAKEN;
+    return others + bytes <= gpus[gpu].total_bytes ? GRANTED : NO_ROOM;
 }
 
 static bool commit(uint64_t generation) {
     return atomic_compare_exchange_strong(&ledger->generation, &generation, generation + 1);
 }
 
-enum grant ledger_charge(struct account *account, int card, uint64_t bytes) {
-    if (bytes > cards[card].total_bytes) return NO_ROOM;
+enum grant ledger_charge(struct account *account, int gpu, uint64_t bytes) {
+    if (bytes > gpus[gpu].total_bytes) return NO_ROOM;
     for (;;) { // goes round only when another process has made progress
         uint64_t generation = ledger->generation;
-        enum grant grant = may_hold(account, card, account->bytes[card] + bytes);
+        enum grant grant = may_hold(account, gpu, account->bytes[gpu] + bytes);
         if (grant != GRANTED) return grant;
-        account->bytes[card] += bytes;
+        account->bytes[gpu] += bytes;
         if (commit(generation)) return GRANTED;
-        account->bytes[card] -= bytes;
+        account->bytes[gpu] -= bytes;
     }
 }
 
-void ledger_refund(struct account *account, int card, uint64_t bytes) { account->bytes[card] -= bytes; }
+void ledger_refund(struct account *account, int gpu, uint64_t bytes) { account->bytes[gpu] -= bytes; }
 
 enum grant ledger_restore(struct account *account) {
     for (;;) {
         uint64_t generation = ledger->generation;
-        for (int card = 0; card < card_count; card++) {
-            enum grant grant = account->bytes[card] ? may_hold(account, card, account->bytes[card]) : GRANTED;
+        for (int gpu = 0; gpu < gpu_count; gpu++) {
+            enum grant grant = account->bytes[gpu] ? may_hold(account, gpu, account->bytes[gpu]) : GRANTED;
             if (grant != GRANTED) return grant;
         }
         account->state = PROCESS_LOCKED;

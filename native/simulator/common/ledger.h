@@ -1,4 +1,4 @@
-// Who holds how much of each card: a file that every simulated process maps.
+// Who holds how much of each gpu: a file that every simulated process maps.
 //
 // A process owns one account, and proves that it is alive by a POSIX record lock on the file. The kernel
 // drops that lock on exit, kill and exec, and does not hand it to a forked child; so an account stops
@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#include "cards.h"
+#include "gpus.h"
 
 enum { MAX_ACCOUNTS = 1024 };
 enum process_state { PROCESS_RUNNING, PROCESS_LOCKED, PROCESS_CHECKPOINTED };
@@ -23,10 +23,10 @@ struct account {
     atomic_bool graphics;
     atomic_bool stranded; // a restore has failed
     atomic_int immovable; // how many of its allocations rule out a checkpoint
-    _Atomic uint64_t bytes[MAX_CARDS];
+    _Atomic uint64_t bytes[MAX_GPUS];
 };
 
-// Loads the cards and maps the file. False, with the reason on stderr, when either fails.
+// Loads the gpus and maps the file. False, with the reason on stderr, when either fails.
 bool ledger_open(void);
 
 // Takes an account for this process; NULL when there is none left.
@@ -36,13 +36,13 @@ struct account *ledger_join(void);
 struct account *ledger_next(const struct account *previous);
 bool ledger_is_alive(const struct account *account);
 
-// What an account has on a card now: nothing while it is checkpointed.
-uint64_t ledger_resident_bytes(const struct account *account, int card);
-uint64_t ledger_free_bytes(int card);
+// What an account has on a gpu now: nothing while it is checkpointed.
+uint64_t ledger_resident_bytes(const struct account *account, int gpu);
+uint64_t ledger_free_bytes(int gpu);
 
-enum grant { GRANTED, NO_ROOM, CARD_TAKEN };
-enum grant ledger_charge(struct account *account, int card, uint64_t bytes);
-void ledger_refund(struct account *account, int card, uint64_t bytes);
+enum grant { GRANTED, NO_ROOM, GPU_TAKEN };
+enum grant ledger_charge(struct account *account, int gpu, uint64_t bytes);
+void ledger_refund(struct account *account, int gpu, uint64_t bytes);
 
-// Puts all of a checkpointed account back on its cards and leaves it locked, or changes nothing.
+// Puts all of a checkpointed account back on its gpus and leaves it locked, or changes nothing.
 enum grant ledger_restore(struct account *account);

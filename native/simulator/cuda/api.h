@@ -4,7 +4,7 @@
 #include "ledger.h"
 #include "results.h"
 
-typedef int CUdevice; // an ordinal among the visible cards
+typedef int CUdevice; // an ordinal among the visible gpus
 typedef uint64_t CUdeviceptr;
 
 struct entry_point {
@@ -41,8 +41,8 @@ extern struct account *own_account;
 
 // device.c
 CUresult devices_load(void);
-CUresult device_card(CUdevice device, int *card);
-CUdevice device_of_card(int card);
+CUresult device_gpu(CUdevice device, int *gpu);
+CUdevice device_of_gpu(int gpu);
 
 static inline CUresult result_of_grant(enum grant grant) {
     if (grant == GRANTED) return CUDA_SUCCESS;

@@ -5,7 +5,7 @@
 #define CONTEXT_BYTES (16 * MIB)
 enum { MAX_STACK_DEPTH = 64 };
 
-static struct context *primaries[MAX_CARDS];
+static struct context *primaries[MAX_GPUS];
 static _Thread_local struct context *stack[MAX_STACK_DEPTH];
 static _Thread_local int depth;
 
@@ -32,7 +32,7 @@ CUresult context_create_object(struct context *context, void *result, size_t str
     struct object *owner = &context->object;
     return object_create(
         result, struct_size,
-        (struct object){.kind = kind, .owner = owner, .card = owner->card, .charged_bytes = charged_bytes});
+        (struct object){.kind = kind, .owner = owner, .gpu = owner->gpu, .charged_bytes = charged_bytes});
 }
 
 CUresult context_add_small_bytes(struct context *context, int64_t change) {
@@ -44,12 +44,12 @@ CUresult context_add_small_bytes(struct context *context, int64_t change) {
 // Primary contexts
 
 static CUresult primary_of(CUdevice device, struct context **context) {
-    int card;
-    TRY(device_card(device, &card));
-    if (!primaries[card])
-        TRY(object_create(&primaries[card], sizeof(struct context),
-                          (struct object){.kind = CONTEXT, .card = card}));
-    *context = primaries[card];
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    if (!primaries[gpu])
+        TRY(object_create(&primaries[gpu], sizeof(struct context),
+                          (struct object){.kind = CONTEXT, .gpu = gpu}));
+    *context = primaries[gpu];
     return CUDA_SUCCESS;
 }
 
@@ -116,7 +116,7 @@ API(cuCtxCreate_v2, 3020, struct context **result, unsigned flags, CUdevice devi
     ENTER();
     REQUIRE(result && depth < MAX_STACK_DEPTH);
     struct object model = {.kind = CONTEXT, .charged_bytes = CONTEXT_BYTES};
-    TRY(device_card(device, &model.card));
+    TRY(device_gpu(device, &model.gpu));
     TRY(object_create(result, sizeof **result, model));
     (*result)->active = true;
     (*result)->flags = flags;
@@ -132,7 +132,7 @@ API(cuCtxDestroy_v2, 4000, struct context *context) {
     ENTER();
     REQUIRE(context);
     TRY(check(context));
-    if (context == primaries[context->object.card]) return CUDA_ERROR_INVALID_CONTEXT;
+    if (context == primaries[context->object.gpu]) return CUDA_ERROR_INVALID_CONTEXT;
     if (top() == context) depth--;
     object_destroy(&context->object);
     return CUDA_SUCCESS;
@@ -175,7 +175,7 @@ API(cuCtxGetDevice_v2, 13000, CUdevice *device, struct context *context) {
     ENTER();
     REQUIRE(device);
     TRY(resolve(&context));
-    *device = device_of_card(context->object.card);
+    *device = device_of_gpu(context->object.gpu);
     return CUDA_SUCCESS;
 }
 VARIANT(cuCtxGetDevice, 2000, cuCtxGetDevice_v2(device, NULL), CUdevice *device)
@@ -184,7 +184,7 @@ API(cuCtxSynchronize_v2, 13000, struct context *context) {
     ENTER();
     TRY(resolve(&context));
     TRY(capture_forbids_context_wait(context));
-    pools_settle(context->object.card);
+    pools_settle(context->object.gpu);
     return CUDA_SUCCESS;
 }
 VARIANT(cuCtxSynchronize, 2000, cuCtxSynchronize_v2(NULL), void)

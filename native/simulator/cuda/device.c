@@ -1,4 +1,4 @@
-// Which cards this process sees, and what they say about themselves.
+// Which gpus this process sees, and what they say about themselves.
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,20 +6,20 @@
 
 #include "api.h"
 
-static int visible[MAX_CARDS];
+static int visible[MAX_GPUS];
 static int visible_count;
 
-// The card that one item of CUDA_VISIBLE_DEVICES names, or -1.
-static int card_named(const char *item, size_t length) {
+// The gpu that one item of CUDA_VISIBLE_DEVICES names, or -1.
+static int gpu_named(const char *item, size_t length) {
     if (isdigit((unsigned char)*item)) {
         long index = strtol(item, NULL, 10);
-        return index < card_count ? index : -1;
+        return index < gpu_count ? index : -1;
     }
     int found = -1;
-    for (int card = 0; card < card_count; card++) {
-        if (length <= strlen("GPU-") || strncmp(cards[card].uuid_text, item, length) != 0) continue;
+    for (int gpu = 0; gpu < gpu_count; gpu++) {
+        if (length <= strlen("GPU-") || strncmp(gpus[gpu].uuid_text, item, length) != 0) continue;
         if (found >= 0) return -1;
-        found = card;
+        found = gpu;
     }
     return found;
 }
@@ -28,28 +28,28 @@ CUresult devices_load(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     visible_count = 0;
     if (!list)
-        for (int card = 0; card < card_count; card++) visible[visible_count++] = card;
+        for (int gpu = 0; gpu < gpu_count; gpu++) visible[visible_count++] = gpu;
     while (list && *list) {
         list += strspn(list, " ");
         size_t length = strcspn(list, ",");
-        int card = card_named(list, length);
-        if (card < 0) break;
-        if (device_of_card(card) >= 0) return CUDA_ERROR_INVALID_DEVICE;
-        visible[visible_count++] = card;
+        int gpu = gpu_named(list, length);
+        if (gpu < 0) break;
+        if (device_of_gpu(gpu) >= 0) return CUDA_ERROR_INVALID_DEVICE;
+        visible[visible_count++] = gpu;
         list += length + (list[length] == ',');
     }
     return visible_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
-CUresult device_card(CUdevice device, int *card) {
+CUresult device_gpu(CUdevice device, int *gpu) {
     if (device < 0 || device >= visible_count) return CUDA_ERROR_INVALID_DEVICE;
-    *card = visible[device];
+    *gpu = visible[device];
     return CUDA_SUCCESS;
 }
 
-CUdevice device_of_card(int card) {
+CUdevice device_of_gpu(int gpu) {
     for (CUdevice device = 0; device < visible_count; device++)
-        if (visible[device] == card) return device;
+        if (visible[device] == gpu) return device;
     return -1;
 }
 
@@ -63,8 +63,8 @@ API(cuDeviceGetCount, 2000, int *count) {
 API(cuDeviceGet, 2000, CUdevice *device, int ordinal) {
     ENTER();
     REQUIRE(device);
-    int card;
-    TRY(device_card(ordinal, &card));
+    int gpu;
+    TRY(device_gpu(ordinal, &gpu));
     *device = ordinal;
     return CUDA_SUCCESS;
 }
@@ -72,18 +72,18 @@ API(cuDeviceGet, 2000, CUdevice *device, int ordinal) {
 API(cuDeviceGetName, 2000, char *name, int size, CUdevice device) {
     ENTER();
     REQUIRE(name && size > 0);
-    int card;
-    TRY(device_card(device, &card));
-    snprintf(name, size, "%s", CARD_NAME);
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    snprintf(name, size, "%s", GPU_NAME);
     return CUDA_SUCCESS;
 }
 
 API(cuDeviceGetUuid_v2, 11040, unsigned char *uuid, CUdevice device) {
     ENTER();
     REQUIRE(uuid);
-    int card;
-    TRY(device_card(device, &card));
-    memcpy(uuid, cards[card].uuid, sizeof cards[card].uuid);
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    memcpy(uuid, gpus[gpu].uuid, sizeof gpus[gpu].uuid);
     return CUDA_SUCCESS;
 }
 VARIANT(cuDeviceGetUuid, 9020, cuDeviceGetUuid_v2(uuid, device), unsigned char *uuid, CUdevice device)
@@ -91,25 +91,25 @@ VARIANT(cuDeviceGetUuid, 9020, cuDeviceGetUuid_v2(uuid, device), unsigned char *
 API(cuDeviceTotalMem_v2, 3020, size_t *bytes, CUdevice device) {
     ENTER();
     REQUIRE(bytes);
-    int card;
-    TRY(device_card(device, &card));
-    *bytes = cards[card].total_bytes;
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    *bytes = gpus[gpu].total_bytes;
     return CUDA_SUCCESS;
 }
 
 API(cuDeviceGetPCIBusId, 4010, char *address, int size, CUdevice device) {
     ENTER();
     REQUIRE(address && size > 0);
-    int card;
-    TRY(device_card(device, &card));
-    snprintf(address, size, "0000:%02X:00.0", cards[card].pci_bus);
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    snprintf(address, size, "0000:%02X:00.0", gpus[gpu].pci_bus);
     return CUDA_SUCCESS;
 }
 
 API(cuDeviceGetByPCIBusId, 4010, CUdevice *device, const char *address) {
     ENTER();
     REQUIRE(device && address);
-    *device = device_of_card(card_at_pci_address(address));
+    *device = device_of_gpu(gpu_at_pci_address(address));
     return *device >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
@@ -144,11 +144,11 @@ static const int attributes[ATTRIBUTE_LIMIT] = {
 API(cuDeviceGetAttribute, 2000, int *value, int attribute, CUdevice device) {
     ENTER();
     REQUIRE(value && attribute > 0 && attribute < ATTRIBUTE_LIMIT);
-    int card;
-    TRY(device_card(device, &card));
+    int gpu;
+    TRY(device_gpu(device, &gpu));
     switch (attribute) {
-    case ATTRIBUTE_COMPUTE_MODE: *value = cards[card].compute_mode; break;
-    case ATTRIBUTE_PCI_BUS: *value = cards[card].pci_bus; break;
+    case ATTRIBUTE_COMPUTE_MODE: *value = gpus[gpu].compute_mode; break;
+    case ATTRIBUTE_PCI_BUS: *value = gpus[gpu].pci_bus; break;
     default: *value = attributes[attribute];
     }
     return CUDA_SUCCESS;

@@ -45,7 +45,7 @@ API(cuEventQuery, 2000, struct event *event) {
 API(cuEventSynchronize, 2000, struct event *event) {
     ENTER();
     TRY(object_check(EVENT, event));
-    pools_settle(event->object.card);
+    pools_settle(event->object.gpu);
     return CUDA_SUCCESS;
 }
 

@@ -14,7 +14,7 @@ void *pages_create(size_t size) {
     void *pages =
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) return NULL;
-    madvise(pages, size, MADV_DONTDUMP);   // a crash should not write out a whole card
+    madvise(pages, size, MADV_DONTDUMP);   // a crash should not write out a whole gpu
     madvise(pages, size, MADV_NOHUGEPAGE); // touching one byte should cost one small page
     return pages;
 }
@@ -60,7 +60,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size, enum origin origin) 
 
     int64_t shared = shared_bytes(origin, size);
     struct object model = {
-        .size = size, .owner = &context->object, .card = context->object.card, .finish = memory_finish};
+        .size = size, .owner = &context->object, .gpu = context->object.gpu, .finish = memory_finish};
     if (origin == FROM_DEVICE && !shared) model.charged_bytes = round_up(size, GRANULE);
     TRY(context_add_small_bytes(context, shared));
     struct memory *memory;
@@ -86,8 +86,8 @@ API(cuMemGetInfo_v2, 3020, size_t *free_bytes, size_t *total_bytes) {
     ENTER();
     struct context *context;
     TRY(context_current(&context));
-    if (free_bytes) *free_bytes = ledger_free_bytes(context->object.card);
-    if (total_bytes) *total_bytes = cards[context->object.card].total_bytes;
+    if (free_bytes) *free_bytes = ledger_free_bytes(context->object.gpu);
+    if (total_bytes) *total_bytes = gpus[context->object.gpu].total_bytes;
     return CUDA_SUCCESS;
 }
 
@@ -105,7 +105,7 @@ API(cuMemAllocPitch_v2, 3020, CUdeviceptr *address, size_t *pitch, size_t width,
     return CUDA_SUCCESS;
 }
 
-// Managed memory takes room on a card only once a kernel touches it, which here is never.
+// Managed memory takes room on a gpu only once a kernel touches it, which here is never.
 API(cuMemAllocManaged, 6000, CUdeviceptr *address, size_t size, unsigned attach_to) {
     ENTER();
     REQUIRE(attach_to == 1 || attach_to == 2);

@@ -32,8 +32,8 @@ struct placement {
     void *windows_only;
 };
 
-CUresult placement_card(const struct placement *placement, int *card);
+CUresult placement_gpu(const struct placement *placement, int *gpu);
 
 // pool.c
-void pools_settle(int card);                       // the host has waited for the card
+void pools_settle(int gpu);                       // the host has waited for the gpu
 bool pools_give_way(const struct object *starved); // true if that freed anything

@@ -59,7 +59,7 @@ API(cuModuleGetFunction, 2000, struct function **function, struct object *module
         if (strcmp((*function)->name, name) == 0) return CUDA_SUCCESS;
     }
     TRY(object_create(function, sizeof **function + strlen(name) + 1,
-                      (struct object){.kind = FUNCTION, .owner = module, .card = module->card}));
+                      (struct object){.kind = FUNCTION, .owner = module, .gpu = module->gpu}));
     strcpy((*function)->name, name);
     return CUDA_SUCCESS;
 }

@@ -32,12 +32,12 @@ CUresult object_check(enum kind kind, const void *handle) {
 CUresult object_charge(struct object *object, uint64_t bytes) {
     if (bytes > object->charged_bytes) {
         uint64_t growth = bytes - object->charged_bytes;
-        enum grant grant = ledger_charge(own_account, object->card, growth);
+        enum grant grant = ledger_charge(own_account, object->gpu, growth);
         if (grant == NO_ROOM && pools_give_way(object))
-            grant = ledger_charge(own_account, object->card, growth);
+            grant = ledger_charge(own_account, object->gpu, growth);
         TRY(result_of_grant(grant));
     } else if (bytes < object->charged_bytes) {
-        ledger_refund(own_account, object->card, object->charged_bytes - bytes);
+        ledger_refund(own_account, object->gpu, object->charged_bytes - bytes);
     }
     object->charged_bytes = bytes;
     return CUDA_SUCCESS;

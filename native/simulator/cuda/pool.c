@@ -1,5 +1,5 @@
-// Stream-ordered allocation. A pool takes memory from its card in chunks, and keeps what is freed until the
-// host waits for the card or trims the pool. It never fragments.
+// Stream-ordered allocation. A pool takes memory from its gpu in chunks, and keeps what is freed until the
+// host waits for the gpu or trims the pool. It never fragments.
 #include "context.h"
 #include "memory.h"
 
@@ -23,11 +23,11 @@ struct pool_properties {
 };
 
 static struct object all_pools; // their owner, so that they can be listed
-static struct pool *default_pools[MAX_CARDS], *current_pools[MAX_CARDS];
+static struct pool *default_pools[MAX_GPUS], *current_pools[MAX_GPUS];
 
-static CUresult create(struct pool **result, int card, uint64_t max_bytes) {
+static CUresult create(struct pool **result, int gpu, uint64_t max_bytes) {
     TRY(object_create(result, sizeof **result,
-                      (struct object){.kind = POOL, .card = card, .owner = &all_pools}));
+                      (struct object){.kind = POOL, .gpu = gpu, .owner = &all_pools}));
     struct pool *pool = *result;
     pool->max_bytes = max_bytes ? round_up(max_bytes, CHUNK) : UINT64_MAX;
     for (size_t i = 0; i < COUNT(pool->reuse_policies); i++) pool->reuse_policies[i] = 1;
@@ -39,22 +39,22 @@ static CUresult check(const struct pool *pool) {
     return CUDA_SUCCESS;
 }
 
-static CUresult default_pool(int card, struct pool **pool) {
-    if (!default_pools[card]) TRY(create(&default_pools[card], card, 0));
-    *pool = default_pools[card];
+static CUresult default_pool(int gpu, struct pool **pool) {
+    if (!default_pools[gpu]) TRY(create(&default_pools[gpu], gpu, 0));
+    *pool = default_pools[gpu];
     return CUDA_SUCCESS;
 }
 
-static CUresult current_pool(int card, struct pool **pool) {
-    *pool = current_pools[card];
-    return *pool ? CUDA_SUCCESS : default_pool(card, pool);
+static CUresult current_pool(int gpu, struct pool **pool) {
+    *pool = current_pools[gpu];
+    return *pool ? CUDA_SUCCESS : default_pool(gpu, pool);
 }
 
 static uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 static CUresult reserve(struct pool *pool, uint64_t bytes) {
     if (bytes > pool->max_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
-    if (pool->object.card != HOST) TRY(object_charge(&pool->object, bytes));
+    if (pool->object.gpu != HOST) TRY(object_charge(&pool->object, bytes));
     pool->reserved_bytes = bytes;
     pool->reserved_peak_bytes = larger(pool->reserved_peak_bytes, bytes);
     return CUDA_SUCCESS;
@@ -65,10 +65,10 @@ static bool trim(struct pool *pool, uint64_t keep_bytes) {
     return bytes < pool->reserved_bytes && reserve(pool, bytes) == CUDA_SUCCESS;
 }
 
-void pools_settle(int card) {
+void pools_settle(int gpu) {
     for (struct object *each = all_pools.children; each; each = each->next) {
         struct pool *pool = (struct pool *)each;
-        if (each->card != card && each->card != HOST) continue;
+        if (each->gpu != gpu && each->gpu != HOST) continue;
         pool->unsettled_bytes = pool->used_bytes;
         trim(pool, pool->release_threshold);
     }
@@ -78,7 +78,7 @@ void pools_settle(int card) {
 bool pools_give_way(const struct object *starved) {
     bool freed = false;
     for (struct object *each = all_pools.children; each; each = each->next)
-        if (each != starved && each->card == starved->card) freed |= trim((struct pool *)each, 0);
+        if (each != starved && each->gpu == starved->gpu) freed |= trim((struct pool *)each, 0);
     return freed;
 }
 
@@ -104,7 +104,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size, struct pool *pool) {
     }
     struct memory *memory;
     TRY(memory_create(&memory, FROM_POOL,
-                      (struct object){.size = size, .card = pool->object.card, .finish = finish_allocation}));
+                      (struct object){.size = size, .gpu = pool->object.gpu, .finish = finish_allocation}));
     memory->source = pool;
     pool->used_bytes += round_up(size, ALIGNMENT);
     CUresult failure = reserve(pool, larger(pool->reserved_bytes, round_up(pool->used_bytes, CHUNK)));
@@ -123,7 +123,7 @@ API(cuMemAllocAsync, 11020, CUdeviceptr *address, size_t size, struct stream *st
     struct context *context;
     struct pool *pool;
     TRY(stream_context(stream, &context));
-    TRY(current_pool(context->object.card, &pool));
+    TRY(current_pool(context->object.gpu, &pool));
     return allocate(address, size, pool);
 }
 VARIANT(cuMemAllocAsync_ptsz, 11020, cuMemAllocAsync(address, size, stream), CUdeviceptr *address,
@@ -152,44 +152,44 @@ VARIANT(cuMemFreeAsync_ptsz, 11020, cuMemFreeAsync(address, stream), CUdeviceptr
 API(cuDeviceGetDefaultMemPool, 11020, struct pool **pool, CUdevice device) {
     ENTER();
     REQUIRE(pool);
-    int card;
-    TRY(device_card(device, &card));
-    return default_pool(card, pool);
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    return default_pool(gpu, pool);
 }
 
 API(cuDeviceGetMemPool, 11020, struct pool **pool, CUdevice device) {
     ENTER();
     REQUIRE(pool);
-    int card;
-    TRY(device_card(device, &card));
-    return current_pool(card, pool);
+    int gpu;
+    TRY(device_gpu(device, &gpu));
+    return current_pool(gpu, pool);
 }
 
 API(cuDeviceSetMemPool, 11020, CUdevice device, struct pool *pool) {
     ENTER();
-    int card;
-    TRY(device_card(device, &card));
+    int gpu;
+    TRY(device_gpu(device, &gpu));
     TRY(check(pool));
-    REQUIRE(pool->object.card == card);
-    current_pools[card] = pool;
+    REQUIRE(pool->object.gpu == gpu);
+    current_pools[gpu] = pool;
     return CUDA_SUCCESS;
 }
 
 API(cuMemPoolCreate, 11020, struct pool **pool, const struct pool_properties *properties) {
     ENTER();
     REQUIRE(pool && properties);
-    int card;
-    TRY(placement_card(&properties->placement, &card));
-    return create(pool, card, properties->max_bytes);
+    int gpu;
+    TRY(placement_gpu(&properties->placement, &gpu));
+    return create(pool, gpu, properties->max_bytes);
 }
 
 API(cuMemPoolDestroy, 11020, struct pool *pool) {
     ENTER();
     TRY(check(pool));
-    int card = pool->object.card;
-    if (card != HOST) {
-        REQUIRE(pool != default_pools[card]);
-        if (pool == current_pools[card]) current_pools[card] = NULL;
+    int gpu = pool->object.gpu;
+    if (gpu != HOST) {
+        REQUIRE(pool != default_pools[gpu]);
+        if (pool == current_pools[gpu]) current_pools[gpu] = NULL;
     }
     pool->destroyed = true;
     destroy_if_unused(pool);

@@ -62,7 +62,7 @@ API(cuStreamSynchronize, 2000, struct stream *stream) {
     struct context *context;
     TRY(stream_context(stream, &context));
     TRY(capture_forbids_stream_wait(stream));
-    pools_settle(context->object.card);
+    pools_settle(context->object.gpu);
     return CUDA_SUCCESS;
 }
 VARIANT(cuStreamSynchronize_ptsz, 7000, cuStreamSynchronize(stream), struct stream *stream)

@@ -24,11 +24,11 @@ struct access {
     int flags;
 };
 
-CUresult placement_card(const struct placement *placement, int *card) {
+CUresult placement_gpu(const struct placement *placement, int *gpu) {
     REQUIRE(placement && placement->type == PINNED);
-    if (placement->location.type == AT_DEVICE) return device_card(placement->location.id, card);
+    if (placement->location.type == AT_DEVICE) return device_gpu(placement->location.id, gpu);
     REQUIRE(placement->location.type == AT_HOST || placement->location.type == AT_HOST_NUMA);
-    *card = HOST;
+    *gpu = HOST;
     return CUDA_SUCCESS;
 }
 
@@ -53,8 +53,8 @@ API(cuMemCreate, 10020, struct physical **result, size_t size, const struct plac
     ENTER();
     REQUIRE(result && size && size % GRANULE == 0 && !flags);
     struct object model = {.kind = PHYSICAL};
-    TRY(placement_card(placement, &model.card));
-    if (model.card != HOST) model.charged_bytes = size;
+    TRY(placement_gpu(placement, &model.gpu));
+    if (model.gpu != HOST) model.charged_bytes = size;
     struct physical *physical;
     TRY(object_create(&physical, sizeof *physical, model));
     physical->data = pages_create(size);
@@ -145,7 +145,7 @@ API(cuMemMap, 10020, CUdeviceptr address, size_t size, size_t offset, struct phy
     struct memory *mapping;
     TRY(object_create(
         &mapping, sizeof *mapping,
-        (struct object){.kind = MEMORY, .start = address, .size = size, .card = physical->object.card}));
+        (struct object){.kind = MEMORY, .start = address, .size = size, .gpu = physical->object.gpu}));
     mapping->origin = FROM_MAPPING;
     mapping->data = physical->data;
     mapping->source = physical;

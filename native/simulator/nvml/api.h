@@ -1,4 +1,4 @@
-// What NVML's entry points share. A device handle is a pointer into `cards`.
+// What NVML's entry points share. A device handle is a pointer into `gpus`.
 #pragma once
 
 #include "ledger.h"
@@ -45,4 +45,4 @@ typedef enum {
 
 nvmlReturn_t call_admit(const char *function);
 nvmlReturn_t copy_text(char *buffer, unsigned size, const char *text);
-bool is_card(const struct card *handle);
+bool is_gpu(const struct gpu *handle);

@@ -8,7 +8,7 @@
 enum { XID_EVENT = 8 };
 
 struct event {
-    const struct card *card;
+    const struct gpu *gpu;
     unsigned long long type, data;
     unsigned gpu_instance, compute_instance;
 };
@@ -27,7 +27,7 @@ static FILE *open_beside_state(const char *suffix) {
     return state && snprintf(path, sizeof path, "%s%s", state, suffix) < PATH_MAX ? fopen(path, "re") : NULL;
 }
 
-// The file has degrees, milliwatts, throttling bits and utilisation, which hold for every card.
+// The file has degrees, milliwatts, throttling bits and utilisation, which hold for every gpu.
 static nvmlReturn_t read_sensor(int position, unsigned *value) {
     unsigned values[4];
     FILE *file = open_beside_state(".sensors");
@@ -39,27 +39,27 @@ static nvmlReturn_t read_sensor(int position, unsigned *value) {
     return NVML_SUCCESS;
 }
 
-API nvmlDeviceGetTemperature(const struct card *card, int sensor UNUSED, unsigned *celsius) {
-    ENTER(is_card(card) && celsius);
+API nvmlDeviceGetTemperature(const struct gpu *gpu, int sensor UNUSED, unsigned *celsius) {
+    ENTER(is_gpu(gpu) && celsius);
     return read_sensor(0, celsius);
 }
 
-API nvmlDeviceGetPowerUsage(const struct card *card, unsigned *milliwatts) {
-    ENTER(is_card(card) && milliwatts);
+API nvmlDeviceGetPowerUsage(const struct gpu *gpu, unsigned *milliwatts) {
+    ENTER(is_gpu(gpu) && milliwatts);
     return read_sensor(1, milliwatts);
 }
 
-API nvmlDeviceGetCurrentClocksThrottleReasons(const struct card *card, unsigned long long *reasons) {
-    ENTER(is_card(card) && reasons);
+API nvmlDeviceGetCurrentClocksThrottleReasons(const struct gpu *gpu, unsigned long long *reasons) {
+    ENTER(is_gpu(gpu) && reasons);
     unsigned bits;
     TRY(read_sensor(2, &bits));
     *reasons = bits;
     return NVML_SUCCESS;
 }
 
-// No kernel ever runs, so a card is idle unless a test says otherwise.
-API nvmlDeviceGetUtilizationRates(const struct card *card, struct utilisation *rates) {
-    ENTER(is_card(card) && rates);
+// No kernel ever runs, so a gpu is idle unless a test says otherwise.
+API nvmlDeviceGetUtilizationRates(const struct gpu *gpu, struct utilisation *rates) {
+    ENTER(is_gpu(gpu) && rates);
     *rates = (struct utilisation){0};
     read_sensor(3, &rates->gpu_percent);
     return NVML_SUCCESS;
@@ -71,22 +71,22 @@ API nvmlEventSetCreate(struct event_set **set) {
     return *set ? NVML_SUCCESS : NVML_ERROR_MEMORY;
 }
 
-API nvmlDeviceRegisterEvents(const struct card *card, unsigned long long types, struct event_set *set) {
-    ENTER(is_card(card) && set);
+API nvmlDeviceRegisterEvents(const struct gpu *gpu, unsigned long long types, struct event_set *set) {
+    ENTER(is_gpu(gpu) && set);
     return types == XID_EVENT ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
-// Each line of the file has a card's index and a code. It never waits.
+// Each line of the file has a gpu's index and a code. It never waits.
 API nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms UNUSED) {
     ENTER(set && event);
     FILE *file = open_beside_state(".xids");
     if (!file) return NVML_ERROR_TIMEOUT;
     unsigned index, code;
     bool found = fseek(file, set->offset, SEEK_SET) == 0 && fscanf(file, "%u %u", &index, &code) == 2 &&
-                 index < (unsigned)card_count;
+                 index < (unsigned)gpu_count;
     if (found) {
         set->offset = ftell(file);
-        *event = (struct event){.card = &cards[index], .type = XID_EVENT, .data = code};
+        *event = (struct event){.gpu = &gpus[index], .type = XID_EVENT, .data = code};
     }
     fclose(file);
     return found ? NVML_SUCCESS : NVML_ERROR_TIMEOUT;

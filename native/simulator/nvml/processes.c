@@ -1,4 +1,4 @@
-// Who is on a card, including the ways in which a container distorts the answer.
+// Who is on a gpu, including the ways in which a container distorts the answer.
 #include "api.h"
 
 enum { OTHER_NAMESPACE_OFFSET = 5000000 }; // above any real pid
@@ -10,13 +10,13 @@ struct process {
     unsigned gpu_instance, compute_instance;
 };
 
-static nvmlReturn_t list(const struct card *card, bool graphics, unsigned *count, struct process *processes) {
+static nvmlReturn_t list(const struct gpu *gpu, bool graphics, unsigned *count, struct process *processes) {
     unsigned room = processes ? *count : 0;
     *count = 0;
     if (setting_is("_ELBOWROOM_SIM_PIDS", "hidden")) return NVML_SUCCESS;
     unsigned offset = setting_is("_ELBOWROOM_SIM_PIDS", "shifted") ? OTHER_NAMESPACE_OFFSET : 0;
     for (struct account *account = NULL; (account = ledger_next(account));) {
-        uint64_t bytes = ledger_resident_bytes(account, card - cards);
+        uint64_t bytes = ledger_resident_bytes(account, gpu - gpus);
         if (!bytes || account->graphics != graphics) continue;
         if (*count < room)
             processes[*count] =
@@ -27,9 +27,9 @@ static nvmlReturn_t list(const struct card *card, bool graphics, unsigned *count
 }
 
 #define LISTING(name, graphics)                                                     \
-    API name(const struct card *card, unsigned *count, struct process *processes) { \
-        ENTER(is_card(card) && count);                                              \
-        return list(card, graphics, count, processes);                              \
+    API name(const struct gpu *gpu, unsigned *count, struct process *processes) { \
+        ENTER(is_gpu(gpu) && count);                                              \
+        return list(gpu, graphics, count, processes);                              \
     }
 
 LISTING(nvmlDeviceGetComputeRunningProcesses_v2, false)

@@ -6,7 +6,7 @@ NOT_EXECUTABLE = 126
 NOT_FOUND = 127
 
 
-class Refusal(Exception):
+class UserError(Exception):
     """Its text is one line that names the cause and the fix."""
 
     def __init__(self, message: str, status: int = REFUSED) -> None:
@@ -14,5 +14,5 @@ class Refusal(Exception):
         self.status = status
 
 
-class Unanswered(Refusal):
+class Unanswered(UserError):
     """No governor replied, so the request may or may not have been carried out."""

@@ -60,7 +60,7 @@ def ending(outcome: Mapping[str, Any]) -> str:
     )
 
 
-def gpus(indices: list[int], *, simulated: bool) -> str:
+def gpu_names(indices: list[int], *, simulated: bool) -> str:
     if not indices:
         return "the CPU"
     return f"{'simulated ' * simulated}GPU{'s' * (len(indices) > 1)} {','.join(map(str, indices))}"

@@ -4,14 +4,14 @@ import math
 import re
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 
-MAX_CARDS = 16
+MAX_GPUS = 16
 
 _MAX_CHARACTERS = 200
 _MAX_BYTES = 1 << 50
-_MAX_CARD_BYTES = 1 << 44  # as in native/simulator/common/cards.c
+_MAX_GPU_BYTES = 1 << 44  # as in native/simulator/common/gpus.c
 # Timers overflow on far larger values, and nobody means them.
 _MAX_SECONDS = 3650 * 86400
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
@@ -30,7 +30,7 @@ _SECONDS = {
 
 
 class Size(NamedTuple):
-    """An amount of memory: either bytes, or a fraction of a card's or the host's total."""
+    """An amount of memory: either bytes, or a fraction of a GPU's or the host's total."""
 
     bytes: int = 0
     fraction: float = 0.0
@@ -44,18 +44,18 @@ def parse_size(text: str) -> Size:
     """Read `20G`, `0.5 GiB`, `512m` or `50%`. Every unit is binary, as in nvidia-smi."""
     plain = _quantity(text, "size", "20G, 512M or 50%")
     if is_bare_number(plain) and float(plain) > 0:
-        raise Refusal(f"{shown(text)} is ambiguous without a unit; write {plain}M or {plain}G")
+        raise UserError(f"{shown(text)} is ambiguous without a unit; write {plain}M or {plain}G")
     match = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgt])i?b?|%)?", plain)
     if not match:
-        raise Refusal(f"{shown(text)} is not a size; write it like 20G, 512M or 50%")
+        raise UserError(f"{shown(text)} is not a size; write it like 20G, 512M or 50%")
     number, unit = float(match[1]), match[2]
     size = Size(bytes=round(number * _BYTES[unit])) if unit else Size(fraction=number / 100)
     if size == Size():
-        raise Refusal(f"{shown(text)} is no memory at all; give a size above zero, like 512M")
+        raise UserError(f"{shown(text)} is no memory at all; give a size above zero, like 512M")
     if size.fraction > 1:
-        raise Refusal(f"{shown(text)} is more than the whole; give at most 100%")
+        raise UserError(f"{shown(text)} is more than the whole; give at most 100%")
     if size.bytes > _MAX_BYTES:
-        raise Refusal(f"{shown(text)} is more memory than any machine has; check the unit")
+        raise UserError(f"{shown(text)} is more memory than any machine has; check the unit")
     return size
 
 
@@ -67,53 +67,53 @@ def parse_duration(text: str) -> float:
     if is_bare_number(plain):
         if float(plain) == 0:
             return 0.0
-        raise Refusal(f"{shown(text)} is ambiguous without a unit; write {plain}s, {plain}m or {plain}h")
+        raise UserError(f"{shown(text)} is ambiguous without a unit; write {plain}s, {plain}m or {plain}h")
     part = rf"({_NUMBER}) ?([a-z]+) ?"
     parts = [(float(number), _SECONDS.get(unit, 0.0)) for number, unit in re.findall(part, plain)]
     units = [unit for _, unit in parts]
     # Units must descend: `1m30m` is a slip for something else.
     if not re.fullmatch(f"(?:{part})+", plain) or 0 in units or units != sorted(set(units), reverse=True):
-        raise Refusal(f"{shown(text)} is not a duration; write it like 90s, 10m, 1h30m or never")
+        raise UserError(f"{shown(text)} is not a duration; write it like 90s, 10m, 1h30m or never")
     seconds = sum(number * unit for number, unit in parts)
     if seconds > _MAX_SECONDS:
-        raise Refusal(f"{shown(text)} is over ten years; write never for no limit")
+        raise UserError(f"{shown(text)} is over ten years; write never for no limit")
     return seconds
 
 
-def parse_cards(text: str) -> tuple[int, ...]:
-    """Read `2x8G,4G` as the bytes of each simulated card."""
-    cards: list[int] = []
+def parse_gpus(text: str) -> tuple[int, ...]:
+    """Read `2x8G,4G` as the bytes of each simulated GPU."""
+    gpus: list[int] = []
     for group in text.lower().split(","):
         match = re.fullmatch(r"\s*(?:([0-9]{1,9})\s*x)?([^x%]+[kmgtib])\s*", group)
         if not match:
-            raise Refusal(f"{shown(text)} is not a list of cards; write it like 8G, 2x8G or 8G,4G")
+            raise UserError(f"{shown(text)} is not a list of GPUs; write it like 8G, 2x8G or 8G,4G")
         count = int(match[1] or 1)
-        if not 1 <= count <= MAX_CARDS - len(cards):
-            raise Refusal(f"{shown(text)} asks for too many cards or none; give 1 to {MAX_CARDS}")
-        cards += [parse_size(match[2]).bytes] * count
-        if cards[-1] > _MAX_CARD_BYTES:
-            raise Refusal(f"{shown(text)} has a card larger than can be simulated; give at most 16T")
-    return tuple(cards)
+        if not 1 <= count <= MAX_GPUS - len(gpus):
+            raise UserError(f"{shown(text)} asks for too many GPUs or none; give 1 to {MAX_GPUS}")
+        gpus += [parse_size(match[2]).bytes] * count
+        if gpus[-1] > _MAX_GPU_BYTES:
+            raise UserError(f"{shown(text)} has a GPU larger than can be simulated; give at most 16T")
+    return tuple(gpus)
 
 
 def parse_devices(text: str) -> tuple[int, ...]:
     """Read `0,2` as GPU numbers, in the order given."""
     words = [word.strip() for word in text.split(",")]
     if not all(re.fullmatch("[0-9]{1,4}", word) for word in words):
-        raise Refusal(f"{shown(text)} is not a list of GPUs; give their numbers in nvidia-smi, like 0,2")
+        raise UserError(f"{shown(text)} is not a list of GPUs; give their numbers in nvidia-smi, like 0,2")
     devices = tuple(map(int, words))
     if len(set(devices)) < len(devices):
-        raise Refusal(f"{shown(text)} names a GPU twice; list each once")
+        raise UserError(f"{shown(text)} names a GPU twice; list each once")
     return devices
 
 
 def _quantity(text: str, kind: str, examples: str) -> str:
     """Even out case and spacing, and refuse the slips that sizes and durations have in common."""
     if len(text) > _MAX_CHARACTERS:
-        raise Refusal(f"{shown(text)} is too long to be a {kind}; write it like {examples}")
+        raise UserError(f"{shown(text)} is too long to be a {kind}; write it like {examples}")
     plain = " ".join(text.lower().split())
     if re.match(r"-[0-9.]", plain):
-        raise Refusal(f"{shown(text)} is negative; write a {kind} like {examples}")
+        raise UserError(f"{shown(text)} is negative; write a {kind} like {examples}")
     if re.search("[0-9],[0-9]", plain):
-        raise Refusal(f"{shown(text)} has an ambiguous comma; use a point for decimals, and no separators")
+        raise UserError(f"{shown(text)} has an ambiguous comma; use a point for decimals, and no separators")
     return plain

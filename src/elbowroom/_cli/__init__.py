@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown, suggestion
 
@@ -44,9 +44,9 @@ class _Verbs(click.Group):
             return None
         if cmd_name not in _verbs():
             meant = _ELSEWHERE.get(cmd_name, cmd_name)
-            raise Refusal(f"{shown(cmd_name)} is not a command; {suggestion(meant, _verbs())}")
+            raise UserError(f"{shown(cmd_name)} is not a command; {suggestion(meant, _verbs())}")
         if sys.platform != "linux" and cmd_name not in _PORTABLE_VERBS:
-            raise Refusal("Elbowroom governs jobs on Linux only; use a Linux machine, container or WSL")
+            raise UserError("Elbowroom governs jobs on Linux only; use a Linux machine, container or WSL")
         command: click.Command = importlib.import_module(f"{__name__}.verbs.{cmd_name}").command
         return command
 
@@ -96,7 +96,7 @@ def _mix_up(error: click.UsageError) -> str | None:
 def _status() -> int:
     try:
         return int(_elbowroom.main(prog_name="elbowroom", standalone_mode=False) or 0)
-    except Refusal as refusal:
+    except UserError as refusal:
         say(str(refusal))
         return refusal.status
     except click.UsageError as error:

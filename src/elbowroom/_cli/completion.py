@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import printable
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def ids(states: Collection[str]) -> Completer:
         from elbowroom._protocol import wire
         from elbowroom._protocol.client import Client
 
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(UserError):
             client = Client(settings.load({}, os.environ), os.environ)
             client.closing = True
             return [

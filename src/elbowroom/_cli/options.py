@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cli import completion
 from elbowroom._config import settings
@@ -62,7 +62,7 @@ def load(flags: Mapping[str, str | bool | None]) -> tuple[settings.Settings, dic
     """The settings, and the environment that they were read from."""
     # Click takes the next word whatever it is, and a label is the one value that could be anything.
     if flags.get("label") in ("--", *(flag for flag, _, _ in _OPTIONS)):
-        raise Refusal(f"--label has no text before {flags['label']}; give it one")
+        raise UserError(f"--label has no text before {flags['label']}; give it one")
     environ = inherited()
     for variable in settings.strangers(environ):
         say(f"{variable} is not a setting, and is ignored.")

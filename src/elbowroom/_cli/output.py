@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def stdout() -> Iterator[BinaryIO]:
     except BrokenPipeError:
         raise click.exceptions.Exit(128 + signal.SIGPIPE) from None
     except OSError as error:
-        raise Refusal(f"cannot write to stdout: {error.strerror}") from None
+        raise UserError(f"cannot write to stdout: {error.strerror}") from None
 
 
 def line(text: object) -> int:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import field_name, shown, suggestion
 from elbowroom._base.units import is_bare_number
 from elbowroom._config.options import SWITCHES, Options, check, with_values
@@ -37,27 +37,27 @@ def split_block(text: str) -> Block:
         return Block(text, {})
     match = re.match(_BLOCK, text)
     if not match:
-        raise Refusal(f"the options in {shown(text)} never end; close them with ]")
+        raise UserError(f"the options in {shown(text)} never end; close them with ]")
     written, command = _attributes(match[1]), text[match.end() :]
     if "cancel" in written:
         if written["cancel"] is not None:
-            raise Refusal(f"cancel takes no value, but has {shown(written['cancel'])}; write [cancel]")
+            raise UserError(f"cancel takes no value, but has {shown(written['cancel'])}; write [cancel]")
         return Block("", {}, ("marked [cancel], so it is not run",), cancelled=True)
     if not command or command.startswith("#"):
-        raise Refusal(f"no command follows {shown(match[0].strip())}; put it on the same line")
+        raise UserError(f"no command follows {shown(match[0].strip())}; put it on the same line")
     if _starts_with_block(command):
-        raise Refusal(f"{shown(text)} has two blocks of options; put them all in one pair of brackets")
+        raise UserError(f"{shown(text)} has two blocks of options; put them all in one pair of brackets")
 
     values: dict[str, str | bool | int] = {}
     notes = []
     for name, value in written.items():
         if value is None:
             if name not in SWITCHES:
-                raise Refusal(f"{name} has no value; write {name}=VALUE")
+                raise UserError(f"{name} has no value; write {name}=VALUE")
             values[name] = True
         elif name == "retries":
             if not re.fullmatch(r"\+?[0-9]{1,9}", value):
-                raise Refusal(f"retries: {shown(value)} is not a count; give a whole number, or remove it")
+                raise UserError(f"retries: {shown(value)} is not a count; give a whole number, or remove it")
             if int(value):
                 notes.append(f"retries={value} is ignored: a job short of memory waits instead of crashing")
         elif name in _BARE_UNITS and is_bare_number(value):
@@ -91,11 +91,11 @@ def _attributes(block: str) -> dict[str, str | None]:
     while at < len(block):
         match = pattern.match(block, at)
         if not match:
-            raise Refusal(f"cannot read the options in {shown(block)}; write them like [vram=18G gpus=2]")
+            raise UserError(f"cannot read the options in {shown(block)}; write them like [vram=18G gpus=2]")
         key, double_quoted, single_quoted, plain = match.groups()
         name = field_name(key)
         if name not in _NAMES:
-            raise Refusal(f"{shown(key)} is not an option; {suggestion(name, _NAMES)}")
+            raise UserError(f"{shown(key)} is not an option; {suggestion(name, _NAMES)}")
         quoted = single_quoted if double_quoted is None else double_quoted
         written["num_gpus" if name == "gpus" else name] = quoted if plain is None else plain.rstrip(",")
         at = match.end()

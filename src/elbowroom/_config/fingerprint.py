@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from elbowroom._config.settings import VARIABLES
 
 # Variables that say where a command was typed, and not what it computes. A trailing * matches any ending.
-# When in doubt a variable stays out of this list: missing a twin costs less than refusing a different job.
+# In doubt, a variable stays out of this list: a missed duplicate costs less than a wrongly refused job.
 _INCIDENTAL = " ".join(
     (
         # shells and their prompts

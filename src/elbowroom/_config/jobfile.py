@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from elbowroom._base.decoding import BYTE_ORDER_MARK, Decoder
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 from elbowroom._config.attributes import Block, split_block
 from elbowroom._config.shell import background
@@ -229,7 +229,7 @@ class _Command:
                 return BadLine(self._number, self.construct.fault, is_of_script=True)
             if not block.cancelled:
                 self._check(block.command)
-        except Refusal as refusal:
+        except UserError as refusal:
             return BadLine(self._number, str(refusal))
         if re.match(_INSIDE_A_CONSTRUCT, block.command):
             fault = f"{shown(text)} is part of a construct that is not all on one line"
@@ -255,16 +255,16 @@ class _Command:
     def _check(self, command: str) -> None:
         if self._scanner.open:
             opening = self._scanner.open[-1]
-            raise Refusal(f"a {opening} is never closed in {shown(command)}; close it on the same line")
+            raise UserError(f"a {opening} is never closed in {shown(command)}; close it on the same line")
         if self._last_piece in _AWAITS_COMMAND:
-            raise Refusal(f"the file ends after {self._last_piece}; finish the command")
+            raise UserError(f"the file ends after {self._last_piece}; finish the command")
         for character in self._pasted:
             if character in command:
-                raise Refusal(
+                raise UserError(
                     f"{shown(command)} has {_PASTED[character]}; type that part again, or put it in quotes"
                 )
         if command.startswith("-"):
-            raise Refusal(
+            raise UserError(
                 f"{shown(command)} is an option, not a command; end the line above with a backslash"
             )
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown, suggestion
 from elbowroom._base.units import Size, parse_devices, parse_duration, parse_size
 
@@ -47,11 +47,11 @@ def overlay(options: Options, values: Mapping[str, str | bool | int], place: Cal
     parsed: dict[str, Any] = {}
     for name, value in values.items():
         if name not in _PARSERS:
-            raise Refusal(f"{place(name)}: no such option; {suggestion(name, _PARSERS)}")
+            raise UserError(f"{place(name)}: no such option; {suggestion(name, _PARSERS)}")
         try:
             parsed[name] = _PARSERS[name](str(value))
-        except Refusal as refusal:
-            raise Refusal(f"{place(name)}: {refusal}") from None
+        except UserError as refusal:
+            raise UserError(f"{place(name)}: {refusal}") from None
     if parsed.get("num_gpus") == 0:
         # A weaker source's defaults for GPU jobs must not make a job without GPUs contradict itself.
         parsed = {name: Options._field_defaults[name] for name in _ONLY_WITH_GPUS} | parsed
@@ -63,31 +63,31 @@ def check(options: Options) -> None:
     if options.num_gpus == 0:
         for name in _ONLY_WITH_GPUS:
             if getattr(options, name):
-                raise Refusal(f"--{name} needs a GPU, but --num-gpus is 0; drop one of the two")
+                raise UserError(f"--{name} needs a GPU, but --num-gpus is 0; drop one of the two")
     if options.devices and options.num_gpus and options.num_gpus > len(options.devices):
-        raise Refusal(
+        raise UserError(
             f"--num-gpus {options.num_gpus} is more than the {len(options.devices)} that "
             f"--devices {','.join(map(str, options.devices))} lists; list more, or ask for fewer"
         )
     if options.timeout == 0:
-        raise Refusal("--timeout 0 would stop the job as it starts; give a longer time, or never")
+        raise UserError("--timeout 0 would stop the job as it starts; give a longer time, or never")
 
 
 def _parse_count(text: str) -> int:
     if not re.fullmatch(r"\+?[0-9]{1,4}", text.strip()):
-        raise Refusal(f"{shown(text)} is not a number of GPUs; give a whole number, like 0, 1 or 2")
+        raise UserError(f"{shown(text)} is not a number of GPUs; give a whole number, like 0, 1 or 2")
     return int(text)
 
 
 def _parse_priority(text: str) -> int:
     if not re.fullmatch(r"[+-]?[0-9]{1,9}", text.strip()):
-        raise Refusal(f"{shown(text)} is not a priority; give a whole number, like 10 or -1")
+        raise UserError(f"{shown(text)} is not a priority; give a whole number, like 10 or -1")
     return int(text)
 
 
 def parse_id(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,17}", text.strip()):
-        raise Refusal(f"{shown(text)} is not a job's id; give its number, as in `elbowroom status`")
+        raise UserError(f"{shown(text)} is not a job's id; give its number, as in `elbowroom status`")
     return int(text)
 
 
@@ -97,16 +97,16 @@ def _parse_switch(text: str) -> bool:
         return True
     if word in ("0", "false", "no", "off"):
         return False
-    raise Refusal(f"{shown(text)} is neither on nor off; write true or false")
+    raise UserError(f"{shown(text)} is neither on nor off; write true or false")
 
 
 def _parse_label(text: str) -> str | None:
     if len(text) > MAX_LABEL_CHARACTERS:
-        raise Refusal(f"{shown(text)} has {len(text)} characters; use at most {MAX_LABEL_CHARACTERS}")
+        raise UserError(f"{shown(text)} has {len(text)} characters; use at most {MAX_LABEL_CHARACTERS}")
     if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
-        raise Refusal(f"{shown(text)} has a control character; use one line of plain text")
+        raise UserError(f"{shown(text)} has a control character; use one line of plain text")
     if re.search(r"[\ud800-\udfff]", text):
-        raise Refusal(f"{shown(text)} has bytes that are not UTF-8; write it in UTF-8 or ASCII")
+        raise UserError(f"{shown(text)} has bytes that are not UTF-8; write it in UTF-8 or ASCII")
     return text.strip() or None
 
 

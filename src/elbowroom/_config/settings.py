@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from elbowroom._base.decoding import decode
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import field_name, nearest, shown, suggestion
-from elbowroom._base.units import parse_cards, parse_duration, parse_size
+from elbowroom._base.units import parse_duration, parse_gpus, parse_size
 from elbowroom._config.options import Options, check, overlay
 
 MACHINE_FILE = "/etc/elbowroom/config.toml"
@@ -25,7 +25,7 @@ _SLIP_LIKENESS = 0.75
 class Settings(NamedTuple):
     options: Options
     capacity_bytes: int | None
-    simulated_cards: tuple[int, ...]
+    simulated_gpus: tuple[int, ...]
     origins: Mapping[str, str]  # where each value was written, by field name
     keep_seconds: float = 30 * 86400.0  # for which an ended job is kept, unless it has a time of its own
 
@@ -51,8 +51,8 @@ def load(flags: Mapping[str, str | bool | int], environ: Mapping[str, str]) -> S
     settings = _with(settings, flags, _flag)
     try:
         check(settings.options)
-    except Refusal as refusal:
-        raise Refusal(settings.attribute(str(refusal))) from None
+    except UserError as refusal:
+        raise UserError(settings.attribute(str(refusal))) from None
     return settings
 
 
@@ -69,7 +69,7 @@ def strangers(environ: Mapping[str, str]) -> list[str]:
     names = [key.removeprefix(_PREFIX) for key in known]
     for key in found:
         if meant := nearest(key.removeprefix(_PREFIX).upper(), names, _SLIP_LIKENESS):
-            raise Refusal(f"{shown(key)} is not a setting; did you mean {_PREFIX}{meant}?")
+            raise UserError(f"{shown(key)} is not a setting; did you mean {_PREFIX}{meant}?")
     return found
 
 
@@ -85,11 +85,11 @@ def _with(
             if name == "capacity":
                 settings = settings._replace(capacity_bytes=_parse_capacity(str(value)))
             elif name == "simulate":
-                settings = settings._replace(simulated_cards=parse_cards(str(value)))
+                settings = settings._replace(simulated_gpus=parse_gpus(str(value)))
             elif name == "keep":
                 settings = settings._replace(keep_seconds=_parse_keep(str(value)))
-        except Refusal as refusal:
-            raise Refusal(f"{place(name)}: {refusal}") from None
+        except UserError as refusal:
+            raise UserError(f"{place(name)}: {refusal}") from None
     of_jobs = {name: value for name, value in values.items() if name not in _OF_THE_GOVERNOR}
     origins = {**settings.origins, **{name: place(name) for name in of_jobs}}
     return settings._replace(options=overlay(settings.options, of_jobs, place), origins=origins)
@@ -98,15 +98,15 @@ def _with(
 def _parse_capacity(text: str) -> int:
     size = parse_size(text)
     if size.fraction:
-        raise Refusal(f"{shown(text)} is a share, not a card's size; write it like 24G")
+        raise UserError(f"{shown(text)} is a share, not a GPU's size; write it like 24G")
     return size.bytes
 
 
 def _parse_keep(text: str) -> float:
     if text.strip().lower() == "never":
-        raise Refusal("'never' could mean never keep, or never remove; give a time, like 3650d")
+        raise UserError("'never' could mean never keep, or never remove; give a time, like 3650d")
     if (seconds := parse_duration(text)) < 1:
-        raise Refusal(
+        raise UserError(
             f"{shown(text)} would remove a job before anyone could see how it ended; give a time, like 7d"
         )
     return seconds
@@ -126,14 +126,14 @@ def _with_file(settings: Settings, path: str) -> Settings:
     for key, value in _read_toml(path).items():
         name = field_name(key)
         if isinstance(value, dict):
-            raise Refusal(f"{path}: {shown(key)} is a table; write settings at the top, with no [heading]")
+            raise UserError(f"{path}: {shown(key)} is a table; write settings at the top, with no [heading]")
         if name not in VARIABLES:
-            raise Refusal(f"{path}: {shown(key)} is not a setting; {suggestion(name, VARIABLES)}")
+            raise UserError(f"{path}: {shown(key)} is not a setting; {suggestion(name, VARIABLES)}")
         if name in keys:
-            raise Refusal(f"{path}: {shown(keys[name])} and {shown(key)} are the same setting; keep one")
+            raise UserError(f"{path}: {shown(keys[name])} and {shown(key)} are the same setting; keep one")
         keys[name] = key
         if isinstance(value, list) and name not in ("devices", "simulate"):
-            raise Refusal(f"{path}: {key}: {shown(value)} is a list; give one value")
+            raise UserError(f"{path}: {key}: {shown(value)} is a list; give one value")
         values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return _with(settings, values, lambda name: f"{path}: {keys[name]}")
 
@@ -148,11 +148,11 @@ def _read_toml(path: str) -> dict[str, object]:
         # Under `sudo -u` and in containers, HOME often names a directory that we may not even enter.
         if not os.path.lexists(path):
             return {}
-        raise Refusal(
+        raise UserError(
             f"cannot read {path}: {error.strerror}; make it a readable file, or remove it"
         ) from None
     if len(data) > _MAX_FILE_BYTES:
-        raise Refusal(f"{path} is over 1 MiB, so it cannot be settings; replace or remove it")
+        raise UserError(f"{path} is over 1 MiB, so it cannot be settings; replace or remove it")
 
     if sys.version_info >= (3, 11):
         import tomllib
@@ -161,6 +161,6 @@ def _read_toml(path: str) -> dict[str, object]:
     try:
         return tomllib.loads(decode(data))
     except (ValueError, RecursionError) as error:
-        raise Refusal(
+        raise UserError(
             f'{path} is not valid TOML: {error}; write each setting like max-wait = "10m"'
         ) from None

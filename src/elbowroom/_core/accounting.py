@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from elbowroom._core import dependencies, foreign_activity, pid_matching, reasons
 from elbowroom._core.pid_matching import MOST_IMPLICIT_BYTES
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import GIB, MIB, NEVER, Card, Foreign, Job, Process, State
-from elbowroom._model.events import CardReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
+from elbowroom._core.state import GIB, MIB, NEVER, Foreign, Gpu, Job, Process, State
+from elbowroom._model.events import GpuReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
 
 DEPARTURE_SECONDS = 2.0  # the driver frees a dead process's memory after it stops listing the process
 OWN_FOREIGN_PEAK_SECONDS = 60.0
@@ -31,9 +31,9 @@ def observe(state: State, seen: Observed) -> None:
     previous = {key: (process.reading.holdings, dict(process.implicit)) for key, process in before.items()}
     for reading in seen.processes:
         state.processes[reading.key] = _update_process(state, before.get(reading.key), reading)
-    state.cards = {reading.uuid: state.cards.get(reading.uuid) or Card(reading) for reading in seen.cards}
-    for card_reading in seen.cards:
-        _update_card(state, state.cards[card_reading.uuid], card_reading)
+    state.gpus = {reading.uuid: state.gpus.get(reading.uuid) or Gpu(reading) for reading in seen.gpus}
+    for gpu_reading in seen.gpus:
+        _update_gpu(state, state.gpus[gpu_reading.uuid], gpu_reading)
     _update_jobs(state, previous, elapsed)
     state.processes = {key: process for key, process in state.processes.items() if process.reading.alive}
     dependencies.update(state, seen.dependencies)
@@ -67,7 +67,7 @@ def _note_move(state: State, process: Process, reading: ProcessReading) -> None:
         process.moved_at, process.parks, process.refusals = state.now, process.parks + 1, 0
         process.fitted_at = NEVER
         # Too low a figure would lose its data, so what nobody is seen to own may be its own.
-        unowned = [state.cards[uuid].unlisted_bytes for uuid in process.estimated & state.cards.keys()]
+        unowned = [state.gpus[uuid].unlisted_bytes for uuid in process.estimated & state.gpus.keys()]
         process.doubtful_bytes = min(max(unowned, default=0), MOST_IMPLICIT_BYTES)
     elif (before, place) in ((Place.LEAVING, Place.RESIDENT), (Place.RETURNING, Place.PARKED)):
         process.refused_at, process.refusals = state.now, process.refusals + 1
@@ -80,106 +80,106 @@ def _note_move(state: State, process: Process, reading: ProcessReading) -> None:
         process.motive = Motive.NONE
 
 
-def _update_card(state: State, card: Card, reading: CardReading) -> None:
-    card.reading = reading
+def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
+    gpu.reading = reading
     usable = reading.used_bytes + reading.free_bytes
-    card.size_bytes = min(usable, state.capacity_bytes or usable)
-    card.gone_bytes = usable - card.size_bytes
+    gpu.size_bytes = min(usable, state.capacity_bytes or usable)
+    gpu.gone_bytes = usable - gpu.size_bytes
 
     listed = {entry.pid: entry for entry in reading.listed}
-    unseen = _measure_processes(state, card, listed)
+    unseen = _measure_processes(state, gpu, listed)
     for process in unseen:
-        process.estimated.add(card.uuid)
-    card.leaving &= listed.keys()
-    leaving_bytes = sum(listed.pop(pid).bytes or 0 for pid in card.leaving)
+        process.estimated.add(gpu.uuid)
+    gpu.leaving &= listed.keys()
+    leaving_bytes = sum(listed.pop(pid).bytes or 0 for pid in gpu.leaving)
     for entry in [entry for entry in listed.values() if entry.job in state.running]:
-        _adopt_without_shim(state, card, listed.pop(entry.pid))
-    _update_foreign(state, card, listed)
+        _adopt_without_shim(state, gpu, listed.pop(entry.pid))
+    _update_foreign(state, gpu, listed)
 
     known_bytes = sum(entry.bytes or 0 for entry in reading.listed)
-    unlisted_before = card.unlisted_bytes
-    _estimate_unseen(card, unseen, reading.used_bytes - known_bytes)
+    unlisted_before = gpu.unlisted_bytes
+    _estimate_unseen(gpu, unseen, reading.used_bytes - known_bytes)
     # A rise may be implicit memory of our processes that NVML does not show us. What was there before is not.
-    card.hidden_bytes = max(
+    gpu.hidden_bytes = max(
         0,
-        card.unlisted_bytes - len(unseen) * min(GIB, usable // 16),
-        card.hidden_bytes - max(0, unlisted_before - card.unlisted_bytes),
+        gpu.unlisted_bytes - len(unseen) * min(GIB, usable // 16),
+        gpu.hidden_bytes - max(0, unlisted_before - gpu.unlisted_bytes),
     )
-    foreign_activity.track_idleness(state, card)
-    has_departure = state.now - card.departure_at < DEPARTURE_SECONDS
-    card.permanent_bytes = 0 if has_departure else foreign_activity.permanent_bytes(card)
-    is_real = card.hidden_bytes > card.noise_bytes or has_departure
-    unlisted_bytes = card.unlisted_bytes - card.permanent_bytes if is_real else 0
-    beyond_gone = card.foreign_bytes + unlisted_bytes - card.gone_bytes
-    if card.gone_bytes and beyond_gone < card.size_bytes // 100:  # ballast is never exact
+    foreign_activity.track_idleness(state, gpu)
+    has_departure = state.now - gpu.departure_at < DEPARTURE_SECONDS
+    gpu.permanent_bytes = 0 if has_departure else foreign_activity.permanent_bytes(gpu)
+    is_real = gpu.hidden_bytes > gpu.noise_bytes or has_departure
+    unlisted_bytes = gpu.unlisted_bytes - gpu.permanent_bytes if is_real else 0
+    beyond_gone = gpu.foreign_bytes + unlisted_bytes - gpu.gone_bytes
+    if gpu.gone_bytes and beyond_gone < gpu.size_bytes // 100:  # ballast is never exact
         beyond_gone = 0
-    card.releasable_bytes = beyond_gone + leaving_bytes
-    ours = sum(process.held(card.uuid) for process in state.processes.values() if process.reading.alive)
-    if ours or card.releasable_bytes > 0 or state.queue:
-        card.needed_at = state.now
-    card.free_bytes = reading.free_bytes
-    if card.gone_bytes:
-        card.free_bytes = max(0, min(reading.free_bytes, card.size_bytes - ours - card.releasable_bytes))
+    gpu.releasable_bytes = beyond_gone + leaving_bytes
+    ours = sum(process.held(gpu.uuid) for process in state.processes.values() if process.reading.alive)
+    if ours or gpu.releasable_bytes > 0 or state.queue:
+        gpu.needed_at = state.now
+    gpu.free_bytes = reading.free_bytes
+    if gpu.gone_bytes:
+        gpu.free_bytes = max(0, min(reading.free_bytes, gpu.size_bytes - ours - gpu.releasable_bytes))
 
 
-def _measure_processes(state: State, card: Card, listed: dict[int, Listed]) -> list[Process]:
+def _measure_processes(state: State, gpu: Gpu, listed: dict[int, Listed]) -> list[Process]:
     """Take our processes' entries out of `listed`. Returns those that have a share and no entry."""
     unseen = []
-    present = [process for process in state.processes.values() if card.uuid in process.reading.holdings]
-    pid_matching.match(present, card, listed)
+    present = [process for process in state.processes.values() if gpu.uuid in process.reading.holdings]
+    pid_matching.match(present, gpu, listed)
     for process in present:
-        holding = process.reading.holdings[card.uuid]
+        holding = process.reading.holdings[gpu.uuid]
         if process.reading.place == Place.LEAVING:
-            card.departure_at = state.now
+            gpu.departure_at = state.now
         if process.is_away and process.reading.alive:
             continue
         if not process.reading.alive:
-            card.leaving.add(process.nvml_pid or process.reading.pid)
-            card.departure_at = state.now
+            gpu.leaving.add(process.nvml_pid or process.reading.pid)
+            gpu.departure_at = state.now
         elif entry := listed.pop(process.nvml_pid or 0, None):
             if entry.bytes is None:
                 unseen.append(process)
             elif process.is_moving:  # a part may have gone, or not have come yet
                 if process.reading.steady:
-                    implicit = max(process.implicit.get(card.uuid, 0), entry.bytes - holding.bytes)
-                    process.implicit[card.uuid] = implicit
-            elif process.reading.steady or card.uuid not in process.implicit:
-                process.implicit[card.uuid] = max(0, entry.bytes - holding.bytes)
+                    implicit = max(process.implicit.get(gpu.uuid, 0), entry.bytes - holding.bytes)
+                    process.implicit[gpu.uuid] = implicit
+            elif process.reading.steady or gpu.uuid not in process.implicit:
+                process.implicit[gpu.uuid] = max(0, entry.bytes - holding.bytes)
         elif holding.contexts or holding.bytes or not process.reading.steady:
             unseen.append(process)
         else:
-            process.implicit.pop(card.uuid, None)
+            process.implicit.pop(gpu.uuid, None)
     return unseen
 
 
-def _estimate_unseen(card: Card, unseen: list[Process], unknown_bytes: int) -> None:
-    """Where NVML lists no sizes, a new context cost whatever the card's use rose by."""
+def _estimate_unseen(gpu: Gpu, unseen: list[Process], unknown_bytes: int) -> None:
+    """Where NVML lists no sizes, a new context cost whatever the GPU's use rose by."""
     if not all(process.reading.steady and not process.is_moving for process in unseen):
         return
-    remainder = max(0, unknown_bytes - sum(process.held(card.uuid) for process in unseen))
-    new = [process for process in unseen if card.uuid not in process.implicit]
-    rise = max(0, remainder - card.unlisted_bytes)
+    remainder = max(0, unknown_bytes - sum(process.held(gpu.uuid) for process in unseen))
+    new = [process for process in unseen if gpu.uuid not in process.implicit]
+    rise = max(0, remainder - gpu.unlisted_bytes)
     for process in new:
-        process.implicit[card.uuid] = min(rise // len(new), MOST_IMPLICIT_BYTES)
-        remainder -= process.implicit[card.uuid]
-    card.unlisted_bytes = remainder
+        process.implicit[gpu.uuid] = min(rise // len(new), MOST_IMPLICIT_BYTES)
+        remainder -= process.implicit[gpu.uuid]
+    gpu.unlisted_bytes = remainder
 
 
-def _adopt_without_shim(state: State, card: Card, entry: Listed) -> None:
+def _adopt_without_shim(state: State, gpu: Gpu, entry: Listed) -> None:
     """A job's process that got round the shim, or has not found a new governor yet, is still the job's."""
     assert entry.job is not None
     reading = ProcessReading(key=-entry.pid, pid=entry.pid, job=entry.job, holdings={})
     process = state.processes.setdefault(
         reading.key, Process(reading, state.now, has_shim=False, worked_at=state.now)
     )
-    process.implicit[card.uuid] = entry.bytes or 0
+    process.implicit[gpu.uuid] = entry.bytes or 0
 
 
-def _update_foreign(state: State, card: Card, listed: dict[int, Listed]) -> None:
-    if card.foreign.keys() - listed.keys():
-        card.departure_at = state.now
-    card.foreign = {pid: card.foreign.get(pid) or Foreign(entry, state.now) for pid, entry in listed.items()}
-    for pid, foreign in card.foreign.items():
+def _update_foreign(state: State, gpu: Gpu, listed: dict[int, Listed]) -> None:
+    if gpu.foreign.keys() - listed.keys():
+        gpu.departure_at = state.now
+    gpu.foreign = {pid: gpu.foreign.get(pid) or Foreign(entry, state.now) for pid, entry in listed.items()}
+    for pid, foreign in gpu.foreign.items():
         if foreign.seen_at == state.now or (listed[pid].bytes or 0) > foreign.peak_bytes:
             foreign.grew_at = state.now
         foreign.listed = listed[pid]
@@ -201,9 +201,9 @@ def _update_jobs(state: State, previous: Previous, elapsed: float) -> None:
         _update_gpu_use(state, job, members[job.id], previous)
         _update_whereabouts(state, job, members[job.id])
         job.had_company |= any(
-            card.size_bytes - card.free_bytes - job.held.get(card.uuid, 0) > card.size_bytes // 20
-            for card in state.cards.values()
-            if card.uuid in job.cards
+            gpu.size_bytes - gpu.free_bytes - job.held.get(gpu.uuid, 0) > gpu.size_bytes // 20
+            for gpu in state.gpus.values()
+            if gpu.uuid in job.gpus
         )
         if use := state.host.trees.get(job.id):
             job.ram_bytes, job.cores = use.ram_bytes, use.cores
@@ -225,7 +225,7 @@ def _update_whereabouts(state: State, job: Job, members: list[Process]) -> None:
     gone = [process for process in users if process.reading.place in (Place.PARKED, Place.RETURNING)]
     is_paused = state.paused_by(job) is not None
     job.away = (bool(gone) or is_paused) and all(
-        process in gone or not (parkability.cards_of(process) or (process.reading.requests and not is_paused))
+        process in gone or not (parkability.gpus_of(process) or (process.reading.requests and not is_paused))
         for process in users
     )
     if any(process.reading.place == Place.STRANDED and not process.reading.alive for process in members):
@@ -240,9 +240,7 @@ def _update_whereabouts(state: State, job: Job, members: list[Process]) -> None:
 
 def _update_gpu_use(state: State, job: Job, members: list[Process], previous: Previous) -> None:
     alive = [process for process in members if process.reading.alive]
-    job.held = {
-        uuid: total for uuid in state.cards if (total := sum(process.held(uuid) for process in alive))
-    }
+    job.held = {uuid: total for uuid in state.gpus if (total := sum(process.held(uuid) for process in alive))}
     peaks = [job.peak_bytes, *job.held.values()]
     for process in members:
         job.worked_at = max(job.worked_at, process.worked_at)

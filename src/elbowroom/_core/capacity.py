@@ -1,4 +1,4 @@
-"""How much of a card a job could have: now, once our other jobs have ended, or ever."""
+"""How much of a GPU a job could have: now, once our other jobs have ended, or ever."""
 
 from __future__ import annotations
 
@@ -6,50 +6,49 @@ from collections.abc import Callable, Iterable
 
 from elbowroom._core import dependencies, estimates, foreign_activity
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import NEVER, Card, Foreign, Job, Process, State
+from elbowroom._core.state import NEVER, Foreign, Gpu, Job, Process, State
 
-Claim = Callable[[State, Job, Card], int]
+Claim = Callable[[State, Job, Gpu], int]
 
 FOREIGN_MARGIN = 0.05
 FREE_OVERTAKES = 3  # after these, younger jobs start only where they cannot delay it
 
 
-def neighbours(state: State, job: Job, card: Card) -> list[Job]:
-    """Return our other jobs on the card, but not those that wait for this one: its ancestors and partners."""
+def neighbours(state: State, job: Job, gpu: Gpu) -> list[Job]:
+    """Return our other jobs on the GPU, but not those that wait for this one: its ancestors and partners."""
     family = (job, *state.ancestors(job.spec))
     own = {each.id for each in family}
     partners = {number for each in family for number in each.partners}
     return [
         other
-        for other in state.jobs_on(card)
-        if other.id not in own and (other.id not in partners or _must_be_parked_first(state, other, card))
+        for other in state.jobs_on(gpu)
+        if other.id not in own and (other.id not in partners or _must_be_parked_first(state, other, gpu))
     ]
 
 
-def _must_be_parked_first(state: State, partner: Job, card: Card) -> bool:
-    """Return whether the partner has the one context of an exclusive-process card, and can be parked."""
-    holders = [each for each in state.members(partner) if each.held(card.uuid)]
-    is_taken = card.reading.mode == "exclusive" and bool(holders)
+def _must_be_parked_first(state: State, partner: Job, gpu: Gpu) -> bool:
+    """Return whether the partner has the one context of an exclusive-process GPU, and can be parked."""
+    holders = [each for each in state.members(partner) if each.held(gpu.uuid)]
+    is_taken = gpu.reading.mode == "exclusive" and bool(holders)
     return is_taken and not any(parkability.obstacle(state, each) for each in holders)
 
 
-def must_go_next(state: State, job: Job, card: Card) -> bool:
-    """Return whether nothing on the card can go on before this job does, so that no rule may keep it off."""
+def must_go_next(state: State, job: Job, gpu: Gpu) -> bool:
+    """Return whether nothing on the GPU can go on before this job does, so that no rule may keep it off."""
     if not job.partners:
         return False
-    others = neighbours(state, job, card)
-    if not any(each.awaits or each.id in job.partners for each in state.jobs_on(card)):
+    others = neighbours(state, job, gpu)
+    if not any(each.awaits or each.id in job.partners for each in state.jobs_on(gpu)):
         return False
     if any(
-        _is_about_to_move(each) and card.uuid in parkability.cards_of(each)
-        for each in state.processes.values()
+        _is_about_to_move(each) and gpu.uuid in parkability.gpus_of(each) for each in state.processes.values()
     ):
         return False
-    if card.reading.mode == "exclusive":
+    if gpu.reading.mode == "exclusive":
         return not others
     return all(
         other.awaits
-        if other.wants_whole(card)
+        if other.wants_whole(gpu)
         else other.spec.service or dependencies.is_held_up(state, other)
         for other in others
     )
@@ -59,15 +58,15 @@ def _is_about_to_move(process: Process) -> bool:
     return process.is_moving or process.ordered or (process.is_away and process.fitted_at != NEVER)
 
 
-def foreigners(card: Card) -> list[Foreign]:
-    if card.has_only_ballast:
+def foreigners(gpu: Gpu) -> list[Foreign]:
+    if gpu.has_only_ballast:
         return []
-    return [foreign for foreign in card.foreign.values() if not foreign.listed.display]
+    return [foreign for foreign in gpu.foreign.values() if not foreign.listed.display]
 
 
-def foreign_headroom(card: Card) -> int:
-    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in foreigners(card))
-    return to_peaks + int((to_peaks + card.releasable_bytes) * FOREIGN_MARGIN) if foreigners(card) else 0
+def foreign_headroom(gpu: Gpu) -> int:
+    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in foreigners(gpu))
+    return to_peaks + int((to_peaks + gpu.releasable_bytes) * FOREIGN_MARGIN) if foreigners(gpu) else 0
 
 
 def still_to_take(jobs: list[Job], of_one: Callable[[Job], int]) -> int:
@@ -80,51 +79,51 @@ def still_to_take(jobs: list[Job], of_one: Callable[[Job], int]) -> int:
     return nested.get(None, 0)
 
 
-def _split_claims(state: State, card: Card, others: list[Job], claim: Claim) -> tuple[dict[Job, int], int]:
+def _split_claims(state: State, gpu: Gpu, others: list[Job], claim: Claim) -> tuple[dict[Job, int], int]:
     """What each job keeps for itself, and the room for a passing peak, which they use in turn."""
-    claims = {job: claim(state, job, card) for job in others}
-    lasting = {job: estimates.lasting_part(state, job, card, claims[job]) for job in others}
+    claims = {job: claim(state, job, gpu) for job in others}
+    lasting = {job: estimates.lasting_part(state, job, gpu, claims[job]) for job in others}
     return lasting, max((claims[job] - lasting[job] for job in others), default=0)
 
 
-def _headroom_beside(card: Card, others: list[Job]) -> int:
+def _headroom_beside(gpu: Gpu, others: list[Job]) -> int:
     """Idle foreign processes may never end, so their peaks hold a job up only until our other jobs have."""
-    is_last_chance = foreign_activity.are_idle(card) and all(other.spec.service for other in others)
-    return 0 if is_last_chance else foreign_headroom(card)
+    is_last_chance = foreign_activity.are_idle(gpu) and all(other.spec.service for other in others)
+    return 0 if is_last_chance else foreign_headroom(gpu)
 
 
-def now(state: State, card: Card, others: list[Job], claim: Claim) -> int:
-    lasting, for_peaks = _split_claims(state, card, others, claim)
-    to_come = still_to_take(others, lambda job: lasting[job] - job.held.get(card.uuid, 0))
-    return card.free_bytes - _headroom_beside(card, others) - to_come - for_peaks
+def now(state: State, gpu: Gpu, others: list[Job], claim: Claim) -> int:
+    lasting, for_peaks = _split_claims(state, gpu, others, claim)
+    to_come = still_to_take(others, lambda job: lasting[job] - job.held.get(gpu.uuid, 0))
+    return gpu.free_bytes - _headroom_beside(gpu, others) - to_come - for_peaks
 
 
-def in_common(state: State, job: Job, card: Card, others: list[Job], claim: Claim, need: int) -> int:
+def in_common(state: State, job: Job, gpu: Gpu, others: list[Job], claim: Claim, need: int) -> int:
     """The part of a newcomer's need that the room kept for others' peaks will serve."""
-    passing = need - estimates.lasting_part(state, job, card, need)
-    return min(passing, _split_claims(state, card, others, claim)[1]) if passing else 0
+    passing = need - estimates.lasting_part(state, job, gpu, need)
+    return min(passing, _split_claims(state, gpu, others, claim)[1]) if passing else 0
 
 
-def _held_by(card: Card, jobs: Iterable[Job]) -> int:
+def _held_by(gpu: Gpu, jobs: Iterable[Job]) -> int:
     chosen = {job.id: job for job in jobs}
-    return sum(job.held.get(card.uuid, 0) for job in chosen.values() if job.spec.parent not in chosen)
+    return sum(job.held.get(gpu.uuid, 0) for job in chosen.values() if job.spec.parent not in chosen)
 
 
-def once_ours_end(state: State, job: Job, card: Card) -> int:
+def once_ours_end(state: State, job: Job, gpu: Gpu) -> int:
     mortal: list[Job] = []
     staying: list[Job] = []
-    for other in neighbours(state, job, card):
+    for other in neighbours(state, job, gpu):
         stays = any(each.spec.service for each in (other, *state.ancestors(other.spec)))
         (staying if stays and job.spec.parent is None else mortal).append(other)
-    return now(state, card, staying, _declared_only) + _held_by(card, mortal)
+    return now(state, gpu, staying, _declared_only) + _held_by(gpu, mortal)
 
 
-def ever(state: State, job: Job, card: Card) -> int:
+def ever(state: State, job: Job, gpu: Gpu) -> int:
     """With only displays, services and those that wait for it left."""
-    foreign = _headroom_beside(card, []) + card.releasable_bytes
-    foreign -= dependencies.foreign_bytes_awaiting(card, job.id)
-    return min(card.size_bytes, once_ours_end(state, job, card) + foreign)
+    foreign = _headroom_beside(gpu, []) + gpu.releasable_bytes
+    foreign -= dependencies.foreign_bytes_awaiting(gpu, job.id)
+    return min(gpu.size_bytes, once_ours_end(state, job, gpu) + foreign)
 
 
-def _declared_only(state: State, job: Job, card: Card) -> int:
-    return max(job.held.get(card.uuid, 0), job.spec.vram_bytes, int(job.spec.vram_fraction * card.size_bytes))
+def _declared_only(state: State, job: Job, gpu: Gpu) -> int:
+    return max(job.held.get(gpu.uuid, 0), job.spec.vram_bytes, int(job.spec.vram_fraction * gpu.size_bytes))

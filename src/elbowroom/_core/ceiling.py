@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from elbowroom._core.state import Card, Process, State
+from elbowroom._core.state import Gpu, Process, State
 
 
-def ceiling(state: State, process: Process, card: Card) -> int:
+def ceiling(state: State, process: Process, gpu: Gpu) -> int:
     """The most that its explicit allocations could come to, once every other holder but displays had gone."""
-    others = sum(other.held(card.uuid) for other in state.processes.values() if other is not process)
-    return (
-        process.reading.holdings[card.uuid].bytes + card.reading.free_bytes + card.releasable_bytes + others
-    )
+    others = sum(other.held(gpu.uuid) for other in state.processes.values() if other is not process)
+    return process.reading.holdings[gpu.uuid].bytes + gpu.reading.free_bytes + gpu.releasable_bytes + others

@@ -1,13 +1,13 @@
 """Which jobs cannot go on until another does, because of a pipe between them or a wait for its end.
 
-If the other waits for their memory or their card, that is a deadlock. The evidence that it takes grows with
+If the other waits for their memory or their GPU, that is a deadlock. The evidence that it takes grows with
 the harm that a mistake would do: little to park a job or to start one beside it, and much to fail a call.
 """
 
 from __future__ import annotations
 
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import Card, Job, Process, State
+from elbowroom._core.state import Gpu, Job, Process, State
 from elbowroom._model.events import Dependency
 
 QUIET_SECONDS = 0.5
@@ -41,17 +41,15 @@ def quiet_siblings(state: State) -> list[Process]:
     ]
 
 
-def quiet_foreign_pids(card: Card) -> list[int]:
-    if card.outsiders_idle_seconds < QUIET_SECONDS:
+def quiet_foreign_pids(gpu: Gpu) -> list[int]:
+    if gpu.outsiders_idle_seconds < QUIET_SECONDS:
         return []
-    return [
-        pid for pid, foreign in card.foreign.items() if foreign.listed.mine and not foreign.listed.display
-    ]
+    return [pid for pid, foreign in gpu.foreign.items() if foreign.listed.mine and not foreign.listed.display]
 
 
 def update(state: State, seen: frozenset[Dependency]) -> None:
     """Note how long each dependency has held, and from that set every `awaits` field, and `partners`."""
-    quiet_pids = {pid for card in state.cards.values() for pid in quiet_foreign_pids(card)}
+    quiet_pids = {pid for gpu in state.gpus.values() for pid in quiet_foreign_pids(gpu)}
     quiet_pids |= {process.reading.pid for process in quiet_siblings(state)}
     quiet_jobs = {job.id for job in state.running.values() if seen and is_quiet(state, job)}
     state.dependencies = {
@@ -72,8 +70,8 @@ def update(state: State, seen: frozenset[Dependency]) -> None:
                 other.partners.add(job.id)
     for process in state.processes.values():
         process.awaits, process.surely_awaits = _siblings(process, likely), _siblings(process, proven)
-    for card in state.cards.values():
-        for pid, foreign in card.foreign.items():
+    for gpu in state.gpus.values():
+        for pid, foreign in gpu.foreign.items():
             foreign.surely_awaits = {each.awaited for each in proven if each.pid == pid}
 
 
@@ -90,7 +88,7 @@ def _waiting_jobs(state: State, job: Job, edges: list[Dependency]) -> set[int]:
 
 
 def is_held_up(state: State, job: Job) -> bool:
-    """Return whether a running job may be waiting, in the end, for a job that has not been let on its card.
+    """Return whether a running job may be waiting, in the end, for a job that has not been let on its GPU.
 
     A wait that parking can end is short. So is that of an awaited job, which is failed if need be.
     """
@@ -108,9 +106,9 @@ def surely_awaits(state: State, holder: Process, waiter: Process) -> bool:
     return waiter.reading.pid in holder.surely_awaits or bool(job and waiter.reading.job in job.surely_awaits)
 
 
-def foreign_bytes_awaiting(card: Card, job: int) -> int:
+def foreign_bytes_awaiting(gpu: Gpu, job: int) -> int:
     """Return what is held by foreign processes that cannot go on before this job does."""
-    return sum(foreign.bytes for foreign in card.foreign.values() if job in foreign.surely_awaits)
+    return sum(foreign.bytes for foreign in gpu.foreign.values() if job in foreign.surely_awaits)
 
 
 def holds_for_good(state: State, holder: Process, waiter: Process) -> bool:
@@ -118,7 +116,7 @@ def holds_for_good(state: State, holder: Process, waiter: Process) -> bool:
     return surely_awaits(state, holder, waiter) and parkability.obstacle(state, holder) is not None
 
 
-def bytes_awaiting(state: State, waiter: Process, card: Card) -> int:
+def bytes_awaiting(state: State, waiter: Process, gpu: Gpu) -> int:
     """Return the memory that the waiter can never have, since its holders wait for the waiter's job."""
     holders = (each for each in state.processes.values() if holds_for_good(state, each, waiter))
-    return sum(each.held(card.uuid) for each in holders) + foreign_bytes_awaiting(card, waiter.reading.job)
+    return sum(each.held(gpu.uuid) for each in holders) + foreign_bytes_awaiting(gpu, waiter.reading.job)

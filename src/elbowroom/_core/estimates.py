@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import BUSY_SECONDS, Card, Job, State
+from elbowroom._core.state import BUSY_SECONDS, Gpu, Job, State
 from elbowroom._model.events import Footprint, Learn
 
 REMEMBERED_RUNS = 16
@@ -16,7 +16,7 @@ SETTLE_SECONDS = 2.5  # no growth for this long, and a job has shown its size
 GROWTH_SECONDS = 30.0  # one that goes on growing holds up its neighbours for no longer
 PROVEN_SECONDS = 30.0  # no growth for this long, and it keeps no room for a late peak
 STARTING_SECONDS = 60.0
-ARRIVING_SECONDS = 5.0  # a job that may never use its card keeps room for no longer; the gate is behind it
+ARRIVING_SECONDS = 5.0  # a job that may never use its GPU keeps room for no longer; the gate is behind it
 FORGOTTEN_SECONDS = 300.0  # idle for this long, and it keeps no room for a peak that it once had
 USUAL_SHARE = 0.5  # for this much of its time, a job holds no more than its usual size
 
@@ -46,11 +46,11 @@ def _from_runs(exact: Sequence[tuple[int, bool]], family: Sequence[int]) -> Esti
     return Estimate(floor, "none")
 
 
-def vram(state: State, job: Job, card: Card, *, from_siblings: bool = True, usual: bool = False) -> Estimate:
+def vram(state: State, job: Job, gpu: Gpu, *, from_siblings: bool = True, usual: bool = False) -> Estimate:
     """Its peak, or its usual size."""
     spec = job.spec
     if spec.declares_vram:
-        return Estimate(spec.vram_bytes or int(spec.vram_fraction * card.size_bytes), "declared")
+        return Estimate(spec.vram_bytes or int(spec.vram_fraction * gpu.size_bytes), "declared")
 
     def runs(key: str) -> list[Footprint]:
         """Once it uses a GPU, runs that did not (`--help`, say) tell nothing of its size."""
@@ -83,26 +83,26 @@ def _usual_bytes(job: Job) -> int:
     return job.peak_bytes
 
 
-def can_park(state: State, job: Job, card: Card) -> bool:
+def can_park(state: State, job: Job, gpu: Gpu) -> bool:
     """As far as can be told, also before it has started."""
     spec = job.spec
-    if job.tied or spec.service or spec.sizes_itself or job.wants_whole(card):
+    if job.tied or spec.service or spec.sizes_itself or job.wants_whole(gpu):
         return False
     runs = [*state.history.get(spec.family_key, ()), *state.history.get(spec.exact_key, ())]
     latest = next((run for run in reversed(runs) if run.vram_bytes), None)
     was_tied = latest is not None and latest.usual_bytes is None
-    return not was_tied and parkability.spare_ram(state) >= card.size_bytes // 2
+    return not was_tied and parkability.spare_ram(state) >= gpu.size_bytes // 2
 
 
-def lasting_part(state: State, job: Job, card: Card, claim: int) -> int:
+def lasting_part(state: State, job: Job, gpu: Gpu, claim: int) -> int:
     """The rest of a claim is for a passing peak. If two such peaks meet, one waits, or is parked."""
-    held = job.held.get(card.uuid, 0)
-    if claim <= held or job.spec.declares_vram or not can_park(state, job, card):
+    held = job.held.get(gpu.uuid, 0)
+    if claim <= held or job.spec.declares_vram or not can_park(state, job, gpu):
         return claim
-    usual = vram(state, job, card, usual=True)
+    usual = vram(state, job, gpu, usual=True)
     if usual.is_guess and job.allocated and not _is_growing(state, job):
         return held
-    return max(held, min(claim, card.size_bytes // 4 if usual.basis == "none" else usual.bytes))
+    return max(held, min(claim, gpu.size_bytes // 4 if usual.basis == "none" else usual.bytes))
 
 
 def ram(state: State, job: Job) -> Estimate:
@@ -118,8 +118,8 @@ def is_busy(state: State, job: Job) -> bool:
     return state.now - job.worked_at < BUSY_SECONDS
 
 
-def vram_to_start(estimate: Estimate, card: Card) -> int:
-    return max(estimate.bytes, card.size_bytes // 8) if estimate.basis == "none" else estimate.bytes
+def vram_to_start(estimate: Estimate, gpu: Gpu) -> int:
+    return max(estimate.bytes, gpu.size_bytes // 8) if estimate.basis == "none" else estimate.bytes
 
 
 def _is_growing(state: State, job: Job) -> bool:
@@ -131,19 +131,19 @@ def _is_growing(state: State, job: Job) -> bool:
     return job.is_computing and job.worked_at < max(job.grew_at, job.entered_at) + SETTLE_SECONDS
 
 
-def _may_grow(state: State, job: Job, card: Card) -> bool:
+def _may_grow(state: State, job: Job, gpu: Gpu) -> bool:
     """A job can be stopped just as it is started, and would then keep its room unused for ever."""
-    return card.uuid in job.cards and not job.away and (job.uses_gpu or job.id not in state.stopped)
+    return gpu.uuid in job.gpus and not job.away and (job.uses_gpu or job.id not in state.stopped)
 
 
-def firm_claim(state: State, job: Job, card: Card) -> int:
+def firm_claim(state: State, job: Job, gpu: Gpu) -> int:
     """What is kept for a running job against everyone, declared sizes included."""
-    held = job.held.get(card.uuid, 0)
-    if not _may_grow(state, job, card):
+    held = job.held.get(gpu.uuid, 0)
+    if not _may_grow(state, job, gpu):
         return held
-    estimate = vram(state, job, card)
+    estimate = vram(state, job, gpu)
     if job.at_gate:
-        return vram_to_start(estimate, card)
+        return vram_to_start(estimate, gpu)
     still_to_come = (
         job.peak_bytes < estimate.bytes * 0.95
         and state.now - max(job.worked_at, job.since) < FORGOTTEN_SECONDS
@@ -153,12 +153,12 @@ def firm_claim(state: State, job: Job, card: Card) -> int:
     return held
 
 
-def likely_claim(state: State, job: Job, card: Card) -> int:
+def likely_claim(state: State, job: Job, gpu: Gpu) -> int:
     """What is kept for a running job against jobs whose own size is not declared."""
-    claims = [firm_claim(state, job, card)]
-    if not _may_grow(state, job, card):
+    claims = [firm_claim(state, job, gpu)]
+    if not _may_grow(state, job, gpu):
         return claims[0]
-    estimate = vram(state, job, card, from_siblings=not job.allocated)
+    estimate = vram(state, job, gpu, from_siblings=not job.allocated)
     busy = is_busy(state, job)
     if busy:
         claims.append(job.peak_bytes)
@@ -166,23 +166,23 @@ def likely_claim(state: State, job: Job, card: Card) -> int:
         claims.append(estimate.bytes)
     patience = STARTING_SECONDS if job.uses_gpu else ARRIVING_SECONDS
     if estimate.basis == "none" and state.now - job.since < patience and not job.allocated:
-        claims.append(card.size_bytes // 4)
+        claims.append(gpu.size_bytes // 4)
     if estimate.is_guess and busy and state.now - job.grew_at < PROVEN_SECONDS:
         # Evaluation and optimiser state come late, and can be twice what it has taken so far.
-        claims.append(job.peak_bytes + min(2 * job.peak_bytes, card.size_bytes // 3))
+        claims.append(job.peak_bytes + min(2 * job.peak_bytes, gpu.size_bytes // 3))
     return max(claims)
 
 
-def growth_claim(state: State, job: Job, card: Card) -> int:
-    """What is kept for a job against another's first use of the card.
+def growth_claim(state: State, job: Job, gpu: Gpu) -> int:
+    """What is kept for a job against another's first use of the GPU.
 
     A job of unknown size that is still growing may take anything. After n of its family, the chance that
-    it is the largest yet is 1 in n + 1, and it keeps that share of the rest of the card.
+    it is the largest yet is 1 in n + 1, and it keeps that share of the rest of the GPU.
     """
-    claim = likely_claim(state, job, card)
-    estimate = vram(state, job, card)
-    if estimate.is_guess and card.uuid in job.cards and _is_growing(state, job):
-        return max(claim, estimate.bytes + (card.size_bytes - estimate.bytes) // (estimate.samples + 1))
+    claim = likely_claim(state, job, gpu)
+    estimate = vram(state, job, gpu)
+    if estimate.is_guess and gpu.uuid in job.gpus and _is_growing(state, job):
+        return max(claim, estimate.bytes + (gpu.size_bytes - estimate.bytes) // (estimate.samples + 1))
     return claim
 
 
@@ -211,7 +211,7 @@ def learn(state: State, job: Job, *, complete: bool) -> list[Learn]:
         0.0 if job.arrived_at is None else job.arrived_at - job.since,
         0.0 if job.entered_at is None else state.now - job.entered_at,
     )
-    if not (job.spec.exact_key and (complete or job.allocated)):  # a guest has no key
+    if not (job.spec.exact_key and (complete or job.allocated)):  # a standalone process has no key
         return []
     keys = [job.spec.exact_key, job.spec.family_key] if complete else [job.spec.exact_key]
     for key in keys:

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core.state import GIB, Card, Process
+from elbowroom._core.state import GIB, Gpu, Process
 from elbowroom._model.events import Listed, Place
 
 MOST_IMPLICIT_BYTES = 2 * GIB
 
 
-def match(present: list[Process], card: Card, listed: Mapping[int, Listed]) -> None:
-    """Set `nvml_pid` for those of the card's processes that have an entry."""
+def match(present: list[Process], gpu: Gpu, listed: Mapping[int, Listed]) -> None:
+    """Set `nvml_pid` for those of the GPU's processes that have an entry."""
     living = [process for process in present if process.reading.alive]
     for process in living:
         if process.reading.pid in listed and process.nvml_pid is None:
             process.nvml_pid = process.reading.pid
     guessed = {each: each.nvml_pid for each in living if each.nvml_pid not in (None, each.reading.pid)}
-    if any(_is_contradicted(process, card, listed.get(pid or 0)) for process, pid in guessed.items()):
+    if any(_is_contradicted(process, gpu, listed.get(pid or 0)) for process, pid in guessed.items()):
         for process in guessed:  # two of a size were taken for each other
             process.nvml_pid = None
     unmatched = [each for each in living if each.nvml_pid is None and not each.is_away]
-    for process in sorted(unmatched, key=lambda each: each.reading.holdings[card.uuid].bytes):
-        taken = {each.nvml_pid for each in present} | card.leaving
+    for process in sorted(unmatched, key=lambda each: each.reading.holdings[gpu.uuid].bytes):
+        taken = {each.nvml_pid for each in present} | gpu.leaving
         spare = [entry for entry in listed.values() if entry.pid not in taken and entry.user is None]
-        process.nvml_pid = _nearest(process, card, spare)
+        process.nvml_pid = _nearest(process, gpu, spare)
     for process, pid in guessed.items():
         is_free = all(each.nvml_pid != pid for each in present)
-        if process.nvml_pid is None and is_free and not _is_contradicted(process, card, listed.get(pid or 0)):
+        if process.nvml_pid is None and is_free and not _is_contradicted(process, gpu, listed.get(pid or 0)):
             process.nvml_pid = pid
 
 
-def _is_contradicted(process: Process, card: Card, entry: Listed | None) -> bool:
-    holding = process.reading.holdings[card.uuid]
+def _is_contradicted(process: Process, gpu: Gpu, entry: Listed | None) -> bool:
+    holding = process.reading.holdings[gpu.uuid]
     if process.is_moving or not process.reading.steady or process.reading.place == Place.STRANDED:
         return False
     if process.is_away or not holding.contexts:
@@ -40,9 +40,9 @@ def _is_contradicted(process: Process, card: Card, entry: Listed | None) -> bool
     return entry is None or (entry.bytes is not None and entry.bytes < holding.bytes)
 
 
-def _nearest(process: Process, card: Card, spare: list[Listed]) -> int | None:
+def _nearest(process: Process, gpu: Gpu, spare: list[Listed]) -> int | None:
     """Among entries no older than ours. To a new governor all are new, so one at work may be any of them."""
-    holding = process.reading.holdings[card.uuid]
+    holding = process.reading.holdings[gpu.uuid]
     if not holding.contexts or not process.reading.steady or process.is_moving:
         return None
     sizes = {
@@ -51,9 +51,7 @@ def _nearest(process: Process, card: Card, spare: list[Listed]) -> int | None:
         if entry.bytes is not None
         and 0 <= entry.bytes - holding.bytes <= MOST_IMPLICIT_BYTES
         and (
-            holding.bytes
-            or entry.pid not in card.foreign
-            or card.foreign[entry.pid].seen_at > process.seen_at
+            holding.bytes or entry.pid not in gpu.foreign or gpu.foreign[entry.pid].seen_at > process.seen_at
         )
     }
     return min(sizes, key=sizes.__getitem__, default=None)

@@ -6,7 +6,7 @@ from elbowroom._base.sizes import size as size
 from elbowroom._core import dependencies
 from elbowroom._core.estimates import Estimate
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import MIB, NEVER, Card, Foreign, Job, Process, State
+from elbowroom._core.state import MIB, NEVER, Foreign, Gpu, Job, Process, State
 from elbowroom._core.wait_causes import Code, Holdup
 from elbowroom._model.events import Kind, Motive, Place, Request, Tell
 
@@ -28,8 +28,8 @@ def who(state: State, process: Process) -> str:
     return title(job) if len(state.members(job)) == 1 else f"pid {process.reading.pid} of {title(job)}"
 
 
-def gpu(card: Card) -> str:
-    return f"GPU {card.reading.index}"
+def gpu_name(gpu: Gpu) -> str:
+    return f"GPU {gpu.reading.index}"
 
 
 def stranger(foreign: Foreign) -> str:
@@ -54,7 +54,7 @@ def tell_once(state: State, job: Job, kind: str, text: str, holdup: Holdup | Non
     return [Tell(job.id, text)]
 
 
-def holders(state: State, card: Card, waiter: Process | None = None) -> str:
+def holders(state: State, gpu: Gpu, waiter: Process | None = None) -> str:
     shares: dict[str, int] = {}
     for process in state.processes.values():
         job = state.running.get(process.reading.job)
@@ -64,11 +64,11 @@ def holders(state: State, card: Card, waiter: Process | None = None) -> str:
             name = f"pid {process.reading.pid} ({'in the same job' if job else 'left by an earlier job'})"
         else:
             name = title(job) + ", which is stopped," * (job.id in state.stopped)
-        shares[name] = shares.get(name, 0) + process.held(card.uuid)
-    if not card.has_only_ballast:
-        shares.update((stranger(foreign), foreign.bytes) for foreign in card.foreign.values())
-        if card.unlisted_bytes > card.noise_bytes:
-            shares["something that NVML does not list"] = card.unlisted_bytes
+        shares[name] = shares.get(name, 0) + process.held(gpu.uuid)
+    if not gpu.has_only_ballast:
+        shares.update((stranger(foreign), foreign.bytes) for foreign in gpu.foreign.values())
+        if gpu.unlisted_bytes > gpu.noise_bytes:
+            shares["something that NVML does not list"] = gpu.unlisted_bytes
     largest = sorted((item for item in shares.items() if item[1]), key=lambda item: -item[1])
     parts = [f"{name} holds {size(held)}" for name, held in largest[:NAMED_HOLDERS]]
     if rest := largest[NAMED_HOLDERS:]:
@@ -76,17 +76,17 @@ def holders(state: State, card: Card, waiter: Process | None = None) -> str:
     return "; ".join(parts)
 
 
-def no_room(state: State, card: Card, estimate: Estimate, need: int, available: int) -> str:
+def no_room(state: State, gpu: Gpu, estimate: Estimate, need: int, available: int) -> str:
     needs = {
         "declared": f"it needs {size(need)}",
         "exact": f"it took {size(estimate.bytes)} before",
         "family": f"runs of the same program took about {size(estimate.bytes)} (--vram overrides that)",
         "none": f"a job of unknown size starts with {size(need)} (--vram overrides that)",
     }[estimate.basis]
-    parts = [held] if (held := holders(state, card)) else []
-    if (kept := card.free_bytes - max(available, 0)) >= MIB:
+    parts = [held] if (held := holders(state, gpu)) else []
+    if (kept := gpu.free_bytes - max(available, 0)) >= MIB:
         parts.append(f"{size(kept)} is kept for those that may still grow")
-    return f"{needs}, and {gpu(card)} has room for {size(available)}" + (
+    return f"{needs}, and {gpu_name(gpu)} has room for {size(available)}" + (
         f": {'; '.join(parts)}" if parts else ""
     )
 
@@ -102,7 +102,7 @@ def not_started(job: Job, why: str, *, for_good: bool) -> str:
 
 def _wish(state: State, request: Request) -> str:
     where = f" at {request.where}" if request.where else ""
-    what = f"{size(request.bytes) if request.bytes else 'memory'} on {gpu(state.cards[request.card])}"
+    what = f"{size(request.bytes) if request.bytes else 'memory'} on {gpu_name(state.gpus[request.gpu])}"
     return what + (where if request.kind == Kind.FAILED else " to come back into")
 
 
@@ -110,7 +110,7 @@ def _others(state: State, process: Process, request: Request) -> str:
     nobody = (
         "a process that is ending holds it" if request.kind == Kind.FAILED else "it is kept for another job"
     )
-    return holders(state, state.cards[request.card], process) or nobody
+    return holders(state, state.gpus[request.gpu], process) or nobody
 
 
 def _condition(holdup: Holdup) -> str:
@@ -160,15 +160,15 @@ def beside_unlisted(state: State, process: Process, request: Request) -> str:
 
 
 def awaited_by_holder(state: State, process: Process, request: Request) -> str:
-    card = state.cards[request.card]
+    gpu = state.gpus[request.gpu]
     holders = [
         f"{who(state, other)} waits for it, and cannot be parked: {parkability.obstacle(state, other)}"
         for other in state.processes.values()
-        if other.held(card.uuid) and dependencies.holds_for_good(state, other, process)
+        if other.held(gpu.uuid) and dependencies.holds_for_good(state, other, process)
     ]
     holders += [
         f"{stranger(foreign)} waits for it"
-        for foreign in card.foreign.values()
+        for foreign in gpu.foreign.values()
         if process.reading.job in foreign.surely_awaits
     ]
     return (
@@ -195,7 +195,7 @@ def beside_service(state: State, process: Process, request: Request) -> str:
 
 
 def refused_with_room(state: State, request: Request) -> str:
-    free = size(state.cards[request.card].reading.free_bytes)
+    free = size(state.gpus[request.gpu].reading.free_bytes)
     return (
         f"was repeatedly refused {_wish(state, request)} with {free} free,"
         " so that call fails as out of memory.\n  If it works on an empty GPU, run it with --alone."
@@ -203,14 +203,14 @@ def refused_with_room(state: State, request: Request) -> str:
 
 
 def knot(state: State, process: Process, request: Request) -> str:
-    in_the_way = (other for other in state.processes.values() if other.held(request.card))
+    in_the_way = (other for other in state.processes.values() if other.held(request.gpu))
     ties = [
         f"{who(state, other)} cannot be parked: {why}"
         for other in in_the_way
         if (why := parkability.obstacle(state, other))
     ]
     return (
-        f"  It holds {size(process.held(request.card))}; {_others(state, process, request)}."
+        f"  It holds {size(process.held(request.gpu))}; {_others(state, process, request)}."
         " None of those that could make room can go on, and this is the youngest.\n"
         f"  {'; '.join(ties[:NAMED_HOLDERS]) or 'Parking would not make enough room'}."
     )
@@ -218,7 +218,7 @@ def knot(state: State, process: Process, request: Request) -> str:
 
 def standoff(state: State, process: Process, request: Request) -> str:
     return (
-        f"  It holds {size(process.held(request.card))}; {_others(state, process, request)}."
+        f"  It holds {size(process.held(request.gpu))}; {_others(state, process, request)}."
         " Those are another governor's jobs, and wait for this one in turn.\n"
         f"  It cannot be parked: {parkability.obstacle(state, process) or 'there is too little host RAM'}."
     )
@@ -247,7 +247,7 @@ def parking(state: State, job: Job, process: Process, why: str) -> str:
         Motive.BY_HAND: f"`elbowroom unpark {job.id}` brings it back",
         Motive.IDLE: "It comes back at its next CUDA call, once there is room",
     }.get(process.motive, "It comes back when there is room")
-    held = size(sum(map(process.held, parkability.cards_of(process))))
+    held = size(sum(map(process.held, parkability.gpus_of(process))))
     return f"{who(state, process)} is being parked {why}.\n  Its {held} goes to host RAM. {then}."
 
 

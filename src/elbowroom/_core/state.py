@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from elbowroom._base.sizes import GIB as GIB
 from elbowroom._base.sizes import MIB as MIB
 from elbowroom._model.events import (
-    CardReading,
     Dependency,
     FailureCode,
     Footprint,
+    GpuReading,
     Holding,
     HostReading,
     Listed,
@@ -33,7 +33,7 @@ class Job:
     spec: Spec
     since: float  # when it was queued or, once running, started
     running: bool = False
-    cards: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
     reason: str | None = None  # why it is queued or blocked
     blocked: bool = False
     waits_for: str = ""  # the kind of obstacle,
@@ -42,7 +42,7 @@ class Job:
     failure: str | None = None  # why we failed one of its calls
     failure_code: FailureCode | None = None
     had_company: bool = False
-    # By card, to start or enter; its total, for all of it.
+    # By GPU, to start or enter; its total, for all of it.
     lacks: dict[str, int] = field(default_factory=dict)
     restart_asked_at: float = NEVER
 
@@ -58,19 +58,19 @@ class Job:
     partners: set[int] = field(default_factory=set)  # jobs that it has ever awaited, or been awaited by
 
     overtaken: int = 0
-    reserved: tuple[str, ...] = ()  # cards that are being cleared for it
+    reserved: tuple[str, ...] = ()  # GPUs that are being cleared for it
 
     uses_gpu: bool = False  # it has asked for a context
     early: bool = False  # started before there was room, to be ready when there is
     at_gate: bool = False
-    arrived_at: float | None = None  # when it first asked for a card
-    entered_at: float | None = None  # when it was first let onto a card
+    arrived_at: float | None = None  # when it first asked for a GPU
+    entered_at: float | None = None  # when it was first let onto a GPU
     grew_at: float = NEVER
     grown_to_bytes: int = 0
     worked_at: float = NEVER
     allocated: bool = False  # more than a context
-    held: dict[str, int] = field(default_factory=dict)  # by card; nested jobs count in their ancestors too
-    peak_bytes: int = 0  # on any one card
+    held: dict[str, int] = field(default_factory=dict)  # by GPU; nested jobs count in their ancestors too
+    peak_bytes: int = 0  # on any one GPU
     seconds_at: dict[int, float] = field(default_factory=dict)  # by how much it held, rounded up
     wanted_bytes: int = 0  # what it would have held, had we not failed a request
 
@@ -88,9 +88,9 @@ class Job:
     def is_computing(self) -> bool:
         return self.cores >= 0.5
 
-    def wants_whole(self, card: Card) -> bool:
-        # A rank that waits for memory would trip NCCL's timeout, so a job with several cards has them alone.
-        return self.spec.alone or self.spec.num_gpus > 1 or card.reading.mode == "exclusive"
+    def wants_whole(self, gpu: Gpu) -> bool:
+        # A rank that waits for memory would trip NCCL's timeout, so a job with several GPUs has them alone.
+        return self.spec.alone or self.spec.num_gpus > 1 or gpu.reading.mode == "exclusive"
 
     @property
     def state(self) -> str:
@@ -106,8 +106,8 @@ class Process:
     reading: ProcessReading
     seen_at: float
     has_shim: bool = True
-    implicit: dict[str, int] = field(default_factory=dict)  # contexts, modules, padding; by card
-    estimated: set[str] = field(default_factory=set)  # cards on which NVML gives no figure for it
+    implicit: dict[str, int] = field(default_factory=dict)  # contexts, modules, padding; by GPU
+    estimated: set[str] = field(default_factory=set)  # GPUs on which NVML gives no figure for it
     nvml_pid: int | None = None
     worked_at: float = NEVER
     ending_since: float = NEVER
@@ -137,11 +137,11 @@ class Process:
     def is_moving(self) -> bool:
         return self.reading.place in (Place.LEAVING, Place.RETURNING)
 
-    def held(self, card: str) -> int:
+    def held(self, gpu: str) -> int:
         if self.is_away:
             return 0
-        holding = self.reading.holdings.get(card)
-        return (holding.bytes if holding else 0) + self.implicit.get(card, 0)
+        holding = self.reading.holdings.get(gpu)
+        return (holding.bytes if holding else 0) + self.implicit.get(gpu, 0)
 
 
 @dataclass
@@ -159,8 +159,8 @@ class Foreign:
 
 
 @dataclass
-class Card:
-    reading: CardReading
+class Gpu:
+    reading: GpuReading
     size_bytes: int = 0  # what processes can have in all
     gone_bytes: int = 0  # beyond a set capacity
     foreign: dict[int, Foreign] = field(default_factory=dict)
@@ -219,7 +219,7 @@ class State:
     capacity_bytes: int | None = None
     now: float = 0.0
     host: HostReading = field(default_factory=lambda: HostReading(0, 0, 1.0, 0.0))
-    cards: dict[str, Card] = field(default_factory=dict)
+    gpus: dict[str, Gpu] = field(default_factory=dict)
     queue: dict[int, Job] = field(default_factory=dict)
     running: dict[int, Job] = field(default_factory=dict)
     # Since the last observation, which may be long ago; each with how long it had waited before.
@@ -229,7 +229,7 @@ class State:
     waits: dict[tuple[int, int, float], Wait] = field(default_factory=dict)
     stopped: frozenset[int] = frozenset()
     deadlock: tuple[object, float] | None = None  # what it looked like, and since when
-    # What long waiters ask for, by pid and card: ours, and those of other governors.
+    # What long waiters ask for, by pid and GPU: ours, and those of other governors.
     shown_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)
     foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)
     standoffs: dict[tuple[str, frozenset[int]], float] = field(default_factory=dict)  # since when
@@ -249,12 +249,12 @@ class State:
     def paused_by(self, job: Job) -> Job | None:
         return next((each for each in (job, *self.ancestors(job.spec)) if each.paused), None)
 
-    def jobs_on(self, card: Card) -> list[Job]:
-        """One that is parked gives up its place, unless it has the card alone."""
+    def jobs_on(self, gpu: Gpu) -> list[Job]:
+        """One that is parked gives up its place, unless it has the GPU alone."""
         return [
             job
             for job in self.running.values()
-            if (card.uuid in job.cards and (job.spec.alone or not job.away)) or job.held.get(card.uuid)
+            if (gpu.uuid in job.gpus and (job.spec.alone or not job.away)) or job.held.get(gpu.uuid)
         ]
 
     def members(self, job: Job) -> list[Process]:

@@ -38,7 +38,7 @@ def step(state: State, event: Event) -> list[Action]:
         case Adopted():
             state.history.update(event.history)
             state.running[event.job] = Job(
-                event.job, event.spec, state.now, running=True, cards=event.cards, peak_bytes=event.peak_bytes
+                event.job, event.spec, state.now, running=True, gpus=event.gpus, peak_bytes=event.peak_bytes
             )
             state.arrivals.append((state.running[event.job], 0.0))
         case Ended():

@@ -1,4 +1,4 @@
-"""Each card's free memory, read from inside somebody else's program.
+"""Each GPU's free memory, read from inside somebody else's program.
 
 NVML may load `libcuda.so.1` for itself, after which the shim could not take that name. So the reading can
 be made in a process of its own, which runs this file with the standard library alone. `pynvml` would not
@@ -32,7 +32,7 @@ class Level(NamedTuple):
 
 
 class Levels(NamedTuple):
-    cards: list[Level]  # in the order of the bus
+    gpus: list[Level]  # in the order of the bus
     code: int = 0  # NVML's, if it failed
 
 
@@ -49,7 +49,7 @@ def read(library: str) -> Levels:
     # Never shut down: that makes the next reading take tens of milliseconds instead of microseconds.
     if code := nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(byref(count)):
         return Levels([], code)
-    cards = []
+    gpus = []
     for index in range(count.value):
         handle, memory, mig = c_void_p(), (c_uint64 * 3)(), c_uint()
         uuid, name = ctypes.create_string_buffer(96), ctypes.create_string_buffer(96)
@@ -63,10 +63,10 @@ def read(library: str) -> Levels:
         if not mig.value and (code := nvml.nvmlDeviceGetMemoryInfo(handle, memory)):
             return Levels([], code)
         _, free_bytes, _ = memory
-        cards.append(
+        gpus.append(
             Level(uuid.value.decode(), name.value.decode(), free_bytes, _own(nvml, handle), bool(mig.value))
         )
-    return Levels(cards)
+    return Levels(gpus)
 
 
 def read_elsewhere(library: str, environ: Mapping[str, str]) -> Levels:
@@ -75,10 +75,10 @@ def read_elsewhere(library: str, environ: Mapping[str, str]) -> Levels:
         output = subprocess.check_output(
             command, stdin=subprocess.DEVNULL, env=environ, timeout=_TIMEOUT_SECONDS
         )
-        cards, code = json.loads(output)
+        gpus, code = json.loads(output)
     except (OSError, ValueError, subprocess.SubprocessError):
         return Levels([], _UNKNOWN)
-    return Levels([Level(*card) for card in cards], code)
+    return Levels([Level(*gpu) for gpu in gpus], code)
 
 
 def _own(nvml: ctypes.CDLL, handle: c_void_p) -> int | None:

@@ -45,7 +45,7 @@ class LoadedDriver:
         return bool(getattr(self._cuda, "elbowroom_is_parked", int)())
 
     def uuids(self) -> list[str] | None:
-        """The visible cards, by ordinal. None until the program has initialised CUDA."""
+        """The visible GPUs, by ordinal. None until the program has initialised CUDA."""
         count = c_int()
         if self._cuda.cuDeviceGetCount(byref(count)):
             return None
@@ -70,7 +70,7 @@ class LoadedDriver:
 
     @contextlib.contextmanager
     def entered(self, ordinal: int) -> Iterator[bool]:
-        """Make that card's primary context current for the block, if it exists. Yields whether it does."""
+        """Make that GPU's primary context current for the block, if it exists. Yields whether it does."""
         active, context = c_int(), c_void_p()
         self._cuda.cuDevicePrimaryCtxGetState(ordinal, byref(c_int()), byref(active))
         if not active.value or self._cuda.cuDevicePrimaryCtxRetain(byref(context), ordinal):
@@ -83,7 +83,7 @@ class LoadedDriver:
             yield is_current
 
     def idle_pool_bytes(self, ordinal: int) -> int:
-        """What the card's stream-ordered pools hold and do not use."""
+        """What the GPU's stream-ordered pools hold and do not use."""
         return sum(self._idle_bytes(pool) for pool in self._pools(ordinal))
 
     def trim_pools(self, ordinal: int) -> None:

@@ -1,4 +1,4 @@
-"""The cards, and who is on them, as NVML has it."""
+"""The GPUs, and who is on them, as NVML has it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import psutil
 import pynvml
 
 from elbowroom._cuda import driver_errors
-from elbowroom._model.events import CardReading, Listed, Mode
+from elbowroom._model.events import GpuReading, Listed, Mode
 
 _RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
 _ACTIVITY_SECONDS = 1.0  # NVML's utilisation is an average over as long as this
-_LOST_SECONDS = 10.0  # a card that has not answered for this long is gone
+_LOST_SECONDS = 10.0  # a GPU that has not answered for this long is gone
 _DESKTOP_BYTES = 512 << 20  # a graphics process with a compute context this small is a part of the desktop
 _MODES: dict[int, Mode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
@@ -41,26 +41,26 @@ class Vitals(NamedTuple):
 
 
 @dataclass
-class _Card:
+class _Gpu:
     handle: Any
-    reading: CardReading
+    reading: GpuReading
     listed_at: float = -_RELIST_SECONDS
     answered_at: float = 0.0
     sampled_at: float = -_ACTIVITY_SECONDS
 
 
-class Cards:
-    """`fault` says why a GPU that is there cannot be used. With no fault and no cards, there is no GPU."""
+class Gpus:
+    """`fault` says why a GPU that is there cannot be used. With no fault and no GPUs, there is no GPU."""
 
     def __init__(self) -> None:
-        self._cards: list[_Card] = []
+        self._gpus: list[_Gpu] = []
         self.fault: str | None = None
         self._events: Any = None
         self.open()
 
     def open(self) -> None:
-        """Look for cards, unless some are known: a driver may be mended while we run."""
-        if self._cards:
+        """Look for GPUs, unless some are known: a driver may be mended while we run."""
+        if self._gpus:
             return
         self.fault = None
         try:
@@ -71,14 +71,14 @@ class Cards:
             return
         for index in range(count):
             try:
-                self._cards.append(_open(index))
+                self._gpus.append(_open(index))
             except pynvml.NVMLError as error:
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION or count == 1:  # else another's, in Slurm
                     self.fault = driver_errors.of_nvml(error.value, True)
-        self._events = _listen_for_xids(self._cards)
+        self._events = _listen_for_xids(self._gpus)
 
     def vitals(self, uuid: str) -> Vitals:
-        handle = next((card.handle for card in self._cards if card.reading.uuid == uuid), None)
+        handle = next((gpu.handle for gpu in self._gpus if gpu.reading.uuid == uuid), None)
         if handle is None:
             return Vitals()
         celsius = or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
@@ -88,7 +88,7 @@ class Cards:
         return Vitals(celsius, milliwatts and milliwatts // 1000, throttling)
 
     def xids(self) -> list[tuple[str, int]]:
-        """Those since the last call, each with its card. NVML does not say whose work raised one."""
+        """Those since the last call, each with its GPU. NVML does not say whose work raised one."""
         found = []
         for _ in range(_MOST_XIDS if self._events else 0):
             try:
@@ -96,48 +96,48 @@ class Cards:
             except pynvml.NVMLError:  # a timeout, when there is none
                 break
             with contextlib.suppress(pynvml.NVMLError):
-                found.append((_uuid_of(event.device, self._cards), event.eventData))
+                found.append((_uuid_of(event.device, self._gpus), event.eventData))
         return list(dict.fromkeys(found))
 
     def free_bytes(self) -> list[int]:
         try:
-            return [_memory(card.handle).free for card in self._cards]
+            return [_memory(gpu.handle).free for gpu in self._gpus]
         except pynvml.NVMLError:
             return []
 
     def read(
         self, now: float, job_of: Callable[[int], int | None], *, relist: bool
-    ) -> tuple[CardReading, ...]:
-        for card in self._cards:
+    ) -> tuple[GpuReading, ...]:
+        for gpu in self._gpus:
             try:
-                _refresh(card, now, job_of, relist or now - card.listed_at >= _RELIST_SECONDS)
-                card.answered_at = now
-                if now - card.sampled_at >= _ACTIVITY_SECONDS:
-                    _sample_activity(card, now)
+                _refresh(gpu, now, job_of, relist or now - gpu.listed_at >= _RELIST_SECONDS)
+                gpu.answered_at = now
+                if now - gpu.sampled_at >= _ACTIVITY_SECONDS:
+                    _sample_activity(gpu, now)
             except pynvml.NVMLError as error:
                 self.fault = driver_errors.of_nvml(error.value, True)
-        return tuple(card.reading for card in self._cards if now - card.answered_at < _LOST_SECONDS)
+        return tuple(gpu.reading for gpu in self._gpus if now - gpu.answered_at < _LOST_SECONDS)
 
 
-def _open(index: int) -> _Card:
+def _open(index: int) -> _Gpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return _Card(handle, CardReading(uuid, index, name, 0, 0, 0))
+    return _Gpu(handle, GpuReading(uuid, index, name, 0, 0, 0))
 
 
-def _listen_for_xids(cards: list[_Card]) -> Any:
-    """None where no card allows it."""
-    events, is_heard = cards and or_none(pynvml.nvmlEventSetCreate), False
-    for card in cards if events else ():
+def _listen_for_xids(gpus: list[_Gpu]) -> Any:
+    """None where no GPU allows it."""
+    events, is_heard = gpus and or_none(pynvml.nvmlEventSetCreate), False
+    for gpu in gpus if events else ():
         with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlDeviceRegisterEvents(card.handle, pynvml.nvmlEventTypeXidCriticalError, events)
+            pynvml.nvmlDeviceRegisterEvents(gpu.handle, pynvml.nvmlEventTypeXidCriticalError, events)
             is_heard = True
     return events if is_heard else None
 
 
-def _uuid_of(handle: Any, cards: list[_Card]) -> str:
-    """By the handle where possible, since a card that has fallen off the bus answers no question."""
-    known = {bytes(card.handle): card.reading.uuid for card in cards}
+def _uuid_of(handle: Any, gpus: list[_Gpu]) -> str:
+    """By the handle where possible, since a GPU that has fallen off the bus answers no question."""
+    known = {bytes(gpu.handle): gpu.reading.uuid for gpu in gpus}
     return known.get(bytes(handle)) or str(pynvml.nvmlDeviceGetUUID(handle))
 
 
@@ -165,35 +165,35 @@ def _optional(query: Callable[[Any], Any], handle: Any, default: Any) -> Any:
         raise
 
 
-def _refresh(card: _Card, now: float, job_of: Callable[[int], int | None], relist: bool) -> None:
-    may_be_split = relist or card.reading.mode == "mig" or not card.reading.total_bytes
-    if may_be_split and _optional(pynvml.nvmlDeviceGetMigMode, card.handle, [0])[0]:
-        card.reading = replace(card.reading, mode="mig")
+def _refresh(gpu: _Gpu, now: float, job_of: Callable[[int], int | None], relist: bool) -> None:
+    may_be_split = relist or gpu.reading.mode == "mig" or not gpu.reading.total_bytes
+    if may_be_split and _optional(pynvml.nvmlDeviceGetMigMode, gpu.handle, [0])[0]:
+        gpu.reading = replace(gpu.reading, mode="mig")
         return
-    memory = _memory(card.handle)
-    if not relist and memory.used == card.reading.used_bytes and card.reading.total_bytes:
+    memory = _memory(gpu.handle)
+    if not relist and memory.used == gpu.reading.used_bytes and gpu.reading.total_bytes:
         return
     for _ in range(3):  # the list and the totals should be of one moment
-        listed, before, memory = _listed(card.handle, job_of), memory, _memory(card.handle)
+        listed, before, memory = _listed(gpu.handle, job_of), memory, _memory(gpu.handle)
         if memory.used == before.used:
             break
-    card.listed_at = now
-    card.reading = replace(
-        card.reading,
+    gpu.listed_at = now
+    gpu.reading = replace(
+        gpu.reading,
         total_bytes=memory.total,
         used_bytes=memory.used,
         free_bytes=memory.free,
-        mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, card.handle, 0), "shared"),
+        mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, gpu.handle, 0), "shared"),
         listed=listed,
     )
 
 
-def _sample_activity(card: _Card, now: float) -> None:
+def _sample_activity(gpu: _Gpu, now: float) -> None:
     """Read the two signs of other processes that NVML gives even where it does not list them."""
-    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, card.handle)
-    has_display = bool(or_none(pynvml.nvmlDeviceGetDisplayActive, card.handle))
-    card.reading = replace(card.reading, busy_percent=rates.gpu if rates else 0, has_display=has_display)
-    card.sampled_at = now
+    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
+    has_display = bool(or_none(pynvml.nvmlDeviceGetDisplayActive, gpu.handle))
+    gpu.reading = replace(gpu.reading, busy_percent=rates.gpu if rates else 0, has_display=has_display)
+    gpu.sampled_at = now
 
 
 def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[Listed, ...]:

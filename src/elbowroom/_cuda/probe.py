@@ -1,4 +1,4 @@
-"""Asks the CUDA driver where it is, whether it works, and how it numbers the cards.
+"""Asks the CUDA driver where it is, whether it works, and how it numbers the GPUs.
 
 The question is put in a process of its own, which runs this file: a sick driver may hang or crash its
 caller, and a sound one would stay in the governor's memory.

@@ -1,4 +1,4 @@
-"""The page that a process shares with us. native/shim/ledger.h describes each field."""
+"""The page that a process shares with us. native/shim/shared_page.h describes each field."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _cells(names: str) -> list[tuple[str, type[ctypes.c_uint64]]]:
     return [(name, ctypes.c_uint64) for name in names.split()]
 
 
-class _Card(ctypes.Structure):
+class _Gpu(ctypes.Structure):
     _fields_ = (
         ("uuid", ctypes.c_uint8 * 16),
         *_cells("known bytes peak_bytes contexts reclaimed_bytes reclaimed_down_to_bytes cached"),
@@ -40,7 +40,7 @@ class _Card(ctypes.Structure):
 
 class _Request(ctypes.Structure):
     _fields_ = (
-        *_cells("taken question kind card bytes since_ns alive_ns answer"),
+        *_cells("taken question kind GPU bytes since_ns alive_ns answer"),
         ("where", ctypes.c_char * 120),
     )
 
@@ -57,7 +57,7 @@ class Page(ctypes.Structure):
         *_cells("worked ties place order_done changes_begun changes_ended reclaims_done rescues"),
         *_cells("reclaims_asked sizes_asked rescues_read heard_ns order order_until_ns motive has_notice"),
         ("notice", ctypes.c_char * _NOTICE_BYTES),
-        ("cards", _Card * 32),
+        ("gpus", _Gpu * 32),
         ("requests", _Request * 64),
         ("rescue_notes", _Rescue * _RESCUE_NOTES),
     )
@@ -79,16 +79,16 @@ def _text(data: bytes) -> str:
     return "".join(filter(str.isprintable, data.decode(errors="replace")))
 
 
-class Ledger:
+class SharedPage:
     def __init__(self, descriptor: int, key: int, pid: int, ancestors: frozenset[int]) -> None:
         """Takes over the descriptor, unless it raises ValueError for a page of another layout."""
         if os.fstat(descriptor).st_size != ctypes.sizeof(Page):
-            raise ValueError("not a ledger")
+            raise ValueError("not a shared page")
         self._page = Page.from_buffer(mmap.mmap(descriptor, 0))  # unmapped when the last view goes
         if self._page.magic != MAGIC:
-            raise ValueError("not a ledger")
+            raise ValueError("not a shared page")
         self._descriptor, self._ancestors = descriptor, ancestors
-        self._cards, self._requests = list(self._page.cards), list(self._page.requests)
+        self._gpus, self._requests = list(self._page.gpus), list(self._page.requests)
         self._uuids: dict[int, str] = {}
         self.key, self.pid, self.job = key, pid, int(self._page.job)
 
@@ -116,20 +116,20 @@ class Ledger:
         if worked := bool(page.worked):
             page.worked = 0
         reclaiming = page.reclaims_asked != page.reclaims_done
-        for index, card in enumerate(self._cards):
-            if card.known and index not in self._uuids:
-                self._uuids[index] = f"GPU-{uuid.UUID(bytes=bytes(card.uuid))}"
+        for index, gpu in enumerate(self._gpus):
+            if gpu.known and index not in self._uuids:
+                self._uuids[index] = f"GPU-{uuid.UUID(bytes=bytes(gpu.uuid))}"
         requests = tuple(self._read_requests()) if alive else ()
         holdings = {
             name: Holding(
-                card.bytes,
-                card.peak_bytes,
-                card.contexts,
-                card.reclaimed_bytes,
-                card.reclaimed_down_to_bytes,
-                card.implicit_bytes,
+                gpu.bytes,
+                gpu.peak_bytes,
+                gpu.contexts,
+                gpu.reclaimed_bytes,
+                gpu.reclaimed_down_to_bytes,
+                gpu.implicit_bytes,
             )
-            for name, card in self._known()
+            for name, gpu in self._known()
         }
         return ProcessReading(
             key=self.key,
@@ -149,16 +149,16 @@ class Ledger:
         )
 
     def post(self, now: float, blocked: set[str], ceilings: dict[str, int]) -> None:
-        for name, card in self._known():
-            card.ask_until_ns = int((now + _ASK_SECONDS) * 1e9) if name in blocked else 0
-            card.ceiling_bytes = ceilings.get(name, 0)
+        for name, gpu in self._known():
+            gpu.ask_until_ns = int((now + _ASK_SECONDS) * 1e9) if name in blocked else 0
+            gpu.ceiling_bytes = ceilings.get(name, 0)
         self._page.heard_ns = int(now * 1e9)
 
     def note(self, motive: Motive, implicit: Mapping[str, int]) -> None:
         """What a later governor could not find out of a parked process."""
         self._page.motive = motive
-        for name, card in self._known():
-            card.implicit_bytes = implicit.get(name, 0)
+        for name, gpu in self._known():
+            gpu.implicit_bytes = implicit.get(name, 0)
 
     def order(self, *, park: bool) -> None:
         self._page.order_until_ns = time.monotonic_ns() + int(
@@ -188,10 +188,10 @@ class Ledger:
         self._wake()
 
     def cached_bytes(self) -> dict[str, int]:
-        """What it could give back, by card, as last measured. A card that is absent is unknown."""
+        """What it could give back, by GPU, as last measured. A GPU that is absent is unknown."""
         if self._page.place != Place.RESIDENT:
             return {}
-        return {name: cached - 1 for name, card in self._known() if (cached := card.cached)}
+        return {name: cached - 1 for name, gpu in self._known() if (cached := gpu.cached)}
 
     def take_rescues(self) -> list[Rescued]:
         """Those since any governor last took them."""
@@ -207,8 +207,8 @@ class Ledger:
             page.rescues_read = number
         return found
 
-    def _known(self) -> Iterator[tuple[str, _Card]]:
-        return ((name, self._cards[index]) for index, name in self._uuids.items())
+    def _known(self) -> Iterator[tuple[str, _Gpu]]:
+        return ((name, self._gpus[index]) for index, name in self._uuids.items())
 
     def _is_alive(self) -> bool:
         holder = fcntl.fcntl(self._descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
@@ -219,12 +219,12 @@ class Ledger:
             if not (question := shared.question):
                 continue
             copy = _Request.from_buffer_copy(shared)
-            if copy.card in self._uuids and 1 <= copy.kind <= len(Kind):
+            if copy.gpu in self._uuids and 1 <= copy.kind <= len(Kind):
                 yield Request(
                     slot=slot,
                     question=question,
                     kind=Kind(copy.kind),
-                    card=self._uuids[copy.card],
+                    gpu=self._uuids[copy.gpu],
                     bytes=copy.bytes,
                     since=copy.since_ns / 1e9,
                     alive_at=copy.alive_ns / 1e9,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from elbowroom._platform import native
 
-MAX_CARDS = 16  # as in native/simulator/common/cards.h
+MAX_GPUS = 16  # as in native/simulator/common/gpus.h
 
 
 def libraries(compiled_parts: Path | None = None) -> Path:
@@ -13,14 +13,14 @@ def libraries(compiled_parts: Path | None = None) -> Path:
     return (compiled_parts or native.directory()) / "simulator"
 
 
-def environment(card_bytes: Sequence[int], directory: Path) -> dict[str, str]:
-    """The variables that describe the cards to those libraries.
+def environment(gpu_bytes: Sequence[int], directory: Path) -> dict[str, str]:
+    """The variables that describe the GPUs to those libraries.
 
-    Processes that are given the same `directory` share the cards. It must exist, on local storage.
+    Processes that are given the same `directory` share the GPUs. It must exist, on local storage.
     Making the loader find the libraries is left to the caller.
     """
     return {
-        "_ELBOWROOM_SIM_CARDS": ",".join(str(size) for size in card_bytes),
+        "_ELBOWROOM_SIM_GPUS": ",".join(str(size) for size in gpu_bytes),
         # The number is the file's layout: a process of another release must not read it as its own.
         "_ELBOWROOM_SIM_STATE": str(directory.absolute() / "simulated-gpus.1"),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from elbowroom._cuda.probe import Driver
-from elbowroom._model.events import CardReading
+from elbowroom._model.events import GpuReading
 
 SILENCE = "gave no answer"  # how the fault of a probe that ran out of time starts
 
@@ -13,10 +13,10 @@ Version = tuple[int, int]  # of CUDA, or a compute capability
 
 
 @dataclass(frozen=True)
-class Card:
-    """What NVML does not report of a card is None."""
+class Gpu:
+    """What NVML does not report of a GPU is None."""
 
-    reading: CardReading
+    reading: GpuReading
     capability: Version | None = None
     has_ecc: bool | None = None
     corrected_errors: int | None = None  # since the driver was loaded, as is the next
@@ -35,8 +35,8 @@ class Card:
 class Nvml:
     driver: str | None = None
     cuda: Version | None = None  # the newest that the driver runs
-    cards: tuple[Card, ...] = ()
-    error: str | None = None  # as "cause; fix". With none and no cards, there is no GPU
+    gpus: tuple[Gpu, ...] = ()
+    error: str | None = None  # as "cause; fix". With none and no GPUs, there is no GPU
     fault: str | None = None
 
 
@@ -103,7 +103,7 @@ class Facts:
     driver: Driver
     host: Host
     frameworks: tuple[Framework, ...] = ()
-    trials: dict[int, Trial] = field(default_factory=dict)  # without the shim, by the card's index
+    trials: dict[int, Trial] = field(default_factory=dict)  # without the shim, by the GPU's index
     shim: Trial = field(default_factory=Trial)
     is_simulated: bool = False
     is_testing: bool = False
@@ -111,6 +111,6 @@ class Facts:
     slurm_job: str | None = None
 
     @property
-    def usable_cards(self) -> list[Card]:
+    def usable_gpus(self) -> list[Gpu]:
         """Those that CUDA shows to a program started from here."""
-        return [card for card in self.nvml.cards if card.reading.uuid in self.driver.order]
+        return [gpu for gpu in self.nvml.gpus if gpu.reading.uuid in self.driver.order]

@@ -12,17 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.state import GIB
 from elbowroom._cuda import simulator
 from elbowroom._cuda.probe import Driver
 from elbowroom._doctor import plan
-from elbowroom._doctor.facts import Card, Facts, Framework, Host, Logind, Nvml, Opener, Trial
+from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
 from elbowroom._doctor.probe_process import Throwaway
-from elbowroom._model.events import CardReading, Listed
+from elbowroom._model.events import GpuReading, Listed
 from elbowroom._platform import native, paths
 
-SECONDS = 60.0  # for each probe. Eight cold cards, or a framework on a network disk, take half of that
+SECONDS = 60.0  # for each probe. Eight cold GPUs, or a framework on a network disk, take half of that
 _FRAMEWORKS = Path(__file__).parent / "probes" / "frameworks.py"
 
 
@@ -58,10 +58,10 @@ class _Examination:
             visible=self._plain.get("CUDA_VISIBLE_DEVICES"),
             slurm_job=self._plain.get("SLURM_JOB_ID"),
         )
-        cards = [card.reading for card in facts.usable_cards if not plan.obstacle(card.reading)]
-        cards.sort(key=lambda card: card.used_bytes)
-        trials = {card.index: self._try(card, test) for card in (cards if test else cards[:1])}
-        sound = next((card for card in cards if "context" in trials.get(card.index, Trial()).checked), None)
+        gpus = [gpu.reading for gpu in facts.usable_gpus if not plan.obstacle(gpu.reading)]
+        gpus.sort(key=lambda gpu: gpu.used_bytes)
+        trials = {gpu.index: self._try(gpu, test) for gpu in (gpus if test else gpus[:1])}
+        sound = next((gpu for gpu in gpus if "context" in trials.get(gpu.index, Trial()).checked), None)
         return replace(facts, trials=trials, shim=self._try_shim(facts, sound))
 
     def _start(self, command: Sequence[str], environ: Mapping[str, str]) -> Throwaway:
@@ -89,40 +89,40 @@ class _Examination:
             Framework(name, python, **_frozen(probe.answer())) for (python, name), probe in probes.items()
         )
 
-    def _try(self, card: CardReading, test: bool) -> Trial:
+    def _try(self, gpu: GpuReading, test: bool) -> Trial:
         steps = ["context", *["memory"] * test, *["arithmetic"] * (test and not self._simulated)]
-        size_bytes = plan.tested_bytes(card, is_simulated=bool(self._simulated))
-        environ = self._environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
+        size_bytes = plan.tested_bytes(gpu, is_simulated=bool(self._simulated))
+        environ = self._environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
         return Trial(**self._probe("trial", environ, steps=steps, size_bytes=size_bytes).answer())
 
-    def _try_shim(self, facts: Facts, card: CardReading | None) -> Trial:
-        """With no card to try it on, it is only loaded; with no driver, over the simulated one."""
+    def _try_shim(self, facts: Facts, gpu: GpuReading | None) -> Trial:
+        """With no GPU to try it on, it is only loaded; with no driver, over the simulated one."""
         try:
-            environ = dict(self._environ) if facts.usable_cards else self._on_simulator([GIB])
-            driver = facts.driver.path if facts.usable_cards else str(simulator.libraries() / "libcuda.so.1")
+            environ = dict(self._environ) if facts.usable_gpus else self._on_simulator([GIB])
+            driver = facts.driver.path if facts.usable_gpus else str(simulator.libraries() / "libcuda.so.1")
             links = native.links(self._runtime(), driver)
-        except Refusal as refusal:
+        except UserError as refusal:
             return Trial(step="load", error=str(refusal))
         native.prepend(environ, "LD_LIBRARY_PATH", links)
         environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.ANCHOR}".lstrip(":")
-        if card:
-            environ["CUDA_VISIBLE_DEVICES"] = card.uuid
-        is_governable = card and (facts.is_simulated or not facts.host.is_wsl)
+        if gpu:
+            environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+        is_governable = gpu and (facts.is_simulated or not facts.host.is_wsl)
         steps = ["load", "context", "parking"] if is_governable else ["load"]
         return Trial(**self._probe("trial", environ, steps=steps).answer())
 
-    def _on_simulator(self, cards: Sequence[int]) -> dict[str, str]:
-        environ = self._plain | simulator.environment(cards, Path(self._runtime()))
+    def _on_simulator(self, gpus: Sequence[int]) -> dict[str, str]:
+        environ = self._plain | simulator.environment(gpus, Path(self._runtime()))
         native.prepend(environ, "LD_LIBRARY_PATH", str(simulator.libraries()))
         return environ
 
     def _runtime(self) -> str:
-        """The governor's, where jobs find the shim and share the simulated cards."""
+        """The governor's, where jobs find the shim and share the simulated GPUs."""
         folder = paths.find(self._plain, self._simulated).runtime
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         except OSError as error:
-            raise Refusal(f"cannot create {folder}: {error.strerror}; make room there") from None
+            raise UserError(f"cannot create {folder}: {error.strerror}; make room there") from None
         return folder
 
 
@@ -147,12 +147,12 @@ def _driver(said: dict[str, Any]) -> Driver:
 
 
 def _nvml(said: dict[str, Any]) -> Nvml:
-    cards = []
-    for card in said.get("cards", ()):
-        listed = tuple(Listed(**entry) for entry in card["reading"]["listed"])
-        reading = CardReading(**card["reading"] | {"listed": listed})
-        cards.append(Card(**_frozen(card | {"reading": reading})))
-    return Nvml(**_frozen(said | {"cards": cards}))
+    gpus = []
+    for gpu in said.get("gpus", ()):
+        listed = tuple(Listed(**entry) for entry in gpu["reading"]["listed"])
+        reading = GpuReading(**gpu["reading"] | {"listed": listed})
+        gpus.append(Gpu(**_frozen(gpu | {"reading": reading})))
+    return Nvml(**_frozen(said | {"gpus": gpus}))
 
 
 def _host(said: dict[str, Any]) -> Host:

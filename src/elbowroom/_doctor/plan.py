@@ -1,36 +1,36 @@
-"""Which cards may be tried, and with how much memory, without harm to anyone who is on them."""
+"""Which GPUs may be tried, and with how much memory, without harm to anyone who is on them."""
 
 from __future__ import annotations
 
 from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import CardReading
+from elbowroom._model.events import GpuReading
 
 _LEAST_FREE_BYTES = 2 * GIB  # a context takes about half of one
 _MOST_TESTED_BYTES, _MODEST_BYTES = 8 * GIB, 128 * MIB
 
 
-def unlisted_bytes(card: CardReading) -> int:
+def unlisted_bytes(gpu: GpuReading) -> int:
     """What is in use by processes that NVML does not list, as another container's are. A little always is."""
-    if any(entry.bytes is None for entry in card.listed):
+    if any(entry.bytes is None for entry in gpu.listed):
         return 0
-    rest = card.used_bytes - sum(entry.bytes or 0 for entry in card.listed)
-    return rest if rest > max(card.total_bytes // 64, GIB // 2) else 0
+    rest = gpu.used_bytes - sum(entry.bytes or 0 for entry in gpu.listed)
+    return rest if rest > max(gpu.total_bytes // 64, GIB // 2) else 0
 
 
-def obstacle(card: CardReading) -> str | None:
-    workers = [entry for entry in card.listed if not entry.display]
-    if card.mode == "mig":
+def obstacle(gpu: GpuReading) -> str | None:
+    workers = [entry for entry in gpu.listed if not entry.display]
+    if gpu.mode == "mig":
         return "it is split by MIG"
-    if card.mode == "prohibited" or (card.mode == "exclusive" and workers):
+    if gpu.mode == "prohibited" or (gpu.mode == "exclusive" and workers):
         return "its compute mode admits no further process"
-    if unlisted_bytes(card) or not all(entry.mine for entry in workers):
+    if unlisted_bytes(gpu) or not all(entry.mine for entry in workers):
         return "someone else's work may be on it"
-    if card.free_bytes < min(_LEAST_FREE_BYTES, card.total_bytes // 2):
+    if gpu.free_bytes < min(_LEAST_FREE_BYTES, gpu.total_bytes // 2):
         return "it is nearly full"
     return None
 
 
-def tested_bytes(card: CardReading, *, is_simulated: bool) -> int:
-    """A simulated card's memory is the host's, and a job that is running may be about to grow."""
-    is_modest = is_simulated or not all(entry.display for entry in card.listed)
-    return min(card.free_bytes // 2, _MODEST_BYTES if is_modest else _MOST_TESTED_BYTES)
+def tested_bytes(gpu: GpuReading, *, is_simulated: bool) -> int:
+    """A simulated GPU's memory is the host's, and a job that is running may be about to grow."""
+    is_modest = is_simulated or not all(entry.display for entry in gpu.listed)
+    return min(gpu.free_bytes // 2, _MODEST_BYTES if is_modest else _MOST_TESTED_BYTES)

@@ -45,16 +45,16 @@ class Allocations:
         self._engine, self._lane, self._venue, self._seat = engine, lane, venue, seat
         self._watch = Watch()
         self._slot: ShimSlot | None = None
-        self._unhooked = [frameworks.CUPY if venue.card else frameworks.NUMPY, frameworks.TORCH]
+        self._unhooked = [frameworks.CUPY if venue.gpu else frameworks.NUMPY, frameworks.TORCH]
         self._undo = contextlib.ExitStack()
         self._call: Call | None = None
-        self._has_trimmed = False  # once for each task at most, or one that fills the card would thrash
+        self._has_trimmed = False  # once for each task at most, or one that fills the GPU would thrash
         self._posted: Request | None = None  # for the shim
 
     def __enter__(self) -> None:
         self._watch.attach(self._before_growth, self._on_pool_growth, self._after_failure)
         self._undo.callback(self._watch.detach)
-        if self._venue.card and set_shim_slot(slot := ShimSlot()):
+        if self._venue.gpu and set_shim_slot(slot := ShimSlot()):
             self._slot = slot
             self._undo.callback(set_shim_slot, None)
 
@@ -65,7 +65,7 @@ class Allocations:
         for framework in self._unhooked:
             if framework.name in sys.modules and framework.is_loaded():
                 self._unhooked = [each for each in self._unhooked if each is not framework]
-                framework.hook(self._watch, on_gpu=bool(self._venue.card))
+                framework.hook(self._watch, on_gpu=bool(self._venue.gpu))
         self._call, self._watch.held_bytes, self._has_trimmed = call, 0, False
         self._watch.task = call.number
         self._resume(call)
@@ -106,7 +106,7 @@ class Allocations:
         call = self._call
         self.end()
         try:
-            is_able = not (self._engine.is_inherited or (self._venue.card and is_capturing()))
+            is_able = not (self._engine.is_inherited or (self._venue.gpu and is_capturing()))
             yield call if is_able else None
         except Exception:
             logging.getLogger("elbowroom").debug("An allocation could not wait", exc_info=True)
@@ -124,12 +124,12 @@ class Allocations:
                     self._await(call, size_bytes, has_failed=False)
 
     def _on_pool_growth(self, size_bytes: int) -> None:
-        """Keep the streams' caches from filling the card: without the shim, a library's call cannot wait."""
+        """Keep the streams' caches from filling the GPU: without the shim, a library's call cannot wait."""
         with self._callback() as call:
-            card, lane = self._venue.card, self._lane
-            if not (call and card) or lane.workers < 2 or self._has_trimmed:
+            gpu, lane = self._venue.gpu, self._lane
+            if not (call and gpu) or lane.workers < 2 or self._has_trimmed:
                 return
-            if card.memory()[0] < size_bytes + _LIBRARY_BYTES:
+            if gpu.memory()[0] < size_bytes + _LIBRARY_BYTES:
                 self._venue.trim()
                 self._has_trimmed = True
 

@@ -19,35 +19,35 @@ _IS_MANAGED, _SET_PREFERRED_LOCATION = 8, 3
 class Mark:
     """A point in a stream. Its event goes back to the pool with the last reference to it."""
 
-    __slots__ = ("card", "event", "stream")
+    __slots__ = ("event", "gpu", "stream")
 
-    def __init__(self, card: Card, stream: int, event: int) -> None:
-        self.card, self.stream, self.event = card, stream, event
+    def __init__(self, gpu: Gpu, stream: int, event: int) -> None:
+        self.gpu, self.stream, self.event = gpu, stream, event
 
     def __del__(self) -> None:
-        self.card.spare_events.append(self.event)
+        self.gpu.spare_events.append(self.event)
 
     def is_passed(self) -> bool:
-        return self.card.cuda.cuEventQuery(self.event) != driver.NOT_READY
+        return self.gpu.cuda.cuEventQuery(self.event) != driver.NOT_READY
 
     def wait(self) -> None:
         """The driver's wait spins, so those who wait for one stream take turns, and look up now and then.
 
         Events that let the waiter sleep are no answer: with some 56 of them pending, recording one blocks.
         """
-        turn, has_turn = self.card.turns.setdefault(self.stream, threading.Lock()), False
+        turn, has_turn = self.gpu.turns.setdefault(self.stream, threading.Lock()), False
         try:
-            with self.card:
+            with self.gpu:
                 while not (has_turn or self.is_passed()):
                     has_turn = turn.acquire(timeout=_TURN_SECONDS)
-                self.card.cuda.call("cuEventSynchronize", self.event)
+                self.gpu.cuda.call("cuEventSynchronize", self.event)
         finally:
             if has_turn:
                 turn.release()
 
 
-class Card:
-    """Its methods need its context to be current: on a worker it is; elsewhere, use `with card`."""
+class Gpu:
+    """Its methods need its context to be current: on a worker it is; elsewhere, use `with gpu`."""
 
     def __init__(self, ordinal: int) -> None:
         self.cuda, self.ordinal = driver.load(), ordinal
@@ -118,5 +118,5 @@ class Card:
 
 
 @functools.cache
-def open_card(ordinal: int) -> Card:
-    return Card(ordinal)
+def open_gpu(ordinal: int) -> Gpu:
+    return Gpu(ordinal)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import driver, loaded_driver
 from elbowroom._executor import frameworks
-from elbowroom._executor.cuda_context import Card, open_card
+from elbowroom._executor.cuda_context import Gpu, open_gpu
 from elbowroom._executor.external_pressure import Neighbours
 from elbowroom._injected.helper import empty_caches
 from elbowroom._platform.host import Host
@@ -39,7 +39,7 @@ class Venue:
     """The host."""
 
     name = "cpu"
-    card: Card | None = None
+    gpu: Gpu | None = None
     ordinal: int | None = None
     neighbours: Neighbours | None = None
 
@@ -83,24 +83,24 @@ class Venue:
         return (machine := psutil.virtual_memory()).total, machine.available
 
 
-class Gpu(Venue):
-    card: Card
+class GpuDevice(Venue):
+    gpu: Gpu
 
     def __init__(self, ordinal: int, capacity_bytes: int | None) -> None:
-        self.name, self.ordinal, self.card = f"cuda:{ordinal}", ordinal, open_card(ordinal)
-        self.total_bytes = min(self.card.total_bytes, capacity_bytes or self.card.total_bytes)
+        self.name, self.ordinal, self.gpu = f"cuda:{ordinal}", ordinal, open_gpu(ordinal)
+        self.total_bytes = min(self.gpu.total_bytes, capacity_bytes or self.gpu.total_bytes)
         self.neighbours = Neighbours(ordinal)
-        self._loaded = loaded_driver.LoadedDriver(self.card.cuda.library)
+        self._loaded = loaded_driver.LoadedDriver(self.gpu.cuda.library)
 
     def read(self) -> Reading:
         """The driver is asked twice, or what moves to or from a pool meanwhile would be counted in both."""
-        ordinal, pools = self.card.ordinal, {}
-        with self.card:
-            free_bytes, pooled_bytes = self.card.memory()[0], self._loaded.idle_pool_bytes(ordinal)
+        ordinal, pools = self.gpu.ordinal, {}
+        with self.gpu:
+            free_bytes, pooled_bytes = self.gpu.memory()[0], self._loaded.idle_pool_bytes(ordinal)
             for framework in frameworks.on_gpus():
                 with contextlib.suppress(Exception):  # unlike any that we know: the others still count
                     pools[framework] = framework.pool(ordinal)
-            free_bytes = min(free_bytes, self.card.memory()[0])
+            free_bytes = min(free_bytes, self.gpu.memory()[0])
         jax = pools.pop(frameworks.JAX, None)
         if jax and jax.most_bytes is not None and not any(pool.held_bytes for pool in pools.values()):
             return Reading(min(jax.most_bytes, free_bytes + jax.idle_bytes))
@@ -113,7 +113,7 @@ class Gpu(Venue):
 
     def high_water_bytes(self, used_bytes: int) -> tuple[int, int]:
         jax = frameworks.JAX
-        return jax.high_water_bytes(self.card.ordinal) if jax in frameworks.on_gpus() else (0, 0)
+        return jax.high_water_bytes(self.gpu.ordinal) if jax in frameworks.on_gpus() else (0, 0)
 
     @property
     def is_parked(self) -> bool:
@@ -123,9 +123,9 @@ class Gpu(Venue):
         return self._loaded.health()
 
     def trim(self) -> None:
-        with self.card:
+        with self.gpu:
             empty_caches()
-            self._loaded.trim_pools(self.card.ordinal)
+            self._loaded.trim_pools(self.gpu.ordinal)
 
 
 def open_venues(device: object) -> list[Venue]:
@@ -139,10 +139,10 @@ def open_venues(device: object) -> list[Venue]:
         return [Venue()]
     try:
         chosen = settings.load({}, os.environ)
-    except Refusal as why:
+    except UserError as why:
         raise RuntimeError(f"elbowroom.Executor(): {why}") from None
     try:
-        count, current = _count_gpus(is_simulated=bool(chosen.simulated_cards))
+        count, current = _count_gpus(is_simulated=bool(chosen.simulated_gpus))
     except (OSError, driver.DriverError) as why:
         if device is None:
             return [Venue()]
@@ -153,7 +153,7 @@ def open_venues(device: object) -> list[Venue]:
     if max(ordinals) >= count:
         last = f" to cuda:{count - 1}" if count > 1 else ""
         raise ValueError(f"there is no cuda:{max(ordinals)}; this process sees only cuda:0{last}")
-    return [Gpu(ordinal, chosen.capacity_bytes) for ordinal in dict.fromkeys(ordinals)]
+    return [GpuDevice(ordinal, chosen.capacity_bytes) for ordinal in dict.fromkeys(ordinals)]
 
 
 def _count_gpus(*, is_simulated: bool) -> tuple[int, int]:

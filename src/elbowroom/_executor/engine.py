@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, venues: list[Venue], limits_bytes: list[int], max_workers: int) -> None:
         self.venues = venues
         self.lanes = [
-            Lane(index, limit, max_workers, bool(venues[0].card)) for index, limit in enumerate(limits_bytes)
+            Lane(index, limit, max_workers, bool(venues[0].gpu)) for index, limit in enumerate(limits_bytes)
         ]
         self.scheduler = Scheduler(self.lanes, max_workers)
         self.footprints = Footprints()

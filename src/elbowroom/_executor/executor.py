@@ -184,7 +184,7 @@ class Executor(Submitter):
         venues = open_venues(device)
         if max_workers is None:
             max_workers = (
-                _WORKERS_PER_GPU * len(venues) if venues[0].card else min(32, (os.cpu_count() or 1) + 4)
+                _WORKERS_PER_GPU * len(venues) if venues[0].gpu else min(32, (os.cpu_count() or 1) + 4)
             )
         limits_bytes = [
             min(venue.total_bytes, in_bytes(budget, venue.total_bytes)) if budget else venue.total_bytes
@@ -192,7 +192,7 @@ class Executor(Submitter):
         ]
         engine = Engine(venues, limits_bytes, operator.index(max_workers))
         engine.monitor.freshen(always=True)
-        if venues[0].card:
+        if venues[0].gpu:
             on_pressure(engine.traffic.relieve)
         lifetime.adopt(engine)
         super().__init__(Desk(engine, has_budget=budget is not None), Options())

@@ -1,4 +1,4 @@
-"""Whether another process is waiting for a card, as the governor has told this one's shim."""
+"""Whether another process is waiting for a GPU, as the governor has told this one's shim."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _YIELD_SECONDS = 3.0  # a little longer than the governor takes to ask again
 
 class Neighbours:
     def __init__(self, ordinal: int) -> None:
-        self._page, self._ordinal = _find_ledger(), ordinal
+        self._page, self._ordinal = _find_shared_page(), ordinal
         self._asked = self._page.reclaims_asked if self._page else 0
         self._yield_until = 0.0
 
@@ -28,16 +28,16 @@ class Neighbours:
         return bool(self._page and self._page.heard_ns)
 
     def want_room(self) -> bool:
-        """While a call is blocked on the card, and for a moment after each request for our caches."""
+        """While a call is blocked on the GPU, and for a moment after each request for our caches."""
         if not (page := self._page):
             return False
         now = time.monotonic()
         if page.reclaims_asked != self._asked:
             self._asked, self._yield_until = page.reclaims_asked, now + _YIELD_SECONDS
-        return bool(now < self._yield_until or now * 1e9 < page.cards[self._ordinal].ask_until_ns)
+        return bool(now < self._yield_until or now * 1e9 < page.gpus[self._ordinal].ask_until_ns)
 
 
-def _find_ledger() -> Any:
+def _find_shared_page() -> Any:
     """By its address. Closing its file would drop the lock by which the governor knows us alive."""
     if not hasattr(loaded_driver.loaded(), "elbowroom_join"):
         return None

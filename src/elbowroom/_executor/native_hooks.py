@@ -9,7 +9,7 @@ from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p, 
 from enum import IntEnum
 from typing import Any
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._cuda import loaded_driver
 from elbowroom._platform import native
 
@@ -110,5 +110,5 @@ def _library() -> ctypes.CDLL | None:
     """None where nothing is compiled, which is outside Linux."""
     try:
         return ctypes.PyDLL(str(native.directory() / "libelbowroom-hooks.so"))
-    except (OSError, Refusal):
+    except (OSError, UserError):
         return None

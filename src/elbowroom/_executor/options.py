@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsIndex
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.units import Size, parse_size
 
 Function = Callable[..., Any]
@@ -68,7 +68,7 @@ def read_size(value: object, least_bytes: int) -> Size:
     if isinstance(value, str):
         try:
             return parse_size(value)
-        except Refusal as why:
+        except UserError as why:
             raise ValueError(f"memory: {why}") from None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f'memory must be a number of bytes, or a size such as "2G", not {value!r}')

@@ -32,7 +32,7 @@ class Desk:
     def __init__(self, engine: Engine, *, has_budget: bool) -> None:
         self.engine, self.depot = engine, Depot(engine)
         self._has_budget = has_budget
-        self._cards = [venue.card for venue in engine.venues if venue.card]
+        self._gpus = [venue.gpu for venue in engine.venues if venue.gpu]
         weakref.finalize(self, engine.close).atexit = False
 
     @deferring_signals
@@ -88,14 +88,14 @@ class Desk:
                 ancestor.has_written = True
         if len(engine.lanes) > 1:
             call.place = self._place(call)
-        on_gpus = frameworks.on_gpus() if self._cards else ()
+        on_gpus = frameworks.on_gpus() if self._gpus else ()
         if options.memory is not None:
             self._declare(call, options.memory)
         elif not footprint.family.known:
             is_forgiving = call.may_retry or _sees_growth(on_gpus)
             call.is_careful = self._has_budget or frameworks.JAX in on_gpus or not is_forgiving
-        if self._cards and not engine.refusal:
-            mark_callers_streams(call, self._cards, on_gpus)
+        if self._gpus and not engine.refusal:
+            mark_callers_streams(call, self._gpus, on_gpus)
         return [call, *merges]
 
     @deferring_signals

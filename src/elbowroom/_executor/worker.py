@@ -55,7 +55,7 @@ class Worker:
             target=self._serve, name=f"elbowroom-worker-{self.number}", daemon=True
         )
         self._venue = venue
-        self._seat = GpuSeat(venue, venue.card, first_call) if venue.card else Seat()
+        self._seat = GpuSeat(venue, venue.gpu, first_call) if venue.gpu else Seat()
         self.allocations = Allocations(engine, lane, venue, self._seat)
         self._bounds: tuple[int, int] | None = None
         self._had_bytes = 0
@@ -208,7 +208,7 @@ class Worker:
         """Returns the error for its future, or None if it is to be tried again."""
         engine, verdict = self.engine, classify(error)
         health = self._venue.health()
-        if verdict is not Verdict.OTHER or self._venue.card or call.uses:
+        if verdict is not Verdict.OTHER or self._venue.gpu or call.uses:
             tracebacks.release(error)
         if verdict is Verdict.FATAL or health.is_destroyed:
             _note(error, engine.destroy(error))

@@ -8,7 +8,7 @@ from typing import Any
 from elbowroom._cuda.driver import LEGACY_STREAM
 from elbowroom._executor import frameworks, results
 from elbowroom._executor.call import Call
-from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.cuda_context import Gpu
 from elbowroom._executor.data.tiers import Route
 from elbowroom._executor.device import Venue
 from elbowroom._executor.frameworks.base import Framework, Meter
@@ -50,8 +50,8 @@ class Seat:
 
 
 class GpuSeat(Seat):
-    def __init__(self, venue: Venue, card: Card, first_call: Call) -> None:
-        self._venue, self._card = venue, card
+    def __init__(self, venue: Venue, gpu: Gpu, first_call: Call) -> None:
+        self._venue, self._gpu = venue, gpu
         self._used = {framework for framework, _ in first_call.arrays}
         self._used.update(use.record.layout.framework for use in first_call.uses)
         self._bound: tuple[Framework, ...] = ()
@@ -63,14 +63,14 @@ class GpuSeat(Seat):
             self._bind()
             if (reading := self._venue.read()).free_bytes < _MOST_WORKER_BYTES < reading.available_bytes:
                 self._venue.trim()
-            holding = [each for each in self._bound if each.pool(self._card.ordinal).held_bytes]
+            holding = [each for each in self._bound if each.pool(self._gpu.ordinal).held_bytes]
             chosen = [each for each in self._bound if each in self._used] or holding or list(self._bound)
             for framework in chosen:
                 framework.prime(0)
             if finds_cost:
                 return self._find_cost(chosen) if chosen else Cost(0)
             for framework in chosen if warms else ():
-                for make in framework.handle_makers(self._card):
+                for make in framework.handle_makers(self._gpu):
                     make()
                 # Beside busy tasks, the driver can keep an allocation waiting for as long as they go on.
                 framework.prime(cache_bytes)
@@ -78,14 +78,14 @@ class GpuSeat(Seat):
 
     def _find_cost(self, chosen: list[Framework]) -> Cost:
         """PyTorch hands on an ended thread's handles. They seem free, which the next worker's may not be."""
-        card, is_hidden = self._card, False
+        gpu, is_hidden = self._gpu, False
         before = level = self._venue.read().outside_pools_bytes
         meters = self.meters()
         try:
             for framework in chosen:
-                for make in framework.handle_makers(card):
+                for make in framework.handle_makers(gpu):
                     make()
-                    card.drain(self.route.stream)
+                    gpu.drain(self.route.stream)
                     last, level = level, self._venue.read().outside_pools_bytes
                     is_hidden |= framework is frameworks.TORCH and level - last < _LEAST_HANDLE_BYTES
         finally:
@@ -93,9 +93,9 @@ class GpuSeat(Seat):
         taken_bytes = max(0, level - before) + workspace_bytes
         cost_bytes = min(_MOST_WORKER_BYTES, taken_bytes)
         if is_hidden:
-            cost_bytes = card.worker_bytes or _MOST_WORKER_BYTES
+            cost_bytes = gpu.worker_bytes or _MOST_WORKER_BYTES
         elif frameworks.TORCH in chosen:
-            card.worker_bytes = cost_bytes
+            gpu.worker_bytes = cost_bytes
         return Cost(cost_bytes, taken_bytes, level, max(0.1, 1 - workspace_bytes / max(1, cost_bytes)))
 
     def enter(self, call: Call) -> None:
@@ -105,10 +105,10 @@ class GpuSeat(Seat):
         call.is_behind = False
         for framework, array in call.arrays:
             if span := framework.span(array):
-                self._card.attract(*span, self.route.stream)
+                self._gpu.attract(*span, self.route.stream)
 
     def meters(self) -> list[Meter]:
-        meters = (each.meter(self._card.ordinal, self.route.stream) for each in self._bound)
+        meters = (each.meter(self._gpu.ordinal, self.route.stream) for each in self._bound)
         return [each for each in meters if each]
 
     def empty_cache(self) -> None:
@@ -117,58 +117,58 @@ class GpuSeat(Seat):
 
     def leave(self, call: Call, result: Any) -> None:
         """A task has ended when its stream has. It may have changed streams, or imported a framework."""
-        card, own, on_gpus = self._card, self.route.stream, frameworks.on_gpus()
+        gpu, own, on_gpus = self._gpu, self.route.stream, frameworks.on_gpus()
         streams = [LEGACY_STREAM, own] if frameworks.uses_legacy_stream(on_gpus) else [own]
         for framework in on_gpus:
-            if framework.has_streams and (stream := framework.current_stream(card.ordinal)[1]) != own:
+            if framework.has_streams and (stream := framework.current_stream(gpu.ordinal)[1]) != own:
                 streams.append(stream)
                 self._bound = tuple(each for each in self._bound if each is not framework)
-        card.use()
+        gpu.use()
         for stream in streams:
-            if card.is_busy(stream):
+            if gpu.is_busy(stream):
                 call.is_inside = True
-                card.drain(stream)
+                gpu.drain(stream)
         if frameworks.JAX in on_gpus:
             call.is_inside = True
             frameworks.JAX.await_result(result)
 
     def hand_over(self, call: Call, result: Any) -> None:
-        ordinal = self._card.ordinal
+        ordinal = self._gpu.ordinal
         for framework, array in results.to_hand_over(result) if call.streams else ():
             stream = call.streams.get((framework, ordinal)) if call.streams else None
             if stream is not None and framework.ordinal(array) == ordinal:
-                framework.hand_over(array, self._card, self.route.stream, stream)
+                framework.hand_over(array, self._gpu, self.route.stream, stream)
 
     def correct_held_bytes(self, held_bytes: int) -> int:
-        live = [each.live_bytes(self._card.ordinal, self.route.stream) for each in self._bound]
+        live = [each.live_bytes(self._gpu.ordinal, self.route.stream) for each in self._bound]
         return min([held_bytes, *(each for each in live if each)])
 
     def close(self) -> None:
         self._undo.close()
-        if self.route.card:
-            self._card.spare_streams.append(self.route.stream)
+        if self.route.gpu:
+            self._gpu.spare_streams.append(self.route.stream)
 
     def _bind(self) -> None:
-        self._card.use()
-        if not self.route.card:
-            self.route = Route(self._card, self._card.take_stream())
+        self._gpu.use()
+        if not self.route.gpu:
+            self.route = Route(self._gpu, self._gpu.take_stream())
         if (on_gpus := frameworks.on_gpus()) != self._bound:
             for framework in on_gpus:
                 if framework not in self._bound:
-                    framework.bind(self._card, self.route.stream, self._undo)
+                    framework.bind(self._gpu, self.route.stream, self._undo)
             self._bound = on_gpus
 
 
-def mark_callers_streams(call: Call, cards: list[Card], on_gpus: tuple[Framework, ...]) -> None:
+def mark_callers_streams(call: Call, gpus: list[Gpu], on_gpus: tuple[Framework, ...]) -> None:
     """On the thread that submits: whatever it has launched so far comes before the task."""
     call.streams = {}
-    for card in cards:
+    for gpu in gpus:
         streams = {0} if frameworks.uses_legacy_stream(on_gpus) else set()
-        with card:
+        with gpu:
             for framework in on_gpus:
                 if framework.has_streams:
-                    call.streams[framework, card.ordinal], stream = framework.current_stream(card.ordinal)
+                    call.streams[framework, gpu.ordinal], stream = framework.current_stream(gpu.ordinal)
                     streams.add(stream)
             for stream in streams:
-                if mark := card.mark(stream):
+                if mark := gpu.mark(stream):
                     call.marks += (mark,)

@@ -34,7 +34,7 @@ def thin(entries: Sequence[Entry], most_bytes: int) -> list[Entry]:
         excess = sum(sizes.get(id(entry)) or len(encode([entry])) for entry in kept) / most_bytes
         if excess <= 1:
             return kept
-        if spans == 1:  # so many cards or places that even one entry of each is too much
+        if spans == 1:  # so many GPUs or places that even one entry of each is too much
             return [kept[0], *entries[split:]]
         spans = max(1, int(spans / max(excess, 1.5)))
 

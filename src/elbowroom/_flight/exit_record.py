@@ -1,4 +1,4 @@
-"""What a keeper knows of a job that failed, and the governor does not."""
+"""What a supervisor knows of a job that failed, and the governor does not."""
 
 from __future__ import annotations
 

@@ -24,10 +24,10 @@ class Began(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Who held one card's memory."""
+    """Who held one GPU's memory."""
 
     at: float
-    card: str  # its UUID
+    uuid: str
     gpu: int  # its number in nvidia-smi
     own_bytes: int  # jobs nested in this one included
     sibling_bytes: int  # Elbowroom's other jobs

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._governor.server import Server
 from elbowroom._platform.paths import Places
 from elbowroom._protocol import daemon_config
@@ -28,7 +28,7 @@ def _become_the_only_one(places: Places) -> None:
             return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > deadline:
-                raise Refusal(
+                raise UserError(
                     f"an earlier governor holds {places.runtime} and does not answer; kill it"
                 ) from None
             time.sleep(0.02)
@@ -52,7 +52,7 @@ def main() -> None:
     try:
         _become_the_only_one(given.places)
         server = Server(given)
-    except Refusal as refusal:
+    except UserError as refusal:
         os.write(to_starter, os.fsencode(str(refusal)))
         return
     os.close(to_starter)

@@ -52,12 +52,12 @@ class Server:
             int(stem) for name in os.listdir(f"{places.state}/logs") if (stem := name[:-4]).isdecimal()
         )
         self._places = places
-        self._doorbell = _bind(places.doorbell, socket.SOCK_DGRAM)
-        self._jobs = jobs = Jobs(brief, store, Observer(self._doorbell))
-        if any(job.cards for job in jobs.state.running.values()):
+        self._notify_socket = _bind(places.notify_socket, socket.SOCK_DGRAM)
+        self._jobs = jobs = Jobs(brief, store, Observer(self._notify_socket))
+        if any(job.gpus for job in jobs.state.running.values()):
             time.sleep(_ROLL_CALL_SECONDS)  # or a queued job would start ahead of a blocked one
         notices = [store.notice, _lost_in_restart(ownership.find_deserted(jobs, watched=False))]
-        reception = Reception(jobs, simulated=bool(settings.simulated_cards))
+        reception = Reception(jobs, simulated=bool(settings.simulated_gpus))
         self._requests = Requests(jobs, reception, [notice for notice in notices if notice])
         self._pruner = Pruner(places, store, settings.keep_seconds)
         self._listener = _bind(places.socket, socket.SOCK_STREAM)
@@ -74,11 +74,11 @@ class Server:
             self._turn()
         if self._is_reachable():
             os.unlink(self._places.socket)
-            os.unlink(self._places.doorbell)
+            os.unlink(self._places.notify_socket)
         self._jobs.store.close()
 
     def _is_reachable(self) -> bool:
-        """If our folder has been cleaned away, the keepers will start a successor that can be found."""
+        """If our folder has been cleaned away, the supervisors will start a successor that can be found."""
         try:
             return os.stat(self._places.socket).st_ino == self._inode
         except OSError:
@@ -90,16 +90,16 @@ class Server:
             return True
         if (since := self._requests.closing_since) is not None:
             return not self._jobs.kept or now - since > CLOSING_SECONDS
-        if self._jobs.live or self._peers or self._jobs.observer.ledgers:
+        if self._jobs.live or self._peers or self._jobs.observer.shared_pages:
             self._busy_at = now
         return now - self._busy_at > IDLE_SECONDS
 
     def _turn(self) -> None:
         jobs = self._jobs
-        watching = any(card.blocked for card in jobs.state.cards.values())
+        watching = any(gpu.blocked for gpu in jobs.state.gpus.values())
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
-        poller.register(self._doorbell, select.POLLIN)
+        poller.register(self._notify_socket, select.POLLIN)
         for descriptor, peer in self._peers.items():
             poller.register(descriptor, select.POLLIN | (select.POLLOUT if peer.unsent else 0))
         wait_seconds = max(0.0, self._look_at - time.monotonic())
@@ -107,15 +107,15 @@ class Server:
 
         if self._listener.fileno() in ready:
             self._accept()
-        due = self._doorbell.fileno() in ready or time.monotonic() >= self._look_at
+        due = self._notify_socket.fileno() in ready or time.monotonic() >= self._look_at
         for descriptor in ready.keys() & self._peers.keys():
             due |= self._hear(self._peers[descriptor])
         if due or (watching and jobs.observer.free_memory_changed()):
             began = time.monotonic()
             ownership.find_deserted(jobs)
-            if jobs.state.queue and not jobs.state.cards and began >= self._reopen_at:
+            if jobs.state.queue and not jobs.state.gpus and began >= self._reopen_at:
                 self._reopen_at = began + _REOPEN_SECONDS
-                jobs.observer.cards.open()
+                jobs.observer.gpus.open()
             jobs.look()
             now = time.monotonic()
             # A long queue takes a while to go through, and must not cost a whole core.

@@ -93,8 +93,8 @@ def empty_caches(may_empty_torch: bool = True) -> None:
         _quietly(empty)
 
 
-def _cached_bytes(card: int, permits: int) -> str:
-    """In decimal, or empty if it cannot be told now. The card's context is current."""
+def _cached_bytes(gpu: int, permits: int) -> str:
+    """In decimal, or empty if it cannot be told now. The GPU's context is current."""
     try:
         cuda = sys.modules.get("torch.cuda")
         if cuda is not None and not cuda.is_initialized():
@@ -103,7 +103,7 @@ def _cached_bytes(card: int, permits: int) -> str:
             return ""
         idle = sum(pool.free_bytes() for pool in _cupy_pools())
         if cuda is not None:  # the gaps between live tensors cannot be given back
-            stats = cuda.memory_stats_as_nested_dict(card)
+            stats = cuda.memory_stats_as_nested_dict(gpu)
             names = ("reserved_bytes", "active_bytes", "inactive_split_bytes")
             reserved, active, gaps = (stats[name]["all"]["current"] for name in names)
             idle += max(0, reserved - active - gaps)
@@ -294,7 +294,7 @@ def _watch(descriptor: int) -> bool:
     return faulthandler.is_enabled()
 
 
-def serve(task: int, thread: int, card: int, rung: int, permits: int) -> bytes:
+def serve(task: int, thread: int, gpu: int, rung: int, permits: int) -> bytes:
     """Returns the task's yes or no, whether PyTorch unlocks, and the thread's line or the measure."""
     if not _serving.acquire(False):
         return b""
@@ -313,7 +313,7 @@ def serve(task: int, thread: int, card: int, rung: int, permits: int) -> bytes:
             yes = _reclaim(rung, permits)
         elif task == WATCH:
             yes = _watch(rung)
-        line = _users_line(thread) if thread else _cached_bytes(card, permits) if task == MEASURE else ""
+        line = _users_line(thread) if thread else _cached_bytes(gpu, permits) if task == MEASURE else ""
         return f"{yes:d}{bool(_torch_unlocks):d}{line}".encode(errors="replace")
     finally:
         _serving.release()

@@ -1,1 +1,1 @@
-"""Starting jobs and keeping them: `run`, `batch` and the keeper."""
+"""Starting jobs and keeping them: `run`, `batch` and the supervisor."""

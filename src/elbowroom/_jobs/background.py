@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Collection
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import outcome, tmux
 from elbowroom._jobs.idleness import GpuUse, Idleness
@@ -84,7 +84,7 @@ class Background:
     def _ask_governor(self, notice: str | None) -> GpuUse:
         """With no answer, a process that waits for GPU memory cannot be told from one that polls."""
         if self._client.socket:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(UserError):
                 return GpuUse(
                     **self._client.ask("background", BRIEF_SECONDS, job=self._job, notice=notice)["use"]
                 )

@@ -7,7 +7,7 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config.options import Options
 from elbowroom._flight.exit_record import SANITIZER_LOG
 from elbowroom._jobs import program
@@ -67,6 +67,6 @@ def _sanitizer(environ: Mapping[str, str]) -> str:
     for name in (_SANITIZER, *(f"{home}/bin/{_SANITIZER}" for home in homes)):
         if (path := program.which(name, environ)) and os.access(path, os.X_OK):
             return path
-    raise Refusal(
+    raise UserError(
         f"--sanitize needs {_SANITIZER}, which comes with the CUDA toolkit; put it on PATH, or set CUDA_HOME"
     )

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Mapping, Sequence
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count, say
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import program, submission, ticket
@@ -28,7 +28,7 @@ def submit(client: Client, jobs: Sequence[Message], file: str | None = None) -> 
     return reply
 
 
-class Refused(Refusal):
+class Refused(UserError):
     def __init__(self, reply: Message) -> None:
         super().__init__(reply["refusals"][0][1])
         self.reply = reply
@@ -38,14 +38,14 @@ def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> 
     description = submission.describe(argv, settings.options, environ)
     program.locate(argv[0], environ)
     if _stdin_is_an_unread_file():
-        raise Refusal(
+        raise UserError(
             "a detached job cannot read this command's stdin; redirect it inside the job, as in"
             " `bash -c 'COMMAND < FILE'`, or add `< /dev/null` if the job needs none"
         )
     try:
         reply = submit(Client(settings, environ), [description])
     except Refused as refusal:
-        raise Refusal(settings.attribute(str(refusal))) from None
+        raise UserError(settings.attribute(str(refusal))) from None
     for note in submission.notes(argv):
         say(note)
     return int(reply["jobs"][0])
@@ -70,7 +70,7 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
         journal = Journal(client.places.shared, reply["directory"], inherited.environ, resume=False)
         try:
             journal.begin(lines)
-        except Refusal as refusal:
+        except UserError as refusal:
             say(str(refusal))
     if reply["count"]:
         chosen, of = reply["count"]
@@ -121,6 +121,6 @@ def _still_to_run(entries: list[Entry], client: Client, journal: Journal, direct
     texts = {entry.line.text for entry in entries}
     for job, text, _ in client.ask("survivors", directory=directory)["survivors"]:
         if text in texts:
-            raise Refusal(f"job {job} is still running one of these lines; wait for it, or cancel it")
+            raise UserError(f"job {job} is still running one of these lines; wait for it, or cancel it")
     journal.read()
     return journal.to_run(entries)

@@ -1,6 +1,6 @@
-"""The processes that a governor starts: a detached job's keeper or, with no job, the sentinel.
+"""The processes that a governor starts: a detached job's supervisor or, with no job, the watchdog.
 
-A queued detached job has no process that would notice the governor's death. The sentinel does.
+A queued detached job has no process that would notice the governor's death. The watchdog does.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
-from elbowroom._base.errors import Refusal, Unanswered
+from elbowroom._base.errors import Unanswered, UserError
 from elbowroom._base.messages import say
 from elbowroom._config.options import Options
 from elbowroom._jobs import environment, program, signals, submission, ticket
@@ -23,7 +23,7 @@ from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.environment import Machine
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
-from elbowroom._jobs.supervisor import Keeper
+from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._protocol import daemon_config
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.wire import Message
@@ -36,7 +36,7 @@ _PAUSE_SECONDS = 2.0
 
 
 def _stand_guard(client: Client) -> None:
-    client.claims = lambda: {"jobs": [], "as_keeper": True, "as_sentinel": True}
+    client.claims = lambda: {"jobs": [], "as_supervisor": True, "as_watchdog": True}
     while not client.closing and os.path.isdir(client.places.state):
         client.news()
         if not client.closing:
@@ -60,46 +60,44 @@ def _keep(client: Client, job: int) -> None:
     inbox.catch(signals.CATCHABLE)
     try:
         log, holdup = forked_supervisor.open_log(places, job), None
-    except Refusal as refusal:
+    except UserError as refusal:
         log, holdup = -1, str(refusal)
     reply = _ask_to_begin(client, job, holdup)
     if not reply["go"]:
         return
     spec = cast("Spec", SimpleNamespace(**reply["spec"]))
-    client.claims = lambda: {"jobs": [job], "as_keeper": True}
+    client.claims = lambda: {"jobs": [job], "as_supervisor": True}
     client.claim()
-    keeper = Keeper(client, inbox, job, f"job {job} ({spec.label or spec.name})", attached=False)
+    supervisor = Supervisor(client, inbox, job, f"job {job} ({spec.label or spec.name})", attached=False)
     try:
         if holdup:
-            raise Refusal(holdup)
+            raise UserError(holdup)
         forked_supervisor.write_to(log)
         inherited = ticket.read(places, spec.ticket or "")
         _enter(spec.directory)
-        machine, simulated = Machine(**reply["machine"]), client.settings.simulated_cards
-        environ = environment.for_job(
-            inherited.environ, job, list(reply["cards"]), machine, places, simulated
-        )
+        machine, simulated = Machine(**reply["machine"]), client.settings.simulated_gpus
+        environ = environment.for_job(inherited.environ, job, list(reply["gpus"]), machine, places, simulated)
         argv = submission.argv_of_spec(spec)
         path = program.locate(argv[0], environ)
         on_success = _recorder_of_success(places.shared, spec, inherited.environ)
         inherited.assume()
-        keeper.run(path, argv, environ, _options(spec), lambda: forked_supervisor.or_say_why(on_success))
-    except Refusal as refusal:
+        supervisor.run(path, argv, environ, _options(spec), lambda: forked_supervisor.or_say_why(on_success))
+    except UserError as refusal:
         say(str(refusal))
-        keeper.report(unstarted("failed", refusal.status, str(refusal)))
+        supervisor.report(unstarted("failed", refusal.status, str(refusal)))
 
 
 def _enter(directory: str) -> None:
     try:
         os.chdir(directory)
     except OSError as error:
-        raise Refusal(
+        raise UserError(
             f"cannot enter its directory, {directory}: {error.strerror}; restore it, and rerun"
         ) from None
 
 
 def _options(spec: Spec) -> Options:
-    """Those that concern a keeper."""
+    """Those that concern a supervisor."""
     return Options(
         label=spec.label,
         timeout=spec.timeout or math.inf,
@@ -122,7 +120,7 @@ def main() -> None:
     client = Client(settings, dict(os.environ), places)
     try:
         _keep(client, int(sys.argv[2])) if sys.argv[2:] else _stand_guard(client)
-    except Refusal as refusal:
+    except UserError as refusal:
         say(str(refusal))
     os._exit(0)
 

@@ -22,7 +22,7 @@ _GROW_ON_DEMAND = (
 class Machine(NamedTuple):
     """What the governor says of it."""
 
-    cards: int
+    gpus: int
     driver: str | None  # None where the shim is of no use
 
 
@@ -40,18 +40,18 @@ def inherited() -> dict[str, str]:
 def for_job(
     environ: Mapping[str, str],
     job: int,
-    cards: Sequence[str],
+    gpus: Sequence[str],
     machine: Machine,
     places: Places,
     simulated: Sequence[int],
 ) -> dict[str, str]:
     result = native.without_shim(environ)
-    result[native.JOB_VARIABLE] = f"{job}:{places.doorbell}"
+    result[native.JOB_VARIABLE] = f"{job}:{places.notify_socket}"
     if home := result.get("ELBOWROOM_HOME"):  # a nested command must find it after a `cd`
         result["ELBOWROOM_HOME"] = os.path.abspath(os.path.expanduser(home))
-    if machine.cards:
-        result["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
-    if not cards:
+    if machine.gpus:
+        result["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if not gpus:
         return result
     for name, value, overrides in _GROW_ON_DEMAND:
         if not any(other in result for other in overrides):

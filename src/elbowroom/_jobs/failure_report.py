@@ -1,4 +1,4 @@
-"""The keeper's part of the flight record, and the diagnosis with which a failed job ends."""
+"""The supervisor's part of the flight record, and the diagnosis with which a failed job ends."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._base.secrets import Secrets
 from elbowroom._config.options import Options
@@ -96,7 +96,7 @@ class Debrief:
         from elbowroom._diagnose.job.display import brief
 
         if self._client.socket:
-            with contextlib.suppress(Refusal):  # it looks, and so writes down the last moments
+            with contextlib.suppress(UserError):  # it looks, and so writes down the last moments
                 self._client.ask("status", timeout=BRIEF_SECONDS, most_lined_up=0)
         command = self._secrets.hide(self._command)
         outcome = record.Outcome(report["state"], report["exit_code"], report["reason"], command)

@@ -6,7 +6,7 @@ import os
 import time
 from typing import BinaryIO
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import printable, say
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.wire import Message
@@ -31,7 +31,7 @@ class _Printer:
         except FileNotFoundError:
             return False
         except OSError as error:
-            raise Refusal(f"cannot read {path}: {error.strerror}") from None
+            raise UserError(f"cannot read {path}: {error.strerror}") from None
         with log:
             size = os.fstat(log.fileno()).st_size
             offset = self._offsets.get(job, 0)

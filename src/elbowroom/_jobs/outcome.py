@@ -1,4 +1,4 @@
-"""What a keeper reports of a job, from its exit status and from what was done to it."""
+"""What a supervisor reports of a job, from its exit status and from what was done to it."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from elbowroom._base.errors import NOT_EXECUTABLE, NOT_FOUND, Refusal
+from elbowroom._base.errors import NOT_EXECUTABLE, NOT_FOUND, UserError
 from elbowroom._base.suggestions import shown
 
 
@@ -24,11 +24,11 @@ def which(name: str, environ: Mapping[str, str]) -> str | None:
 def locate(name: str, environ: Mapping[str, str]) -> str:
     path = which(name, environ)
     if path is None:
-        raise Refusal(f"{shown(name)}: command not found; {_advice(name)}", NOT_FOUND)
+        raise UserError(f"{shown(name)}: command not found; {_advice(name)}", NOT_FOUND)
     if os.path.isdir(path):
-        raise Refusal(f"{shown(name)} is a directory; name a program", NOT_EXECUTABLE)
+        raise UserError(f"{shown(name)} is a directory; name a program", NOT_EXECUTABLE)
     if not os.access(path, os.X_OK):
-        raise Refusal(
+        raise UserError(
             f"{shown(name)} is not executable; use chmod +x, or name its interpreter", NOT_EXECUTABLE
         )
     if os.path.isfile(path) and _lacks_its_interpreter(_first_line(path)):
@@ -45,11 +45,11 @@ def _lacks_its_interpreter(line: bytes) -> bool:
     return bool(is_looked_up) or not os.path.exists(interpreter)
 
 
-def _missing_interpreter(path: str) -> Refusal:
+def _missing_interpreter(path: str) -> UserError:
     line = os.fsdecode(_first_line(path))
     interpreter = shown(line[2:].strip(" \n")) if line.startswith("#!") else "its loader"
     fix = "convert its line endings from CRLF" if line.endswith("\r\n") else "install that, or mend the file"
-    return Refusal(f"{shown(path)} needs {interpreter}, which is missing; {fix}", NOT_FOUND)
+    return UserError(f"{shown(path)} needs {interpreter}, which is missing; {fix}", NOT_FOUND)
 
 
 def _advice(name: str) -> str:
@@ -72,10 +72,10 @@ def execute(path: str, argv: Sequence[str], environ: Mapping[str, str]) -> NoRet
             os.execve("/bin/sh", ["sh", path, *argv[1:]], environ)  # a script with no #! line
     except FileNotFoundError:
         if not os.path.exists(path):
-            raise Refusal(f"{shown(path)} has gone since the job was queued", NOT_FOUND) from None
+            raise UserError(f"{shown(path)} has gone since the job was queued", NOT_FOUND) from None
         raise _missing_interpreter(path) from None
     except OSError as error:
-        raise Refusal(f"cannot execute {shown(path)}: {error.strerror}", NOT_EXECUTABLE) from None
+        raise UserError(f"cannot execute {shown(path)}: {error.strerror}", NOT_EXECUTABLE) from None
 
 
 def _first_line(path: str) -> bytes:

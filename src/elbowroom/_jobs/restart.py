@@ -1,8 +1,8 @@
-"""Between the two runs of a `--restartable` job, when its keeper has no process to keep."""
+"""Between the two runs of a `--restartable` job, when its supervisor has no process to keep."""
 
 from __future__ import annotations
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import signals
 from elbowroom._jobs.outcome import SHUT_DOWN, TERMINATED, Verdict, cancelled_by
@@ -19,7 +19,7 @@ def await_second_turn(client: Client, inbox: Inbox, job: int, *, attached: bool)
     """Queue the job again. Returns None once it may start, or else why it never will."""
     try:
         client.ask("again", job=job)
-    except Refusal as refusal:
+    except UserError as refusal:
         return Verdict("cancelled", f"it could not be queued again: {refusal}", REFUSED)
     is_queued = False  # a "start" from before that is a new governor's greeting
     while True:

@@ -6,14 +6,14 @@ import contextlib
 import signal
 from collections.abc import Mapping, Sequence
 
-from elbowroom._base.errors import REFUSED, Refusal
-from elbowroom._base.messages import gpus, say
+from elbowroom._base.errors import REFUSED, UserError
+from elbowroom._base.messages import gpu_names, say
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import environment, program, signals, submission
 from elbowroom._jobs.environment import Machine
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
-from elbowroom._jobs.supervisor import Keeper
+from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 
 
@@ -40,9 +40,9 @@ def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> 
 
 
 def _withdraw(client: Client, number: int) -> None:
-    """The governor may have started the job just now, and would take our silence for a killed keeper."""
+    """The governor may have started the job just now, and would take our silence for a killed supervisor."""
     client.closing = True
-    with contextlib.suppress(Refusal, _Interrupted):
+    with contextlib.suppress(UserError, _Interrupted):
         if client.socket and (claims := client.claims()):
             reason = f"cancelled by {signal.Signals(number).name} before it began"
             client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=claims["jobs"], reason=reason)
@@ -53,34 +53,34 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     description = submission.describe(argv, settings.options, environ, submission.redirected_streams())
     path = program.locate(argv[0], environ)
     jobs: list[int] = []
-    client.claims = lambda: {"jobs": jobs, "as_keeper": True}
+    client.claims = lambda: {"jobs": jobs, "as_supervisor": True}
     reply = submission.submit(client, [description])
     for _, text in reply["refusals"]:
-        raise Refusal(settings.attribute(text))
+        raise UserError(settings.attribute(text))
     jobs += reply["jobs"]
     for notice in (*reply["notices"], *submission.notes(argv)):
         say(notice)
     title = f"job {jobs[0]} ({description['spec']['label'] or description['spec']['name']})"
-    machine, simulated = Machine(**reply["machine"]), settings.simulated_cards
+    machine, simulated = Machine(**reply["machine"]), settings.simulated_gpus
 
-    cards, has_waited = _await_start(client, title)
-    if has_waited or (cards and (machine.cards > 1 or simulated)):
-        say(f"{title} starts on {gpus(list(cards.values()), simulated=bool(simulated))}.")
+    gpus, has_waited = _await_start(client, title)
+    if has_waited or (gpus and (machine.gpus > 1 or simulated)):
+        say(f"{title} starts on {gpu_names(list(gpus.values()), simulated=bool(simulated))}.")
     inbox.take()
-    keeper = Keeper(client, inbox, jobs[0], title, attached=True)
+    supervisor = Supervisor(client, inbox, jobs[0], title, attached=True)
     try:
-        job_environ = environment.for_job(environ, jobs[0], list(cards), machine, client.places, simulated)
-        status = keeper.run(path, argv, job_environ, settings.options)
-    except Refusal as refusal:
-        keeper.report(unstarted("failed", refusal.status, str(refusal)))
+        job_environ = environment.for_job(environ, jobs[0], list(gpus), machine, client.places, simulated)
+        status = supervisor.run(path, argv, job_environ, settings.options)
+    except UserError as refusal:
+        supervisor.report(unstarted("failed", refusal.status, str(refusal)))
         raise
-    if keeper.died_of_interrupt:
+    if supervisor.died_of_interrupt:
         signals.pass_on_interrupt()
     return status
 
 
 def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
-    """The job's cards, and whether the user was told that it waits."""
+    """The job's GPUs, and whether the user was told that it waits."""
     has_waited = False
     while True:
         client.wait(None)
@@ -89,7 +89,7 @@ def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
             kind = message["kind"]
             if kind == "start":
                 client.put_back([each for each in news if each["kind"] == "closing"] + news[position + 1 :])
-                return message["cards"], has_waited
+                return message["gpus"], has_waited
             if kind == "tell":
                 has_waited = True
                 say(message["text"])
@@ -97,8 +97,8 @@ def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
                 say(f"{title} stays queued, but has no governor: {message['text']}")
             elif kind == "over":
                 reason = message["reason"]
-                raise Refusal(
+                raise UserError(
                     reason if message["state"] == "failed" else f"{title} will not start: {reason}", REFUSED
                 )
         if client.closing and not client.socket:
-            raise Refusal(f"{title} will not start: the governor was shut down")
+            raise UserError(f"{title} will not start: the governor was shut down")

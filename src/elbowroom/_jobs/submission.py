@@ -12,7 +12,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.secrets import Secrets
 from elbowroom._base.units import Size
 from elbowroom._config import fingerprint
@@ -37,7 +37,7 @@ def current_directory() -> str:
     try:
         return os.getcwd()
     except OSError:
-        raise Refusal("the current directory has been removed; change to one that exists") from None
+        raise UserError("the current directory has been removed; change to one that exists") from None
 
 
 def argv_of(command: str | Sequence[str]) -> list[str]:
@@ -80,7 +80,7 @@ def describe(
     text = command if isinstance(command, str) else shlex.join(command)
     hide = Secrets.of(environ, text).hide  # only the submitter has the environment
     words = _plain_words(command) if isinstance(command, str) else argv
-    own = commands.own_cards(command)
+    own = commands.own_gpus(command)
     vram, ram = options.vram or Size(), options.ram or Size()
     return {
         "spec": {
@@ -128,7 +128,7 @@ def _plain_words(line: str) -> list[str]:
 
 
 def notes(command: str | Sequence[str]) -> list[str]:
-    return [_UNREADABLE] if commands.own_cards(command).is_unreadable else []
+    return [_UNREADABLE] if commands.own_gpus(command).is_unreadable else []
 
 
 def submit(client: Client, jobs: Sequence[Message], batch: int | None = None, **more: object) -> Message:

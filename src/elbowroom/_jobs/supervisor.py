@@ -1,6 +1,6 @@
 """Keeps one running job: its process tree, its signals, its timeout and its exit status.
 
-All that a keeper needs is imported up front, since the package may be reinstalled while its job runs.
+All that a supervisor needs is imported up front, since the package may be reinstalled while its job runs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from elbowroom._base.errors import TIMED_OUT, Refusal
+from elbowroom._base.errors import TIMED_OUT, UserError
 from elbowroom._base.messages import duration, say
 from elbowroom._config.options import Options
 from elbowroom._jobs import debug_modes, environment, outcome, restart, signals, tmux
@@ -35,7 +35,7 @@ _STOP_SECONDS = 5.0
 _TICK_SECONDS = 1.0  # the most that a SIGSTOP, which we cannot see coming, can cost a timeout
 
 
-class Keeper:
+class Supervisor:
     """An attached job shares our process group and terminal. A batch's job has only us to signal it."""
 
     def __init__(self, client: Client, inbox: Inbox, job: int, title: str, *, attached: bool) -> None:
@@ -281,7 +281,7 @@ class Keeper:
             with open(f"{path}.new", "w") as file:
                 json.dump(report, file)
             os.replace(f"{path}.new", path)
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(UserError):
             self._client.ask("ended", timeout=BRIEF_SECONDS, job=self._job, report=report)
             self._client.closing = True  # so that `news` starts no governor
             for message in self._client.news():

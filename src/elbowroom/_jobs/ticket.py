@@ -9,7 +9,7 @@ import resource
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal, Unanswered
+from elbowroom._base.errors import Unanswered, UserError
 from elbowroom._platform import native
 from elbowroom._platform.paths import Places
 
@@ -57,7 +57,7 @@ def read(places: Places, token: str) -> Ticket:
         return Ticket(**{name: stored[name] for name in Ticket._fields})
     except (OSError, ValueError, KeyError, TypeError) as error:
         why = error.strerror if isinstance(error, OSError) else "it is damaged"
-        raise Refusal(f"cannot read its stored environment, {path}: {why}; submit it anew") from None
+        raise UserError(f"cannot read its stored environment, {path}: {why}; submit it anew") from None
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def issued(places: Places, ticket: Ticket) -> Iterator[str]:
     try:
         _write(path, ticket)
         yield token
-    except Refusal as refusal:
+    except UserError as refusal:
         if not isinstance(refusal, Unanswered):
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -84,6 +84,6 @@ def _write(path: str, ticket: Ticket) -> None:
         os.fsync(folder := os.open(os.path.dirname(path), os.O_RDONLY))
         os.close(folder)
     except OSError as error:
-        raise Refusal(
+        raise UserError(
             f"cannot write {path}: {error.strerror}; make room there, or set another ELBOWROOM_HOME"
         ) from None

@@ -1,4 +1,4 @@
-"""A job's process tree, from its keeper's side: start it, reap it, list it and signal it."""
+"""A job's process tree, from its supervisor's side: start it, reap it, list it and signal it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import resource
 import signal
 from collections.abc import Mapping, Sequence
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import program
 from elbowroom._jobs.outcome import Exit
@@ -32,11 +32,11 @@ class Tree:
         self.start_ticks = procfs.now_ticks()
         self._mark = environ.get(JOB_VARIABLE)
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-        keeper = os.getpid()
+        supervisor = os.getpid()
         try:
             self.pid = inbox.fork()
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
             ) from None
         if self.pid:
@@ -44,10 +44,10 @@ class Tree:
         status = REFUSED
         try:
             _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the one signal that we cannot pass on
-            if os.getppid() == keeper:
+            if os.getppid() == supervisor:
                 inbox.hand_back()
                 program.execute(path, argv, environ)
-        except Refusal as refusal:
+        except UserError as refusal:
             say(str(refusal))
             status = refusal.status
         except ValueError as error:

@@ -74,7 +74,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Listed:
-    """A process on a card, as NVML lists it. In a container, its pid may mean nothing here."""
+    """A process on a GPU, as NVML lists it. In a container, its pid may mean nothing here."""
 
     pid: int
     bytes: int | None
@@ -85,7 +85,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class CardReading:
+class GpuReading:
     uuid: str
     index: int
     name: str
@@ -143,7 +143,7 @@ class Request:
     slot: int
     question: int
     kind: Kind
-    card: str
+    gpu: str
     bytes: int  # 0 if the call has no size
     since: float
     alive_at: float
@@ -153,7 +153,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Holding:
-    """A process's explicit allocations on one card."""
+    """A process's explicit allocations on one GPU."""
 
     bytes: int
     peak_bytes: int
@@ -216,11 +216,11 @@ class Dependency:
 @dataclass(frozen=True)
 class Observed:
     now: float
-    cards: tuple[CardReading, ...]
+    gpus: tuple[GpuReading, ...]
     processes: tuple[ProcessReading, ...]
     host: HostReading
     stopped: frozenset[int] = frozenset()  # jobs whose commands are, as by Ctrl-Z
-    foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)  # by pid and card
+    foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)  # by pid and GPU
     dependencies: frozenset[Dependency] = frozenset()
 
 
@@ -238,7 +238,7 @@ class Adopted:
 
     job: int
     spec: Spec
-    cards: tuple[str, ...]
+    gpus: tuple[str, ...]
     peak_bytes: int = 0
     history: Mapping[str, tuple[Footprint, ...]] = field(default_factory=dict)
 
@@ -253,7 +253,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class ParkAsked:
-    """It raises a Refusal if the job cannot be parked."""
+    """It raises a UserError if the job cannot be parked."""
 
     job: int
 
@@ -269,7 +269,7 @@ Event = Observed | Submitted | Adopted | Ended | ParkAsked | UnparkAsked
 @dataclass(frozen=True)
 class Start:
     job: int
-    cards: tuple[str, ...]
+    gpus: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -311,7 +311,7 @@ class Restore:
 
 @dataclass(frozen=True)
 class Restart:
-    """Have its keeper end the job, and queue it again to run alone."""
+    """Have its supervisor end the job, and queue it again to run alone."""
 
     job: int
 

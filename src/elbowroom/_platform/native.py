@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import elbowroom
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._platform.paths import Places
 
 ANCHOR = "libelbowroom-anchor.so"
@@ -22,7 +22,7 @@ def directory() -> Path:
     for root in elbowroom.__path__:
         if (found := Path(root, "_native")).is_dir():
             return found.absolute()
-    raise Refusal("this copy has no compiled parts; install it with pip, on Linux, with a C compiler")
+    raise UserError("this copy has no compiled parts; install it with pip, on Linux, with a C compiler")
 
 
 def pin(places: Places) -> None:
@@ -34,7 +34,7 @@ def pin(places: Places) -> None:
     try:
         contents = {name: (source / name).read_bytes() for name in _LOADED_BY_JOBS}
     except OSError as error:
-        raise Refusal(f"cannot read {error.filename}: {error.strerror}; install Elbowroom again") from None
+        raise UserError(f"cannot read {error.filename}: {error.strerror}; install Elbowroom again") from None
     copy = Path(places.shared, "libraries", hashlib.sha256(b"".join(contents.values())).hexdigest()[:16])
     link = Path(places.libraries)
     link.unlink(missing_ok=True)
@@ -82,7 +82,7 @@ def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
             with contextlib.suppress(FileExistsError):
                 os.symlink(target, f"{folder}/{name}")
     except OSError as error:
-        raise Refusal(f"cannot write in {folder}: {error.strerror}; make room there") from None
+        raise UserError(f"cannot write in {folder}: {error.strerror}; make room there") from None
     return folder
 
 

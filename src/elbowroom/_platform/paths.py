@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 
 # Local storage only, since sockets and locks are unreliable on NFS. Not TMPDIR, which differs between
 # terminals, nor XDG_RUNTIME_DIR, which is removed at logout while jobs run on.
@@ -25,9 +25,9 @@ class Places(NamedTuple):
         return f"{self.runtime}/commands"
 
     @property
-    def doorbell(self) -> str:
+    def notify_socket(self) -> str:
         """The datagram socket that the shim rings."""
-        return f"{self.runtime}/doorbell"
+        return f"{self.runtime}/notify_socket"
 
     @property
     def libraries(self) -> str:
@@ -58,7 +58,7 @@ class Places(NamedTuple):
     def create(self) -> None:
         _private_runtime_root(os.path.dirname(self.runtime))
         if len(os.fsencode(self.store)) > _MOST_STORE_PATH_BYTES:
-            raise Refusal(
+            raise UserError(
                 f"the state folder's path, of {len(os.fsencode(self.state))} bytes, is too long for SQLite;"
                 " set ELBOWROOM_HOME to a shorter one"
             )
@@ -67,13 +67,13 @@ class Places(NamedTuple):
             for path in (self.runtime, self.shared, self.state, *within):
                 os.makedirs(path, mode=0o700, exist_ok=True)
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot create {error.filename}: {error.strerror}; set ELBOWROOM_HOME to a writable folder"
             ) from None
 
 
-def find(environ: Mapping[str, str], simulated_cards: Sequence[int]) -> Places:
-    """One governor for each user, home, host, Slurm allocation and set of simulated cards."""
+def find(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> Places:
+    """One governor for each user, home, host, Slurm allocation and set of simulated GPUs."""
     if home := environ.get("ELBOWROOM_HOME"):
         shared = os.path.realpath(os.path.expanduser(home))
     else:
@@ -83,14 +83,14 @@ def find(environ: Mapping[str, str], simulated_cards: Sequence[int]) -> Places:
     names = [os.uname().nodename, f"uid{os.geteuid()}"]
     if allocation := environ.get("SLURM_JOB_ID"):
         names.append(f"slurm{allocation}")
-    if simulated_cards:
+    if simulated_gpus:
         shared += "/simulated"
-        names.append(_digest(repr(tuple(simulated_cards))))
+        names.append(_digest(repr(tuple(simulated_gpus))))
     state = f"{shared}/{re.sub(r'[^A-Za-z0-9.-]', '_', '-'.join(names))}"
     for root in _RUNTIME_ROOTS:
         if _private_runtime_root(private := f"{root}/elbowroom-{os.geteuid()}"):
             return Places(shared, state, f"{private}/{_digest(state)}")
-    raise Refusal(f"cannot have a private folder in any of {', '.join(_RUNTIME_ROOTS)}; make one writable")
+    raise UserError(f"cannot have a private folder in any of {', '.join(_RUNTIME_ROOTS)}; make one writable")
 
 
 def _digest(text: str) -> str:

@@ -18,7 +18,7 @@ _SHARING_REST = 1000  # reading page tables holds up the job, so rest this many 
 
 @dataclass
 class _Tree:
-    keeper: psutil.Process
+    supervisor: psutil.Process
     members: dict[int, psutil.Process] = field(default_factory=dict)
     use: TreeUse = field(default_factory=lambda: TreeUse(0, 0.0))
     cpu_seconds: float | None = None
@@ -28,18 +28,18 @@ class _Tree:
 
 
 class Trees:
-    """Keepers are subreapers, so no process enters or leaves a tree, and each needs placing only once."""
+    """Supervisors are subreapers, so no process enters or leaves a tree, and each needs placing only once."""
 
     def __init__(self) -> None:
         self._trees: dict[int, _Tree] = {}
         self._jobs: dict[int, int | None] = {}  # by pid
         self._measured_at = 0.0
 
-    def plant(self, job: int, keeper: int) -> None:
+    def plant(self, job: int, supervisor: int) -> None:
         with contextlib.suppress(psutil.Error):
-            if job not in self._trees or self._trees[job].keeper.pid != keeper:
-                self._trees[job] = _Tree(psutil.Process(keeper))
-                self._jobs.clear()  # a nested keeper takes its children from the enclosing job
+            if job not in self._trees or self._trees[job].supervisor.pid != supervisor:
+                self._trees[job] = _Tree(psutil.Process(supervisor))
+                self._jobs.clear()  # a nested supervisor takes its children from the enclosing job
                 for tree in self._trees.values():
                     tree.members.clear()
 
@@ -55,7 +55,7 @@ class Trees:
             with contextlib.suppress(psutil.Error, ValueError):
                 process = psutil.Process(pid)
                 parent = process.ppid()
-                kept = (job for job, tree in self._trees.items() if tree.keeper.pid == parent)
+                kept = (job for job, tree in self._trees.items() if tree.supervisor.pid == parent)
                 job = next(kept, None) or (self.job_of(parent) if parent > 1 else None)
                 if job is not None and not processes.is_daemon(process):
                     self._jobs[pid], self._trees[job].members[pid] = job, process
@@ -64,7 +64,7 @@ class Trees:
     def is_command(self, job: int, pid: int) -> bool:
         """Whether it is the job's own command, and not a step of a script that may have others."""
         with contextlib.suppress(psutil.Error, KeyError):
-            return psutil.Process(pid).ppid() == self._trees[job].keeper.pid
+            return psutil.Process(pid).ppid() == self._trees[job].supervisor.pid
         return False
 
     def measure(self, now: float) -> dict[int, TreeUse]:
@@ -85,10 +85,10 @@ class Trees:
 
 def _measure(tree: _Tree, now: float, elapsed: float) -> None:
     sizes, cpu_seconds = [0], 0.0
-    for process in (tree.keeper, *tree.members.values()):
+    for process in (tree.supervisor, *tree.members.values()):
         with contextlib.suppress(psutil.Error):
             cpu_seconds += sum(process.cpu_times()[:4])  # with that of the children it has reaped
-            if process is not tree.keeper:
+            if process is not tree.supervisor:
                 memory = process.memory_info()
                 sizes.append(memory.rss - memory.shared)
     total = sum(sizes)

@@ -1,4 +1,4 @@
-"""Reads the process table from /proc. Keepers use this in place of psutil, which is slow to import."""
+"""Reads the process table from /proc. Supervisors use this in place of psutil, which is slow to import."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 GOVERNOR_MODULE = "elbowroom._governor"
-KEEPER_MODULE = "elbowroom._jobs.detached_supervisor"
+SUPERVISOR_MODULE = "elbowroom._jobs.detached_supervisor"
 SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh", "csh", "ash")
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
@@ -99,14 +99,14 @@ def python_module(pid: int) -> str | None:
 
 
 def is_daemon(pid: int) -> bool:
-    """Return whether it is a governor, or a keeper that a governor started.
+    """Return whether it is a governor, or a supervisor that a governor started.
 
-    A keeper inherits a governor that it restarts, and that one's keepers. They are no part of its job.
+    A supervisor inherits a governor that it restarts, and its supervisors. They are no part of its job.
     """
     module = python_module(pid)
-    # A keeper's child has the same command line until it becomes the job, but leads no session.
+    # A supervisor's child has the same command line until it becomes the job, but leads no session.
     return module == GOVERNOR_MODULE or (
-        module == KEEPER_MODULE and (found := stat(pid)) is not None and found.session == pid
+        module == SUPERVISOR_MODULE and (found := stat(pid)) is not None and found.session == pid
     )
 
 

@@ -30,7 +30,7 @@ def start(
     places.create()
     try:
         with open(f"{places.runtime}/starting", "w") as lock:
-            # Every keeper finds out at once that a governor has died, and one successor is enough.
+            # Every supervisor finds out at once that a governor has died, and one successor is enough.
             deadline = time.monotonic() + _TURN_SECONDS
             while (
                 not (connected := connect()) and not _try_lock(lock.fileno()) and time.monotonic() < deadline
@@ -86,7 +86,7 @@ def _environment(places: Places, settings: Settings, environ: Mapping[str, str])
         if plain.get(name):
             with contextlib.suppress(FileNotFoundError):  # the current directory has been removed
                 plain[name] = ":".join(map(os.path.abspath, plain[name].split(":")))
-    if settings.simulated_cards:
-        plain |= simulator.environment(settings.simulated_cards, Path(places.runtime))
+    if settings.simulated_gpus:
+        plain |= simulator.environment(settings.simulated_gpus, Path(places.runtime))
         native.prepend(plain, "LD_LIBRARY_PATH", str(simulator.libraries(native.pinned(places))))
     return plain

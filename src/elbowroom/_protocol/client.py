@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from elbowroom._base.errors import Refusal, Unanswered
+from elbowroom._base.errors import Unanswered, UserError
 from elbowroom._base.messages import say
 from elbowroom._config.settings import Settings
 from elbowroom._platform import paths, procfs
@@ -29,7 +29,7 @@ class Client:
 
     def __init__(self, settings: Settings, environ: Mapping[str, str], where: Places | None = None) -> None:
         self.settings, self.environ = settings, environ
-        self.places = where or paths.find(environ, settings.simulated_cards)
+        self.places = where or paths.find(environ, settings.simulated_gpus)
         self.claims: Callable[[], Message | None] = lambda: None
         self.governor_pid: int | None = None
         self.closing = False  # the governor was told to leave
@@ -71,7 +71,7 @@ class Client:
         return not any(message["kind"] == "over" for message in self._news)
 
     def claim(self) -> None:
-        """Say which jobs are ours. A keeper has signals to pass on, so it does not wait for the reply."""
+        """Say which jobs are ours. A supervisor has signals to pass on, so it does not wait for the reply."""
         if self.socket and (claims := self.claims()):
             try:
                 self._send({"kind": "keep", **claims})
@@ -95,7 +95,7 @@ class Client:
                 if "refused" not in reply:
                     return reply
                 if not (reply.get("version", wire.VERSION) < wire.VERSION and self._relieve_governor()):
-                    raise Refusal(reply["refused"])
+                    raise UserError(reply["refused"])
             except TimeoutError:
                 self.close()
                 fix = "continue it with `kill -CONT`" if self._is_stopped() else "kill it"
@@ -142,10 +142,10 @@ class Client:
         self._retry_at = now + self._pause_seconds
         try:
             self._reconnect()
-        except (OSError, Refusal) as error:
+        except (OSError, UserError) as error:
             self.close()
             self._news.append(
-                {"kind": "unreachable", "text": str(error) if isinstance(error, Refusal) else self._failing}
+                {"kind": "unreachable", "text": str(error) if isinstance(error, UserError) else self._failing}
             )
 
     def _reconnect(self) -> None:
@@ -161,7 +161,7 @@ class Client:
         if not self.socket:
             raise ConnectionError
         if len(data := wire.encode({"version": wire.VERSION, **message})) > wire.MOST_REQUEST_BYTES:
-            raise Refusal(wire.TOO_LARGE)
+            raise UserError(wire.TOO_LARGE)
         self.socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def _await_data(self, timeout: float) -> None:

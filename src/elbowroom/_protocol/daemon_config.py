@@ -1,4 +1,4 @@
-"""What a governor is started with. It hands the same to its keepers, so that they can start a successor."""
+"""What a governor is started with. Its supervisors get the same, so that they can start a successor."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Brief(NamedTuple):
             {
                 "places": self.places,
                 "capacity_bytes": settings.capacity_bytes,
-                "simulated_cards": settings.simulated_cards,
+                "simulated_gpus": settings.simulated_gpus,
                 "keep_seconds": settings.keep_seconds,
             }
         )
@@ -30,6 +30,6 @@ def decode(text: str) -> Brief:
     """After an upgrade, the writer may be of an earlier release."""
     fields = json.loads(text)
     settings = Settings(
-        Options(), fields["capacity_bytes"], tuple(fields["simulated_cards"]), {}, fields["keep_seconds"]
+        Options(), fields["capacity_bytes"], tuple(fields["simulated_gpus"]), {}, fields["keep_seconds"]
     )
     return Brief(Places(*fields["places"]), settings)

@@ -6,7 +6,7 @@ To the governor:
   survivors the jobs in a directory that have outlived their batch
   batch     asks for a batch's id
   keep      the jobs and the batch that this process answers for; the first message to a new governor
-  begin     a detached job's keeper asks for leave to run it
+  begin     a detached job's supervisor asks for leave to run it
   background a job's command has ended, and its other processes have not; asks how they use the GPU
   ended     a job's outcome
   withdraw  jobs that their command will not start
@@ -18,7 +18,7 @@ To the governor:
   shutdown, handover
 
 From it, besides one `reply` to each of those:
-  start     a job may run, on these cards. It is sent again after each `keep`
+  start     a job may run, on these GPUs. It is sent again after each `keep`
   state     a job's state or reason has changed
   tell      something that a job's user should hear
   again     end this job, to run it again

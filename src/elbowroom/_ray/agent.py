@@ -8,7 +8,7 @@ import subprocess
 import sys
 from multiprocessing.connection import Connection
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._ray.leases import Leases
 from elbowroom._ray.messages import Brief, Orders, Report
 
@@ -40,20 +40,20 @@ class Agent:
     def _pass_on(self, orders: Orders) -> Report | str:
         leases = self._leases
         is_wanted = any(errand.num_gpus for errand in (*orders.candidates, *orders.queue.values()))
-        most = leases.total if orders.most_cards is None else orders.most_cards
-        orders.cards = leases.adjust(most if is_wanted else 0, self._busy)
-        orders.has_all_cards = len(orders.cards) == leases.total
+        most = leases.total if orders.most_gpus is None else orders.most_gpus
+        orders.gpus = leases.adjust(most if is_wanted else 0, self._busy)
+        orders.has_all_gpus = len(orders.gpus) == leases.total
         if leases.is_gathering(_GATHER_SECONDS):
             orders.candidates = [errand for errand in orders.candidates if not errand.num_gpus]
         with contextlib.suppress(OSError):  # its last words are still to be read
             self._line.send(orders)
         try:
-            answer: Report | Refusal = self._line.recv()
+            answer: Report | UserError = self._line.recv()
         except (EOFError, OSError):
             return f"the process that kept its jobs ended with status {self._foreman.wait()}"
-        if isinstance(answer, Refusal):
+        if isinstance(answer, UserError):
             return str(answer)
-        self._busy = answer.busy_cards
+        self._busy = answer.busy_gpus
         return answer
 
     def close(self) -> None:

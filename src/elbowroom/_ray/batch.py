@@ -6,7 +6,7 @@ import signal
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._config.settings import Settings
 from elbowroom._config.shell import commands
 from elbowroom._jobs import signals, submission
@@ -68,7 +68,7 @@ def _read(source: Source) -> Lot:
 
 
 def _objection(entry: Entry) -> str | None:
-    own = commands.own_cards(entry.line.command)
+    own = commands.own_gpus(entry.line.command)
     if entry.options.devices:
         return "with --ray it is Ray that gives out the GPUs; leave out --devices"
     if own.is_unreadable or own.variable not in (None, "", "-1"):
@@ -99,7 +99,7 @@ class _Batch:
         self._id: int = client.ask("batch", name=source.name, directory=submission.current_directory())[
             "batch"
         ]
-        client.claims = lambda: {"jobs": [self._id, *self._campaign.errands], "as_keeper": False}
+        client.claims = lambda: {"jobs": [self._id, *self._campaign.errands], "as_supervisor": False}
         self._interrupted_by: int | None = None
         self._cancelled: str | None = None  # by another command
 
@@ -130,7 +130,7 @@ class _Batch:
         while entries:
             try:
                 reply = self._books.enrol([entry.description for entry in entries], self._id)
-            except Refusal as refusal:
+            except UserError as refusal:
                 return faults + [Remark(entry.place, str(refusal)) for entry in entries]
             faults += faults_in(reply, entries, self._client.settings)
             if not (refused := dict(reply["refusals"])):
@@ -145,17 +145,17 @@ class _Batch:
 
     def _accept(self, entries: list[Entry], jobs: list[int]) -> None:
         spec = entries[0].description["spec"]
-        self._dispatcher.most_jobs, self._dispatcher.most_cards = spec["batch_jobs"], spec["batch_gpus"]
+        self._dispatcher.most_jobs, self._dispatcher.most_gpus = spec["batch_jobs"], spec["batch_gpus"]
         for job, entry in zip(jobs, entries, strict=True):
             self._campaign.add(job, entry, self._count_gpus(entry), self._client.places.log(job))
         try:
             self._journal.begin((entry.line.text, entry.line.command) for entry in entries)
-        except Refusal as refusal:
+        except UserError as refusal:
             self._progress.say(str(refusal))
 
     def _count_gpus(self, entry: Entry) -> int:
         options = entry.options
-        if commands.own_cards(entry.line.command).variable is not None:
+        if commands.own_gpus(entry.line.command).variable is not None:
             return 0
         return (
             int(self._fleet.had_gpus or bool(options.vram)) if options.num_gpus is None else options.num_gpus

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 from elbowroom._config import settings
 
@@ -33,7 +33,7 @@ _FIX = "start one with `ray start --head`, or use the address local"
 
 def require_ray() -> None:
     if not importlib.util.find_spec("ray"):
-        raise Refusal(NO_RAY)
+        raise UserError(NO_RAY)
 
 
 def confine() -> None:
@@ -62,11 +62,11 @@ def connected(address: str, *, for_commands: bool = False) -> Iterator[None]:
         try:
             yield
         except ray.exceptions.RayError as error:
-            raise Refusal(f"the Ray cluster has failed: {gist(error)}") from error
+            raise UserError(f"the Ray cluster has failed: {gist(error)}") from error
 
 
 def _start(undo: contextlib.ExitStack, *, for_commands: bool) -> None:
-    cards = settings.load({}, os.environ).simulated_cards
+    gpus = settings.load({}, os.environ).simulated_gpus
     # Loopback is open to the machine's other users, and whoever reaches Ray can run code as us.
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     variables["RAY_worker_niceness"] = "0"  # jobs would inherit Ray's 15
@@ -81,18 +81,20 @@ def _start(undo: contextlib.ExitStack, *, for_commands: bool) -> None:
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
     small = {"num_cpus": 1, "object_store_memory": 100 << 20, "log_to_driver": False}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(cards) if visible is None else min(len(cards), len(re.findall(r"[^,]+", visible)))
+    count = len(gpus) if visible is None else min(len(gpus), len(re.findall(r"[^,]+", visible)))
     try:
         ray.init(
             LOCAL,
-            num_gpus=count if cards else None,
+            num_gpus=count if gpus else None,
             resources={"TPU": 0},  # whose kind Ray would ask of a metadata address
             include_dashboard=False,
             _temp_dir=folder,
             **_QUIET | (small if for_commands else {}),
         )
     except Exception as error:
-        raise Refusal(f"Ray did not start: {gist(error)}. If the machine is busy, try again later") from error
+        raise UserError(
+            f"Ray did not start: {gist(error)}. If the machine is busy, try again later"
+        ) from error
 
 
 def _join(address: str, *, for_commands: bool) -> None:
@@ -111,12 +113,12 @@ def _join(address: str, *, for_commands: bool) -> None:
 
     threading.Thread(target=join, daemon=True).start()
     if not wait([outcome], _JOIN_SECONDS).done:
-        raise Refusal(
+        raise UserError(
             f"{address} answers, but has not let us join in {_JOIN_SECONDS:.0f} s;"
             " name the head node's own port, from a machine that is one of its nodes"
         )
     if error := outcome.exception():
-        raise Refusal(f"cannot join the Ray cluster at {address}: {gist(error)}") from error
+        raise UserError(f"cannot join the Ray cluster at {address}: {gist(error)}") from error
 
 
 def _latest_address() -> str:
@@ -125,14 +127,14 @@ def _latest_address() -> str:
     try:
         return str(get_ray_address_from_environment("auto", None))
     except ConnectionError:
-        raise Refusal(f"no Ray cluster is running on this machine; {_FIX}") from None
+        raise UserError(f"no Ray cluster is running on this machine; {_FIX}") from None
 
 
 def _knock(address: str) -> None:
     """Ray's head speaks gRPC, whose servers answer a greeting with their settings."""
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
     if not match or not 0 < int(match[3]) < 1 << 16:
-        raise Refusal(f"{shown(address)} is not a Ray address; give the head's HOST:PORT, auto or local")
+        raise UserError(f"{shown(address)} is not a Ray address; give the head's HOST:PORT, auto or local")
     try:
         with socket.create_connection((match[1] or match[2], int(match[3])), _ANSWER_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
@@ -146,11 +148,11 @@ def _knock(address: str) -> None:
         why = f"no answer in {_ANSWER_SECONDS:.0f} s"
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or str(error)
-    raise Refusal(f"there is no Ray cluster at {address} ({why}); check the address, {_FIX}")
+    raise UserError(f"there is no Ray cluster at {address} ({why}); check the address, {_FIX}")
 
 
 def gist(error: BaseException) -> str:
     """Ray's errors run to many lines, and often end in a traceback from another process."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception|Refusal): ", line)]
+    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception|UserError): ", line)]
     return (raised[-1] if raised else " ".join(lines))[:400].rstrip(".")

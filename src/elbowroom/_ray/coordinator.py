@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.source import Entry
 from elbowroom._protocol.wire import Message
@@ -28,7 +28,7 @@ class Campaign:
         self._fleet, self._dispatcher, self._books = fleet, dispatcher, books
         self._journal, self._progress = journal, progress
         self.errands: dict[int, Errand] = {}  # of the jobs that have not ended
-        self._cancelled: dict[int, str] = {}  # why, for those that their keepers are ending
+        self._cancelled: dict[int, str] = {}  # why, for those that their supervisors are ending
         self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
         self._said: set[str] = set()
         self._needs_no_gpu = False
@@ -62,7 +62,7 @@ class Campaign:
     def _send(self, node: Node) -> None:
         orders = node.orders
         orders.candidates = [self.errands[work.job] for work in self._dispatcher.candidates(node.name)]
-        orders.most_cards = self._dispatcher.cards_for(node.name)
+        orders.most_gpus = self._dispatcher.gpus_for(node.name)
         keys = (key for errand in orders.candidates for key in site.keys(errand.description, errand.num_gpus))
         orders.footprints = self._books.lessons(keys, node.taught)
         self._fleet.send(node)
@@ -80,20 +80,20 @@ class Campaign:
                     self._log(work.job, message["data"])
                 case "tell":
                     self._progress.tell(work.job, f"on {node.name}, {message['text']}")
-                case "state" if work.cards is not None:
+                case "state" if work.gpus is not None:
                     self._progress.rows[work.job].state = message["state"]
                     self._books.note(work.job, state=message["state"].replace("queued", "blocked"))
                 case "over":
                     self._end(work, node, message)
         now = time.monotonic()
-        if work := self._dispatcher.choose(node.name, report.verdicts, report.card_bytes, now):
+        if work := self._dispatcher.choose(node.name, report.verdicts, report.gpu_bytes, now):
             self._withdraw(work, f"{node.name} had room for it first")
             self._dispatcher.place(work, node.name, now)
             node.orders.queue[work.attempt] = self.errands[work.job]
 
     def _begin(self, work: Work, node: Node, message: Message, *, simulated: bool) -> None:
-        cards = message["cards"]
-        if not self._dispatcher.begin(work, tuple(cards)):
+        gpus = message["gpus"]
+        if not self._dispatcher.begin(work, tuple(gpus)):
             self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
             return
         node.orders.begin.append(work.attempt)
@@ -103,9 +103,9 @@ class Campaign:
         )
         self._books.note_secrets(work.job)
         self._log(work.job, b"")
-        self._progress.start_on(work.job, node.name, [*cards.values()], time.monotonic(), simulated=simulated)
+        self._progress.start_on(work.job, node.name, [*gpus.values()], time.monotonic(), simulated=simulated)
         where = f"on {node.name}, as its job {message['id']}"
-        self._books.note(work.job, state="running", reason=where, cards=cards)
+        self._books.note(work.job, state="running", reason=where, gpus=gpus)
 
     def _withdraw(self, work: Work, reason: str) -> None:
         if work.node:
@@ -118,11 +118,11 @@ class Campaign:
 
     def _end(self, work: Work, node: Node, verdict: Message) -> None:
         errand, footprint = self.errands[work.job], verdict["footprint"]
-        if footprint and work.cards is not None:
+        if footprint and work.gpus is not None:
             self._books.learn(site.keys(errand.description, errand.num_gpus), footprint)
-            card_bytes = self._dispatcher.nodes[node.name] or 0
-            has_outgrown = verdict["state"] == "failed" and footprint["vram_bytes"] > card_bytes
-            if has_outgrown and self._dispatcher.has_larger(work, card_bytes):
+            gpu_bytes = self._dispatcher.nodes[node.name] or 0
+            has_outgrown = verdict["state"] == "failed" and footprint["vram_bytes"] > gpu_bytes
+            if has_outgrown and self._dispatcher.has_larger(work, gpu_bytes):
                 if self._run_again(work, f"needs a larger GPU than {node.name} has"):
                     return
                 advice = "--resume runs it on a node with a larger GPU, as --restartable would have"
@@ -149,7 +149,7 @@ class Campaign:
         self._progress.put_back(work.job)
         self._progress.say(text)
         self._log(work.job, f"elbowroom: {text}\n".encode(errors="replace"))
-        self._books.note(work.job, state="queued", reason=None, cards={})
+        self._books.note(work.job, state="queued", reason=None, gpus={})
         return True
 
     def _conclude(self, work: Work, verdict: Message) -> None:
@@ -161,15 +161,15 @@ class Campaign:
         if on_success and verdict["state"] == "finished":
             try:
                 on_success()
-            except Refusal as refusal:
+            except UserError as refusal:
                 self._say_once(str(refusal))
         self._books.close(work.job, verdict)
         self._progress.end(work.job, verdict, now)
 
     def cancel(self, job: int, reason: str, number: int = signal.SIGTERM) -> None:
-        """A keeper that is asked a second time kills its job."""
+        """A supervisor that is asked a second time kills its job."""
         work = self._dispatcher.works[job]
-        if work.node and work.cards is not None:
+        if work.node and work.gpus is not None:
             self._cancelled[job] = reason
             self._fleet.nodes[work.node].orders.signal.append((work.attempt, number))
         else:
@@ -188,7 +188,7 @@ class Campaign:
     def _log(self, job: int, data: bytes) -> None:
         try:
             self._books.append(job, data)
-        except Refusal as refusal:
+        except UserError as refusal:
             self._say_once(str(refusal))
 
     def _say_once(self, text: str) -> None:

@@ -31,7 +31,7 @@ class Work:
     node: str | None = None  # where it is queued or running
     attempt: int = 0
     placed_at: float = 0.0
-    cards: tuple[str, ...] | None = None  # while it runs
+    gpus: tuple[str, ...] | None = None  # while it runs
     overtaken: int = 0
     reruns: int = 0
     was_welcome: bool = False  # some node could have run it
@@ -51,10 +51,10 @@ class Work:
 class Dispatcher:
     def __init__(self) -> None:
         self.most_jobs: int | None = None
-        self.most_cards: int | None = None
+        self.most_gpus: int | None = None
         self.works: dict[int, Work] = {}
         self.attempts: dict[int, Work] = {}  # of those that are on a node
-        self.nodes: dict[str, int | None] = {}  # the size of each one's largest card, once it is known
+        self.nodes: dict[str, int | None] = {}  # the size of each one's largest GPU, once it is known
         self.faults: dict[str, str] = {}  # of the nodes that cannot serve
         self._waiting: list[Work] = []  # all that do not run, by rank
         self._stages: Counter[int] = Counter()
@@ -67,7 +67,7 @@ class Dispatcher:
         bisect.insort(self._waiting, work, key=lambda each: each.rank)
 
     def remove(self, work: Work, now: float) -> None:
-        if work.cards is None:
+        if work.gpus is None:
             self._waiting.remove(work)
         if self._is_full:
             self._opened_at = now
@@ -85,10 +85,10 @@ class Dispatcher:
 
     def again(self, work: Work, now: float) -> bool:
         """Whether a job that had begun may start anew, in which case it waits in its old place."""
-        if work.cards is None or not work.restartable or work.reruns >= MOST_RERUNS:
+        if work.gpus is None or not work.restartable or work.reruns >= MOST_RERUNS:
             return False
         self.recall(work)
-        work.cards, work.since, work.reruns, work.verdicts = None, now, work.reruns + 1, {}
+        work.gpus, work.since, work.reruns, work.verdicts = None, now, work.reruns + 1, {}
         bisect.insort(self._waiting, work, key=lambda each: each.rank)
         return True
 
@@ -97,9 +97,9 @@ class Dispatcher:
         self.nodes.pop(node, None)
         there = [work for work in self.attempts.values() if work.node == node]
         for work in there:
-            if work.cards is None:
+            if work.gpus is None:
                 self.recall(work)
-        return [work for work in there if work.cards is not None]
+        return [work for work in there if work.gpus is not None]
 
     @property
     def _is_full(self) -> bool:
@@ -112,24 +112,24 @@ class Dispatcher:
         front += itertools.islice(behind, sum(not work.may_suit(node) for work in front))
         return [work for work in front if work.stage == stage and (work.node or not self._is_full)]
 
-    def _cards_in_use(self) -> set[tuple[str | None, str]]:
-        return {(work.node, uuid) for work in self.attempts.values() for uuid in work.cards or ()}
+    def _gpus_in_use(self) -> set[tuple[str | None, str]]:
+        return {(work.node, uuid) for work in self.attempts.values() for uuid in work.gpus or ()}
 
-    def cards_for(self, node: str) -> int | None:
-        if self.most_cards is None:
+    def gpus_for(self, node: str) -> int | None:
+        if self.most_gpus is None:
             return None
-        return self.most_cards - sum(other != node for other, _ in self._cards_in_use())
+        return self.most_gpus - sum(other != node for other, _ in self._gpus_in_use())
 
-    def choose(self, node: str, verdicts: Mapping[int, Message], card_bytes: int, now: float) -> Work | None:
+    def choose(self, node: str, verdicts: Mapping[int, Message], gpu_bytes: int, now: float) -> Work | None:
         """The job that this node should be given. Only one, since it changes the room for the others."""
-        if card_bytes or (verdicts and self.nodes[node] is None):
-            self.nodes[node] = card_bytes
+        if gpu_bytes or (verdicts and self.nodes[node] is None):
+            self.nodes[node] = gpu_bytes
         candidates = self.candidates(node)
         hopeful = []
         for work in candidates:
             if (verdict := verdicts.get(work.job)) and work.node != node:
-                # To one governor a size is only a hint, but here there may be a larger card to wait for.
-                if verdict.get("may_take_bytes", 0) > card_bytes and self.has_larger(work, card_bytes):
+                # To one governor a size is only a hint, but here there may be a larger GPU to wait for.
+                if verdict.get("may_take_bytes", 0) > gpu_bytes and self.has_larger(work, gpu_bytes):
                     verdict = _TOO_SMALL
                 work.verdicts[node] = verdict
                 work.was_welcome |= "refusal" not in verdict
@@ -138,28 +138,28 @@ class Dispatcher:
         if hopeful and (first := hopeful[0]) is candidates[0] and not first.node:
             waited_seconds = now - max(first.since, self._opened_at)
             if first.overtaken >= FREE_OVERTAKES or waited_seconds >= PATIENCE_SECONDS:
-                return first  # that governor will clear a card for it
+                return first  # that governor will clear a GPU for it
         return next((work for work in hopeful if not work.verdicts[node]["obstacle"]), None)
 
-    def has_larger(self, work: Work, card_bytes: int) -> bool:
+    def has_larger(self, work: Work, gpu_bytes: int) -> bool:
         sizes = (size for node, size in self.nodes.items() if not work.is_refused_by(node))
-        return any(size is None or size > card_bytes for size in sizes)
+        return any(size is None or size > gpu_bytes for size in sizes)
 
     def place(self, work: Work, node: str, now: float) -> None:
         self.recall(work)
         work.node, work.attempt, work.placed_at = node, next(self._numbers), now
         self.attempts[work.attempt] = work
 
-    def begin(self, work: Work, cards: tuple[str, ...]) -> bool:
-        """False if two nodes have reached for the last card that --max-gpus allows."""
-        in_use = self._cards_in_use() | {(work.node, uuid) for uuid in cards}
-        if len(in_use) > (self.most_cards or math.inf):
+    def begin(self, work: Work, gpus: tuple[str, ...]) -> bool:
+        """False if two nodes have reached for the last GPU that --max-gpus allows."""
+        in_use = self._gpus_in_use() | {(work.node, uuid) for uuid in gpus}
+        if len(in_use) > (self.most_gpus or math.inf):
             return False
         position = self._waiting.index(work)
         for older in self._waiting[:position]:
             older.overtaken += 1
         del self._waiting[position]
-        work.cards = cards
+        work.gpus = gpus
         return True
 
     def _objections(self, work: Work) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A batch's progress, with the node beside each card."""
+"""A batch's progress, with the node beside each GPU."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from elbowroom._ui.progress import Progress
 
 
 class ClusterProgress(Progress):
-    def start_on(self, job: int, node: str, cards: list[int], now: float, *, simulated: bool) -> None:
+    def start_on(self, job: int, node: str, gpus: list[int], now: float, *, simulated: bool) -> None:
         row = self._active[job] = self.rows[job]
         row.state, row.started_at = "running", now
-        row.where = f"{messages.gpus(cards, simulated=simulated)} of {node}"
+        row.where = f"{messages.gpu_names(gpus, simulated=simulated)} of {node}"
         if not self._panel:
             self.say(f"{row.heading} starts on {row.where}: {shortened(row.command)}")
 

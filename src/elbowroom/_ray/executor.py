@@ -12,7 +12,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import ray
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._executor import mapping
 from elbowroom._executor.options import Function, Options, Split, check_max_workers, read_size
 from elbowroom._ray import connection
@@ -93,7 +93,7 @@ class Executor(Submitter):
         if not ray.is_initialized():
             try:
                 undo.enter_context(connection.connected("auto" if address is None else address))
-            except Refusal as refusal:
+            except UserError as refusal:
                 raise ConnectionError(str(refusal)) from None
         elif address is not None:
             raise ValueError(

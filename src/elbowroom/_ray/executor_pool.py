@@ -28,7 +28,7 @@ _TICK_SECONDS = 0.5
 _IDLE_SECONDS = 30.0
 _HOPE_SECONDS = 60.0  # for Ray to lend a larger GPU than those that a task has outgrown
 _MOST_STARTING = 8
-_LARGER = 1.1  # cards of one kind differ a little
+_LARGER = 1.1  # GPUs of one kind differ a little
 _MANY = 100_000  # calls under way at one actor
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _Outpost = ray.remote(Outpost)
@@ -46,7 +46,7 @@ class Task:
     options: dict[str, Any]
     future: Future[Any] = field(default_factory=Future)
     reruns: int = 0
-    least_bytes: float = 0  # of a card, once it has outgrown one
+    least_bytes: float = 0  # of a GPU, once it has outgrown one
     outgrown_at: float = 0.0
     error: BaseException | None = None  # from then
 
@@ -64,7 +64,7 @@ class Task:
 class _Post:
     actor: Any
     size_bytes: int | None = None  # once it has started
-    has_queue: bool = False  # one task at most waits at a card, so the rest go wherever room comes first
+    has_queue: bool = False  # one task at most waits at a GPU, so the rest go wherever room comes first
     tasks: set[Task] = field(default_factory=set)
     used_at: float = 0.0
     is_broken: bool = False

@@ -38,7 +38,7 @@ def unpack(folder: str, files: dict[str, bytes], log_offset: int) -> None:
 def wanted_bytes(folder: str) -> int:
     """What a job that has just failed would have held, had its last request been met.
 
-    One for more than the whole card fails at once, so no governor has heard of it.
+    One for more than the whole GPU fails at once, so no governor has heard of it.
     """
     for call in notes.read(folder).calls[-1:]:
         if call.code == OUT_OF_MEMORY and time.time() - call.at < CLOSING_SECONDS:

@@ -1,4 +1,4 @@
-"""Wraps a function so that, in a Ray worker, nothing of it is imported before its job has a card.
+"""Wraps a function so that, in a Ray worker, nothing of it is imported before its job has a GPU.
 
 Unpickling a function imports its module, which may load CUDA and even choose a GPU.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._ray.task_job import admitted
 from elbowroom._runtime.guard import load_shim
 
@@ -44,7 +44,7 @@ class _Sealed:
 def _arrive(pickled: bytes) -> _Sealed:
     """Ray unpickles the arguments next, and those may import a framework too."""
     if ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        with contextlib.suppress(Refusal, OSError):  # said later, if this is the process that runs it
+        with contextlib.suppress(UserError, OSError):  # said later, if this is the process that runs it
             load_shim()
     return _Sealed(pickled=pickled)
 

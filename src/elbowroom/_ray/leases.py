@@ -1,6 +1,6 @@
-"""Takes a node's cards through Ray's own accounting, for as long as any governed work there needs them.
+"""Takes a node's GPUs through Ray's own accounting, for as long as any governed work there needs them.
 
-A lease is an actor that holds one card. It is shared by every batch and task on its node, since one governor
+A lease is an actor that holds one GPU. It is shared by every batch and task on its node, since one governor
 decides for them all, and it ends by itself when the last of them has let go or died.
 """
 
@@ -31,7 +31,7 @@ class Lease:
     def __init__(self, holder: str) -> None:
         """Held from the start: on a busy node, the first call can take longer to arrive than it lingers."""
         context = ray.get_runtime_context()
-        self._card = str(context.get_accelerator_ids()["GPU"][0])
+        self._gpu = str(context.get_accelerator_ids()["GPU"][0])
         self._holders = {holder}
         self._is_over = False
         self._lock = threading.Lock()
@@ -40,7 +40,7 @@ class Lease:
     def hold(self, holder: str) -> str | None:
         with self._lock:
             self._holders.add(holder)
-            return None if self._is_over else self._card
+            return None if self._is_over else self._gpu
 
     def drop(self, holder: str) -> None:
         with self._lock:
@@ -63,13 +63,13 @@ _Lease = ray.remote(num_gpus=_SHARE, num_cpus=0)(Lease)
 @dataclass
 class _Slot:
     lease: Any
-    card: str | None = None
+    gpu: str | None = None
     answer: Future[str | None] | None = None  # not `ray.wait`, which would give a task's core to another
     asked_at: float = -math.inf
 
 
 class Leases:
-    """Those of one process on this node. Cards have Ray's names, which suit CUDA_VISIBLE_DEVICES."""
+    """Those of one process on this node. GPUs have Ray's names, which suit CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, holder: int) -> None:
         self._holder = processes.identity(holder) or ""
@@ -81,7 +81,7 @@ class Leases:
     def adjust(self, wanted: int, busy: Collection[str] = ()) -> list[str]:
         """Hold or ask for that many, and keep the busy ones. Returns those that are held, without waiting."""
         self._slots = {number: slot for number, slot in self._slots.items() if self._renew(slot)}
-        held = {number: slot.card for number, slot in self._slots.items() if slot.card}
+        held = {number: slot.gpu for number, slot in self._slots.items() if slot.gpu}
         spare = [number for number in self._slots if held.get(number) not in busy]
         for number in sorted(spare, key=held.__contains__)[: max(0, len(self._slots) - wanted)]:
             self._slots.pop(number).lease.drop.remote(self._holder)
@@ -92,15 +92,15 @@ class Leases:
         return sorted(held.values())
 
     def is_gathering(self, patience_seconds: float) -> bool:
-        """Whether a card may be just on its way. Jobs should not be piled on the others meanwhile."""
-        awaited = (slot for slot in self._slots.values() if not slot.card)
+        """Whether a GPU may be just on its way. Jobs should not be piled on the others meanwhile."""
+        awaited = (slot for slot in self._slots.values() if not slot.gpu)
         return any(time.monotonic() - slot.asked_at < patience_seconds for slot in awaited)
 
     def _renew(self, slot: _Slot) -> bool:
         """False if the lease has ended: it was just expiring, or Ray's memory monitor has killed it."""
         if slot.answer and slot.answer.done():
-            slot.card, slot.answer = None if slot.answer.exception() else slot.answer.result(), None
-            return slot.card is not None
+            slot.gpu, slot.answer = None if slot.answer.exception() else slot.answer.result(), None
+            return slot.gpu is not None
         if not slot.answer and time.monotonic() - slot.asked_at > _RENEWAL_SECONDS:
             slot.answer, slot.asked_at = slot.lease.hold.remote(self._holder).future(), time.monotonic()
         return True

@@ -39,9 +39,9 @@ class Orders:
     withdraw: list[tuple[int, str]] = field(default_factory=list)  # with the reason
     signal: list[tuple[int, int]] = field(default_factory=list)  # with its number
     candidates: list[Errand] = field(default_factory=list)  # is there room for these?
-    most_cards: int | None = None
-    cards: list[str] = field(default_factory=list)  # those that Ray has lent,
-    has_all_cards: bool = False  # and whether it has no others
+    most_gpus: int | None = None
+    gpus: list[str] = field(default_factory=list)  # those that Ray has lent,
+    has_all_gpus: bool = False  # and whether it has no others
 
 
 @dataclass
@@ -50,6 +50,6 @@ class Report:
 
     news: list[Message] = field(default_factory=list)
     verdicts: dict[int, Message] = field(default_factory=dict)  # on the candidates, by job
-    card_bytes: int = 0  # of its largest
-    busy_cards: list[str] = field(default_factory=list)
+    gpu_bytes: int = 0  # of its largest
+    busy_gpus: list[str] = field(default_factory=list)
     is_simulated: bool = False

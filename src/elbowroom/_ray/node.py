@@ -21,10 +21,10 @@ class Site:
         return [self.uuids[name] for name in names]
 
 
-def confined(description: Message, cards: Sequence[str], count: int) -> Message:
-    """The job, for `count` of those cards. Twins are a matter for whoever submitted it."""
+def confined(description: Message, gpus: Sequence[str], count: int) -> Message:
+    """The job, for `count` of those GPUs. Duplicates are a matter for whoever submitted it."""
     spec = description["spec"] | {"allow_duplicate": True, "batch_jobs": None, "batch_gpus": None, "stage": 0}
-    placement = description["placement"] | {"variable": ",".join(cards), "num_gpus": count}
+    placement = description["placement"] | {"variable": ",".join(gpus), "num_gpus": count}
     return description | {"spec": spec, "placement": placement}
 
 

@@ -1,4 +1,4 @@
-"""A batch's process on one node: it asks the governor there for room, and gives each job a keeper.
+"""A batch's process on one node: it asks the governor there for room, and gives each job a supervisor.
 
 A job that the governor would start is only reported as ready. It begins when the batch says so, and so
 never on two nodes.
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config.shell import background
 from elbowroom._jobs import environment, signals, submission
 from elbowroom._jobs.batch import forked_supervisor
@@ -44,8 +44,8 @@ class _Job:
     errand: Errand
     allowed: list[str]
     known_runs: list[Message]  # of its command, as it was queued
-    cards: dict[str, int] | None = None  # once it is ready
-    keeper: int | None = None
+    gpus: dict[str, int] | None = None  # once it is ready
+    supervisor: int | None = None
     verdict: Message | None = None
     sent_bytes: int = 0
 
@@ -55,7 +55,7 @@ class Foreman:
         try:
             os.chdir(brief.directory)
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot enter {brief.directory}: {error.strerror}; every node needs the batch's directory"
                 " at the same path"
             ) from None
@@ -70,28 +70,30 @@ class Foreman:
         self._inbox = Inbox()
         self._inbox.catch({signal.SIGCHLD})
         self._id = client.ask("batch", name=brief.name, directory=brief.directory)["batch"]
-        client.claims = lambda: {"jobs": [self._id, *self._jobs], "as_keeper": False}
+        client.claims = lambda: {"jobs": [self._id, *self._jobs], "as_supervisor": False}
         submission.check(client, [], self._id)  # this tells the governor of ELBOWROOM_CAPACITY
 
     def turn(self, orders: Orders) -> Report:
         self._obey(orders)
         is_due = (
-            orders.begin or self._news or any(job.verdict for job in self._jobs.values() if not job.keeper)
+            orders.begin
+            or self._news
+            or any(job.verdict for job in self._jobs.values() if not job.supervisor)
         )
         self._client.wait(0 if is_due else _PAUSE_SECONDS, self._inbox.descriptor)
         self._catch_up()
-        report = Report(self._news, is_simulated=bool(self._client.settings.simulated_cards))
+        report = Report(self._news, is_simulated=bool(self._client.settings.simulated_gpus))
         with self._sparing_the_jobs():
             if orders.candidates and not self._trouble:
                 self._look_for_room(orders, report)
         if self._trouble and not (self._jobs or self._news):
-            raise Refusal(self._trouble)
+            raise UserError(self._trouble)
         if self._trouble:
             report.verdicts = {errand.job: {"obstacle": self._trouble} for errand in orders.candidates}
             self._trouble = self._trouble if time.monotonic() < self._retry_at else None
         self._news = []
-        busy = {uuid for job in self._jobs.values() for uuid in job.cards or job.allowed}
-        report.busy_cards = [name for name, uuid in self._site.uuids.items() if uuid in busy]
+        busy = {uuid for job in self._jobs.values() for uuid in job.gpus or job.allowed}
+        report.busy_gpus = [name for name, uuid in self._site.uuids.items() if uuid in busy]
         return report
 
     @contextlib.contextmanager
@@ -99,29 +101,29 @@ class Foreman:
         """With a governor that fails us, the node takes no more jobs. Those that it has run on."""
         try:
             yield
-        except Refusal as refusal:
+        except UserError as refusal:
             self._trouble, self._retry_at = str(refusal), time.monotonic() + _RETRY_SECONDS
 
     def _ask(self, about: str, **fields: object) -> Message:
         return self._client.ask("cluster", REPLY_SECONDS, about=about, **fields)
 
     def _look_for_room(self, orders: Orders, report: Report) -> None:
-        cards = self._site.identify(orders.cards)
+        gpus = self._site.identify(orders.gpus)
         for number, job in self._jobs.items():
-            if job.cards is None and job.errand.num_gpus and not set(cards) <= set(job.allowed):
-                job.allowed = [*{*job.allowed, *cards}]
-                self._ask("allow", job=number, cards=cards)
-        asked = [node.confined(each.description, cards, each.num_gpus) for each in orders.candidates]
-        reply = self._ask("room", jobs=asked, cards=cards, has_all=orders.has_all_cards, batch=self._id)
+            if job.gpus is None and job.errand.num_gpus and not set(gpus) <= set(job.allowed):
+                job.allowed = [*{*job.allowed, *gpus}]
+                self._ask("allow", job=number, gpus=gpus)
+        asked = [node.confined(each.description, gpus, each.num_gpus) for each in orders.candidates]
+        reply = self._ask("room", jobs=asked, gpus=gpus, has_all=orders.has_all_gpus, batch=self._id)
         report.verdicts = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
-        report.card_bytes = reply["card_bytes"]
+        report.gpu_bytes = reply["gpu_bytes"]
 
     def _obey(self, orders: Orders) -> None:
         with self._sparing_the_jobs():
             if orders.footprints:
                 self._ask("teach", footprints=orders.footprints)
         for attempt, errand in orders.queue.items():
-            if not self._queue(attempt, errand, orders.cards if errand.num_gpus else []):
+            if not self._queue(attempt, errand, orders.gpus if errand.num_gpus else []):
                 self._news.append({"kind": "declined", "attempt": attempt})
         numbers = {job.attempt: number for number, job in self._jobs.items()}
         for attempt in orders.begin:
@@ -129,8 +131,8 @@ class Foreman:
                 with self._sparing_the_jobs():
                     self._begin(numbers[attempt])
         for attempt, number in orders.signal:
-            if attempt in numbers and (keeper := self._jobs[numbers[attempt]].keeper):
-                os.kill(keeper, number)
+            if attempt in numbers and (supervisor := self._jobs[numbers[attempt]].supervisor):
+                os.kill(supervisor, number)
         for attempt, reason in orders.withdraw:
             if attempt in numbers:
                 del self._jobs[numbers[attempt]]
@@ -139,27 +141,27 @@ class Foreman:
 
     def _queue(self, attempt: int, errand: Errand, names: list[str]) -> bool:
         with self._sparing_the_jobs():
-            cards = self._site.identify(names)
-            description = node.confined(errand.description, cards, errand.num_gpus)
+            gpus = self._site.identify(names)
+            description = node.confined(errand.description, gpus, errand.num_gpus)
             reply = submission.submit(self._client, [description], self._id)
             if not reply["refusals"]:
                 self._machine = Machine(**reply["machine"])
-                self._jobs[reply["jobs"][0]] = _Job(attempt, errand, cards, self._runs(errand))
+                self._jobs[reply["jobs"][0]] = _Job(attempt, errand, gpus, self._runs(errand))
                 return True
         return False
 
     def _begin(self, number: int) -> None:
         job, client = self._jobs[number], self._client
-        errand, simulated = job.errand, client.settings.simulated_cards
+        errand, simulated = job.errand, client.settings.simulated_gpus
         try:
             environ = environment.for_job(
-                self._environ, number, list(job.cards or ()), self._machine, client.places, simulated
+                self._environ, number, list(job.gpus or ()), self._machine, client.places, simulated
             )
             argv = submission.argv_of(background.awaited(errand.command))
-            job.keeper = forked_supervisor.fork_keeper(
+            job.supervisor = forked_supervisor.fork_supervisor(
                 client, self._inbox, number, errand.title, argv, environ, errand.options, lambda: None
             )
-        except Refusal as refusal:
+        except UserError as refusal:
             job.verdict = unstarted("failed", refusal.status, str(refusal))
             client.ask("ended", job=number, report=job.verdict)
 
@@ -171,15 +173,17 @@ class Foreman:
 
     def _catch_up(self) -> None:
         self._inbox.take()
-        # Reap first: a keeper exits only after the governor has sent us its verdict.
-        statuses = [(job, forked_supervisor.reap(job.keeper)) for job in self._jobs.values() if job.keeper]
+        # Reap first: a supervisor exits only after the governor has sent us its verdict.
+        statuses = [
+            (job, forked_supervisor.reap(job.supervisor)) for job in self._jobs.values() if job.supervisor
+        ]
         for message in self._client.news():
             self._hear(message)
         for job, status in statuses:
             if status is not None:
-                job.keeper, job.verdict = None, job.verdict or forked_supervisor.verdict_from(status)
+                job.supervisor, job.verdict = None, job.verdict or forked_supervisor.verdict_from(status)
         for number, job in list(self._jobs.items()):
-            if self._forward_output(number, job) and job.verdict and not job.keeper:
+            if self._forward_output(number, job) and job.verdict and not job.supervisor:
                 self._tell(job, "over", job.verdict | self._findings(number, job, job.verdict["state"]))
                 del self._jobs[number]
 
@@ -199,9 +203,9 @@ class Foreman:
             self._retry_at = math.inf
         if not (job := self._jobs.get(message.get("job", 0))):
             return
-        if kind == "start" and job.cards is None:
-            job.cards = message["cards"]
-            self._tell(job, "ready", {"cards": job.cards, "id": message["job"]})
+        if kind == "start" and job.gpus is None:
+            job.gpus = message["gpus"]
+            self._tell(job, "ready", {"gpus": job.gpus, "id": message["job"]})
         elif kind == "state":
             self._tell(job, kind, message)
         elif kind == "tell":
@@ -233,16 +237,16 @@ class Foreman:
         return len(data) < _OUTPUT_BYTES
 
     def close(self) -> None:
-        """No job outlives its batch here: it would be on a card that Ray takes to be free."""
-        keepers = [job.keeper for job in self._jobs.values() if job.keeper]
-        for keeper in keepers:
-            os.kill(keeper, signal.SIGTERM)
-        with contextlib.suppress(Refusal):
-            queued = [number for number, job in self._jobs.items() if not job.keeper]
+        """No job outlives its batch here: it would be on a GPU that Ray takes to be free."""
+        supervisors = [job.supervisor for job in self._jobs.values() if job.supervisor]
+        for supervisor in supervisors:
+            os.kill(supervisor, signal.SIGTERM)
+        with contextlib.suppress(UserError):
+            queued = [number for number, job in self._jobs.items() if not job.supervisor]
             self._client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=queued, reason="its batch has ended")
-        for keeper in keepers:
-            os.waitpid(keeper, 0)
-        with contextlib.suppress(Refusal):
+        for supervisor in supervisors:
+            os.waitpid(supervisor, 0)
+        with contextlib.suppress(UserError):
             report = unstarted("cancelled", 1, "") if self._jobs else unstarted("finished", 0, "")
             self._client.ask("ended", timeout=BRIEF_SECONDS, job=self._id, report=report)
 
@@ -261,7 +265,7 @@ def main() -> None:
             foreman = undo.enter_context(contextlib.closing(Foreman(line.recv())))
             while True:
                 line.send(foreman.turn(line.recv()))
-        except Refusal as refusal:
+        except UserError as refusal:
             line.send(refusal)
 
 

@@ -10,7 +10,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._flight import secrets
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
@@ -32,11 +32,11 @@ class Books:
         return self._client.ask("enrol", specs=specs, batch=batch)
 
     def _tell(self, kind: str, **fields: object) -> None:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(UserError):
             self._client.ask(kind, timeout=BRIEF_SECONDS, **fields)
 
     def note(self, job: int, **changes: object) -> None:
-        before = self._notes.get(job, {"state": "queued", "reason": None, "cards": {}, "peak_bytes": None})
+        before = self._notes.get(job, {"state": "queued", "reason": None, "gpus": {}, "peak_bytes": None})
         if (note := before | changes) != before:
             self._notes[job] = note
             self._tell("cluster", about="note", job=job, **note)
@@ -61,7 +61,7 @@ class Books:
             with open(path, "ab") as log:
                 log.write(data)
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot write {path}: {error.strerror}; each node has its jobs' logs too"
             ) from None
 
@@ -89,6 +89,6 @@ class Books:
     def _recall(self, keys: Iterable[str]) -> None:
         if missing := [key for key in keys if key not in self._footprints]:
             self._footprints |= {key: [] for key in missing}
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(UserError):
                 reply = self._client.ask("cluster", timeout=BRIEF_SECONDS, about="recall", keys=missing)
                 self._footprints |= reply["footprints"]

@@ -1,4 +1,4 @@
-"""A Ray task or trial as a job of its node's governor. It runs in Ray's worker, which is its keeper too."""
+"""A Ray task or trial as a job of its node's governor. Ray's worker runs it, and is its supervisor too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 
 import ray
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cuda import loaded_driver
 from elbowroom._jobs import environment, submission
@@ -27,10 +27,10 @@ from elbowroom._ray.leases import SLIVER, Leases
 from elbowroom._runtime.guard import guard
 
 _POLL_SECONDS = 0.1
-_GATHER_SECONDS = 3.0  # each task waits so long for a card that other Ray work holds
+_GATHER_SECONDS = 3.0  # each task waits so long for a GPU that other Ray work holds
 _NOTICE_SECONDS = 15.0
 _DEEPEST, _WIDEST = 4, 64  # of the arguments, as far as they tell one call from another
-_used = threading.Lock()  # never released: CUDA's choice of cards is for the life of the process
+_used = threading.Lock()  # never released: CUDA's choice of GPUs is for the life of the process
 
 
 class Cancelled(RuntimeError):
@@ -50,7 +50,7 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
     with contextlib.closing(client):
         try:
             job = _queue(node, [*map(str, names)], _describe(client, name, family, arguments))
-        except Refusal as refusal:
+        except UserError as refusal:
             raise RuntimeError(f"{name} cannot run on {socket.gethostname()}: {refusal}") from None
         guard()
         report = {"state": "failed", "exit_code": 1, "reason": None}
@@ -63,7 +63,7 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
             raise
         finally:
             ram_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(UserError):
                 ending = report | {"ram_bytes": ram_bytes, "watched": client.socket is not None}
                 client.ask("ended", timeout=BRIEF_SECONDS, job=job, report=ending)
 
@@ -91,7 +91,7 @@ def outline(value: object, depth: int = _DEEPEST) -> object:
     return type(value).__name__, tuple(shape) if isinstance(shape, tuple) else None
 
 
-def _has_own_cards() -> bool:
+def _has_own_gpus() -> bool:
     """Then it takes no lease: Ray has given it more than a sliver, or CUDA has made its choice."""
     group = ray.util.get_current_placement_group()
     shares = [ray.get_runtime_context().get_assigned_resources(), *(group.bundle_specs if group else ())]
@@ -101,7 +101,7 @@ def _has_own_cards() -> bool:
 
 def _queue(node: site.Site, own: list[str], description: Message) -> int:
     """Returns once the job may run, with this process's variables set for it."""
-    client, leases = node.client, None if _has_own_cards() else Leases(os.getpid())
+    client, leases = node.client, None if _has_own_gpus() else Leases(os.getpid())
     notice_at = time.monotonic() + _NOTICE_SECONDS
     while not (allowed := node.identify(leases.adjust(leases.total) if leases else own)) or (
         leases and leases.is_gathering(_GATHER_SECONDS)
@@ -111,18 +111,18 @@ def _queue(node: site.Site, own: list[str], description: Message) -> int:
             notice_at = float("inf")
             say(f"{description['spec']['name']} is queued: Ray has no whole GPU free on this node.")
     jobs: list[int] = []
-    client.claims = lambda: {"jobs": jobs, "as_keeper": True}
+    client.claims = lambda: {"jobs": jobs, "as_supervisor": True}
     reply = submission.submit(client, [site.confined(description, allowed, 1 if leases else len(own))])
     for _, text in reply["refusals"]:
-        raise Refusal(text)
+        raise UserError(text)
     jobs += reply["jobs"]
-    while (cards := _await_start(client)) is None:
+    while (gpus := _await_start(client)) is None:
         if leases and (lent := node.identify(leases.adjust(leases.total))) != allowed:
-            client.ask("cluster", about="allow", job=jobs[0], cards=(allowed := lent))
+            client.ask("cluster", about="allow", job=jobs[0], gpus=(allowed := lent))
     if leases:
-        leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in cards])
-    machine, simulated = Machine(**reply["machine"]), client.settings.simulated_cards
-    os.environ.update(environment.for_job(os.environ, jobs[0], cards, machine, client.places, simulated))
+        leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in gpus])
+    machine, simulated = Machine(**reply["machine"]), client.settings.simulated_gpus
+    os.environ.update(environment.for_job(os.environ, jobs[0], gpus, machine, client.places, simulated))
     return jobs[0]
 
 
@@ -132,11 +132,11 @@ def _await_start(client: Client) -> list[str] | None:
     for position, message in enumerate(news):
         if message["kind"] == "start":
             client.put_back(news[position + 1 :])
-            return list(message["cards"])
+            return list(message["gpus"])
         if message["kind"] == "tell":
             say(message["text"])
         elif message["kind"] in ("over", "closing"):
-            raise Refusal(message.get("reason") or "the governor was shut down")
+            raise UserError(message.get("reason") or "the governor was shut down")
     return None
 
 

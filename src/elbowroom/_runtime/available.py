@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config import settings
-from elbowroom._core.queue.validate import visible_cards
-from elbowroom._core.state import Card
+from elbowroom._core.queue.validate import visible_gpus
+from elbowroom._core.state import Gpu
 from elbowroom._cuda import driver_errors, free_memory, loaded_driver, probe, simulator
-from elbowroom._model.events import CardReading
+from elbowroom._model.events import GpuReading
 from elbowroom._platform import native, paths
 from elbowroom._platform.host import Host
 from elbowroom._runtime import devices, pools
@@ -34,32 +34,32 @@ def available(device: object = None) -> int:
         return Host(time.monotonic()).memory()[1] if has_cgroups else psutil.virtual_memory().available
     try:
         return _on_gpu(wanted.ordinal)
-    except Refusal as why:
+    except UserError as why:
         raise RuntimeError(f"elbowroom.available(): {why}") from None
 
 
 def _on_gpu(ordinal: int | None) -> int:
     if sys.platform != "linux":
-        raise Refusal("GPUs can be measured on Linux only")
+        raise UserError("GPUs can be measured on Linux only")
     chosen = settings.load({}, os.environ)
     cuda = loaded_driver.find()
     if cuda and cuda.is_parked:
         cuda = None
-    cards = _visible(_read(chosen.simulated_cards, in_process=cuda is not None), cuda)
+    gpus = _visible(_read(chosen.simulated_gpus, in_process=cuda is not None), cuda)
     if ordinal is None:
         ordinal = (cuda.current_ordinal() if cuda else None) or 0
-    if ordinal >= len(cards):
-        last = f" to cuda:{len(cards) - 1}" if len(cards) > 1 else ""
+    if ordinal >= len(gpus):
+        last = f" to cuda:{len(gpus) - 1}" if len(gpus) > 1 else ""
         raise ValueError(f"there is no cuda:{ordinal}; this process sees only cuda:0{last}{_restriction()}")
-    card = cards[ordinal]
-    if card.is_mig:
-        raise Refusal(f"cuda:{ordinal} is in MIG mode, which Elbowroom cannot measure")
+    gpu = gpus[ordinal]
+    if gpu.is_mig:
+        raise UserError(f"cuda:{ordinal} is in MIG mode, which Elbowroom cannot measure")
     cached = _cached(cuda, ordinal) if cuda else pools.Pool()
     if chosen.capacity_bytes is None:
-        return card.free_bytes + cached.idle_bytes
+        return gpu.free_bytes + cached.idle_bytes
     # What others hold is taken to be the ballast, and so to lie beyond the capacity, as far as it can.
-    own_bytes = card.own_bytes or cached.held_bytes
-    return max(0, min(card.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
+    own_bytes = gpu.own_bytes or cached.held_bytes
+    return max(0, min(gpu.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
 
 
 def _cached(cuda: loaded_driver.LoadedDriver, ordinal: int) -> pools.Pool:
@@ -79,32 +79,34 @@ def _read(simulated: tuple[int, ...], *, in_process: bool) -> list[free_memory.L
         library = str(simulator.libraries() / free_memory.LIBRARY)
         variables = simulator.environment(simulated, Path(found.runtime))
     if in_process and variables.items() <= os.environ.items():
-        cards, code = free_memory.read(library)
+        gpus, code = free_memory.read(library)
     else:
-        cards, code = free_memory.read_elsewhere(library, native.without_shim(os.environ) | variables)
+        gpus, code = free_memory.read_elsewhere(library, native.without_shim(os.environ) | variables)
     if code and (fault := driver_errors.of_nvml(code, driver_errors.nvidia_on_the_bus())):
-        raise Refusal(f"the GPU cannot be used: {fault}")
-    if not cards:
-        raise Refusal('there is no NVIDIA GPU; ask for "cpu", or set ELBOWROOM_SIMULATE=8G')
-    return cards
+        raise UserError(f"the GPU cannot be used: {fault}")
+    if not gpus:
+        raise UserError('there is no NVIDIA GPU; ask for "cpu", or set ELBOWROOM_SIMULATE=8G')
+    return gpus
 
 
 def _visible(
-    cards: list[free_memory.Level], cuda: loaded_driver.LoadedDriver | None
+    gpus: list[free_memory.Level], cuda: loaded_driver.LoadedDriver | None
 ) -> list[free_memory.Level]:
-    by_uuid = {card.uuid: card for card in cards}
+    by_uuid = {gpu.uuid: gpu for gpu in gpus}
     # Once CUDA is initialised it knows best: it ignores any later change to the variables.
     uuids = cuda.uuids() if cuda else None
     if uuids is None:
-        # CUDA puts the fastest first, and cards that are alike in the order of the bus.
-        is_mixed = len({card.name for card in cards}) > 1
+        # CUDA puts the fastest first, and GPUs that are alike in the order of the bus.
+        is_mixed = len({gpu.name for gpu in gpus}) > 1
         order = _fastest_first() if is_mixed and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" else ()
-        named = [Card(CardReading(uuid, 0, "", 0, 0, 0)) for uuid in order or by_uuid]
-        uuids = [card.uuid for card in visible_cards(named, os.environ.get("CUDA_VISIBLE_DEVICES"))]
+        named = [Gpu(GpuReading(uuid, 0, "", 0, 0, 0)) for uuid in order or by_uuid]
+        uuids = [gpu.uuid for gpu in visible_gpus(named, os.environ.get("CUDA_VISIBLE_DEVICES"))]
     if not uuids:
-        raise Refusal(f"this process sees no GPU{_restriction()}")
+        raise UserError(f"this process sees no GPU{_restriction()}")
     if not by_uuid.keys() >= set(uuids):
-        raise Refusal("CUDA is using a device that NVML does not list; is ELBOWROOM_SIMULATE set by mistake?")
+        raise UserError(
+            "CUDA is using a device that NVML does not list; is ELBOWROOM_SIMULATE set by mistake?"
+        )
     return [by_uuid[uuid] for uuid in uuids]
 
 

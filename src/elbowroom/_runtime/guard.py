@@ -8,7 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import probe, simulator
 from elbowroom._cuda.loaded_driver import SONAME, loaded
@@ -28,7 +28,7 @@ def guard() -> bool:
     """
     try:
         load_shim()
-    except (Refusal, OSError) as why:
+    except (UserError, OSError) as why:
         warnings.warn(f"elbowroom.guard() is off: {why}.", RuntimeWarning, stacklevel=2)
         return False
     return True
@@ -36,29 +36,29 @@ def guard() -> bool:
 
 def load_shim() -> None:
     if sys.platform != "linux":
-        raise Refusal("it works on Linux only")
+        raise UserError("it works on Linux only")
     shim = loaded()
     if shim and not hasattr(shim, "elbowroom_join"):
-        raise Refusal(_TOO_LATE)
-    simulated = settings.load({}, os.environ).simulated_cards
+        raise UserError(_TOO_LATE)
+    simulated = settings.load({}, os.environ).simulated_gpus
     found = paths.find(os.environ, simulated)
     if not shim:
         path = _simulated_driver(simulated, found.runtime) if simulated else _real_driver()
         shim = ctypes.CDLL(f"{native.links(found.runtime, path)}/{SONAME}")
         if not hasattr(loaded(), "elbowroom_join"):  # another thread got to the driver first
-            raise Refusal(_TOO_LATE)
-    shim.elbowroom_join(os.fsencode(found.doorbell))
+            raise UserError(_TOO_LATE)
+    shim.elbowroom_join(os.fsencode(found.notify_socket))
 
 
 def _real_driver() -> str:
     # Loading it here to learn its path would give it the name that the shim must have.
     found = probe.probe(initialise=False, environ=native.without_shim(os.environ))
     if not found.path:
-        raise Refusal(f"there is no CUDA driver to guard ({found.fault})")
+        raise UserError(f"there is no CUDA driver to guard ({found.fault})")
     return os.path.abspath(found.path)
 
 
-def _simulated_driver(cards: tuple[int, ...], runtime: str) -> str:
-    os.environ.update(simulator.environment(cards, Path(runtime)))
+def _simulated_driver(gpus: tuple[int, ...], runtime: str) -> str:
+    os.environ.update(simulator.environment(gpus, Path(runtime)))
     ctypes.CDLL(str(simulator.libraries() / "libnvidia-ml.so.1"))  # for a return with no governor
     return str(simulator.libraries() / SONAME)

@@ -13,7 +13,7 @@ class Pool(NamedTuple):
 
 
 def pools(ordinal: int) -> Pool:
-    """All of them together, on the card whose context is current."""
+    """All of them together, on the GPU whose context is current."""
     found = []
     for measure in (_torch, _cupy, _numba):
         with contextlib.suppress(Exception):  # half imported, or unlike any we know: the others still count

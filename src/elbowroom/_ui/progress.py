@@ -136,9 +136,13 @@ class Progress:
             self._queue_notice_at = time.monotonic()
         self.say(text)
 
-    def start(self, job: int, cards: list[int], now: float) -> None:
+    def start(self, job: int, gpus: list[int], now: float) -> None:
         row = self._active[job] = self.rows[job]
-        row.state, row.started_at, row.where = "running", now, messages.gpus(cards, simulated=self._simulated)
+        row.state, row.started_at, row.where = (
+            "running",
+            now,
+            messages.gpu_names(gpus, simulated=self._simulated),
+        )
         if not self._panel:
             self.say(f"{row.heading} starts on {row.where}: {shortened(row.command)}")
 

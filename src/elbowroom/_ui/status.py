@@ -1,4 +1,4 @@
-"""The cards and the jobs, as tables."""
+"""The GPUs and the jobs, as tables."""
 
 from __future__ import annotations
 

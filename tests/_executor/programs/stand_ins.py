@@ -320,7 +320,7 @@ def install_torch():
     return Tensor
 
 
-class OnTheCards:
+class OnTheGpus:
     """For graphs.py."""
 
     devices = ("cuda:0", "cuda:1")

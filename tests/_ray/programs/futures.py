@@ -1,4 +1,4 @@
-"""The Executor's ways, on two cards of which one is too small for some tasks."""
+"""The Executor's ways, on two GPUs of which one is too small for some tasks."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Four tasks at once on two cards. Two would overflow either card, and do so only after all have met."""
+"""Four tasks at once on two GPUs. Two would overflow either GPU, and do so only after all have met."""
 
 import json
 import os

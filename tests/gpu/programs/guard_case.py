@@ -1,6 +1,6 @@
-"""Runs one operation on a card that has nothing free, or several on a card with room.
+"""Runs one operation on a GPU that has nothing free, or several on a GPU with room.
 
-guard_case.py MODE HOLDER [--fork] CASE   says `ready`, waits for a line, fills the card, says `outcome`
+guard_case.py MODE HOLDER [--fork] CASE   says `ready`, waits for a line, fills the GPU, says `outcome`
 guard_case.py --with-room CASE...         says `outcome` for each
 
 A case, such as `torch.first_matmul`, is a function of guard_torch.py. It prepares its inputs, calls
@@ -58,7 +58,7 @@ class NumbaDeferredFrees(Holder):
         return cuda.device_array(size_bytes, np.uint8)
 
     def sizes(self, free_bytes):
-        return [free_bytes // 40] * 4  # Numba defers up to ten frees, and up to a fifth of the card
+        return [free_bytes // 40] * 4  # Numba defers up to ten frees, and up to a fifth of the GPU
 
 
 class StreamOrderedPool(TorchCache):
@@ -161,7 +161,7 @@ def under_pressure(holder_name, name, *, in_child):
     except Exception as error:
         traceback.print_exc()
         say("outcome", outcome | {"error": repr(error)[:300]})
-        os._exit(1)  # the quickest way to give the card back
+        os._exit(1)  # the quickest way to give the GPU back
     say("outcome", outcome)
     sys.stdin.read()  # to leave now would free memory in the middle of another program's turn
 

@@ -67,7 +67,7 @@ class Worker(threading.Thread):
                 self.attempt(step)
             self.counts.clear()
             self.warm.wait()
-            self.warm.wait()  # the card has been cut down in between
+            self.warm.wait()  # the GPU has been cut down in between
             while not self.stop.is_set():
                 self.attempt(self.random.choice(STEPS))
 
@@ -83,7 +83,7 @@ class Worker(threading.Thread):
         self.stepped_at = time.monotonic()
 
 
-def cut_down_the_card():
+def cut_down_the_gpu():
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     cupy.get_default_memory_pool().free_all_blocks()
@@ -100,7 +100,7 @@ def main(wanted, limit_seconds):
     for worker in workers:
         worker.start()
     warm.wait()
-    cut_down_the_card()
+    cut_down_the_gpu()
     gc.freeze()  # a collection then skips the frameworks' own objects, and takes no time
     say("ready", None)
     warm.wait()

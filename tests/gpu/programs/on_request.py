@@ -29,7 +29,7 @@ class Job:
         return all(int(array[::4099].min()) == 7 == int(array[::4099].max()) for array in self.arrays)
 
     def fill_cache(self):
-        """Leave nearly the whole card in the cache, without one failed allocation."""
+        """Leave nearly the whole GPU in the cache, without one failed allocation."""
         held = []
         while (free_bytes := self.free_bytes()) > 6 * MIB:
             # PyTorch rounds sizes between 1 and 10 MiB up to 20 MiB.

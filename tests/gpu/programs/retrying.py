@@ -1,4 +1,4 @@
-"""Checks `retry_on_oom`, `available` and `on_pressure` on a real card, one check for each line of stdin.
+"""Checks `retry_on_oom`, `available` and `on_pressure` on a real GPU, one check for each line of stdin.
 
 The answer is the check's name, then JSON: null, or the traceback. Every check leaves the caches empty.
 """
@@ -133,7 +133,7 @@ def warm_up(frameworks):
 
 
 def counts_the_cache(framework):
-    before, cached_bytes = free_bytes(), share(0.1)  # Numba defers no more than a fifth of the card
+    before, cached_bytes = free_bytes(), share(0.1)  # Numba defers no more than a fifth of the GPU
     assert_near(elbowroom.available(), before, "available with empty caches")
     array = EMPTY[framework](cached_bytes)
     assert_near(elbowroom.available(), before - cached_bytes, "available beside a live array")
@@ -205,7 +205,7 @@ def jax_shrinks_and_falls_back():
 
 
 def retries_a_library(name):
-    """Its first use, with the card in CuPy's cache."""
+    """Its first use, with the GPU in CuPy's cache."""
     import torch
 
     ones = torch.ones(1, 8, 8, 8).cuda()
@@ -267,7 +267,7 @@ def check(name, *arguments):
         globals()[name](*arguments)
     finally:
         if name != never_retries_a_destroyed_context.__name__:
-            empty_caches()  # the next program needs the card
+            empty_caches()  # the next program needs the GPU
 
 
 def main():

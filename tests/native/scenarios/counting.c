@@ -1,4 +1,4 @@
-/* The ledger's byte counts, for every way to take and give back device memory. */
+/* The shared page's byte counts, for every way to take and give back device memory. */
 #include <string.h>
 
 #include "stage.h"
@@ -12,7 +12,7 @@ SCENARIO(plain_allocations_count_to_the_byte) {
     SUCCEEDS(cu.MemFree(small));
     EQUAL(counted(), 0);
     allocate(MIB);
-    EQUAL(ledger->cards[0].peak_bytes, 64 * MIB + 1002);
+    EQUAL(shared_page->gpus[0].peak_bytes, 64 * MIB + 1002);
 }
 
 SCENARIO(pitched_allocations_count_their_padding) {
@@ -39,7 +39,7 @@ SCENARIO(stream_ordered_memory_counts_whichever_call_frees_it) {
     EQUAL(counted(), 0);
 }
 
-SCENARIO(a_pool_counts_on_its_own_card_even_once_destroyed) {
+SCENARIO(a_pool_counts_on_its_own_gpu_even_once_destroyed) {
     begin();
     struct properties properties = located(ON_DEVICE, 1);
     handle pool, address;
@@ -47,9 +47,9 @@ SCENARIO(a_pool_counts_on_its_own_card_even_once_destroyed) {
     SUCCEEDS(cu.MemAllocFromPoolAsync(&address, 3 * MIB, pool, 0));
     SUCCEEDS(cu.MemPoolDestroy(pool));
     EQUAL(counted(), 0);
-    EQUAL(ledger->cards[1].bytes, 3 * MIB);
+    EQUAL(shared_page->gpus[1].bytes, 3 * MIB);
     SUCCEEDS(cu.MemFreeAsync(address, 0));
-    EQUAL(ledger->cards[1].bytes, 0);
+    EQUAL(shared_page->gpus[1].bytes, 0);
 }
 
 SCENARIO(arrays_count_by_shape_and_format) {
@@ -114,13 +114,13 @@ SCENARIO(a_destroyed_context_takes_only_what_it_owned) {
     allocate(5);
     handle context, array, pooled;
     SUCCEEDS(cu.CtxCreate(&context, NULL, 0, 0));
-    EQUAL(ledger->cards[0].contexts, 2);
+    EQUAL(shared_page->gpus[0].contexts, 2);
     allocate(16 * MIB);
     SUCCEEDS(cu.ArrayCreate(&array, &(struct array_2d){64, 64, FORMAT_FLOAT, 1}));
     SUCCEEDS(cu.MemAllocAsync(&pooled, 100, 0));
     map_new(reserve(2 * MIB), 2 * MIB);
     SUCCEEDS(cu.CtxDestroy(context));
-    EQUAL(ledger->cards[0].contexts, 1);
+    EQUAL(shared_page->gpus[0].contexts, 1);
     EQUAL(counted(), 5 + 100 + 2 * MIB);
 }
 
@@ -130,34 +130,34 @@ SCENARIO(the_primary_context_ends_with_its_last_release_or_a_reset) {
     allocate(MIB);
     SUCCEEDS(cu.DevicePrimaryCtxRelease(0));
     EQUAL(counted(), MIB);
-    EQUAL(ledger->cards[0].contexts, 1);
+    EQUAL(shared_page->gpus[0].contexts, 1);
     SUCCEEDS(cu.DevicePrimaryCtxRelease(0));
     EQUAL(counted(), 0);
-    EQUAL(ledger->cards[0].contexts, 0);
+    EQUAL(shared_page->gpus[0].contexts, 0);
 
     SUCCEEDS(cu.DevicePrimaryCtxRetain(&primary, 0));
     allocate(MIB);
-    EQUAL(ledger->cards[0].contexts, 1);
+    EQUAL(shared_page->gpus[0].contexts, 1);
     SUCCEEDS(cu.DevicePrimaryCtxReset(0));
     EQUAL(counted(), 0);
-    EQUAL(ledger->cards[0].contexts, 0);
+    EQUAL(shared_page->gpus[0].contexts, 0);
 }
 
-SCENARIO(each_card_has_its_own_count_and_uuid) {
+SCENARIO(each_gpu_has_its_own_count_and_uuid) {
     begin();
     allocate(11);
     handle context;
     SUCCEEDS(cu.CtxCreate(&context, NULL, 0, 1));
     handle address = allocate(22);
-    for (int card = 0; card < 2; card++) {
+    for (int gpu = 0; gpu < 2; gpu++) {
         uint8_t uuid[16];
-        SUCCEEDS(cu.DeviceGetUuid(uuid, card));
-        CHECK(ledger->cards[card].known && memcmp(ledger->cards[card].uuid, uuid, sizeof uuid) == 0);
+        SUCCEEDS(cu.DeviceGetUuid(uuid, gpu));
+        CHECK(shared_page->gpus[gpu].known && memcmp(shared_page->gpus[gpu].uuid, uuid, sizeof uuid) == 0);
     }
-    EQUAL(ledger->cards[1].bytes, 22);
+    EQUAL(shared_page->gpus[1].bytes, 22);
     SUCCEEDS(cu.CtxSetCurrent(primary));
     SUCCEEDS(cu.MemFree(address));
-    EQUAL(ledger->cards[1].bytes, 0);
+    EQUAL(shared_page->gpus[1].bytes, 0);
     EQUAL(counted(), 11);
 }
 
@@ -189,10 +189,10 @@ SCENARIO(bad_arguments_get_the_drivers_own_errors) {
     CHECK(cu.MemCreate(&result, 2 * MIB, &nowhere, 0) != OK);
     CHECK(cu.DevicePrimaryCtxRetain(&result, -1) != OK);
     CHECK(cu.DevicePrimaryCtxRetain(&result, 5) != OK);
-    CHECK(cu.DevicePrimaryCtxRelease(MAX_CARDS) != OK);
+    CHECK(cu.DevicePrimaryCtxRelease(MAX_GPUS) != OK);
     CHECK(cu.CtxDestroy(0) != OK);
     EQUAL(counted(), 0);
-    EQUAL(ledger->cards[0].contexts, 1);
+    EQUAL(shared_page->gpus[0].contexts, 1);
 }
 
 SCENARIO(host_and_managed_memory_are_not_counted) {
@@ -207,26 +207,26 @@ SCENARIO(host_and_managed_memory_are_not_counted) {
     SUCCEEDS(cu.MemAllocManaged(&managed, MIB, 1));
     SUCCEEDS(cu.MemFree(managed));
     EQUAL(counted(), 9);
-    EQUAL(ledger->cards[0].peak_bytes, 9);
+    EQUAL(shared_page->gpus[0].peak_bytes, 9);
 }
 
 SCENARIO(work_and_sharing_are_flagged) {
     begin();
     handle kernel = load_kernel(), address = allocate(4);
     char text[64] = "";
-    ledger->worked = 0;
+    shared_page->worked = 0;
     free_bytes();
-    CHECK(!ledger->worked);
+    CHECK(!shared_page->worked);
     SUCCEEDS(launch(kernel));
-    CHECK(atomic_exchange(&ledger->worked, 0));
+    CHECK(atomic_exchange(&shared_page->worked, 0));
     SUCCEEDS(cu.MemcpyHtoD(address, "abc", 4));
-    CHECK(atomic_exchange(&ledger->worked, 0));
+    CHECK(atomic_exchange(&shared_page->worked, 0));
     SUCCEEDS(cu.MemcpyDtoH(text, address, 4));
-    CHECK(ledger->worked && strcmp(text, "abc") == 0);
+    CHECK(shared_page->worked && strcmp(text, "abc") == 0);
 
-    EQUAL(ledger->ties, 0);
+    EQUAL(shared_page->ties, 0);
     SUCCEEDS(cu.IpcGetMemHandle(text, address));
-    EQUAL(ledger->ties, TIE_SHARED);
+    EQUAL(shared_page->ties, TIE_SHARED);
 }
 
 enum { THREADS = 16, ROUNDS = 100 };

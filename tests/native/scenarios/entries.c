@@ -35,8 +35,8 @@ SCENARIO(each_version_of_a_call_is_read_by_its_own_signature) {
     SUCCEEDS(create_v2(&context, 0, 1));
     SUCCEEDS(create_v3(&context, NULL, 0, 0, 1));
     SUCCEEDS(cu.CtxCreate(&context, NULL, 0, 1));
-    EQUAL(ledger->cards[0].contexts, 1);
-    EQUAL(ledger->cards[1].contexts, 3);
+    EQUAL(shared_page->gpus[0].contexts, 1);
+    EQUAL(shared_page->gpus[1].contexts, 3);
 }
 
 SCENARIO(every_look_up_and_every_old_name_leads_through_the_gate) {

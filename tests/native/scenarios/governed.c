@@ -1,4 +1,4 @@
-/* The conversation with a governor, whose part the scenario plays through the ledger. */
+/* The conversation with a governor, whose part the scenario plays through the shared page. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -8,10 +8,10 @@
 
 #include "stage.h"
 
-static struct request *expect(enum request_kind kind, int card, uint64_t bytes) {
+static struct request *expect(enum request_kind kind, int gpu, uint64_t bytes) {
     struct request *request = next_request();
     EQUAL(request->kind, kind);
-    EQUAL(request->card, card);
+    EQUAL(request->gpu, gpu);
     EQUAL(request->bytes, bytes);
     return request;
 }
@@ -33,22 +33,22 @@ static int receive_descriptor(const char *path) {
     return received;
 }
 
-SCENARIO(a_governor_that_starts_late_is_sent_the_ledger) {
+SCENARIO(a_governor_that_starts_late_is_sent_the_shared_page) {
     begin();
     char *colon;
-    EQUAL(ledger->job, strtoull(getenv("_ELBOWROOM_JOB"), &colon, 10));
+    EQUAL(shared_page->job, strtoull(getenv("_ELBOWROOM_JOB"), &colon, 10));
     int received = receive_descriptor(colon + 1);
     struct stat ours, theirs;
-    SUCCEEDS(fstat(ledger_fd, &ours));
+    SUCCEEDS(fstat(shared_page_fd, &ours));
     SUCCEEDS(fstat(received, &theirs));
     EQUAL(theirs.st_ino, ours.st_ino);
-    EQUAL(theirs.st_size, sizeof *ledger);
+    EQUAL(theirs.st_size, sizeof *shared_page);
     CHECK(ftruncate(received, 0) != 0); /* sealed, so that neither side can crash the other */
 }
 
-static int retain_primary(handle card) {
+static int retain_primary(handle gpu) {
     handle context;
-    return cu.DevicePrimaryCtxRetain(&context, (int)card);
+    return cu.DevicePrimaryCtxRetain(&context, (int)gpu);
 }
 
 SCENARIO(a_new_context_asks_before_and_reports_after) {
@@ -57,10 +57,10 @@ SCENARIO(a_new_context_asks_before_and_reports_after) {
     struct background call;
     background_start(&call, retain_primary, 1);
     struct request *request = expect(REQUEST_ASK, 1, 0);
-    EQUAL(ledger->cards[1].contexts, 0);
+    EQUAL(shared_page->gpus[1].contexts, 0);
     answer(request, VERDICT_GO);
     request = expect(REQUEST_REPORT, 1, 0);
-    EQUAL(ledger->cards[1].contexts, 1);
+    EQUAL(shared_page->gpus[1].contexts, 1);
     CHECK(!call.done);
     answer(request, VERDICT_GO);
     SUCCEEDS(background_finish(&call));
@@ -105,7 +105,7 @@ SCENARIO(growth_asks_first_only_while_the_flag_is_up) {
     begin();
     governor_arrive();
     handle earlier = allocate(MIB);
-    ledger->cards[0].ask_until_ns = UINT64_MAX;
+    shared_page->gpus[0].ask_until_ns = UINT64_MAX;
     struct background call;
     background_start(&call, try_allocate, 8 * MIB);
     struct request *request = expect(REQUEST_ASK, 0, 8 * MIB);
@@ -115,7 +115,7 @@ SCENARIO(growth_asks_first_only_while_the_flag_is_up) {
     answer(request, VERDICT_GO);
     SUCCEEDS(background_finish(&call));
 
-    ledger->cards[0].ask_until_ns = 1; /* long past */
+    shared_page->gpus[0].ask_until_ns = 1; /* long past */
     allocate(MIB);
     EQUAL(counted(), 9 * MIB);
 }
@@ -134,9 +134,9 @@ SCENARIO(a_wait_outlives_the_governor) {
 }
 
 static void reclaim(void) {
-    ledger->reclaims_asked++;
+    shared_page->reclaims_asked++;
     ring_bell();
-    AWAIT(ledger->reclaims_done == ledger->reclaims_asked);
+    AWAIT(shared_page->reclaims_done == shared_page->reclaims_asked);
 }
 
 /* Leaves the default pool holding memory that nothing uses. */
@@ -163,7 +163,7 @@ SCENARIO(a_reclaim_trims_the_pool_but_not_during_a_capture) {
     EQUAL(free_bytes(), before - 256 * MIB);
     reclaim();
     EQUAL(free_bytes(), before);
-    EQUAL(ledger->cards[0].reclaimed_down_to_bytes, 4 * MIB);
+    EQUAL(shared_page->gpus[0].reclaimed_down_to_bytes, 4 * MIB);
 }
 
 SCENARIO(a_reclaim_still_works_after_a_second_context_has_gone) {

@@ -1,4 +1,4 @@
-/* Leaving the card and coming back, with the scenario giving the governor's orders. */
+/* Leaving the GPU and coming back, with the scenario giving the governor's orders. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,11 +8,11 @@
 enum { NOT_INITIALIZED_HERE = 3, CONTEXT_IS_DESTROYED = 709 };
 
 static enum place order_until(bool park, uint64_t until_ns) {
-    ledger->order_until_ns = until_ns;
-    ledger->order = (ledger->order | 1) + 1 + park;
+    shared_page->order_until_ns = until_ns;
+    shared_page->order = (shared_page->order | 1) + 1 + park;
     ring_bell();
-    AWAIT(ledger->order_done == ledger->order);
-    return ledger->place;
+    AWAIT(shared_page->order_done == shared_page->order);
+    return shared_page->place;
 }
 
 static enum place order(bool park) { return order_until(park, UINT64_MAX); }
@@ -52,7 +52,7 @@ SCENARIO(managed_memory_rules_parking_out_before_the_driver_is_asked) {
     handle address;
     SUCCEEDS(cu.MemAllocManaged(&address, MIB, 1));
     EQUAL(order(true), PLACE_RESIDENT);
-    EQUAL(ledger->ties, TIE_MANAGED);
+    EQUAL(shared_page->ties, TIE_MANAGED);
 }
 
 SCENARIO(a_capture_rules_parking_out_while_it_lasts) {
@@ -69,9 +69,9 @@ SCENARIO(a_stream_made_by_nccl_rules_parking_out) {
     begin();
     handle stream;
     SUCCEEDS(cu.StreamCreate(&stream, 0));
-    EQUAL(ledger->ties, 0);
+    EQUAL(shared_page->ties, 0);
     SUCCEEDS(from_nccl(cu.StreamCreate, &stream));
-    EQUAL(ledger->ties, TIE_NCCL);
+    EQUAL(shared_page->ties, TIE_NCCL);
 }
 
 SCENARIO(a_checkpoint_that_the_driver_refuses_is_undone_and_not_tried_again) {
@@ -80,7 +80,7 @@ SCENARIO(a_checkpoint_that_the_driver_refuses_is_undone_and_not_tried_again) {
     EQUAL(order(true), PLACE_RESIDENT);
     SUCCEEDS(synchronize(0));
     EQUAL(order(true), PLACE_RESIDENT);
-    EQUAL(ledger->ties, TIE_REFUSED);
+    EQUAL(shared_page->ties, TIE_REFUSED);
 }
 
 SCENARIO(a_lock_that_times_out_may_be_tried_again) {

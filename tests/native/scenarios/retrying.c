@@ -27,7 +27,7 @@ SCENARIO(retried_allocations_and_contexts_count_once) {
     allocate(MIB);
     SUCCEEDS(cu.MemCreate(&physical, 2 * MIB, &properties, 0));
     EQUAL(counted(), 3 * MIB);
-    EQUAL(ledger->cards[0].contexts, 1);
+    EQUAL(shared_page->gpus[0].contexts, 1);
 }
 
 /* Each rule fails one call only, so a retry would turn it into a success. */
@@ -60,16 +60,16 @@ SCENARIO(a_capped_pool_fails_without_asking) {
     EQUAL(last_asked_ns(), before);
 }
 
-SCENARIO(a_request_larger_than_the_card_fails_without_asking) {
+SCENARIO(a_request_larger_than_the_gpu_fails_without_asking) {
     begin();
     struct properties properties = located(ON_DEVICE, 0);
     uint64_t before = last_asked_ns();
     handle result;
     size_t pitch, huge = (size_t)1 << 40;
-    EQUAL(try_allocate(CARD_BYTES + 1), OUT_OF_MEMORY);
+    EQUAL(try_allocate(GPU_BYTES + 1), OUT_OF_MEMORY);
     EQUAL(try_allocate(SIZE_MAX), OUT_OF_MEMORY);
-    EQUAL(cu.MemAllocAsync(&result, 2 * CARD_BYTES, 0), OUT_OF_MEMORY);
-    EQUAL(cu.MemCreate(&result, 2 * CARD_BYTES, &properties, 0), OUT_OF_MEMORY);
+    EQUAL(cu.MemAllocAsync(&result, 2 * GPU_BYTES, 0), OUT_OF_MEMORY);
+    EQUAL(cu.MemCreate(&result, 2 * GPU_BYTES, &properties, 0), OUT_OF_MEMORY);
     EQUAL(cu.MemAllocPitch(&result, &pitch, huge, huge, 4), OUT_OF_MEMORY);
     EQUAL(cu.ArrayCreate(&result, &(struct array_2d){huge, huge, FORMAT_FLOAT, 4}), OUT_OF_MEMORY);
     EQUAL(last_asked_ns(), before);
@@ -80,7 +80,7 @@ SCENARIO(a_request_that_its_own_memory_rules_out_fails) {
     begin();
     allocate(600 * MIB);
     EQUAL(try_allocate(600 * MIB), OUT_OF_MEMORY);
-    ledger->cards[0].ceiling_bytes = free_bytes() + counted();
+    shared_page->gpus[0].ceiling_bytes = free_bytes() + counted();
     EQUAL(try_allocate(free_bytes() + 2 * MIB), OUT_OF_MEMORY);
     EQUAL(counted(), 600 * MIB);
 }
@@ -96,7 +96,7 @@ SCENARIO(a_blocked_allocation_goes_on_when_the_neighbour_ends) {
     neighbour_end();
     SUCCEEDS(background_finish(&call));
     EQUAL(counted(), 500 * MIB);
-    CHECK(!ledger->requests[0].taken && !ledger->requests[0].question);
+    CHECK(!shared_page->requests[0].taken && !shared_page->requests[0].question);
 }
 
 SCENARIO(a_blocked_launch_goes_on_when_the_neighbour_ends) {
@@ -116,7 +116,7 @@ SCENARIO(more_blocked_threads_than_request_slots_all_finish) {
     enum { THREADS = MAX_REQUESTS + 8 };
     struct background calls[THREADS];
     for (int index = 0; index < THREADS; index++) background_start(&calls[index], try_allocate, 2 * MIB);
-    AWAIT(ledger->requests[MAX_REQUESTS - 1].question);
+    AWAIT(shared_page->requests[MAX_REQUESTS - 1].question);
     await_retries(2 * THREADS);
     neighbour_end();
     for (int index = 0; index < THREADS; index++) SUCCEEDS(background_finish(&calls[index]));

@@ -1,4 +1,4 @@
-"""The user's own code in docs/recipes.md. It takes 5 of a card's 8 GiB, and keeps them until `go` exists."""
+"""The user's own code in docs/recipes.md. It takes 5 of a GPU's 8 GiB, and keeps them until `go` exists."""
 
 import ctypes
 import os

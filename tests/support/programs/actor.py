@@ -5,7 +5,7 @@ take:MIB     says "took MIB", or "refused MIB" if the driver is out of memory
 need:MIB     the same, but a refusal ends the program with status 1
 cache:MIB    takes it into an idle cache that is shaped like CuPy's
 free         frees the latest block
-reserve:PCT  takes that share of the card, as TensorFlow does unless it is told to grow on demand
+reserve:PCT  takes that share of the GPU, as TensorFlow does unless it is told to grow on demand
 write:TEXT   into the first block; `read` says what is there
 work:SECONDS keeps the GPU busy
 managed      takes some managed memory

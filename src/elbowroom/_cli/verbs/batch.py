@@ -4,7 +4,7 @@ import importlib
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._cli import completion, options, output
 from elbowroom._jobs.batch.runner import Batch
 from elbowroom._jobs.batch.source import Source
@@ -44,7 +44,7 @@ def command(
     arrive. The exit status is 0 if every job's was, and otherwise 1.
     """
     if detach and ray is not None:
-        raise Refusal(
+        raise UserError(
             "--detach does not work with --ray, where this command deals out the jobs; use nohup or tmux"
         )
     settings, environ = options.load(flags)

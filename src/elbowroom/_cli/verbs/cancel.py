@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import ending, say
 from elbowroom._cli import ids, options
 from elbowroom._jobs import watching
@@ -17,7 +17,7 @@ def command(jobs: tuple[int, ...]) -> None:
     A running job's processes get SIGTERM, and SIGKILL 10 s later.
     """
     if not jobs:
-        raise Refusal("there is nothing to cancel; name a job or a batch by its id in `elbowroom status`")
+        raise UserError("there is nothing to cancel; name a job or a batch by its id in `elbowroom status`")
     client, numbers = Client(*options.load({})), list(dict.fromkeys(jobs))
     were_live = client.ask("cancel", ids=numbers)["were_live"]
     for outcome in watching.outcomes(client, numbers, cancelling=True):

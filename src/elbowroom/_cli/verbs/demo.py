@@ -14,4 +14,4 @@ def command() -> int:
     from elbowroom._cli.demo.show import show
 
     settings, environ = options.load({})
-    return show(environ, simulate=bool(settings.simulated_cards))
+    return show(environ, simulate=bool(settings.simulated_gpus))

@@ -35,7 +35,7 @@ def command(test: bool, as_json: bool) -> int:
     settings, environ = options.load({})
     if os.isatty(2):
         say("examining this machine. A slow import or a sick driver can make that take minutes.")
-    facts = gather(environ, settings.simulated_cards, test=test)
+    facts = gather(environ, settings.simulated_gpus, test=test)
     findings = judge(facts)
     if isinstance(sys.stdout, io.TextIOWrapper):  # buffered, so that `main` is the one to meet a closed pipe
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=False, write_through=False)
@@ -44,7 +44,7 @@ def command(test: bool, as_json: bool) -> int:
             {"simulated": facts.is_simulated, "findings": list(map(asdict, findings))}, indent=2
         )
     else:
-        names = {card.reading.index: card.reading.name for card in facts.nvml.cards}
+        names = {gpu.reading.index: gpu.reading.name for gpu in facts.nvml.gpus}
         columns = shutil.get_terminal_size((_WIDEST, 0)).columns
         text = render(findings, names, max(min(columns, _WIDEST), _NARROWEST))
     try:

@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 from elbowroom._cli import completion
 from elbowroom._config.options import parse_id
@@ -46,7 +46,7 @@ def command(file: str | None, job: str | None, as_json: bool) -> None:
     The exit status is 0 whatever the cause.
     """
     if job is not None and file is not None:
-        raise Refusal("--job takes the place of a log; give one or the other")
+        raise UserError("--job takes the place of a log; give one or the other")
     if job is not None or (file is None and not _has_input()):
         text = _of_job(None if job is None else parse_id(job), as_json)
     else:
@@ -105,19 +105,19 @@ def _of_log(file: str | None, as_json: bool) -> str:
         elif sys.stdin is not None and isinstance(sys.stdin.buffer, io.BufferedIOBase):
             diagnosis = explain_file(sys.stdin.buffer, secrets)
         else:
-            raise Refusal(f"there is no log to explain; {_NO_LOG}")
+            raise UserError(f"there is no log to explain; {_NO_LOG}")
     except OSError as error:
         is_id = file is not None and file.isdecimal()
         fix = f"for that job, write --job {file}" if is_id else "name a log file, or - for stdin"
-        raise Refusal(f"cannot read {name}: {error.strerror}; {fix}") from None
+        raise UserError(f"cannot read {name}: {error.strerror}; {fix}") from None
     except Unreadable as error:
-        raise Refusal(f"cannot read {name}: {error}") from None
+        raise UserError(f"cannot read {name}: {error}") from None
     return json.dumps(asdict(diagnosis), indent=2) if as_json else render(diagnosis, _width())
 
 
 def _of_job(number: int | None, as_json: bool) -> str:
     if sys.platform != "linux":
-        raise Refusal(f"there is no log to explain, and jobs run on Linux only; {_NO_LOG}")
+        raise UserError(f"there is no log to explain, and jobs run on Linux only; {_NO_LOG}")
     from elbowroom._cli import options
     from elbowroom._diagnose.job import explain_job
     from elbowroom._diagnose.job.display import whole
@@ -126,7 +126,7 @@ def _of_job(number: int | None, as_json: bool) -> str:
     client = Client(*options.load({}))
     record = explain_job.last_failed(client) if number is None else explain_job.named(client, number)
     if record is None:
-        raise Refusal(f"no job has failed, and there is no log to explain; {_NO_LOG}")
+        raise UserError(f"no job has failed, and there is no log to explain; {_NO_LOG}")
     diagnosis = explain_job.diagnose(client, record)
     if not as_json:
         return whole(explain_job.heading(record), diagnosis, _width())

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cli import ids, moves
 
@@ -14,5 +14,5 @@ def command(job: int) -> None:
     _, now = moves.move("park", job)
     if now["unparkable"] or not now["parked"]:
         why = now["unparkable"] or now["reason"] or "it was brought back meanwhile"
-        raise Refusal(f"{now['title']} cannot be parked: {why}")
+        raise UserError(f"{now['title']} cannot be parked: {why}")
     say(f"{now['title']} is parked; `elbowroom unpark {job}` brings it back.")

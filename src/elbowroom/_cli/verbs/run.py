@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._cli import completion, options
 from elbowroom._jobs.run import run
 
@@ -31,7 +31,7 @@ def command(argv: tuple[str, ...], detach: bool, **flags: str | bool | None) -> 
     own, or 124 after --timeout, or 125 if Elbowroom refused it.
     """
     if not argv:
-        raise Refusal("there is no command to run; write it last, as in `elbowroom run -- python train.py`")
+        raise UserError("there is no command to run; write it last, as in `elbowroom run -- python train.py`")
     if detach:
         from elbowroom._cli import output
         from elbowroom._jobs.detach import run as submit

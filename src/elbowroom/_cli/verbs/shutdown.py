@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count, say
 from elbowroom._cli import moves, options
 from elbowroom._protocol.client import Client
@@ -14,12 +14,12 @@ def _restore_the_parked(client: Client, *, force: bool) -> None:
         for title in client.ask("summon")["paused"]:
             say(f"{title} is no longer held parked.")
         jobs = moves.until_still(lambda: client.ask("summon")["jobs"])
-    except Refusal:
+    except UserError:
         if not client.socket:
             raise
         return  # a governor of an earlier release, which parks nothing
     if not force and (job := next((job for job in jobs if job["parked"]), None)):
-        raise Refusal(
+        raise UserError(
             f"the governor is still needed by {job['title']}, which is parked ({job['reason']});"
             " wait, or use --force"
         )
@@ -37,7 +37,7 @@ def command(force: bool) -> None:
     try:
         _restore_the_parked(client, force=force)
         cancelled = client.ask("shutdown", force=force)["cancelled"]
-    except Refusal:
+    except UserError:
         if client.socket or client.connect():
             raise
         cancelled = 0  # it was leaving already

@@ -5,7 +5,7 @@ import functools
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._cli import options, output
 from elbowroom._protocol.client import Client
 
@@ -31,6 +31,6 @@ def _last_words(client: Client, number: int) -> list[str]:
     from elbowroom._flight import secrets
 
     job = {"id": number}
-    with contextlib.suppress(Refusal):  # the governor is of another release, or has just removed the job
+    with contextlib.suppress(UserError):  # the governor is of another release, or has just removed the job
         [job] = client.ask("records", job=number)["records"]
     return last_words(client.places.log(number), secrets.of_job(client.places, job))

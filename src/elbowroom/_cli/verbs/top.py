@@ -4,7 +4,7 @@ import os
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._cli import options
 from elbowroom._protocol.client import Client
 
@@ -20,7 +20,7 @@ def command() -> int:
     t switches between light and dark, and q leaves.
     """
     if not all(map(os.isatty, (0, 1, 2))) or os.environ.get("TERM") == "dumb":
-        raise Refusal("`top` needs a terminal; use `elbowroom status`, or `ssh -t` from another machine")
+        raise UserError("`top` needs a terminal; use `elbowroom status`, or `ssh -t` from another machine")
     from elbowroom._ui.top.app import Top
     from elbowroom._ui.top.feed import Feed
 

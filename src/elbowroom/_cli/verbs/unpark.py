@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cli import ids, moves
 
@@ -13,7 +13,7 @@ def command(job: int) -> None:
     """Bring a parked job back to its GPU, now or as soon as there is room."""
     was_away, now = moves.move("unpark", job)
     if now["stranded"]:
-        raise Refusal(
+        raise UserError(
             f"{now['title']} could not be brought back, and its GPU data is lost; it has to be run again"
         )
     if now["parked"]:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._config.shell.programs import Program, is_chore, programs_of, split_options
 
-__all__ = ["escapes", "family", "gpus_wanted", "own_cards", "refuse_unreachable", "short_name"]
+__all__ = ["escapes", "family", "gpus_wanted", "own_gpus", "refuse_unreachable", "short_name"]
 
 _MAX_NAME_CHARACTERS = 60
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -31,7 +31,7 @@ _VALUED_BEFORE_VERB = (
     "--runtime -a --address -n --namespace -f --file -p --project-name --project-directory --profile "
     "--env-file --progress --kubeconfig --cluster --user -s --server --as"
 )
-_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|card|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
+_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|GPU|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
 _VLLM_SIZES = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
@@ -39,30 +39,30 @@ _VLLM_SIZES = (
 )
 
 
-class OwnCards(NamedTuple):
+class OwnGpus(NamedTuple):
     variable: str | None = None  # a value of CUDA_VISIBLE_DEVICES that covers all of its programs
     by_bus: bool | None = None  # whether it numbers them by PCI address, if it sets CUDA_DEVICE_ORDER
     is_unreadable: bool = False  # it changes the variable, but to what only running it would show
 
 
-def own_cards(line_or_argv: str | Sequence[str]) -> OwnCards:
+def own_gpus(line_or_argv: str | Sequence[str]) -> OwnGpus:
     """The GPUs that a command chooses for itself, whichever it is given."""
-    return _own_cards(programs_of(line_or_argv))
+    return _own_gpus(programs_of(line_or_argv))
 
 
-def _own_cards(programs: list[Program]) -> OwnCards:
+def _own_gpus(programs: list[Program]) -> OwnGpus:
     settings = [dict(program.variables) for program in _work(programs) or programs]
     values = [each[_VISIBLE] for each in settings if _VISIBLE in each]
     values = [value for value in values if value not in (f"${_VISIBLE}", f"${{{_VISIBLE}}}")]
     lists = [value for value in values if value is not None and re.fullmatch(r"[\w, /-]*", value)]
     if len(lists) < len(values):
-        return OwnCards(is_unreadable=True)
+        return OwnGpus(is_unreadable=True)
     showing = [value for value in lists if value.strip() not in ("", "-1")]
     if not showing:  # hiding the GPUs from one program says nothing about the next
-        return OwnCards("" if lists and len(lists) == len(settings) else None)
+        return OwnGpus("" if lists and len(lists) == len(settings) else None)
     entries = dict.fromkeys(entry.strip() for value in showing for entry in value.split(",") if entry.strip())
     orders = [each["CUDA_DEVICE_ORDER"] for each in settings if "CUDA_DEVICE_ORDER" in each]
-    return OwnCards(",".join(entries), orders[-1] == "PCI_BUS_ID" if orders else None)
+    return OwnGpus(",".join(entries), orders[-1] == "PCI_BUS_ID" if orders else None)
 
 
 def family(argv: Sequence[str], which: Callable[[str], str | None], cwd: str) -> str:
@@ -115,18 +115,18 @@ def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) 
     programs = programs_of(line_or_argv)
     if tool := _escaping_tool(programs):
         place = "Slurm job" if tool == "sbatch" else "container"
-        raise Refusal(
+        raise UserError(
             f"{tool} starts the work outside Elbowroom's reach; run elbowroom inside the {place} instead"
         )
     if num_gpus is None and isinstance(line_or_argv, str) and (tool := _numbering_tool(programs)):
-        raise Refusal(
+        raise UserError(
             f"{tool} gives its commands GPU numbers, but a job sees one GPU;"
             " add --num-gpus N, or start the line with [gpus=N], where N is how many it uses"
         )
     count, tool = _several_gpus(programs)
-    if count and num_gpus is None and not _own_cards(programs).variable:
+    if count and num_gpus is None and not _own_gpus(programs).variable:
         block = f", or start the line with [gpus={count}]" if isinstance(line_or_argv, str) else ""
-        raise Refusal(f"{tool} wants {count} GPUs here, but a job gets one; add --num-gpus {count}{block}")
+        raise UserError(f"{tool} wants {count} GPUs here, but a job gets one; add --num-gpus {count}{block}")
 
 
 def _main_programs(argv: Sequence[str]) -> list[Program]:

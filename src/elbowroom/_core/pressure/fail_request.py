@@ -22,7 +22,7 @@ def _refusals(process: Process, request: Request) -> list[Answer]:
 def fail(state: State, process: Process, request: Request, text: str, actions: list[Action]) -> None:
     actions += _refusals(process, request)
     if job := state.running.get(process.reading.job):
-        job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.card, 0) + request.bytes)
+        job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.gpu, 0) + request.bytes)
         job.failure, job.failure_code = text, None
         actions.append(Tell(job.id, f"{reasons.title(job)} {text}"))
 
@@ -46,17 +46,17 @@ def refuse_hopeless(
     state: State, process: Process, request: Request, releasable_bytes: int, actions: list[Action]
 ) -> None:
     """Fail a request that exceeds all that could be released, and name whatever it would fit without."""
-    card = state.cards[request.card]
-    ours = sum(other.held(card.uuid) for other in state.processes.values() if other is not process)
-    awaiting = dependencies.bytes_awaiting(state, process, card)
-    shortfall = max(1, request.bytes - card.reading.free_bytes - releasable_bytes)
-    services = max(0, ours + card.releasable_bytes - awaiting - releasable_bytes)
+    gpu = state.gpus[request.gpu]
+    ours = sum(other.held(gpu.uuid) for other in state.processes.values() if other is not process)
+    awaiting = dependencies.bytes_awaiting(state, process, gpu)
+    shortfall = max(1, request.bytes - gpu.reading.free_bytes - releasable_bytes)
+    services = max(0, ours + gpu.releasable_bytes - awaiting - releasable_bytes)
     if shortfall <= awaiting:
         why = reasons.awaited_by_holder(state, process, request)
         refuse(state, process, request, why, actions, "dependency")
     elif shortfall <= awaiting + services or request.kind != Kind.FAILED:
         refuse(state, process, request, reasons.beside_service(state, process, request), actions)
-    elif shortfall <= awaiting + services + card.permanent_bytes:
+    elif shortfall <= awaiting + services + gpu.permanent_bytes:
         refuse(state, process, request, reasons.beside_unlisted(state, process, request), actions, "unlisted")
     else:
         refuse(state, process, request, None, actions)
@@ -72,7 +72,7 @@ def is_overdue(state: State, process: Process, request: Request) -> bool:
 def sacrifice(state: State, process: Process, request: Request, actions: list[Action], knot: str) -> None:
     job = state.running.get(process.reading.job)
     if job and _restart(state, process, reasons.restarting(state, request, knot), actions):
-        job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.card, 0) + request.bytes)
+        job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.gpu, 0) + request.bytes)
     else:
         fail(state, process, request, reasons.deadlock(state, process, request, knot), actions)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elbowroom._core.state import Card, Process, State
+from elbowroom._core.state import Gpu, Process, State
 from elbowroom._model.events import Place, Tie
 
 MOST_REFUSALS = 3
@@ -21,14 +21,14 @@ _TIES = {
 }
 
 
-def cards_of(process: Process) -> list[str]:
+def gpus_of(process: Process) -> list[str]:
     return [uuid for uuid, holding in process.reading.holdings.items() if holding.contexts or holding.bytes]
 
 
-def footprint(process: Process, card: Card) -> int:
+def footprint(process: Process, gpu: Gpu) -> int:
     """What it holds, or will on its return. An estimate may be too high, but it did fit once."""
-    explicit = process.reading.holdings[card.uuid].bytes
-    return max(explicit, min(explicit + process.implicit.get(card.uuid, 0), card.size_bytes))
+    explicit = process.reading.holdings[gpu.uuid].bytes
+    return max(explicit, min(explicit + process.implicit.get(gpu.uuid, 0), gpu.size_bytes))
 
 
 def tie(state: State, process: Process) -> str | None:
@@ -38,9 +38,9 @@ def tie(state: State, process: Process) -> str | None:
         return "it does not go through Elbowroom's driver shim"
     if state.is_service(process):
         return "it is a service"
-    if len(job.cards) > 1 or len(cards_of(process)) > 1:
+    if len(job.gpus) > 1 or len(gpus_of(process)) > 1:
         return "it has several GPUs"
-    if any(state.cards[uuid].reading.mode == "mig" for uuid in cards_of(process) if uuid in state.cards):
+    if any(state.gpus[uuid].reading.mode == "mig" for uuid in gpus_of(process) if uuid in state.gpus):
         return "its GPU is split by MIG"
     return next((text for bit, text in _TIES.items() if process.reading.ties & bit), None)
 
@@ -64,7 +64,7 @@ def obstacle(state: State, process: Process) -> str | None:
         return "it is stopped; continue it first"
     if process.refusals >= MOST_REFUSALS and state.now - process.refused_at < FORGIVEN_SECONDS:
         return "it is stopped, or has a kernel that does not end"
-    if sum(map(process.held, cards_of(process))) > spare_ram(state):
+    if sum(map(process.held, gpus_of(process))) > spare_ram(state):
         return "there is too little host RAM to take its data"
     return None
 

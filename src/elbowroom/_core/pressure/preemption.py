@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core import capacity, estimates, reasons
 from elbowroom._core.pressure import deadlock, parkability, restore
 from elbowroom._core.pressure.deadlock import Waiter
-from elbowroom._core.state import GIB, Card, Job, Process, State
+from elbowroom._core.state import GIB, Gpu, Job, Process, State
 from elbowroom._model.events import Action, Kind, Motive, Park, Place, Request, Tell
 
 GRACE_SECONDS = 0.2  # a deadlock must outlast this, since a waiter's other threads may be about to free
@@ -20,7 +20,7 @@ MOVE_COST_BYTES = GIB  # a move takes about as long again as this much data does
 MOST_COMPARED = 10
 
 
-def cheapest(gains: Mapping[Process, int], shortfall: int, ram_bytes: int, card: Card) -> list[Process]:
+def cheapest(gains: Mapping[Process, int], shortfall: int, ram_bytes: int, gpu: Gpu) -> list[Process]:
     """The set that makes up the shortfall with the least to move; of equals, the youngest. Or none."""
     ranked = sorted(gains, key=lambda process: (-gains[process], -process.reading.job, -process.reading.key))
     few, rest = ranked[:MOST_COMPARED], ranked[MOST_COMPARED:]
@@ -28,7 +28,7 @@ def cheapest(gains: Mapping[Process, int], shortfall: int, ram_bytes: int, card:
     choices += [few + rest[:count] for count in range(1, len(rest) + 1)]
 
     def moved(group: list[Process]) -> int:
-        return sum(process.held(card.uuid) for process in group)
+        return sum(process.held(gpu.uuid) for process in group)
 
     return min(
         (
@@ -41,19 +41,19 @@ def cheapest(gains: Mapping[Process, int], shortfall: int, ram_bytes: int, card:
     )
 
 
-def _movable(state: State, card: Card, among: Iterable[Process]) -> dict[Process, int]:
+def _movable(state: State, gpu: Gpu, among: Iterable[Process]) -> dict[Process, int]:
     return {
-        process: process.held(card.uuid)
+        process: process.held(gpu.uuid)
         for process in among
         if process.reading.place == Place.RESIDENT
-        and process.held(card.uuid)
+        and process.held(gpu.uuid)
         and not parkability.obstacle(state, process)
     }
 
 
-def _is_in_motion(state: State, card: Card) -> bool:
+def _is_in_motion(state: State, gpu: Gpu) -> bool:
     return any(
-        process.held(card.uuid) and (process.is_moving or process.ordered)
+        process.held(gpu.uuid) and (process.is_moving or process.ordered)
         for process in state.processes.values()
     )
 
@@ -78,24 +78,24 @@ def _order(state: State, group: list[Process], motive: Motive, why: str) -> list
 
 
 def _shortfall(state: State, process: Process, request: Request, leaving: Iterable[Process]) -> int:
-    card = state.cards[request.card]
+    gpu = state.gpus[request.gpu]
     if request.kind == Kind.FAILED:
-        return max(1, request.bytes - card.reading.free_bytes)
-    if restore.is_shut_out(state, process, card):  # all of them have to go
-        return sum(other.held(card.uuid) for other in state.processes.values()) or 1
+        return max(1, request.bytes - gpu.reading.free_bytes)
+    if restore.is_shut_out(state, process, gpu):  # all of them have to go
+        return sum(other.held(gpu.uuid) for other in state.processes.values()) or 1
     # The margin is for whoever stays.
-    all_go = all(other in leaving for other in state.processes.values() if other.held(card.uuid))
-    need = restore.need(state, process, card, request)
-    most = sum(other.held(card.uuid) for other in leaving) + card.reading.free_bytes
-    return max(1, (max(request.bytes, min(need, most)) if all_go else need) - card.reading.free_bytes)
+    all_go = all(other in leaving for other in state.processes.values() if other.held(gpu.uuid))
+    need = restore.need(state, process, gpu, request)
+    most = sum(other.held(gpu.uuid) for other in leaving) + gpu.reading.free_bytes
+    return max(1, (max(request.bytes, min(need, most)) if all_go else need) - gpu.reading.free_bytes)
 
 
 def _group_for(state: State, waiter: Waiter, among: Iterable[Process], to_come: int = 0) -> list[Process]:
     process, request = waiter
-    card = state.cards[request.card]
-    gains = _movable(state, card, (other for other in among if other is not process))
+    gpu = state.gpus[request.gpu]
+    gains = _movable(state, gpu, (other for other in among if other is not process))
     return cheapest(
-        gains, _shortfall(state, process, request, gains) - to_come, parkability.spare_ram(state), card
+        gains, _shortfall(state, process, request, gains) - to_come, parkability.spare_ram(state), gpu
     )
 
 
@@ -131,111 +131,111 @@ def break_deadlock(state: State, waiting: list[Waiter]) -> list[Action] | None:
     stalled = deadlock.stalled(state, stuck, idle)
     for waiter in stuck:
         process, request = waiter
-        card = state.cards[request.card]
-        if request.kind != Kind.FAILED and restore.fits(
-            state, process, card, request, card.reading.free_bytes
-        ):
+        gpu = state.gpus[request.gpu]
+        if request.kind != Kind.FAILED and restore.fits(state, process, gpu, request, gpu.reading.free_bytes):
             continue  # it has the room, and lets an older one go first
         if not (group := _group_for(state, waiter, stalled)):
-            if _group_for(state, waiter, stalled, deadlock.releasable(state, process, card, stalled)):
+            if _group_for(state, waiter, stalled, deadlock.releasable(state, process, gpu, stalled)):
                 return []  # it will be, once those that can still end have done so
             continue
-        newest = max(other.since for _, other in stuck if other.card == request.card)
+        newest = max(other.since for _, other in stuck if other.gpu == request.gpu)
         # A thread that waits beneath PyTorch's allocator keeps its own helper from the cache.
         waiters = {each for each, _ in stuck}
         has_cache = any(
-            not _has_given_cache(state, other) for other in stalled - waiters if other.held(card.uuid)
+            not _has_given_cache(state, other) for other in stalled - waiters if other.held(gpu.uuid)
         )
-        if state.now - newest < GRACE_SECONDS or has_cache or _is_in_motion(state, card):
+        if state.now - newest < GRACE_SECONDS or has_cache or _is_in_motion(state, gpu):
             return []
         return _order(state, group, Motive.DEADLOCK, f"so that {reasons.who(state, process)} can go on")
     return None
 
 
-def _needy(state: State) -> Iterator[tuple[Job, Card, int]]:
+def _needy(state: State) -> Iterator[tuple[Job, Gpu, int]]:
     for job in (*state.running.values(), *state.queue.values()):
         for uuid, lacks_bytes in job.lacks.items():
-            yield job, state.cards[uuid], lacks_bytes
+            yield job, state.gpus[uuid], lacks_bytes
 
 
-def _idle_gains(state: State, card: Card, idle: list[Process]) -> dict[Process, int]:
+def _idle_gains(state: State, gpu: Gpu, idle: list[Process]) -> dict[Process, int]:
     """A job that leaves altogether also gives up the room that was kept for it."""
-    gains = _movable(state, card, idle)
+    gains = _movable(state, gpu, idle)
     for process, held in gains.items():
         job = state.running[process.reading.job]
-        if held == job.held.get(card.uuid):
-            gains[process] = max(held, estimates.firm_claim(state, job, card))
+        if held == job.held.get(gpu.uuid):
+            gains[process] = max(held, estimates.firm_claim(state, job, gpu))
     return gains
 
 
 def park_idle(state: State, waiting: list[Waiter]) -> list[Action]:
-    # A card in exclusive-process mode takes one context, so the awaited job cannot even start beside them.
-    exclusive = [uuid for uuid, card in state.cards.items() if card.reading.mode == "exclusive"]
+    # A GPU in exclusive-process mode takes one context, so the awaited job cannot even start beside them.
+    exclusive = [uuid for uuid, gpu in state.gpus.items() if gpu.reading.mode == "exclusive"]
     if not (idle := _idle(state) + [each for each in _awaiting(state) if any(map(each.held, exclusive))]):
         return []
 
-    def plans() -> Iterator[tuple[Card, list[Process], str]]:
+    def plans() -> Iterator[tuple[Gpu, list[Process], str]]:
         for waiter in waiting:
             process, request = waiter
-            card = state.cards[request.card]
+            gpu = state.gpus[request.gpu]
             if request.kind == Kind.FAILED or not restore.fits(
-                state, process, card, request, card.reading.free_bytes
+                state, process, gpu, request, gpu.reading.free_bytes
             ):
-                yield card, _group_for(state, waiter, idle), reasons.who(state, process)
-        for job, card, lacks_bytes in _needy(state):
-            gains = _idle_gains(state, card, idle)
-            if lacks_bytes < card.total_bytes:
+                yield gpu, _group_for(state, waiter, idle), reasons.who(state, process)
+        for job, gpu, lacks_bytes in _needy(state):
+            gains = _idle_gains(state, gpu, idle)
+            if lacks_bytes < gpu.total_bytes:
                 yield (
-                    card,
-                    cheapest(gains, lacks_bytes, parkability.spare_ram(state), card),
+                    gpu,
+                    cheapest(gains, lacks_bytes, parkability.spare_ram(state), gpu),
                     reasons.title(job),
                 )
-            elif _would_empty(state, job, card, gains):
-                yield card, list(gains), reasons.title(job)
+            elif _would_empty(state, job, gpu, gains):
+                yield gpu, list(gains), reasons.title(job)
 
-    for card, group, beneficiary in plans():
-        if group and not _is_in_motion(state, card) and all(_has_given_cache(state, each) for each in group):
+    for gpu, group, beneficiary in plans():
+        if group and not _is_in_motion(state, gpu) and all(_has_given_cache(state, each) for each in group):
             return _order(state, group, Motive.IDLE, f"as it is idle and {beneficiary} needs the room")
     return []
 
 
-def _would_empty(state: State, job: Job, card: Card, leaving: Mapping[Process, int]) -> bool:
-    return sum(process.held(card.uuid) for process in leaving) <= parkability.spare_ram(state) and all(
+def _would_empty(state: State, job: Job, gpu: Gpu, leaving: Mapping[Process, int]) -> bool:
+    return sum(process.held(gpu.uuid) for process in leaving) <= parkability.spare_ram(state) and all(
         (members := state.members(other))
-        and all(each in leaving or not each.held(card.uuid) for each in members)
-        for other in capacity.neighbours(state, job, card)
+        and all(each in leaving or not each.held(gpu.uuid) for each in members)
+        for other in capacity.neighbours(state, job, gpu)
     )
 
 
 def park_long_waiters(state: State, waiting: list[Waiter]) -> list[Action]:
     for process, request in reversed(waiting):
-        card = state.cards[request.card]
+        gpu = state.gpus[request.gpu]
         limit = LONG_WAIT_SECONDS + process.reading.pid * 7919 % JITTER_SECONDS
         if request.kind != Kind.FAILED or state.now - max(request.since, process.moved_at) < limit:
             continue
         is_in_the_way = (
-            any(not foreign.listed.mine for foreign in capacity.foreigners(card))
-            or any(uuid == card.uuid for _, uuid in state.foreign_needs)
-            or any(card.uuid in job.spec.allowed for job in state.queue.values())
-            or any(job.at_gate and card.uuid in job.cards for job in state.running.values())
-            or any(other is not process and theirs.card == card.uuid for other, theirs in waiting)
+            any(not foreign.listed.mine for foreign in capacity.foreigners(gpu))
+            or any(uuid == gpu.uuid for _, uuid in state.foreign_needs)
+            or any(gpu.uuid in job.spec.allowed for job in state.queue.values())
+            or any(job.at_gate and gpu.uuid in job.gpus for job in state.running.values())
+            or any(other is not process and theirs.gpu == gpu.uuid for other, theirs in waiting)
         )
-        if is_in_the_way and _movable(state, card, [process]) and not _is_in_motion(state, card):
+        if is_in_the_way and _movable(state, gpu, [process]) and not _is_in_motion(state, gpu):
             why = "as it has waited long, and others can use its room meanwhile"
             return _order(state, [process], Motive.PATIENCE, why)
     return []
 
 
 def ask_by_hand(state: State, job: Job) -> None:
-    members = [process for process in state.members(job) if process.is_away or parkability.cards_of(process)]
+    members = [process for process in state.members(job) if process.is_away or parkability.gpus_of(process)]
     if not members and not any(not process.has_shim for process in state.members(job)):
-        raise Refusal(f"{reasons.title(job)} holds no GPU memory, so there is nothing to park")
+        raise UserError(f"{reasons.title(job)} holds no GPU memory, so there is nothing to park")
     for process in state.members(job):
         process.refusals = 0
         if process.reading.place == Place.RESIDENT and (why := parkability.obstacle(state, process)):
-            raise Refusal(f"{reasons.title(job)} cannot be parked: {why}")
+            raise UserError(f"{reasons.title(job)} cannot be parked: {why}")
     if sum(job.held.values()) > parkability.spare_ram(state):
-        raise Refusal(f"{reasons.title(job)} cannot be parked: there is too little host RAM to take its data")
+        raise UserError(
+            f"{reasons.title(job)} cannot be parked: there is too little host RAM to take its data"
+        )
     job.unparkable, job.paused = None, True
     for process in members:
         process.motive = Motive.BY_HAND

@@ -1,7 +1,7 @@
 """When a parked process comes back.
 
 A restore that runs out of memory loses the process's data for good. So it is ordered only once the room is
-there with a margin, and everyone else on the card has been told to ask before growing.
+there with a margin, and everyone else on the GPU has been told to ask before growing.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from elbowroom._core import capacity, dependencies, estimates, foreign_activity
 from elbowroom._core.pressure import deadlock, parkability
-from elbowroom._core.state import GIB, MIB, NEVER, Card, Job, Process, State
+from elbowroom._core.state import GIB, MIB, NEVER, Gpu, Job, Process, State
 from elbowroom._model.events import Kind, Motive, Place, Request
 
 PATIENCE_SECONDS = 60.0
@@ -21,58 +21,58 @@ FOREIGN_CALM_SECONDS = 1.0
 UNASKED = -1  # the slot of a wish that no thread waits on
 
 
-def wish(state: State, process: Process, card: Card, requests: list[Request]) -> Request | None:
+def wish(state: State, process: Process, gpu: Gpu, requests: list[Request]) -> Request | None:
     """All that a parked process wants, as one request: its footprint, and the call that it was blocked in."""
     waiting = [request for request in requests if not request.answered and request.kind != Kind.REPORT]
     is_urgent = any(request.kind == Kind.URGENT for request in waiting)
     if process.motive == Motive.BY_HAND and not is_urgent:
         return None
-    is_called = process.motive == Motive.SUMMONED or _is_forgotten(state, process, card)
+    is_called = process.motive == Motive.SUMMONED or _is_forgotten(state, process, gpu)
     if not waiting and (not is_called or parkability.is_resting(state, process)):
         return None
-    pending = [request.bytes or _margin(card) for request in waiting if request.kind == Kind.FAILED]
+    pending = [request.bytes or _margin(gpu) for request in waiting if request.kind == Kind.FAILED]
     first = min(waiting, key=lambda request: request.since, default=None)
-    first = first or Request(UNASKED, 0, Kind.RETURN, card.uuid, 0, process.moved_at, state.now)
-    footprint = parkability.footprint(process, card)
+    first = first or Request(UNASKED, 0, Kind.RETURN, gpu.uuid, 0, process.moved_at, state.now)
+    footprint = parkability.footprint(process, gpu)
     # A call that seems never to fit is left to fail by itself, once the process is back.
-    most = card.reading.free_bytes + deadlock.releasable(state, process, card)
+    most = gpu.reading.free_bytes + deadlock.releasable(state, process, gpu)
     wanted = footprint if is_urgent else max(footprint, min(most, footprint + min(pending, default=0)))
     return replace(first, kind=Kind.URGENT if is_urgent else Kind.RETURN, bytes=wanted)
 
 
-def _is_forgotten(state: State, process: Process, card: Card) -> bool:
-    """The card has stood empty for a long time, so there is no reason left to keep it away."""
-    return state.now - max(process.moved_at, card.needed_at) > FORGOTTEN_SECONDS
+def _is_forgotten(state: State, process: Process, gpu: Gpu) -> bool:
+    """The GPU has stood empty for a long time, so there is no reason left to keep it away."""
+    return state.now - max(process.moved_at, gpu.needed_at) > FORGOTTEN_SECONDS
 
 
-def _margin(card: Card) -> int:
-    return min(GIB, max(16 * MIB, card.size_bytes // 48))
+def _margin(gpu: Gpu) -> int:
+    return min(GIB, max(16 * MIB, gpu.size_bytes // 48))
 
 
-def need(state: State, process: Process, card: Card, wanted: Request) -> int:
+def need(state: State, process: Process, gpu: Gpu, wanted: Request) -> int:
     """Others at work load code without asking, and that must not come out of its footprint."""
-    others = [other for other in state.processes.values() if other is not process and other.held(card.uuid)]
+    others = [other for other in state.processes.values() if other is not process and other.held(gpu.uuid)]
     at_large = any(not any(each.kind == Kind.FAILED for each in other.reading.requests) for other in others)
-    margin = _margin(card) if at_large or card.releasable_bytes > 0 else 0
-    margin += process.doubtful_bytes + capacity.foreign_headroom(card)
-    padded = max(wanted.bytes + process.doubtful_bytes, parkability.footprint(process, card) + margin)
-    # A margin must not keep it from a card that has all that it ever will.
-    mortal = sum(other.held(card.uuid) for other in others if not _may_stay(state, other, process))
-    once_ours_end = card.reading.free_bytes + mortal
-    if foreign_activity.are_idle(card):  # they are waited for only if it may not fit at all
-        doubtful = 0 if _measures_processes(card) else process.doubtful_bytes
+    margin = _margin(gpu) if at_large or gpu.releasable_bytes > 0 else 0
+    margin += process.doubtful_bytes + capacity.foreign_headroom(gpu)
+    padded = max(wanted.bytes + process.doubtful_bytes, parkability.footprint(process, gpu) + margin)
+    # A margin must not keep it from a GPU that has all that it ever will.
+    mortal = sum(other.held(gpu.uuid) for other in others if not _may_stay(state, other, process))
+    once_ours_end = gpu.reading.free_bytes + mortal
+    if foreign_activity.are_idle(gpu):  # they are waited for only if it may not fit at all
+        doubtful = 0 if _measures_processes(gpu) else process.doubtful_bytes
         padded = min(padded, max(once_ours_end, wanted.bytes + doubtful))
-    return max(wanted.bytes, min(padded, once_ours_end + max(0, card.releasable_bytes)))
+    return max(wanted.bytes, min(padded, once_ours_end + max(0, gpu.releasable_bytes)))
 
 
-def _measures_processes(card: Card) -> bool:
+def _measures_processes(gpu: Gpu) -> bool:
     """Return whether NVML is seen to give sizes under pids that mean something here, so none was guessed."""
-    listed = [foreign.listed for foreign in capacity.foreigners(card)]
+    listed = [foreign.listed for foreign in capacity.foreigners(gpu)]
     return bool(listed) and all(each.bytes is not None and each.user is not None for each in listed)
 
 
 def _may_stay(state: State, holder: Process, parked: Process) -> bool:
-    """Return whether the holder may never leave the card, so that no margin is worth waiting for it."""
+    """Return whether the holder may never leave the GPU, so that no margin is worth waiting for it."""
     if state.is_service(holder) or dependencies.holds_for_good(state, holder, parked):
         return True
     is_idle = not holder.reading.requests and state.now - holder.worked_at > PATIENCE_SECONDS
@@ -81,31 +81,31 @@ def _may_stay(state: State, holder: Process, parked: Process) -> bool:
     )
 
 
-def in_transit(state: State, card: Card) -> int:
+def in_transit(state: State, gpu: Gpu) -> int:
     """The room that restores under way may have yet to take, with their margins."""
     return sum(
-        process.held(card.uuid) + process.doubtful_bytes + _margin(card)
+        process.held(gpu.uuid) + process.doubtful_bytes + _margin(gpu)
         for process in state.processes.values()
-        if process.reading.place == Place.RETURNING and process.held(card.uuid)
+        if process.reading.place == Place.RETURNING and process.held(gpu.uuid)
     )
 
 
-def is_shut_out(state: State, process: Process, card: Card) -> bool:
-    """Whether somebody has the card in a way that rules out company."""
-    if card.reading.mode == "exclusive" and any(other.held(card.uuid) for other in state.processes.values()):
+def is_shut_out(state: State, process: Process, gpu: Gpu) -> bool:
+    """Whether somebody has the GPU in a way that rules out company."""
+    if gpu.reading.mode == "exclusive" and any(other.held(gpu.uuid) for other in state.processes.values()):
         return True
-    return sole_user(state, process, card) is not None
+    return sole_user(state, process, gpu) is not None
 
 
-def sole_user(state: State, process: Process, card: Card) -> Job | None:
-    """Return the other job that has the card to itself, if there is one."""
+def sole_user(state: State, process: Process, gpu: Gpu) -> Job | None:
+    """Return the other job that has the GPU to itself, if there is one."""
     if not (job := state.running.get(process.reading.job)):
         return None
-    others = (other for other in capacity.neighbours(state, job, card) if other.wants_whole(card))
+    others = (other for other in capacity.neighbours(state, job, gpu) if other.wants_whole(gpu))
     return next((other for other in others if state.root(other) is not state.root(job)), None)
 
 
-def _kept_for_others(state: State, process: Process, card: Card) -> int:
+def _kept_for_others(state: State, process: Process, gpu: Gpu) -> int:
     """Room that those at work will soon take. To come back into it would only mean leaving again."""
     rest_seconds = min(LONGEST_REST_SECONDS, PATIENCE_SECONDS * 2 ** min(process.parks - 1, 8))
     job = state.running.get(process.reading.job)
@@ -113,53 +113,53 @@ def _kept_for_others(state: State, process: Process, card: Card) -> int:
         return 0
 
     def to_come(other: Job) -> int:
-        claim = estimates.firm_claim(state, other, card) if other.spec.declares_vram else 0
+        claim = estimates.firm_claim(state, other, gpu) if other.spec.declares_vram else 0
         if process.motive == Motive.DEADLOCK and estimates.is_busy(state, other):
             claim = max(claim, other.peak_bytes)
-        return max(0, claim - other.held.get(card.uuid, 0))
+        return max(0, claim - other.held.get(gpu.uuid, 0))
 
     at_work = [
-        other for other in capacity.neighbours(state, job, card) if not other.away and not other.waited_for
+        other for other in capacity.neighbours(state, job, gpu) if not other.away and not other.waited_for
     ]
     return capacity.still_to_take(at_work, to_come)
 
 
-def fits(state: State, process: Process, card: Card, wanted: Request, free_bytes: int) -> bool:
-    if is_shut_out(state, process, card) or (card.reading.mode == "exclusive" and capacity.foreigners(card)):
+def fits(state: State, process: Process, gpu: Gpu, wanted: Request, free_bytes: int) -> bool:
+    if is_shut_out(state, process, gpu) or (gpu.reading.mode == "exclusive" and capacity.foreigners(gpu)):
         return False
-    kept = 0 if wanted.kind == Kind.URGENT else _kept_for_others(state, process, card)
-    return need(state, process, card, wanted) + kept <= free_bytes
+    kept = 0 if wanted.kind == Kind.URGENT else _kept_for_others(state, process, gpu)
+    return need(state, process, gpu, wanted) + kept <= free_bytes
 
 
-def is_safe_now(state: State, process: Process, card: Card) -> bool:
+def is_safe_now(state: State, process: Process, gpu: Gpu) -> bool:
     """For a process that fits. The flag goes up after this step, so the first answer is always no."""
-    if process.fitted_at == NEVER or not card.blocked:
+    if process.fitted_at == NEVER or not gpu.blocked:
         process.fitted_at = state.now
         return False
-    if any(state.now - foreign.grew_at < FOREIGN_CALM_SECONDS for foreign in capacity.foreigners(card)):
+    if any(state.now - foreign.grew_at < FOREIGN_CALM_SECONDS for foreign in capacity.foreigners(gpu)):
         return False
     unsettled = any(
         not other.reading.steady or any(request.answered for request in other.reading.requests)
         for other in state.processes.values()
-        if other.reading.place == Place.RESIDENT and card.uuid in other.reading.holdings
+        if other.reading.place == Place.RESIDENT and gpu.uuid in other.reading.holdings
     )
     return not unsettled or state.now - process.fitted_at >= SETTLE_SECONDS
 
 
-def lets_others_pass(state: State, process: Process, card: Card, wanted: Request) -> bool:
+def lets_others_pass(state: State, process: Process, gpu: Gpu, wanted: Request) -> bool:
     """One that has waited long is like a queued job: smaller ones may go first, but not without end."""
     job = state.running.get(process.reading.job)
     waited = state.now - max(process.moved_at, wanted.since)
     if job is None or (process.motive != Motive.PATIENCE and waited < PATIENCE_SECONDS):
         return False
-    return job.overtaken < capacity.FREE_OVERTAKES or waits_for_outsiders(state, process, card, wanted)
+    return job.overtaken < capacity.FREE_OVERTAKES or waits_for_outsiders(state, process, gpu, wanted)
 
 
-def waits_for_outsiders(state: State, process: Process, card: Card, wanted: Request) -> bool:
+def waits_for_outsiders(state: State, process: Process, gpu: Gpu, wanted: Request) -> bool:
     """Whether it would still lack room with all of our other jobs gone."""
     ours = sum(
-        other.held(card.uuid)
+        other.held(gpu.uuid)
         for other in state.processes.values()
         if other is not process and not state.is_service(other)
     )
-    return wanted.bytes > card.reading.free_bytes + ours
+    return wanted.bytes > gpu.reading.free_bytes + ours

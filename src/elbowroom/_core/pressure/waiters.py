@@ -15,7 +15,7 @@ from elbowroom._core.pressure import (
     restore,
 )
 from elbowroom._core.pressure.deadlock import Waiter
-from elbowroom._core.state import GIB, MIB, NEVER, Card, Process, State, Wait
+from elbowroom._core.state import GIB, MIB, NEVER, Gpu, Process, State, Wait
 from elbowroom._model.events import Action, Kind, Motive, Place, Request, Restore, Tell
 
 SIZELESS_BYTES = GIB
@@ -41,16 +41,16 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
     actions: list[Action] = [
         fail_request.answer(process, request, go=request.kind in (Kind.ASK, Kind.REPORT))
         for process, request in live
-        if not request.answered and (request.kind == Kind.REPORT or request.card not in state.cards)
+        if not request.answered and (request.kind == Kind.REPORT or request.gpu not in state.gpus)
     ]
     waiting: list[Waiter] = []
-    for card in state.cards.values():
-        here = _wishes(state, card, live)
-        free_bytes, unserved = _serve(state, card, here, actions)
-        card.blocked = any(_closes_card(state, card, *pair) for pair in here) or bool(
-            restore.in_transit(state, card)
+    for gpu in state.gpus.values():
+        here = _wishes(state, gpu, live)
+        free_bytes, unserved = _serve(state, gpu, here, actions)
+        gpu.blocked = any(_closes_gpu(state, gpu, *pair) for pair in here) or bool(
+            restore.in_transit(state, gpu)
         )
-        _serve_askers(state, card, here, free_bytes, actions)
+        _serve_askers(state, gpu, here, free_bytes, actions)
         waiting += unserved
     waiting.sort(key=_seniority)
     if (parks := preemption.break_deadlock(state, waiting)) is not None:
@@ -75,28 +75,28 @@ def _seniority(waiter: Waiter) -> tuple[int, float]:
     return waiter[0].reading.job, waiter[1].since
 
 
-def _wishes(state: State, card: Card, live: list[Waiter]) -> list[Waiter]:
+def _wishes(state: State, gpu: Gpu, live: list[Waiter]) -> list[Waiter]:
     """Oldest job first. A parked process has one wish in all, and one that is on the move has none."""
     wishes = [
         (process, request)
         for process, request in live
-        if request.card == card.uuid and request.kind in (Kind.ASK, Kind.FAILED)
+        if request.gpu == gpu.uuid and request.kind in (Kind.ASK, Kind.FAILED)
         if process.reading.place == Place.RESIDENT
     ]
     for process in state.processes.values():
-        if process.reading.place == Place.PARKED and card.uuid in parkability.cards_of(process):
+        if process.reading.place == Place.PARKED and gpu.uuid in parkability.gpus_of(process):
             own = [request for each, request in live if each is process]
-            if wish := restore.wish(state, process, card, own):
+            if wish := restore.wish(state, process, gpu, own):
                 wishes.append((process, wish))
                 continue
             process.fitted_at = NEVER
     return sorted(wishes, key=_seniority)
 
 
-def _closes_card(state: State, card: Card, process: Process, request: Request) -> bool:
+def _closes_gpu(state: State, gpu: Gpu, process: Process, request: Request) -> bool:
     if request.kind in (Kind.ASK, Kind.FAILED):
         return request.kind == Kind.FAILED
-    return process.fitted_at != NEVER or not restore.lets_others_pass(state, process, card, request)
+    return process.fitted_at != NEVER or not restore.lets_others_pass(state, process, gpu, request)
 
 
 def _live_requests(state: State) -> Iterator[Waiter]:
@@ -110,11 +110,11 @@ def _key(process: Process, request: Request) -> tuple[int, int, float]:
     return process.reading.key, request.slot, request.since
 
 
-def _goes_first(state: State, card: Card, process: Process, request: Request) -> bool:
+def _goes_first(state: State, gpu: Gpu, process: Process, request: Request) -> bool:
     """Whether a younger process stays parked for as long as this one waits."""
-    if request.kind != Kind.FAILED and restore.lets_others_pass(state, process, card, request):
+    if request.kind != Kind.FAILED and restore.lets_others_pass(state, process, gpu, request):
         return False
-    return not restore.waits_for_outsiders(state, process, card, request)
+    return not restore.waits_for_outsiders(state, process, gpu, request)
 
 
 def _was_parked_for(state: State, parked: Process, process: Process, request: Request, free: int) -> bool:
@@ -126,33 +126,36 @@ def _was_parked_for(state: State, parked: Process, process: Process, request: Re
 
 
 def _serve_parked(
-    state: State, card: Card, process: Process, wish: Request, free: int, actions: list[Action]
+    state: State, gpu: Gpu, process: Process, wish: Request, free: int, actions: list[Action]
 ) -> int | None:
     """Returns the bytes that are held for it, or None if it has to wait for them."""
-    if restore.fits(state, process, card, wish, free):
-        if restore.is_safe_now(state, process, card):
+    if restore.fits(state, process, gpu, wish, free):
+        if restore.is_safe_now(state, process, gpu):
             actions.append(Restore(process.reading.key))
             if job := state.running.get(process.reading.job):
                 if process.motive == Motive.BY_HAND:  # a signal has woken it
                     preemption.summon(state, state.paused_by(job) or job)
                 if not process.refusals:
                     actions.append(
-                        Tell(job.id, f"{reasons.who(state, process)} is coming back to {reasons.gpu(card)}.")
+                        Tell(
+                            job.id,
+                            f"{reasons.who(state, process)} is coming back to {reasons.gpu_name(gpu)}.",
+                        )
                     )
-        return restore.need(state, process, card, wish)
+        return restore.need(state, process, gpu, wish)
     process.fitted_at = NEVER
     if wish.slot == restore.UNASKED:
         return None
     # It did fit once, so a display that is in its way has grown since, and may shrink again.
-    others_bytes = deadlock.releasable(state, process, card) + card.permanent_bytes + card.display_bytes
+    others_bytes = deadlock.releasable(state, process, gpu) + gpu.permanent_bytes + gpu.display_bytes
     if wish.kind != Kind.URGENT:
         process.signalled_at = NEVER
     elif state.now - process.signalled_at > 2 * URGENT_SECONDS:
         process.signalled_at = state.now
     if wish.kind == Kind.URGENT and state.now - process.signalled_at >= URGENT_SECONDS:
         fail_request.refuse(state, process, wish, reasons.interrupted(state, process, wish), actions)
-    elif wish.bytes > card.reading.free_bytes + others_bytes or (
-        card.reading.mode == "exclusive" and dependencies.bytes_awaiting(state, process, card)
+    elif wish.bytes > gpu.reading.free_bytes + others_bytes or (
+        gpu.reading.mode == "exclusive" and dependencies.bytes_awaiting(state, process, gpu)
     ):
         fail_request.refuse_hopeless(state, process, wish, others_bytes, actions)
     elif fail_request.is_overdue(state, process, wish):
@@ -162,36 +165,36 @@ def _serve_parked(
     return 0
 
 
-def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) -> tuple[int, list[Waiter]]:
+def _serve(state: State, gpu: Gpu, here: list[Waiter], actions: list[Action]) -> tuple[int, list[Waiter]]:
     """Oldest job first. Returns the bytes that are promised to nobody, and who still waits."""
-    really_free = card.reading.free_bytes
-    free = max(0, really_free - restore.in_transit(state, card))
+    really_free = gpu.reading.free_bytes
+    free = max(0, really_free - restore.in_transit(state, gpu))
     for _, request in here:
         if request.answered and (request.kind == Kind.FAILED or request.bytes <= free):
             free -= min(free, request.bytes or SIZELESS_BYTES)
     unserved: list[Waiter] = []
     is_clearing = any(
-        each.reading.place == Place.LEAVING and each.held(card.uuid) for each in state.processes.values()
+        each.reading.place == Place.LEAVING and each.held(gpu.uuid) for each in state.processes.values()
     )
     for process, request in here:
         if request.kind in (Kind.RETURN, Kind.URGENT):
             yields = request.kind == Kind.RETURN and (
-                any(_goes_first(state, card, *each) for each in unserved)
+                any(_goes_first(state, gpu, *each) for each in unserved)
                 or any(_was_parked_for(state, process, *each, free) for each in here)
             )
-            held = _serve_parked(state, card, process, request, 0 if yields else free, actions)
+            held = _serve_parked(state, gpu, process, request, 0 if yields else free, actions)
             free -= held or 0
             unserved += [(process, request)] * (held is None)
             continue
         if request.kind != Kind.FAILED or request.answered:
             continue
-        others_bytes = deadlock.releasable(state, process, card)
+        others_bytes = deadlock.releasable(state, process, gpu)
         is_hopeless = request.bytes > really_free + others_bytes
         if is_clearing and unserved and not (is_hopeless or fail_request.is_overdue(state, process, request)):
             unserved.append((process, request))  # the room that is being made is for an older one
             continue
         kept = sum(
-            caches.kept_for_regrowth(state, other, card)
+            caches.kept_for_regrowth(state, other, gpu)
             for other in state.processes.values()
             if other is not process
         )
@@ -219,9 +222,9 @@ def _serve(state: State, card: Card, here: list[Waiter], actions: list[Action]) 
     return free, unserved
 
 
-def _serve_askers(state: State, card: Card, here: list[Waiter], free: int, actions: list[Action]) -> None:
+def _serve_askers(state: State, gpu: Gpu, here: list[Waiter], free: int, actions: list[Action]) -> None:
     """A holder may grow, unless that would take bytes that a waiter is being served with."""
-    serving = card.blocked and free < card.reading.free_bytes
+    serving = gpu.blocked and free < gpu.reading.free_bytes
     for process, request in here:
         if request.kind != Kind.ASK or request.answered:
             continue
@@ -229,7 +232,7 @@ def _serve_askers(state: State, card: Card, here: list[Waiter], free: int, actio
         if (
             job
             and not fail_request.is_overdue(state, process, request)
-            and (held := first_use.hold(state, job, card))
+            and (held := first_use.hold(state, job, gpu))
         ):
             job.at_gate, (job.reason, job.blocked) = True, held
             if job.blocked and not job.early:

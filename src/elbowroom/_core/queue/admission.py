@@ -1,4 +1,4 @@
-"""Who leaves the queue, and for which cards."""
+"""Who leaves the queue, and for which GPUs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import attrgetter
 from elbowroom._core import capacity, dependencies, estimates, reasons, wait_causes
 from elbowroom._core.capacity import FREE_OVERTAKES
 from elbowroom._core.queue import prestart
-from elbowroom._core.state import Card, Job, State
+from elbowroom._core.state import Gpu, Job, State
 from elbowroom._model.events import Action, GiveUp, Start
 
 LOOKAHEAD = 16  # jobs of one batch that may be passed over; the rest wait their turn
@@ -72,57 +72,53 @@ def admit(state: State) -> list[Action]:
     return actions
 
 
-def _start(state: State, job: Job, cards: tuple[str, ...], older: list[Job]) -> Start:
+def _start(state: State, job: Job, gpus: tuple[str, ...], older: list[Job]) -> Start:
     for other in older:
-        if other.waits_for in ("ram", "cpu") or not set(cards).isdisjoint(other.spec.allowed):
+        if other.waits_for in ("ram", "cpu") or not set(gpus).isdisjoint(other.spec.allowed):
             other.overtaken += 1
     for other in state.running.values():
-        other.overtaken += other.away and other.blocked and not set(cards).isdisjoint(other.cards)
+        other.overtaken += other.away and other.blocked and not set(gpus).isdisjoint(other.gpus)
     state.running[job.id] = state.queue.pop(job.id)
-    job.running, job.cards, job.since = True, cards, state.now
+    job.running, job.gpus, job.since = True, gpus, state.now
     job.reason, job.waits_for, job.reserved, job.lacks = None, "", (), {}
-    return Start(job.id, cards)
+    return Start(job.id, gpus)
 
 
 def _batch_mates(state: State, job: Job) -> list[Job]:
     return [other for other in state.running.values() if other.spec.batch == job.spec.batch]
 
 
-def _batch_cards(state: State, job: Job) -> set[str]:
-    """The cards that count against its --max-gpus."""
-    return (
-        {uuid for mate in _batch_mates(state, job) for uuid in mate.cards} if job.spec.batch_gpus else set()
-    )
+def _batch_gpus(state: State, job: Job) -> set[str]:
+    """The GPUs that count against its --max-gpus."""
+    return {uuid for mate in _batch_mates(state, job) for uuid in mate.gpus} if job.spec.batch_gpus else set()
 
 
 def _batch_is_full(state: State, job: Job) -> bool:
     return job.spec.batch_jobs is not None and len(_batch_mates(state, job)) >= job.spec.batch_jobs
 
 
-def _allowed(state: State, job: Job) -> list[Card]:
-    return [state.cards[uuid] for uuid in job.spec.allowed if uuid in state.cards]
+def _allowed(state: State, job: Job) -> list[Gpu]:
+    return [state.gpus[uuid] for uuid in job.spec.allowed if uuid in state.gpus]
 
 
-def _need(state: State, job: Job, card: Card) -> int:
-    """Sizes are hints, so none keeps a job from a card that has all it ever will."""
-    return min(
-        estimates.vram_to_start(estimates.vram(state, job, card), card), capacity.ever(state, job, card)
-    )
+def _need(state: State, job: Job, gpu: Gpu) -> int:
+    """Sizes are hints, so none keeps a job from a GPU that has all it ever will."""
+    return min(estimates.vram_to_start(estimates.vram(state, job, gpu), gpu), capacity.ever(state, job, gpu))
 
 
 def place(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | Obstacle:
     # An older job that waits for our ancestor to end would wait for us in turn.
     older = [other for other in older if job.spec.parent in (None, other.spec.parent)]
-    cards = _choose_cards(state, job, older)
+    gpus = _choose_gpus(state, job, older)
     job.early = False
-    if isinstance(cards, Obstacle) and not older and (card := prestart.card_for(state, job)):
-        job.early, cards = True, (card.uuid,)
-    if not isinstance(cards, Obstacle):
+    if isinstance(gpus, Obstacle) and not older and (gpu := prestart.gpu_for(state, job)):
+        job.early, gpus = True, (gpu.uuid,)
+    if not isinstance(gpus, Obstacle):
         job.lacks = {}
-    return cards if isinstance(cards, Obstacle) else _host_obstacle(state, job, older) or cards
+    return gpus if isinstance(gpus, Obstacle) else _host_obstacle(state, job, older) or gpus
 
 
-def _choose_cards(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | Obstacle:
+def _choose_gpus(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | Obstacle:
     count = job.spec.num_gpus
     if not count:
         return ()
@@ -131,19 +127,19 @@ def _choose_cards(state: State, job: Job, older: list[Job]) -> tuple[str, ...] |
         # After a reboot the driver may come late, and nobody is there to submit a detached job again.
         text = "a GPU that it needs no longer answers; see `nvidia-smi`"
         return Obstacle("gone", text, for_good=not job.spec.ticket)
-    largest = max(estimates.vram(state, job, card).bytes for card in allowed)
-    large_enough = [card for card in allowed if card.total_bytes >= largest]
+    largest = max(estimates.vram(state, job, gpu).bytes for gpu in allowed)
+    large_enough = [gpu for gpu in allowed if gpu.total_bytes >= largest]
     if job.spec.vram_fraction or len(large_enough) < count:
         large_enough = allowed
-    found = {card.uuid: _card_obstacle(state, job, card, older) for card in large_enough}
-    usable = [card for card in large_enough if found[card.uuid] is None]
-    in_use, limit = _batch_cards(state, job), job.spec.batch_gpus or len(state.cards)
+    found = {gpu.uuid: _gpu_obstacle(state, job, gpu, older) for gpu in large_enough}
+    usable = [gpu for gpu in large_enough if found[gpu.uuid] is None]
+    in_use, limit = _batch_gpus(state, job), job.spec.batch_gpus or len(state.gpus)
     if len(usable) > 1:
-        usable.sort(key=lambda card: _preference(state, job, card))
+        usable.sort(key=lambda gpu: _preference(state, job, gpu))
     chosen: list[str] = []
-    for card in usable:
-        if len(chosen) < count and len({*in_use, *chosen, card.uuid}) <= limit:
-            chosen.append(card.uuid)
+    for gpu in usable:
+        if len(chosen) < count and len({*in_use, *chosen, gpu.uuid}) <= limit:
+            chosen.append(gpu.uuid)
     if len(chosen) == count:
         return tuple(uuid for uuid in job.spec.allowed if uuid in chosen)
 
@@ -155,107 +151,106 @@ def _choose_cards(state: State, job: Job, older: list[Job]) -> tuple[str, ...] |
     return Obstacle(obstacles[0].kind, f"it needs {count} GPUs, and {text}" if count > 1 else text, for_good)
 
 
-def _preference(state: State, job: Job, card: Card) -> tuple[bool, int, int]:
+def _preference(state: State, job: Job, gpu: Gpu) -> tuple[bool, int, int]:
     """Away from other people; then the fewest jobs, since they share its cores too; then the most room."""
-    others = capacity.neighbours(state, job, card)
-    strangers = any(not foreign.listed.mine for foreign in capacity.foreigners(card))
+    others = capacity.neighbours(state, job, gpu)
+    strangers = any(not foreign.listed.mine for foreign in capacity.foreigners(gpu))
     return (
         strangers,
-        len(others) + len(capacity.foreigners(card)),
-        -capacity.now(state, card, others, estimates.likely_claim),
+        len(others) + len(capacity.foreigners(gpu)),
+        -capacity.now(state, gpu, others, estimates.likely_claim),
     )
 
 
-def _fixed_obstacle(state: State, job: Job, card: Card) -> Obstacle | None:
+def _fixed_obstacle(state: State, job: Job, gpu: Gpu) -> Obstacle | None:
     """What the end of our other jobs would not remove."""
-    gpu, nested = reasons.gpu(card), job.spec.parent is not None
-    for foreign in capacity.foreigners(card):
-        if card.reading.mode == "exclusive":
+    name, nested = reasons.gpu_name(gpu), job.spec.parent is not None
+    for foreign in capacity.foreigners(gpu):
+        if gpu.reading.mode == "exclusive":
             return Obstacle(
-                "taken", f"{gpu} is in exclusive-process mode, and {reasons.stranger(foreign)} has it"
+                "taken", f"{name} is in exclusive-process mode, and {reasons.stranger(foreign)} has it"
             )
         if not (foreign.listed.mine or job.spec.share or nested):
             return Obstacle(
-                "stranger", f"{gpu} is in use by {reasons.stranger(foreign)} (add --share to join it)"
+                "stranger", f"{name} is in use by {reasons.stranger(foreign)} (add --share to join it)"
             )
-    for other in capacity.neighbours(state, job, card):
+    for other in capacity.neighbours(state, job, gpu):
         if not other.spec.service or nested:
             continue
-        declared = estimates.vram(state, job, card)
-        too_large = declared.basis == "declared" and declared.bytes > capacity.ever(state, job, card)
-        if too_large or job.wants_whole(card) or other.wants_whole(card):
-            text = (
-                f"{reasons.title(other)} is a service, and leaves it no room on {gpu}; stop the service first"
-            )
+        declared = estimates.vram(state, job, gpu)
+        too_large = declared.basis == "declared" and declared.bytes > capacity.ever(state, job, gpu)
+        if too_large or job.wants_whole(gpu) or other.wants_whole(gpu):
+            text = f"{reasons.title(other)} is a service, and leaves it no room on {name};"
+            text += " stop the service first"
             return Obstacle("service", text, for_good=True)
     return None
 
 
-def _card_obstacle(state: State, job: Job, card: Card, older: list[Job]) -> Obstacle | None:
-    if obstacle := _fixed_obstacle(state, job, card):
+def _gpu_obstacle(state: State, job: Job, gpu: Gpu, older: list[Job]) -> Obstacle | None:
+    if obstacle := _fixed_obstacle(state, job, gpu):
         return obstacle
-    if capacity.must_go_next(state, job, card):
+    if capacity.must_go_next(state, job, gpu):
         return None
-    gpu, others = reasons.gpu(card), capacity.neighbours(state, job, card)
+    name, others = reasons.gpu_name(gpu), capacity.neighbours(state, job, gpu)
     if job.spec.parent is not None:
         if not any(other.spec.parent == job.spec.parent and not other.spec.service for other in others):
             return None  # the parent was admitted for this, and is waiting for it
-    elif card.blocked:
-        return Obstacle("blocked", f"a running job is waiting for memory on {gpu}, and goes first")
+    elif gpu.blocked:
+        return Obstacle("blocked", f"a running job is waiting for memory on {name}, and goes first")
     for other in others:
-        if other.wants_whole(card) or job.wants_whole(card):
-            job.lacks[card.uuid] = card.total_bytes
-        if other.wants_whole(card):
-            return Obstacle("taken", f"{reasons.title(other)} has {gpu} to itself")
-        if job.wants_whole(card):
-            return Obstacle("taken", f"it needs a GPU to itself, and {reasons.title(other)} is on {gpu}")
+        if other.wants_whole(gpu) or job.wants_whole(gpu):
+            job.lacks[gpu.uuid] = gpu.total_bytes
+        if other.wants_whole(gpu):
+            return Obstacle("taken", f"{reasons.title(other)} has {name} to itself")
+        if job.wants_whole(gpu):
+            return Obstacle("taken", f"it needs a GPU to itself, and {reasons.title(other)} is on {name}")
 
-    estimate, need = estimates.vram(state, job, card), _need(state, job, card)
+    estimate, need = estimates.vram(state, job, gpu), _need(state, job, gpu)
     claim = estimates.firm_claim if estimate.basis == "declared" else estimates.likely_claim
-    need -= capacity.in_common(state, job, card, others, claim, need)
-    available = capacity.now(state, card, others, claim)
+    need -= capacity.in_common(state, job, gpu, others, claim, need)
+    available = capacity.now(state, gpu, others, claim)
     if need > max(available, 0):
-        job.lacks[card.uuid] = min(need - available, card.total_bytes - 1)
-        return Obstacle("memory", reasons.no_room(state, card, estimate, need, available))
+        job.lacks[gpu.uuid] = min(need - available, gpu.total_bytes - 1)
+        return Obstacle("memory", reasons.no_room(state, gpu, estimate, need, available))
     for other in older:
-        if card.uuid in other.reserved and _would_delay(state, job, other, card):
-            return Obstacle("older", reasons.cleared_for(gpu, other, job))
+        if gpu.uuid in other.reserved and _would_delay(state, job, other, gpu):
+            return Obstacle("older", reasons.cleared_for(name, other, job))
     return None
 
 
-def _would_delay(state: State, job: Job, older: Job, card: Card) -> bool:
+def _would_delay(state: State, job: Job, older: Job, gpu: Gpu) -> bool:
     """Whether the older job would still lack room when everything older than it has ended."""
-    if older.wants_whole(card) or job.wants_whole(card):
+    if older.wants_whole(gpu) or job.wants_whole(gpu):
         return True
     younger = sum(
-        estimates.likely_claim(state, other, card)
-        for other in state.jobs_on(card)
+        estimates.likely_claim(state, other, gpu)
+        for other in state.jobs_on(gpu)
         if other.id > older.id or (other.spec.priority < older.spec.priority and other.since >= older.since)
     )
-    return younger + _need(state, job, card) + _need(state, older, card) > capacity.once_ours_end(
-        state, older, card
+    return younger + _need(state, job, gpu) + _need(state, older, gpu) > capacity.once_ours_end(
+        state, older, gpu
     )
 
 
 def _reserve(state: State, job: Job) -> None:
     hopeful = [
-        card
-        for card in _allowed(state, job)
-        if not _fixed_obstacle(state, job, card)
-        and _need(state, job, card) <= capacity.once_ours_end(state, job, card)
+        gpu
+        for gpu in _allowed(state, job)
+        if not _fixed_obstacle(state, job, gpu)
+        and _need(state, job, gpu) <= capacity.once_ours_end(state, job, gpu)
     ]
-    # It keeps the cards that it chose before: if it hopped to whichever is emptiest, none would drain.
-    in_use = _batch_cards(state, job)
+    # It keeps the GPUs that it chose before: if it hopped to whichever is emptiest, none would drain.
+    in_use = _batch_gpus(state, job)
     hopeful.sort(
-        key=lambda card: (
-            card.uuid not in in_use,
-            card.uuid not in job.reserved,
-            -card.total_bytes,
-            len(state.jobs_on(card)),
+        key=lambda gpu: (
+            gpu.uuid not in in_use,
+            gpu.uuid not in job.reserved,
+            -gpu.total_bytes,
+            len(state.jobs_on(gpu)),
         )
     )
     enough = len(hopeful) >= job.spec.num_gpus
-    job.reserved = tuple(card.uuid for card in hopeful[: job.spec.num_gpus]) if enough else ()
+    job.reserved = tuple(gpu.uuid for gpu in hopeful[: job.spec.num_gpus]) if enough else ()
 
 
 def _host_obstacle(state: State, job: Job, older: list[Job]) -> Obstacle | None:

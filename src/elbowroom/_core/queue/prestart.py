@@ -1,7 +1,7 @@
 """Starts a batch's next jobs before there is room, so that their imports overlap the work of those ahead.
 
 They wait at the gate, owning nothing. It pays only for short jobs: a long one would sit there for hours,
-bound to one card.
+bound to one GPU.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ import math
 from statistics import median
 
 from elbowroom._core import estimates
-from elbowroom._core.state import Card, Job, State
+from elbowroom._core.state import Gpu, Job, State
 
 LEAST_LEAD_SECONDS = 2.0
 LEAST_LEAD_SHARE = 0.05
 
 
-def card_for(state: State, job: Job) -> Card | None:
+def gpu_for(state: State, job: Job) -> Gpu | None:
     """For a job that lacks only memory."""
     spec = job.spec
     runs = [run for run in state.history.get(spec.family_key, ()) if run.usual_bytes and run.gpu_seconds]
@@ -27,18 +27,18 @@ def card_for(state: State, job: Job) -> Card | None:
     if lead_seconds < LEAST_LEAD_SECONDS or share < LEAST_LEAD_SHARE:
         return None
 
-    def vacancies(card: Card) -> int:
-        """Twice as many as leave the card while one gets ready, since they leave in bursts."""
-        mates = [other for other in state.jobs_on(card) if other.spec.batch == spec.batch]
+    def vacancies(gpu: Gpu) -> int:
+        """Twice as many as leave the GPU while one gets ready, since they leave in bursts."""
+        mates = [other for other in state.jobs_on(gpu) if other.spec.batch == spec.batch]
         early = [other for other in mates if other.early and other.entered_at is None]
         ready = sum(other.at_gate for other in early)
         return 0 if ready > 1 else math.ceil(2 * share * (len(mates) - len(early))) - len(early)
 
-    cards = [
-        card
-        for card in map(state.cards.__getitem__, job.lacks)
-        if job.lacks[card.uuid] < card.total_bytes
-        and estimates.can_park(state, job, card)
-        and vacancies(card) > 0
+    gpus = [
+        gpu
+        for gpu in map(state.gpus.__getitem__, job.lacks)
+        if job.lacks[gpu.uuid] < gpu.total_bytes
+        and estimates.can_park(state, job, gpu)
+        and vacancies(gpu) > 0
     ]
-    return max(cards, key=vacancies, default=None)
+    return max(gpus, key=vacancies, default=None)

@@ -5,32 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
-from elbowroom._core.state import Card, State
+from elbowroom._core.state import Gpu, State
 from elbowroom._model.events import Spec
 
 
-def visible_cards(in_cuda_order: Sequence[Card], variable: str | None) -> list[Card]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves. Like CUDA, stop at the first entry that names none."""
+def visible_gpus(in_cuda_order: Sequence[Gpu], variable: str | None) -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves. Like CUDA, stop at the first entry that names none."""
     if variable is None:
         return list(in_cuda_order)
-    cards: list[Card] = []
+    gpus: list[Gpu] = []
     for entry in map(str.strip, variable.split(",")):
         if entry.startswith("MIG-"):
-            raise Refusal(
+            raise UserError(
                 "CUDA_VISIBLE_DEVICES names a MIG instance, which Elbowroom cannot govern; run without it"
             )
         if entry.isascii() and entry.isdigit() and len(entry) < 9:
             found = list(in_cuda_order[int(entry) : int(entry) + 1])
         else:
-            found = [
-                card for card in in_cuda_order if entry.startswith("GPU-") and card.uuid.startswith(entry)
-            ]
-        if len(found) != 1 or any(card is found[0] for card in cards):
+            found = [gpu for gpu in in_cuda_order if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
+        if len(found) != 1 or any(gpu is found[0] for gpu in gpus):
             break
-        cards += found
-    return cards
+        gpus += found
+    return gpus
 
 
 def resolve(
@@ -44,30 +42,30 @@ def resolve(
     ram_fraction: float,
     is_pinned: bool = False,
 ) -> Spec:
-    """If `is_pinned`, the command sets `variable` itself: it is no choice of cards, but those it will use."""
+    """If `is_pinned`, the command sets `variable` itself: it is no choice of GPUs, but those it will use."""
     parent = state.running.get(spec.parent) if spec.parent is not None else None
-    ordered = [state.cards[uuid] for uuid in cuda_order if uuid in state.cards]
-    cards = visible_cards(ordered, variable) if num_gpus != 0 and ordered else []
+    ordered = [state.gpus[uuid] for uuid in cuda_order if uuid in state.gpus]
+    gpus = visible_gpus(ordered, variable) if num_gpus != 0 and ordered else []
     if parent:
-        cards = [card for card in cards if card.uuid in parent.cards]
-    if parent and ordered and not parent.cards:
+        gpus = [gpu for gpu in gpus if gpu.uuid in parent.gpus]
+    if parent and ordered and not parent.gpus:
         if num_gpus or devices or spec.declares_vram:
-            raise Refusal(
+            raise UserError(
                 f"a GPU was asked for inside {reasons.title(parent)}, which has none; give that job one"
             )
-    elif not cards and num_gpus != 0:
+    elif not gpus and num_gpus != 0:
         hidden_on_purpose = variable is not None and variable.strip() in ("", "-1", "none", "NoDevFiles")
         if num_gpus or devices or spec.declares_vram or (ordered and not hidden_on_purpose):
-            raise Refusal(_no_gpu(bool(ordered), variable))
-    count = 0 if not cards else num_gpus or (len(cards) if is_pinned else 1)
-    if is_pinned and cards:
-        cards = cards[:count]
-        _refuse_outside(cards, devices)
+            raise UserError(_no_gpu(bool(ordered), variable))
+    count = 0 if not gpus else num_gpus or (len(gpus) if is_pinned else 1)
+    if is_pinned and gpus:
+        gpus = gpus[:count]
+        _refuse_outside(gpus, devices)
         devices = None
     spec = replace(
         spec,
         num_gpus=count,
-        allowed=tuple(card.uuid for card in _narrow(state, spec, cards, devices, count)),
+        allowed=tuple(gpu.uuid for gpu in _narrow(state, spec, gpus, devices, count)),
         ram_bytes=spec.ram_bytes or int(ram_fraction * state.host.total_bytes),
         parent=parent.id if parent else None,
         # What a command takes on one GPU says little of what it takes on none, or on four.
@@ -77,17 +75,18 @@ def resolve(
     if spec.ram_bytes > state.host.total_bytes:
         most = reasons.size(state.host.total_bytes)
         asked = reasons.size(spec.ram_bytes)
-        raise Refusal(f"--ram {asked} is more than the {most} that jobs may use here; ask for less")
+        raise UserError(f"--ram {asked} is more than the {most} that jobs may use here; ask for less")
     if spec.batch_gpus and count > spec.batch_gpus:
-        raise Refusal(f"it needs {count} GPUs, but --max-gpus is {spec.batch_gpus}; raise that")
+        raise UserError(f"it needs {count} GPUs, but --max-gpus is {spec.batch_gpus}; raise that")
     return spec
 
 
-def _refuse_outside(pinned: list[Card], devices: Sequence[int] | None) -> None:
-    for card in pinned:
-        if devices and card.reading.index not in devices:
-            raise Refusal(
-                f"the command's CUDA_VISIBLE_DEVICES names {reasons.gpu(card)}, which --devices leaves out;"
+def _refuse_outside(pinned: list[Gpu], devices: Sequence[int] | None) -> None:
+    for gpu in pinned:
+        if devices and gpu.reading.index not in devices:
+            raise UserError(
+                f"the command's CUDA_VISIBLE_DEVICES names {reasons.gpu_name(gpu)},"
+                " which --devices leaves out;"
                 " drop one of the two"
             )
 
@@ -102,35 +101,37 @@ def _no_gpu(machine_has_one: bool, variable: str | None) -> str:
 
 
 def _narrow(
-    state: State, spec: Spec, cards: list[Card], devices: Sequence[int] | None, count: int
-) -> list[Card]:
+    state: State, spec: Spec, gpus: list[Gpu], devices: Sequence[int] | None, count: int
+) -> list[Gpu]:
     if not count:
         return []
     within = " to this job" if spec.parent in state.running else ""
     if devices:
-        indices = [card.reading.index for card in cards]
+        indices = [gpu.reading.index for gpu in gpus]
         if missing := [index for index in devices if index not in indices]:
             there = ", ".join(map(str, sorted(indices)))
-            raise Refusal(
+            raise UserError(
                 f"--devices names GPU {missing[0]}, which is not available{within}; choose from {there}"
             )
-        cards = [cards[indices.index(index)] for index in devices]
-    if len(cards) < count:
-        raise Refusal(f"--num-gpus {count} is more than the {len(cards)} available{within}; ask for fewer")
-    usable = [card for card in cards if card.reading.mode not in ("prohibited", "mig")]
+        gpus = [gpus[indices.index(index)] for index in devices]
+    if len(gpus) < count:
+        raise UserError(f"--num-gpus {count} is more than the {len(gpus)} available{within}; ask for fewer")
+    usable = [gpu for gpu in gpus if gpu.reading.mode not in ("prohibited", "mig")]
     if len(usable) < count:
-        closed = next(card for card in cards if card.reading.mode in ("prohibited", "mig"))
+        closed = next(gpu for gpu in gpus if gpu.reading.mode in ("prohibited", "mig"))
         why = (
             "is split by MIG, which Elbowroom cannot govern"
             if closed.reading.mode == "mig"
             else "has compute prohibited"
         )
-        raise Refusal(f"{reasons.gpu(closed)} {why}; use another GPU, or ask the machine's administrator")
-    large = [card for card in usable if card.total_bytes >= spec.vram_bytes]
+        raise UserError(
+            f"{reasons.gpu_name(closed)} {why}; use another GPU, or ask the machine's administrator"
+        )
+    large = [gpu for gpu in usable if gpu.total_bytes >= spec.vram_bytes]
     if len(large) < count:
-        most = reasons.size(sorted(card.total_bytes for card in usable)[-count])
+        most = reasons.size(sorted(gpu.total_bytes for gpu in usable)[-count])
         which = "any GPU has" if count == 1 else f"each of {count} GPUs has"
-        raise Refusal(
+        raise UserError(
             f"--vram {reasons.size(spec.vram_bytes)} is more than {which} (at most {most}); ask for less"
         )
     return large

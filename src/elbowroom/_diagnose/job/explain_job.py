@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._diagnose.diagnosis import Diagnosis, Evidence
 from elbowroom._diagnose.job import evidence, first_cause
 from elbowroom._diagnose.job import record as flight
@@ -35,9 +35,9 @@ def named(client: Client, number: int) -> Message:
     if record["kind"] == "batch":
         if found := _latest_failure(members):
             return found
-        raise Refusal(f"no job of batch {number} has failed; `elbowroom status` lists them")
+        raise UserError(f"no job of batch {number} has failed; `elbowroom status` lists them")
     if record["state"] not in (*_FAILED, "cancelled"):
-        raise Refusal(f"job {number} has not failed (its state is {record['state']}); name one that has")
+        raise UserError(f"job {number} has not failed (its state is {record['state']}); name one that has")
     return dict(record)
 
 

@@ -19,7 +19,7 @@ OUT_OF_MEMORY = 2
 MOMENT_SECONDS = 10.0  # from a fatal error to the end of its process, which has a context to tear down
 _LIBRARIES = re.compile(r"cu[A-Z]\w+|MAGMA|NCCL")
 _LEAST_GROWTH_BYTES = 64 << 20  # less may be noise in NVML's figure
-_LEAST_SHARE = 0.02  # of the card: a neighbour with less is not why it is full
+_LEAST_SHARE = 0.02  # of the GPU: a neighbour with less is not why it is full
 _FIXES_BY_CODE = {
     "unlisted": [FREE_UNLISTED],
     "dependency": [RUN_IN_TURN, "Or have the holder free its GPU memory before it waits."],
@@ -61,10 +61,10 @@ def _grew_after(flight: Flight, at: float) -> bool:
         return False
     held: dict[str, int] = {}
     for sample in flight.timeline.samples:
-        growth = sample.own_bytes - held.get(sample.card, sample.own_bytes)
+        growth = sample.own_bytes - held.get(sample.uuid, sample.own_bytes)
         if sample.at > at + 0.01 and growth >= _LEAST_GROWTH_BYTES:
             return True
-        held[sample.card] = sample.own_bytes
+        held[sample.uuid] = sample.own_bytes
     return False
 
 
@@ -76,7 +76,7 @@ def _denial(flight: Flight, at: float) -> Denial | None:
 def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     wanted = call.wanted_bytes
     if wanted > call.total_bytes:
-        says = f"One request, for {size(wanted)}, is more than the whole card's {size(call.total_bytes)}."
+        says = f"One request, for {size(wanted)}, is more than the whole GPU's {size(call.total_bytes)}."
         fixes = ["Check the shapes in that call.", *FIXES[Cause.CAPACITY][::2]]
         return facts.stated(Cause.CAPACITY, CERTAIN, says, fixes=fixes)
     denial = _denial(flight, call.at)
@@ -94,13 +94,13 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     if _LIBRARIES.fullmatch(call.library) or (told and told.cause == Cause.LIBRARY_MEMORY.value):
         says = f"{says}, and emptying its caches did not make room."
         return facts.stated(Cause.LIBRARY_MEMORY, sureness, says, fixes=FIXES[Cause.CAPACITY])
-    alone = ", so it would not fit even with the card to itself" * is_too_big
+    alone = ", so it would not fit even with the GPU to itself" * is_too_big
     return facts.stated(Cause.CAPACITY, sureness, f"{says}{alone}.")
 
 
 def _remedies(why: str) -> list[str]:
     """By the governor's reason for letting the call fail. A job that it judged is governed already."""
-    alone = "Run it again with --alone, so that it has the card to itself."
+    alone = "Run it again with --alone, so that it has the GPU to itself."
     if "after --max-wait" in why:
         longer = "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
         return [longer, WHO_ELSE]

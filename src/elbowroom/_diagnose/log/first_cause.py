@@ -16,7 +16,7 @@ from elbowroom._diagnose.patterns.model import Meaning, Weight
 _PROGRESS = re.compile(r"(?i)\b(?:epoch|step|iter|iteration|batch|loss)\b[ :=\[#]{1,4}\d|\d ?(?:it/s|s/it)\b")
 _PROGRESS_LINES = 3  # other ranks and buffers may add a line or two after a failure
 _MOST_TRIED = 20
-_OPENING_LINES = 60  # room for nvidia-smi to list eight cards
+_OPENING_LINES = 60  # room for nvidia-smi to list eight GPUs
 
 
 class Verdict(NamedTuple):
@@ -111,8 +111,8 @@ def _warning_that_explains(first: Finding | None, warnings: list[Finding]) -> Fi
 
 def _with_figures(transcript: Transcript, first: Finding, related: list[Finding]) -> Finding:
     if first.cause is Cause.LIBRARY_MEMORY and first.weight > Weight.STATED:
-        card = oom_sizes.at_library_failure(transcript.tight, first.start)
-        return first._replace(meaning=(card and oom_analysis.judge_library(*card)) or first.meaning)
+        gpu = oom_sizes.at_library_failure(transcript.tight, first.start)
+        return first._replace(meaning=(gpu and oom_analysis.judge_library(*gpu)) or first.meaning)
     if first.cause is not Cause.CAPACITY:
         return first
     for found in [first, *(each for each in related if each.cause is Cause.CAPACITY)][:_MOST_TRIED]:
@@ -132,8 +132,8 @@ def _by_circumstance(
 ) -> Iterator[Meaning | None]:
     """Readings of the figures around a message that has too few of its own, the most telling first."""
     text = transcript.tight
-    if card := oom_sizes.at_startup(text, first.start, transcript.start_of(_OPENING_LINES)):
-        yield oom_analysis.judge_startup(*card)
+    if gpu := oom_sizes.at_startup(text, first.start, transcript.start_of(_OPENING_LINES)):
+        yield oom_analysis.judge_startup(*gpu)
     if (granted := oom_sizes.granted(text, first.start)) is not None:
         yield oom_analysis.judge_granted(granted)
     # TensorFlow gives the request in a warning, then its pool, and only then raises.

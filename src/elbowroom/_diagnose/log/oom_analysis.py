@@ -9,8 +9,8 @@ from elbowroom._diagnose.patterns.model import Meaning, Weight
 GIB = 1 << 30
 # What a process may hold outside its pool: a context, kernels, library handles. A desktop hides in it too.
 _OVERHEAD_BYTES = 2 * GIB
-_LESS_THAN_ANY_CARD = GIB // 2
-_LEAST_SHARE = 0.1  # of the card. A neighbour with less is not why it is full
+_LESS_THAN_ANY_GPU = GIB // 2
+_LEAST_SHARE = 0.1  # of the GPU. A neighbour with less is not why it is full
 _EXPANDABLE = "For PyTorch 2.1 or later, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
@@ -28,15 +28,15 @@ def judge(figures: Figures) -> Meaning | None:
     if not total or free is None or live is None:
         return None
     if request is None:
-        return _judge_card(figures, total, free, live)
+        return _judge_gpu(figures, total, free, live)
     asked = f"It asked for {size(request)} with {size(free)} free"
-    in_use = f"{size(live)} of the card's {size(total)} in use by its own data"
+    in_use = f"{size(live)} of the GPU's {size(total)} in use by its own data"
     if request > total:
         fix = "Check the shapes in that call: one array of this size is often a mistake."
-        says = f"One request, for {size(request)}, is more than the whole card's {size(total)}."
+        says = f"One request, for {size(request)}, is more than the whole GPU's {size(total)}."
         return Meaning(Cause.CAPACITY, Weight.STATED, says, fix)
     if request + live > total:
-        says = f"{asked} and {in_use}, so it would not fit even with the card to itself."
+        says = f"{asked} and {in_use}, so it would not fit even with the GPU to itself."
         return Meaning(Cause.CAPACITY, Weight.STATED, says)
     spare = figures.spare or 0
     others, are_listed = _held_by_others(figures, total, free, live)
@@ -47,7 +47,7 @@ def judge(figures: Figures) -> Meaning | None:
     if spare >= request:
         says = f"{asked}. Its pool has {size(spare)} unused, but not in one piece."
         if spare < _LEAST_SHARE * total:
-            says += f" The card is nearly full anyway: its own data takes {size(live)} of {size(total)}."
+            says += f" The GPU is nearly full anyway: its own data takes {size(live)} of {size(total)}."
         return Meaning(Cause.FRAGMENTATION, Weight.LIKELY, says, _EXPANDABLE)
     if figures.cap is not None and live + spare + request > figures.cap:
         says = f"{asked}, but the program has limited itself to {size(figures.cap)}."
@@ -61,8 +61,8 @@ def judge(figures: Figures) -> Meaning | None:
     return Meaning(Cause.CAPACITY, Weight.STATED, says)
 
 
-def _judge_card(figures: Figures, total: int, free: int, live: int) -> Meaning | None:
-    """With the request cut off, only neighbours that hold most of the card are plain to see."""
+def _judge_gpu(figures: Figures, total: int, free: int, live: int) -> Meaning | None:
+    """With the request cut off, only neighbours that hold most of the GPU are plain to see."""
     others, _ = _held_by_others(figures, total, free, live)
     if others < total / 2:
         return None
@@ -73,12 +73,12 @@ def _judge_card(figures: Figures, total: int, free: int, live: int) -> Meaning |
 def judge_startup(total: int, free: int) -> Meaning | None:
     if free >= total / 2:
         return None
-    says = f"Only {size(free)} of the card's {size(total)} was free when the program started."
+    says = f"Only {size(free)} of the GPU's {size(total)} was free when the program started."
     return Meaning(Cause.OTHER_PROCESS, Weight.LIKELY, says)
 
 
 def judge_granted(count: int) -> Meaning | None:
-    if count >= _LESS_THAN_ANY_CARD:
+    if count >= _LESS_THAN_ANY_GPU:
         return None
     says = f"TensorFlow got only {size(count)} when it started. A limit of your own would do that too."
     return Meaning(Cause.OTHER_PROCESS, Weight.VAGUE, says)
@@ -95,7 +95,7 @@ def judge_pool(figures: Figures) -> Meaning | None:
     """CuPy gives no more than the request and its own pool."""
     if figures.request is None or figures.reserved is None or figures.cap is not None:
         return None
-    if figures.request + figures.reserved >= _LESS_THAN_ANY_CARD:
+    if figures.request + figures.reserved >= _LESS_THAN_ANY_GPU:
         return None
     says = f"It was refused {size(figures.request)} with only {size(figures.reserved)} in its pool."
     return Meaning(Cause.OTHER_PROCESS, Weight.VAGUE, says)
@@ -121,7 +121,7 @@ def without_proof(figures: Figures) -> str:
         if count
     ]
     known = f"It {' and '.join(parts)}. " if parts else ""
-    return f"{known}The log has no figures to show whether other processes held part of the card."
+    return f"{known}The log has no figures to show whether other processes held part of the GPU."
 
 
 def _completed(figures: Figures) -> Figures:

@@ -22,7 +22,7 @@ class Figures(NamedTuple):
     reserved: int | None = None  # the whole pool
     spare: int | None = None  # reserved, and not in use
     own: int | None = None  # the whole process
-    used: int | None = None  # the whole card
+    used: int | None = None  # the whole GPU
     cap: int | None = None  # a limit that the program set itself
     processes: tuple[int, ...] = ()  # listed by pid, perhaps with this one among them
 
@@ -81,15 +81,15 @@ def read(tight: str, start: int) -> Figures:
 
 
 def at_startup(tight: str, end: int, opening_end: int) -> tuple[int, int] | None:
-    """The size of the emptiest card, and what was free on it before the program had any.
+    """The size of the emptiest GPU, and what was free on it before the program had any.
 
     TensorFlow prints that. So does a job script that opens with nvidia-smi; a later table may show the
     program's own memory.
     """
-    cards = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(tight, 0, end)]
+    gpus = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(tight, 0, end)]
     for used, total in _IN_SMI_TABLE.findall(tight, 0, min(end, opening_end)):
-        cards.append((_bytes(total), _bytes(total) - _bytes(used)))
-    return max(((total, free) for total, free in cards), key=lambda card: card[1], default=None)
+        gpus.append((_bytes(total), _bytes(total) - _bytes(used)))
+    return max(((total, free) for total, free in gpus), key=lambda gpu: gpu[1], default=None)
 
 
 def arena(tight: str, start: int) -> tuple[int, int] | None:
@@ -104,7 +104,7 @@ def granted(tight: str, end: int) -> int | None:
 
 
 def at_library_failure(tight: str, start: int) -> tuple[int, int] | None:
-    """The card's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
+    """The GPU's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
     match = _AT_LIBRARY_FAILURE.search(tight, start, start + _REACH)
     return (_bytes(match[2]), _bytes(match[1])) if match else None
 

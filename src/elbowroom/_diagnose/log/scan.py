@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int, c_size_t, c_void_p
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 
 # Colour codes end in "m" and erasures in "K". With those letters dropped too, nothing is left of either.
 _DROPPED = bytes(set(range(256)) - set(string.ascii_letters.encode())) + b"mMkK"
@@ -23,7 +23,7 @@ def _library() -> ctypes.CDLL | None:
         from elbowroom._platform import native
 
         library = ctypes.CDLL(str(native.directory() / "libelbowroom-scan.so"))
-    except (ImportError, OSError, Refusal):
+    except (ImportError, OSError, UserError):
         return None
     library.scan_translate.argtypes = c_char_p, c_size_t, c_char_p, c_void_p
     library.scan_may_hold.argtypes = c_char_p, c_size_t, c_char_p, c_size_t

@@ -193,7 +193,7 @@ _GPU = [
         Weight.STATED,
         "on startup is less than desired GPU memory utilization",
         "memory capacity is unbalanced. Some GPUs may be occupied by other processes",
-        says="The server sizes itself by the whole card, and part of it was taken before it started.",
+        says="The server sizes itself by the whole GPU, and part of it was taken before it started.",
         fix="Lower its share (gpu_memory_utilization in vLLM), or start it with `elbowroom run --alone`.",
     ),
     *signs(

@@ -93,7 +93,7 @@ _OTHERS = [
     ),
     *signs(Cause.NOT_GPU, Weight.HARMLESS, "garbage collection: deallocate free memory regions"),
     *signs(Cause.NOT_GPU, Weight.HARMLESS, "ran out of memory", before=r"approachingthethreshold.{0,200}"),
-    # A heading or a count of nought, in a report on the card's health.
+    # A heading or a count of nought, in a report on the GPU's health.
     *signs(Cause.NOT_GPU, Weight.HARMLESS, "uncorrectable ECC errors", line=r"(?i)errors(?:\W+0)?\W*$"),
     # Each of these takes in the "cannot open shared object file" that follows it.
     *signs(

@@ -9,11 +9,11 @@ _HIGHEST_XID = 255
 _VIDEO = (20, 21, 22, 27, 28, 29, 34, 35, 36, 42, 47, 65, 68, 73, 82, 83, 84, 86, 88, 89, 139, 142)
 _COPY = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 
-# Most engine errors can come from a program, the driver or the card, so they prove no fault in the card.
+# Most engine errors can come from a program, the driver or the GPU, so they prove no fault in the GPU.
 _XIDS: dict[tuple[Cause, Weight], dict[tuple[int, ...], str]] = {
     (Cause.ILLEGAL_ACCESS, Weight.LIKELY): {
-        (13,): "an exception in a kernel. If many programs get it, suspect the card",
-        (31,): "a page fault on the GPU. If many programs get it, suspect the card",
+        (13,): "an exception in a kernel. If many programs get it, suspect the GPU",
+        (31,): "a page fault on the GPU. If many programs get it, suspect the GPU",
         (108,): "a bad address in another GPU's memory",
         (137,): "a forbidden access over NVLink",
     },

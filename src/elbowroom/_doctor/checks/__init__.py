@@ -6,6 +6,6 @@ from elbowroom._doctor.findings import Finding
 
 
 def judge(facts: Facts) -> list[Finding]:
-    """Those about the machine come first, and then each card's."""
+    """Those about the machine come first, and then each GPU's."""
     found = [finding for subject in (software, host, gpus, device_tests) for finding in subject.check(facts)]
     return sorted(found, key=lambda finding: -1 if finding.gpu is None else finding.gpu)

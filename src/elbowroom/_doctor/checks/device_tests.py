@@ -21,14 +21,14 @@ def check(facts: Facts) -> Iterator[Finding]:
     yield _shim(facts)
     yield _parking(facts)
     tests = ("memory", "arithmetic") if facts.is_testing else ()
-    for card in (each.reading for each in facts.usable_cards):
-        if trial := facts.trials.get(card.index):
+    for gpu in (each.reading for each in facts.usable_gpus):
+        if trial := facts.trials.get(gpu.index):
             found = [_context(trial), *(_test(facts, trial, name) for name in tests)]
         else:
-            summary = f"Not tried, since {plan.obstacle(card)}."
+            summary = f"Not tried, since {plan.obstacle(gpu)}."
             found = [Finding(f"{name}-test", "skipped", summary, _LATER) for name in tests]
-        yield from (replace(each, gpu=card.index) for each in found)
-    if not facts.usable_cards:
+        yield from (replace(each, gpu=gpu.index) for each in found)
+    if not facts.usable_gpus:
         yield from (Finding(f"{name}-test", "skipped", "There is no GPU to test.") for name in tests)
 
 
@@ -76,7 +76,7 @@ def _shim(facts: Facts) -> Finding:
         return Finding("shim", "problem", f"A program does not work under the shim. {_stopped(trial)}", fix)
     if "context" in trial.checked:
         return Finding("shim", "ok", "The shim loads, and a program can use the GPU through it.")
-    if not facts.usable_cards:
+    if not facts.usable_gpus:
         return Finding(
             "shim", "ok", "The shim loads. With no GPU to use, it was tried on the simulated driver."
         )
@@ -104,11 +104,11 @@ def _parking(facts: Facts) -> Finding:
 
 
 def _why_not(facts: Facts) -> str:
-    if not facts.usable_cards:
+    if not facts.usable_gpus:
         return "there is no GPU to use"
     if facts.host.is_wsl and not facts.is_simulated:
         return "WSL has no parking"
     if not facts.trials:
-        card = facts.usable_cards[0].reading
-        return f"no GPU is free for it (GPU {card.index}: {plan.obstacle(card)})"
+        gpu = facts.usable_gpus[0].reading
+        return f"no GPU is free for it (GPU {gpu.index}: {plan.obstacle(gpu)})"
     return "an earlier step failed"

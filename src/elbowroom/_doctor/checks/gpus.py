@@ -1,4 +1,4 @@
-"""Each card's mode, holders and health."""
+"""Each GPU's mode, holders and health."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import replace
 from elbowroom._base.sizes import size
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks.phrases import some
-from elbowroom._doctor.facts import Card, Facts
+from elbowroom._doctor.facts import Facts, Gpu
 from elbowroom._doctor.findings import Finding
-from elbowroom._model.events import CardReading, Listed
+from elbowroom._model.events import GpuReading, Listed
 
 _MANY_CORRECTED = 1000
 _LOW_POWER_LIMIT = 0.9  # of the default
@@ -27,39 +27,37 @@ _THROTTLES = {
 
 
 def check(facts: Facts) -> Iterator[Finding]:
-    for card in facts.nvml.cards:
-        reading = card.reading
+    for gpu in facts.nvml.gpus:
+        reading = gpu.reading
         found = [_mode(reading), *([] if reading.mode == "mig" else [_holders(reading)])]
-        yield from (replace(each, gpu=reading.index) for each in (*found, _ecc(card, facts), _clocks(card)))
+        yield from (replace(each, gpu=reading.index) for each in (*found, _ecc(gpu, facts), _clocks(gpu)))
 
 
-def _mode(card: CardReading) -> Finding:
-    share = f"An administrator can allow sharing with `nvidia-smi -i {card.index} -c DEFAULT`."
-    if card.mode == "mig":
-        fix = (
-            f"Run jobs there without Elbowroom, or have MIG turned off: `nvidia-smi -i {card.index} -mig 0`."
-        )
+def _mode(gpu: GpuReading) -> Finding:
+    share = f"An administrator can allow sharing with `nvidia-smi -i {gpu.index} -c DEFAULT`."
+    if gpu.mode == "mig":
+        fix = f"Run jobs there without Elbowroom, or have MIG turned off: `nvidia-smi -i {gpu.index} -mig 0`."
         return Finding("compute-mode", "warning", "It is split by MIG, which Elbowroom does not govern.", fix)
-    if card.mode == "prohibited":
+    if gpu.mode == "prohibited":
         return Finding("compute-mode", "problem", "Its compute mode admits no process at all.", share)
-    if card.mode == "exclusive":
+    if gpu.mode == "exclusive":
         return Finding("compute-mode", "warning", "Its compute mode admits one process at a time.", share)
     return Finding("compute-mode", "ok", "Processes may share it.")
 
 
-def _holders(card: CardReading) -> Finding:
-    names = [_holder(entry) for entry in sorted(card.listed, key=lambda entry: -(entry.bytes or 0))]
-    if hidden := plan.unlisted_bytes(card):
+def _holders(gpu: GpuReading) -> Finding:
+    names = [_holder(entry) for entry in sorted(gpu.listed, key=lambda entry: -(entry.bytes or 0))]
+    if hidden := plan.unlisted_bytes(gpu):
         names.insert(0, f"processes that cannot be seen from here ({size(hidden)})")
-    summary = f"{size(card.free_bytes)} is free of {size(card.total_bytes)}. "
+    summary = f"{size(gpu.free_bytes)} is free of {size(gpu.total_bytes)}. "
     summary += f"It is held by {some(names)}." if names else "Nobody is using it."
-    if any(entry.user and not entry.mine and not entry.display for entry in card.listed):
+    if any(entry.user and not entry.mine and not entry.display for entry in gpu.listed):
         fix = "Jobs keep off a GPU that another user is on. Use another, wait, or give them --share."
         return Finding("holders", "warning", summary, fix)
     if hidden:
         fix = "Run `nvidia-smi` outside any container. `fuser -v /dev/nvidia*` finds a dead job's children."
         return Finding("holders", "warning", summary, fix)
-    if card.used_bytes > _NEARLY_FULL * card.total_bytes:
+    if gpu.used_bytes > _NEARLY_FULL * gpu.total_bytes:
         fix = "End any of those that is left over. `elbowroom status` shows which are your jobs."
         return Finding("holders", "warning", summary, fix)
     return Finding("holders", "ok", summary)
@@ -71,44 +69,44 @@ def _holder(entry: Listed) -> str:
     return f"pid {entry.pid} ({', '.join(details)})"
 
 
-def _ecc(card: Card, facts: Facts) -> Finding:
-    reset = f"Have it reset, with `nvidia-smi -i {card.reading.index} -r` or a reboot"
-    if card.repair_has_failed:
+def _ecc(gpu: Gpu, facts: Facts) -> Finding:
+    reset = f"Have it reset, with `nvidia-smi -i {gpu.reading.index} -r` or a reboot"
+    if gpu.repair_has_failed:
         fix = "Stop using it, and send the vendor the output of `nvidia-bug-report.sh`."
         return Finding("ecc", "problem", "It has faulty memory that it could not replace.", fix)
-    if card.uncorrected_errors:
-        summary = f"Uncorrectable memory errors since the driver was loaded: {card.uncorrected_errors:,}."
+    if gpu.uncorrected_errors:
+        summary = f"Uncorrectable memory errors since the driver was loaded: {gpu.uncorrected_errors:,}."
         return Finding("ecc", "problem", summary, f"{reset}. If they come back, have it replaced.")
-    if card.repair_is_pending:
+    if gpu.repair_is_pending:
         return Finding("ecc", "warning", "Faulty memory is waiting to be taken out of use.", f"{reset}.")
-    if not card.has_ecc:
-        why = "It reports no ECC" if card.has_ecc is None else "ECC is off"
+    if not gpu.has_ecc:
+        why = "It reports no ECC" if gpu.has_ecc is None else "ECC is off"
         advice = None if facts.is_testing else "`elbowroom doctor --test` looks for them."
         return Finding("ecc", "skipped", f"{why}, so memory errors are not counted.", advice)
-    if card.uncorrected_errors is None:
+    if gpu.uncorrected_errors is None:
         return Finding("ecc", "skipped", "ECC is on, but its counters cannot be read.")
-    if (corrected := card.corrected_errors or 0) >= _MANY_CORRECTED:
+    if (corrected := gpu.corrected_errors or 0) >= _MANY_CORRECTED:
         fix = "No data was harmed. If the count in `nvidia-smi -q -d ECC` keeps growing, tell the vendor."
         return Finding("ecc", "warning", f"ECC has corrected {corrected:,} memory errors.", fix)
     errors = f"corrected {corrected}, which is harmless" if corrected else "seen no errors"
     return Finding("ecc", "ok", f"ECC is on, and has {errors}.")
 
 
-def _clocks(card: Card) -> Finding:
+def _clocks(gpu: Gpu) -> Finding:
     readings = []
-    if card.clock_mhz and card.top_clock_mhz:
-        readings.append(f"{card.clock_mhz} of {card.top_clock_mhz} MHz")
-    if card.celsius is not None:
-        readings.append(f"{card.celsius} C")
+    if gpu.clock_mhz and gpu.top_clock_mhz:
+        readings.append(f"{gpu.clock_mhz} of {gpu.top_clock_mhz} MHz")
+    if gpu.celsius is not None:
+        readings.append(f"{gpu.celsius} C")
     state = f" It is at {' and '.join(readings)}." * bool(readings)
     for bit, (reason, fix) in _THROTTLES.items():
-        if (card.throttles or 0) & bit:
+        if (gpu.throttles or 0) & bit:
             return Finding("clocks", "warning", f"It is throttled: {reason}.{state}", fix)
-    limit, default = card.power_limit_milliwatts, card.default_power_limit_milliwatts
+    limit, default = gpu.power_limit_milliwatts, gpu.default_power_limit_milliwatts
     if limit and default and limit < _LOW_POWER_LIMIT * default:
         summary = f"Its power is limited to {limit // 1000} W of the usual {default // 1000} W.{state}"
-        fix = f"If that is not meant: `nvidia-smi -i {card.reading.index} -pl {default // 1000}`."
+        fix = f"If that is not meant: `nvidia-smi -i {gpu.reading.index} -pl {default // 1000}`."
         return Finding("clocks", "warning", summary, fix)
-    if card.throttles is None:
+    if gpu.throttles is None:
         return Finding("clocks", "skipped", f"It does not report throttling.{state}")
     return Finding("clocks", "ok", f"Neither heat nor its power supply is slowing it.{state}")

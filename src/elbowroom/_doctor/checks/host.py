@@ -28,7 +28,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield Finding("host", "warning", summary, "Give each job its peak as --vram, or use Linux itself.")
     yield _shared_memory(host)
     yield _logout(facts)
-    listed = {entry.pid for card in facts.nvml.cards for entry in card.reading.listed}
+    listed = {entry.pid for gpu in facts.nvml.gpus for entry in gpu.reading.listed}
     openers = [each for each in host.openers if each.pid not in listed and each.name not in _DAEMONS]
     if openers and not facts.is_simulated:
         names = some([f"pid {each.pid} ({each.name})" for each in openers])

@@ -1,4 +1,4 @@
-"""Whether the driver works, and whether it, the toolkit, the frameworks and the cards agree."""
+"""Whether the driver works, and whether it, the toolkit, the frameworks and the GPUs agree."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _driver(facts: Facts) -> Iterator[Finding]:
     nvml = facts.nvml
     if nvml.fault:
         yield Finding("driver", "problem", f"A process that queried NVML {nvml.fault}.", SEE_KERNEL_LOG)
-    elif nvml.error and facts.host.has_nouveau and not nvml.cards:
+    elif nvml.error and facts.host.has_nouveau and not nvml.gpus:
         fix = "Install NVIDIA's driver, blacklist nouveau, and reboot."
         yield Finding("driver", "problem", "The GPU is driven by nouveau, which has no CUDA.", fix)
     elif nvml.error:
@@ -42,7 +42,7 @@ def _driver(facts: Facts) -> Iterator[Finding]:
         subject = "A GPU cannot be used." if nvml.driver else "The driver does not work."
         loaded = f" The kernel's module is {facts.host.kernel_driver}." * bool(facts.host.kernel_driver)
         yield Finding("driver", "problem", f"{subject} {cause}{loaded}", fix)
-    elif not nvml.cards:
+    elif not nvml.gpus:
         ask = "`--gres=gpu:1`" if facts.slurm_job else "`--gpus all`" if facts.host.is_container else None
         fix = f"If it should have one, start it with {ask}. " * bool(ask)
         fix += "To try Elbowroom without one, set ELBOWROOM_SIMULATE=2x8G."
@@ -52,7 +52,7 @@ def _driver(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "driver", "ok", version + (f", for CUDA up to {dotted(nvml.cuda)}." if nvml.cuda else ".")
         )
-    if nvml.cards:
+    if nvml.gpus:
         yield _cuda(facts)
 
 
@@ -65,7 +65,7 @@ def _cuda(facts: Facts) -> Finding:
         cause, fix = cause_and_fix(driver.fault or driver_errors.of_cuda(driver.code))
         loaded = f" The library is {driver.path}." * bool(driver.path)
         return Finding("cuda", "problem", f"CUDA does not start. {cause}{loaded}", fix)
-    summary = f"CUDA starts, and shows {len(driver.order)} of {len(facts.nvml.cards)} GPUs"
+    summary = f"CUDA starts, and shows {len(driver.order)} of {len(facts.nvml.gpus)} GPUs"
     if facts.visible is None:
         return Finding("cuda", "ok", f"{summary}.")
     summary += f" with CUDA_VISIBLE_DEVICES={facts.visible!r}."
@@ -95,14 +95,14 @@ def _framework(facts: Facts, framework: Framework) -> Finding:
     if objections := list(_against_framework(facts, framework)):
         status, reason, fix = min(objections, key=lambda objection: objection[0] != "problem")
         return Finding("framework", status, f"{title} {reason}", fix)
-    if facts.is_simulated or not facts.usable_cards:
+    if facts.is_simulated or not facts.usable_gpus:
         return Finding("framework", "skipped", f"{title} There is no real GPU to compare it with.")
     return Finding("framework", "ok", f"{title} It suits the driver and the GPUs.")
 
 
 def _against_framework(facts: Facts, framework: Framework) -> Iterator[_Objection]:
     reinstall = f"Reinstall {framework.name} in a fresh environment."
-    has_gpu = bool(facts.usable_cards) and not facts.is_simulated
+    has_gpu = bool(facts.usable_gpus) and not facts.is_simulated
     if framework.conflict:
         yield "problem", f"{framework.conflict}.", "Uninstall all of them, and install one that matches."
     if framework.cuda:
@@ -130,17 +130,17 @@ def _against_runtime(facts: Facts, cuda: Sequence[int], built: Sequence[str]) ->
     if (newest := facts.nvml.cuda) and cuda[0] > newest[0]:
         fix = f"Install a build for CUDA {newest[0]}, or update the driver."
         yield "problem", f"The driver runs only CUDA {dotted(newest)} and earlier.", fix
-    for card in facts.usable_cards:
-        if card.capability and (objection := _against_card(card.capability, tuple(cuda), built)):
+    for gpu in facts.usable_gpus:
+        if gpu.capability and (objection := _against_gpu(gpu.capability, tuple(cuda), built)):
             status, reason, fix = objection
             yield (
                 status,
-                f"GPU {card.reading.index} is sm_{card.capability[0]}{card.capability[1]}, {reason}",
+                f"GPU {gpu.reading.index} is sm_{gpu.capability[0]}{gpu.capability[1]}, {reason}",
                 fix,
             )
 
 
-def _against_card(capability: Version, cuda: tuple[int, ...], built: Sequence[str]) -> _Objection | None:
+def _against_gpu(capability: Version, cuda: tuple[int, ...], built: Sequence[str]) -> _Objection | None:
     oldest = _OLDEST_CAPABILITY.get(min(cuda[0], max(_OLDEST_CAPABILITY)), (0, 0))
     first = _FIRST_CUDA.get(capability[0], ())
     newer = f"Install a build for CUDA {dotted(first)} or later." if cuda < first[: len(cuda)] else None
@@ -159,7 +159,7 @@ def _against_card(capability: Version, cuda: tuple[int, ...], built: Sequence[st
 
 
 def _serves(architecture: str, capability: Version) -> str | None:
-    """Machine code serves the later cards of its generation, and PTX all later ones. "a" serves only one."""
+    """Machine code serves the later GPUs of its generation, and PTX all later ones. "a" serves only one."""
     if not (match := _ARCHITECTURE.fullmatch(architecture)):
         return None
     kind, target, suffix = match[1], (int(match[2]), int(match[3])), match[4]

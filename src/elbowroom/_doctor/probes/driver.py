@@ -1,4 +1,4 @@
-"""Whether CUDA starts, and which cards it shows."""
+"""Whether CUDA starts, and which GPUs it shows."""
 
 from collections.abc import Iterator
 

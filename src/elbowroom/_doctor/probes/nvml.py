@@ -1,4 +1,4 @@
-"""The driver's version, and each card's holders and health."""
+"""The driver's version, and each GPU's holders and health."""
 
 from __future__ import annotations
 
@@ -9,38 +9,38 @@ from dataclasses import asdict
 
 import pynvml
 
-from elbowroom._cuda.nvml import Cards, or_none
-from elbowroom._doctor.facts import Card
-from elbowroom._model.events import CardReading
+from elbowroom._cuda.nvml import Gpus, or_none
+from elbowroom._doctor.facts import Gpu
+from elbowroom._model.events import GpuReading
 
 
 def probe() -> Iterator[dict[str, object]]:
     warnings.simplefilter("ignore")  # the older calls are deprecated, and are those that every driver has
-    cards = Cards()
+    gpus = Gpus()
     version = or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     yield {
         "driver": or_none(pynvml.nvmlSystemGetDriverVersion),
         "cuda": (version // 1000, version % 1000 // 10) if version else None,
     }
-    readings = cards.read(time.monotonic(), lambda _: None, relist=True)
-    yield {"error": cards.fault}
+    readings = gpus.read(time.monotonic(), lambda _: None, relist=True)
+    yield {"error": gpus.fault}
     examined = []
     for reading in readings:
         examined.append(asdict(_examine(reading)))
-        yield {"cards": examined}
+        yield {"gpus": examined}
 
 
-def _examine(reading: CardReading) -> Card:
+def _examine(reading: GpuReading) -> Gpu:
     if (handle := or_none(pynvml.nvmlDeviceGetHandleByIndex, reading.index)) is None:
-        return Card(reading)
+        return Gpu(reading)
     ecc = or_none(pynvml.nvmlDeviceGetEccMode, handle)
     corrected, uncorrected = (
         or_none(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
         for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
     )
-    # Ampere and later remap rows; earlier cards retire pages.
+    # Ampere and later remap rows; earlier GPUs retire pages.
     _, _, is_pending, has_failed = or_none(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
-    return Card(
+    return Gpu(
         reading,
         capability=or_none(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         has_ecc=bool(ecc[0]) if ecc else None,

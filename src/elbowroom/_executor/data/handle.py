@@ -105,7 +105,7 @@ class Handle(NoArray):
         self._check()
         engine, wanted = self._desk.engine, devices.parse(device)
         for lane, venue in zip(engine.lanes, engine.venues, strict=True):
-            if wanted.is_gpu == bool(venue.card) and wanted.ordinal in (None, venue.ordinal):
+            if wanted.is_gpu == bool(venue.gpu) and wanted.ordinal in (None, venue.ordinal):
                 return self._desk.copy(self, lane)
         names = ", ".join(venue.name for venue in engine.venues)
         raise ValueError(f"this executor runs on {names}, and not on {device!r}; for an array, use get()")

@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from elbowroom._executor import frameworks
-from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.cuda_context import Gpu
 from elbowroom._executor.data.tiers import MAPPED_BYTES, host_buffer
 from elbowroom._executor.frameworks.base import Framework
 
@@ -19,17 +19,17 @@ class Layout(NamedTuple):
     origin_dtype: Any
     is_from_host: bool
 
-    def allocate(self, card: Card | None) -> Any:
+    def allocate(self, gpu: Gpu | None) -> Any:
         """For a handle. It is dropped only when no stream is using it, so any stream may use it at once."""
-        if card is None:
+        if gpu is None:
             # malloc would keep a freed array for the thread that made it, far beyond the budget.
             size_bytes = math.prod(self.shape) * self.dtype.itemsize
             if size_bytes >= MAPPED_BYTES:
                 return self.framework.from_buffer(host_buffer(size_bytes)[0], self.shape, self.dtype)
             return self.framework.empty(self.shape, self.dtype, None)
-        with card:
-            array = self.framework.empty(self.shape, self.dtype, card, card.data_stream)
-            card.drain(card.data_stream)  # in case the allocator is one that works in stream order
+        with gpu:
+            array = self.framework.empty(self.shape, self.dtype, gpu, gpu.data_stream)
+            gpu.drain(gpu.data_stream)  # in case the allocator is one that works in stream order
         return array
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor.arguments import Access, replaced
 from elbowroom._executor.call import Call
-from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.cuda_context import Gpu
 from elbowroom._executor.data.spill import Storeroom
 from elbowroom._executor.data.tiers import Route
 from elbowroom._executor.interrupts import deferring_signals
@@ -25,24 +25,24 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def borrow_route(card: Card | None) -> Iterator[Route]:
-    if card is None:
+def borrow_route(gpu: Gpu | None) -> Iterator[Route]:
+    if gpu is None:
         yield Route()
         return
-    with card:
-        stream = card.take_stream()
+    with gpu:
+        stream = gpu.take_stream()
         try:
-            yield Route(card, stream)
+            yield Route(gpu, stream)
         finally:
-            card.spare_streams.append(stream)
+            gpu.spare_streams.append(stream)
 
 
-def copy_array(target: int, target_card: Card | None, source: int, route: Route, size_bytes: int) -> None:
-    """On a route of the source's card. The driver goes through the host if the two have no link."""
-    if route.card and target_card not in (None, route.card) and size_bytes:
-        assert target_card
-        ends = (target, target_card.context, source, route.card.context)
-        route.card.cuda.call("cuMemcpyPeerAsync", *ends, size_bytes, route.stream)
+def copy_array(target: int, target_gpu: Gpu | None, source: int, route: Route, size_bytes: int) -> None:
+    """On a route of the source's GPU. The driver goes through the host if the two have no link."""
+    if route.gpu and target_gpu not in (None, route.gpu) and size_bytes:
+        assert target_gpu
+        ends = (target, target_gpu.context, source, route.gpu.context)
+        route.gpu.cuda.call("cuMemcpyPeerAsync", *ends, size_bytes, route.stream)
     else:
         route.copy(target, source, size_bytes)
 
@@ -50,7 +50,7 @@ def copy_array(target: int, target_card: Card | None, source: int, route: Route,
 class Traffic:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.storeroom = Storeroom(engine.venues[0].card)
+        self.storeroom = Storeroom(engine.venues[0].gpu)
         self.arriving: dict[Version, Lane] = {}  # pinned, until the copy that `put` began has ended
         self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._movers: list[threading.Thread] = []
@@ -89,10 +89,10 @@ class Traffic:
                 arriving = [(version, version.ready) for version in self.arriving]
             arrived, held_up = [], set()
             for version, ready in arriving:  # oldest first, so one that is held up speaks for its stream
-                if (ready.card, ready.stream) not in held_up and ready.is_passed():
+                if (ready.gpu, ready.stream) not in held_up and ready.is_passed():
                     arrived.append(version)
                 else:
-                    held_up.add((ready.card, ready.stream))
+                    held_up.add((ready.gpu, ready.stream))
             with self._engine.lock:
                 for version in arrived:
                     if lane := self.arriving.pop(version, None):
@@ -118,7 +118,7 @@ class Traffic:
 
     def write_back(self, lane: Lane, versions: tuple[Version, ...]) -> None:
         if versions:
-            with borrow_route(self._card(lane)) as route:
+            with borrow_route(self._gpu(lane)) as route:
                 for version in versions:
                     self._write_back(lane, version, route)
 
@@ -130,8 +130,8 @@ class Traffic:
             framework = use.record.layout.framework
             if use.mode is Mode.CONTRIBUTE:
                 framework.fill(array, use.identity)
-            if route.card and (span := framework.span(array)):
-                route.card.attract(span[0], span[1], route.stream)
+            if route.gpu and (span := framework.span(array)):
+                route.gpu.attract(span[0], span[1], route.stream)
             arrays[use] = (
                 framework.for_reading(array) if use.mode is Mode.READ else framework.for_writing(array)
             )
@@ -166,15 +166,15 @@ class Traffic:
         holder = lane if lane in version.arrays else next(iter(version.arrays), None)
         if holder is None or (lane is None and version.stored):
             return version.stored.slot.read  # type: ignore[no-any-return]
-        array, card = version.arrays[holder], self._card(holder)
+        array, gpu = version.arrays[holder], self._gpu(holder)
 
         def read(address: int, route: Route) -> None:
             if ready:
                 ready.wait()
             route.drain()  # the target may have been freed by work that is still on this stream
-            with contextlib.nullcontext(route) if route.card is card else borrow_route(card) as there:
+            with contextlib.nullcontext(route) if route.gpu is gpu else borrow_route(gpu) as there:
                 copy_array(
-                    address, route.card, record.layout.framework.address(array), there, record.size_bytes
+                    address, route.gpu, record.layout.framework.address(array), there, record.size_bytes
                 )
                 there.drain()
 
@@ -188,7 +188,7 @@ class Traffic:
     def _stage(self, call: Call) -> None:
         assert call.lane
         try:
-            with borrow_route(self._card(call.lane)) as route:
+            with borrow_route(self._gpu(call.lane)) as route:
                 self.clear_for(call, route)
                 for use in call.uses:
                     if use.mode is Mode.READ or (use.mode is Mode.WRITE and not use.pinned):
@@ -203,7 +203,7 @@ class Traffic:
         if use.mode is not Mode.READ:
             if use.array is None:
                 use.array = (
-                    self._load(version, lane, route) if version else use.record.layout.allocate(route.card)
+                    self._load(version, lane, route) if version else use.record.layout.allocate(route.gpu)
                 )
             return use.array
         assert version
@@ -219,7 +219,7 @@ class Traffic:
 
     def _load(self, version: Version, lane: Lane, route: Route) -> Any:
         layout = version.record.layout
-        array = layout.allocate(route.card)
+        array = layout.allocate(route.gpu)
         with self._engine.lock:
             read = self.source(version, lane)
             if lane not in version.arrays:
@@ -258,5 +258,5 @@ class Traffic:
             version.turn = version.turn or threading.Lock()
         return version.turn
 
-    def _card(self, lane: Lane) -> Card | None:
-        return self._engine.venues[lane.index].card
+    def _gpu(self, lane: Lane) -> Gpu | None:
+        return self._engine.venues[lane.index].gpu

@@ -6,7 +6,7 @@ import math
 import threading
 import weakref
 
-from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.cuda_context import Gpu
 from elbowroom._executor.data.tiers import Disk, Pinned, Route, Shelf, Slot, host_buffer
 from elbowroom._executor.device import Venue
 from elbowroom._executor.policy.model import Record
@@ -22,10 +22,10 @@ class Stored:
 
 
 class Storeroom:
-    def __init__(self, card: Card | None) -> None:
-        host_bytes = Venue().read().available_bytes if card else 0
-        self.pinned = Pinned(int(PINNED_SHARE * host_bytes), card) if card else Shelf(-1)
-        self.pageable = Shelf(PAGEABLE_SHARE * host_bytes if card else -1)
+    def __init__(self, gpu: Gpu | None) -> None:
+        host_bytes = Venue().read().available_bytes if gpu else 0
+        self.pinned = Pinned(int(PINNED_SHARE * host_bytes), gpu) if gpu else Shelf(-1)
+        self.pageable = Shelf(PAGEABLE_SHARE * host_bytes if gpu else -1)
         self.disk = Disk(math.inf)
         self._shelves = (self.pinned, self.pageable, self.disk)
         self._in_memory: weakref.WeakSet[Stored] = weakref.WeakSet()

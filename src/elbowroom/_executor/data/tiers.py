@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from elbowroom._cuda.driver import DriverError
-from elbowroom._executor.cuda_context import Card
+from elbowroom._executor.cuda_context import Gpu
 from elbowroom._executor.data.extents import Extent, Extents, rounded
 
 MAPPED_BYTES = 128 << 10  # a buffer of this size or more goes back to the system when it is freed
@@ -28,20 +28,20 @@ _ALL_MEMORY = ctypes.c_char * (1 << 46)  # one type for all: ctypes keeps a clas
 
 
 class Route(NamedTuple):
-    """How bytes are copied: on a card's stream, or with no card, by the host."""
+    """How bytes are copied: on a GPU's stream, or with no GPU, by the host."""
 
-    card: Card | None = None
+    gpu: Gpu | None = None
     stream: int = 0
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
-        if self.card and size_bytes:
-            self.card.cuda.call("cuMemcpyAsync", target, source, size_bytes, self.stream)
+        if self.gpu and size_bytes:
+            self.gpu.cuda.call("cuMemcpyAsync", target, source, size_bytes, self.stream)
         elif size_bytes:
             ctypes.memmove(target, source, size_bytes)
 
     def drain(self) -> None:
-        if self.card:
-            self.card.drain(self.stream)
+        if self.gpu:
+            self.gpu.drain(self.stream)
 
 
 class Slot:
@@ -124,11 +124,11 @@ class Shelf:
 class Pinned(Shelf):
     """It only grows, until the last handle has gone: freeing pinned memory waits for every kernel."""
 
-    def __init__(self, limit_bytes: int, card: Card) -> None:
+    def __init__(self, limit_bytes: int, gpu: Gpu) -> None:
         super().__init__(limit_bytes)
-        self._card = card
+        self._gpu = gpu
         self._slabs: list[int] = []
-        weakref.finalize(self, _unpin, card, self._slabs, os.getpid()).atexit = False
+        weakref.finalize(self, _unpin, gpu, self._slabs, os.getpid()).atexit = False
 
     def _make(self, size_bytes: int, may_grow: bool) -> Slot | None:
         space = self._space
@@ -139,8 +139,8 @@ class Pinned(Shelf):
             if not may_grow:
                 return None
             try:
-                with self._card:
-                    self._slabs.append(self._card.cuda.create("cuMemHostAlloc", slab_bytes, _PORTABLE))
+                with self._gpu:
+                    self._slabs.append(self._gpu.cuda.create("cuMemHostAlloc", slab_bytes, _PORTABLE))
             except DriverError:
                 self.limit_bytes = space.total_bytes
                 return None
@@ -163,7 +163,7 @@ class Disk(Shelf):
             self._closer()
 
     def move(self, own: int, other: int, size_bytes: int, route: Route, *, inwards: bool) -> None:
-        if not route.card:
+        if not route.gpu:
             self._transfer(own, other, size_bytes, inwards)
             return
         _memory, bounce = host_buffer(min(size_bytes, _BOUNCE_BYTES))
@@ -232,8 +232,8 @@ def host_buffer(size_bytes: int) -> tuple[Any, int]:
     return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def _unpin(card: Card, slabs: list[int], owner: int) -> None:
+def _unpin(gpu: Gpu, slabs: list[int], owner: int) -> None:
     if os.getpid() == owner:
-        with card:
+        with gpu:
             for slab in slabs:
-                card.cuda.cuMemFreeHost(slab)
+                gpu.cuda.cuMemFreeHost(slab)

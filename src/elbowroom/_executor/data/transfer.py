@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from elbowroom._executor import errors
-from elbowroom._executor.cuda_context import Card, open_card
+from elbowroom._executor.cuda_context import Gpu, open_gpu
 from elbowroom._executor.data import layout
 from elbowroom._executor.data.prefetch import copy_array
 from elbowroom._executor.data.tiers import Route
@@ -47,7 +47,7 @@ class Depot:
             ) from None
         if (numpy := sys.modules.get("numpy")) and isinstance(array, numpy.generic):
             array = numpy.asarray(array)
-        found = layout.describe(array, for_gpu=engine.venues[0].card is not None)
+        found = layout.describe(array, for_gpu=engine.venues[0].gpu is not None)
         ordinal, size_bytes = found.origin.ordinal(array), found.origin.size_bytes(array)
         if size_bytes > (limit_bytes := max(lane.limit_bytes for lane in engine.lanes)):
             raise errors.too_large("put", "was given", size_bytes, limit_bytes, "put it in tiles")
@@ -61,15 +61,15 @@ class Depot:
             if not engine.scheduler.is_closed:
                 engine.monitor.wake()
         record = Record(size_bytes, home, found)
-        version, card = Version(record), engine.venues[home.index].card
-        if card and ordinal is None:
+        version, gpu = Version(record), engine.venues[home.index].gpu
+        if gpu and ordinal is None:
             packed = found.origin.packed(array)
             may_pin_more = size_bytes >= _WORTH_PINNING_BYTES
             save = engine.traffic.storeroom.save
             version.stored = save(record, found.origin.address(packed), Route(), may_pin_more=may_pin_more)
         else:
             self._make_room(home, size_bytes)
-            self._copy_in(version, home, array, card, None if ordinal is None else open_card(ordinal))
+            self._copy_in(version, home, array, gpu, None if ordinal is None else open_gpu(ordinal))
         with engine.lock:
             record.version = version
             home.homed_bytes += size_bytes
@@ -84,7 +84,7 @@ class Depot:
     def export(self, record: Record, *, is_snapshot: bool, is_partial: bool) -> Any:
         engine, found, home = self._engine, record.layout, record.home
         assert home
-        card = engine.venues[home.index].card
+        gpu = engine.venues[home.index].gpu
         with engine.lock:
             engine.mailbox.empty()
             if record.is_freed:
@@ -99,14 +99,14 @@ class Depot:
                 raise errors.spoilt("this total is incomplete", record.omission, f"; get{_PARTIAL}")
             assert record.version
             read = engine.traffic.source(record.version, None if found.is_from_host else home)
-        if card is None or found.is_from_host:
+        if gpu is None or found.is_from_host:
             array = found.origin.empty(found.shape, found.origin_dtype, None)
             read(found.origin.address(array), Route())
             return array
-        with card:
-            array = found.origin.empty(found.shape, found.origin_dtype, card)
-            card.drain(card.data_stream)
-            read(found.origin.address(array), Route(card, found.origin.current_stream(card.ordinal)[1]))
+        with gpu:
+            array = found.origin.empty(found.shape, found.origin_dtype, gpu)
+            gpu.drain(gpu.data_stream)
+            read(found.origin.address(array), Route(gpu, found.origin.current_stream(gpu.ordinal)[1]))
         return array
 
     def _choose_home(self, ordinal: int | None) -> Lane:
@@ -127,7 +127,7 @@ class Depot:
                 leaving = lane.make_room(extra_bytes=size_bytes)
                 excess_bytes = lane.data.idle_bytes + lane.data.leaving_bytes + size_bytes - lane.room_bytes
                 is_far_behind = excess_bytes > _OVERSHOOT * lane.capacity_bytes
-                if engine.venues[lane.index].card and not is_far_behind and traffic.send_off(lane, leaving):
+                if engine.venues[lane.index].gpu and not is_far_behind and traffic.send_off(lane, leaving):
                     return
                 arriving = next(
                     (version.ready for version, at in traffic.arriving.items() if at is lane), None
@@ -137,11 +137,9 @@ class Depot:
                 return
             arriving.wait()
 
-    def _copy_in(
-        self, version: Version, home: Lane, array: Any, card: Card | None, source: Card | None
-    ) -> None:
+    def _copy_in(self, version: Version, home: Lane, array: Any, gpu: Gpu | None, source: Gpu | None) -> None:
         found, size_bytes = version.record.layout, version.record.size_bytes
-        version.arrays[home] = copy = self._allocate(found, card)
+        version.arrays[home] = copy = self._allocate(found, gpu)
         if source is None:
             packed = found.origin.packed(array)
             Route().copy(found.framework.address(copy), found.origin.address(packed), size_bytes)
@@ -149,17 +147,17 @@ class Depot:
         with source:
             packed = found.origin.packed(array)
             route = Route(source, found.origin.current_stream(source.ordinal)[1])
-            copy_array(found.framework.address(copy), card, found.origin.address(packed), route, size_bytes)
+            copy_array(found.framework.address(copy), gpu, found.origin.address(packed), route, size_bytes)
             if self._engine.scheduler.is_closed:  # there may be no monitor to see it arrive
                 route.drain()
             version.ready = source.mark(route.stream)
 
-    def _allocate(self, found: layout.Layout, card: Card | None) -> Any:
+    def _allocate(self, found: layout.Layout, gpu: Gpu | None) -> Any:
         try:
-            return found.allocate(card)
+            return found.allocate(gpu)
         except Exception as error:
             if classify(error) is not Verdict.NO_MEMORY:
                 raise
         self._engine.traffic.relieve()
         reclaim(call_back=True)
-        return found.allocate(card)
+        return found.allocate(gpu)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
     from elbowroom._executor.native_hooks import Watch
 
 _MOST_BASES = 100  # another library's `base` can be anything, even the way back to the array
@@ -82,7 +82,7 @@ class Framework:
     def address(self, array: Any) -> int:
         raise NotImplementedError
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu | None, stream: int | None = None) -> Any:
         """From the cache of `stream`, or else of the current one."""
         raise NotImplementedError
 
@@ -175,13 +175,13 @@ class Framework:
         """The library's own object for it, and the driver's handle."""
         raise NotImplementedError
 
-    def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
+    def bind(self, gpu: Gpu, stream: int, undo: contextlib.ExitStack) -> None:
         """Make them this thread's."""
 
     def prime(self, size_bytes: int) -> None:
         """Ready the cache of this thread's stream, with a free block of that size."""
 
-    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+    def handle_makers(self, gpu: Gpu) -> list[Callable[[], object]]:
         """Each makes one of this thread's library handles: cuBLAS's, or cuSOLVER's."""
         return []
 
@@ -194,7 +194,7 @@ class Framework:
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return None
 
-    def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
+    def hand_over(self, array: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
         """Its memory must not be reused by the stream that made it while the other still works on it."""
 
 

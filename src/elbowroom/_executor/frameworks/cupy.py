@@ -14,7 +14,7 @@ from elbowroom._executor.native_hooks import Watch
 from elbowroom._runtime.retry import digests
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
 
 _SMALL_BLOCK_BYTES = 1 << 20
 
@@ -52,7 +52,7 @@ class CuPy(Framework):
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu | None, stream: int | None = None) -> Any:
         if stream is None:
             return self.module.empty(shape, dtype)
         # Not `with`: leaving that block would undo the program's own `Stream.use()`.
@@ -81,9 +81,9 @@ class CuPy(Framework):
         stream = self.module.cuda.get_current_stream(ordinal)
         return stream, stream.ptr
 
-    def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
+    def bind(self, gpu: Gpu, stream: int, undo: contextlib.ExitStack) -> None:
         """Entered, and not only used: a `with` in a task goes back to the stream that was last entered."""
-        self.module.cuda.Device(card.ordinal).use()
+        self.module.cuda.Device(gpu.ordinal).use()
         self._wrap(stream).__enter__()
 
     def prime(self, size_bytes: int) -> None:
@@ -92,7 +92,7 @@ class CuPy(Framework):
         self.module.empty(size_bytes, "u1")
         del small
 
-    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+    def handle_makers(self, gpu: Gpu) -> list[Callable[[], object]]:
         return [self.module.cuda.device.get_cublas_handle, self.module.cuda.device.get_cusolver_handle]
 
     def pool(self, ordinal: int) -> Pool:
@@ -106,20 +106,18 @@ class CuPy(Framework):
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return self._hook_type().__enter__() if self._pool() else None
 
-    def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
+    def hand_over(self, array: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
         """CuPy has no `record_stream`. The block is kept until the worker's stream has been told to wait."""
         if id(owner := self.owner(array)[0]) not in self._handed_over:
             self._handed_over.add(id(owner))
-            weakref.finalize(
-                owner, self._let_go, id(owner), owner.data, card, made_on, used_on
-            ).atexit = False
+            weakref.finalize(owner, self._let_go, id(owner), owner.data, gpu, made_on, used_on).atexit = False
 
-    def _let_go(self, key: int, _memory: Any, card: Card, made_on: int, used_on: Any) -> None:
+    def _let_go(self, key: int, _memory: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
         self._handed_over.discard(key)
-        with card, contextlib.suppress(RuntimeError):  # the context, or the stream, has gone
+        with gpu, contextlib.suppress(RuntimeError):  # the context, or the stream, has gone
             if used_on.ptr and used_on.is_capturing():
                 return
-            card.follow(made_on, card.mark(used_on.ptr))
+            gpu.follow(made_on, gpu.mark(used_on.ptr))
 
     def _pool(self) -> Any:
         pool = getattr(self.module.cuda.get_allocator(), "__self__", None)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from elbowroom._executor.frameworks.base import Framework, Pool
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
 
 
 class Jax(Framework):
@@ -33,11 +33,11 @@ class Jax(Framework):
         return self.module.numpy.concatenate(arrays)
 
     def uses_gpus(self) -> bool:
-        """Asking JAX itself would make it start, and take three quarters of the card."""
+        """Asking JAX itself would make it start, and take three quarters of the GPU."""
         return "cuda" in getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
 
-    def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
-        if device := self._device(card.ordinal):
+    def bind(self, gpu: Gpu, stream: int, undo: contextlib.ExitStack) -> None:
+        if device := self._device(gpu.ordinal):
             undo.enter_context(self.module.default_device(device))
 
     def pool(self, ordinal: int) -> Pool:

@@ -8,7 +8,7 @@ from elbowroom._executor import native_hooks
 from elbowroom._executor.frameworks.base import Framework
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
 
 
 class NumPy(Framework):
@@ -25,7 +25,7 @@ class NumPy(Framework):
     def address(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu | None, stream: int | None = None) -> Any:
         return self.module.empty(shape, dtype)
 
     def hook(self, watch: native_hooks.Watch, *, on_gpu: bool) -> None:

@@ -10,7 +10,7 @@ from elbowroom._executor.data.tiers import Route
 from elbowroom._executor.frameworks.numpy import NumPy
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
 
 
 class DeviceArray:
@@ -18,16 +18,16 @@ class DeviceArray:
 
     address = 0
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, card: Card) -> None:
-        self.shape, self.dtype, self.card = shape, dtype, card
+    def __init__(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu) -> None:
+        self.shape, self.dtype, self.gpu = shape, dtype, gpu
         self.nbytes = math.prod(shape) * dtype.itemsize
         if self.nbytes:
-            self.address = card.cuda.create("cuMemAllocAsync", self.nbytes, card.data_stream)
+            self.address = gpu.cuda.create("cuMemAllocAsync", self.nbytes, gpu.data_stream)
 
     def __del__(self) -> None:
         if self.address:
-            with self.card:
-                self.card.cuda.cuMemFreeAsync(self.address, self.card.data_stream)
+            with self.gpu:
+                self.gpu.cuda.cuMemFreeAsync(self.address, self.gpu.data_stream)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class Bare(NumPy):
         return kind is DeviceArray
 
     def ordinal(self, array: Any) -> int | None:
-        return int(array.card.ordinal)
+        return int(array.gpu.ordinal)
 
     def packed(self, array: Any) -> Any:
         return array
@@ -49,9 +49,9 @@ class Bare(NumPy):
     def address(self, array: Any) -> int:
         return int(array.address)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
-        assert card
-        return DeviceArray(shape, dtype, card)
+    def empty(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu | None, stream: int | None = None) -> Any:
+        assert gpu
+        return DeviceArray(shape, dtype, gpu)
 
     def for_writing(self, array: Any) -> Any:
         return array
@@ -59,14 +59,14 @@ class Bare(NumPy):
     for_reading = for_writing
 
     def clone(self, array: Any) -> Any:
-        copy = DeviceArray(array.shape, array.dtype, array.card)
-        array.card.drain(array.card.data_stream)
+        copy = DeviceArray(array.shape, array.dtype, array.gpu)
+        array.gpu.drain(array.gpu.data_stream)
         self.assign(copy, array)
         return copy
 
     def assign(self, array: Any, values: Any) -> None:
-        Route(array.card, LEGACY_STREAM).copy(array.address, values.address, array.nbytes)
-        array.card.drain(LEGACY_STREAM)
+        Route(array.gpu, LEGACY_STREAM).copy(array.address, values.address, array.nbytes)
+        array.gpu.drain(LEGACY_STREAM)
 
     def current_stream(self, ordinal: int) -> tuple[Any, int]:
         return None, LEGACY_STREAM
@@ -83,5 +83,5 @@ class Bare(NumPy):
 
     def _copy(self, array: DeviceArray, values: Any, *, upwards: bool) -> None:
         there, here = array.address, super().address(values)
-        Route(array.card, LEGACY_STREAM).copy(*((there, here) if upwards else (here, there)), array.nbytes)
-        array.card.drain(LEGACY_STREAM)
+        Route(array.gpu, LEGACY_STREAM).copy(*((there, here) if upwards else (here, there)), array.nbytes)
+        array.gpu.drain(LEGACY_STREAM)

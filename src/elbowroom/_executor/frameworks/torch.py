@@ -13,7 +13,7 @@ from elbowroom._injected import helper
 from elbowroom._runtime.retry import digests
 
 if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Card
+    from elbowroom._executor.cuda_context import Gpu
 
 
 class Torch(Framework):
@@ -54,19 +54,19 @@ class Torch(Framework):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, card: Card | None, stream: int | None = None) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Any, gpu: Gpu | None, stream: int | None = None) -> Any:
         torch = self.module
         if torch.is_inference_mode_enabled():  # no worker could write to it
             with torch.inference_mode(False):
-                return self.empty(shape, dtype, card, stream)
-        if card is None or stream is None:
-            return torch.empty(shape, dtype=dtype, device=f"cuda:{card.ordinal}" if card else "cpu")
+                return self.empty(shape, dtype, gpu, stream)
+        if gpu is None or stream is None:
+            return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}" if gpu else "cpu")
         # Not `torch.cuda.stream`, which makes stream objects. Setting a stream also sets its device.
-        ordinals = dict.fromkeys((card.ordinal, torch.cuda.current_device()))
+        ordinals = dict.fromkeys((gpu.ordinal, torch.cuda.current_device()))
         previous = [self.current_stream(ordinal)[0] for ordinal in ordinals]
-        torch.cuda.set_stream(self._wrap(card, stream))
+        torch.cuda.set_stream(self._wrap(gpu, stream))
         try:
-            return self.empty(shape, dtype, card)
+            return self.empty(shape, dtype, gpu)
         finally:
             for each in previous:
                 torch.cuda.set_stream(each)
@@ -137,17 +137,17 @@ class Torch(Framework):
             stream = self._seen_streams[ordinal, handle] = self.module.cuda.current_stream(ordinal)
         return stream, handle
 
-    def bind(self, card: Card, stream: int, undo: contextlib.ExitStack) -> None:
-        self.module.cuda.set_device(card.ordinal)
-        self.module.cuda.set_stream(self._wrap(card, stream))
+    def bind(self, gpu: Gpu, stream: int, undo: contextlib.ExitStack) -> None:
+        self.module.cuda.set_device(gpu.ordinal)
+        self.module.cuda.set_stream(self._wrap(gpu, stream))
 
     def prime(self, size_bytes: int) -> None:
         self.module.empty((size_bytes,), dtype=self.module.uint8, device="cuda")
 
-    def handle_makers(self, card: Card) -> list[Callable[[], object]]:
+    def handle_makers(self, gpu: Gpu) -> list[Callable[[], object]]:
         """The first use of linalg also loads a library, and fails if two threads are at it at once."""
         torch = self.module
-        square = torch.eye(2, dtype=torch.float32, device=f"cuda:{card.ordinal}")
+        square = torch.eye(2, dtype=torch.float32, device=f"cuda:{gpu.ordinal}")
         return [lambda: square @ square, lambda: torch.linalg.cholesky_ex(square)]
 
     def pool(self, ordinal: int) -> Pool:
@@ -161,7 +161,7 @@ class Torch(Framework):
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return _StreamMeter(self, ordinal, stream) if self._counts(ordinal) else None
 
-    def hand_over(self, array: Any, card: Card, made_on: int, used_on: Any) -> None:
+    def hand_over(self, array: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
         with contextlib.suppress(Exception):  # not for sparse tensors, or memory that is not PyTorch's
             array.record_stream(used_on)
 
@@ -170,10 +170,10 @@ class Torch(Framework):
         cuda = self.module.cuda
         return cuda.get_allocator_backend() == "native" and cuda.memory_stats_as_nested_dict(ordinal)
 
-    def _wrap(self, card: Card, stream: int) -> Any:
+    def _wrap(self, gpu: Gpu, stream: int) -> Any:
         """PyTorch's own streams come from a pool of 32, which the program shares."""
         if stream not in self._streams:
-            self._streams[stream] = self.module.cuda.ExternalStream(stream, card.ordinal)
+            self._streams[stream] = self.module.cuda.ExternalStream(stream, gpu.ordinal)
         return self._streams[stream]
 
 

@@ -53,7 +53,7 @@ class Lane:
         self._outside_pools_bytes = 0.0  # its level with only the first worker there
         self._outside_share = 1.0
         self.is_warming = False  # no other worker is added until it is seen what this one costs
-        self.is_yielding = False  # another process is waiting for this card
+        self.is_yielding = False  # another process is waiting for this GPU
         self.evictions = 0
 
     @property

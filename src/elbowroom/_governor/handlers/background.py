@@ -1,4 +1,4 @@
-"""Answers a keeper whose job's command has ended while its background processes go on."""
+"""Answers a supervisor whose job's command has ended while its background processes go on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _IN_BACKGROUND = "its command has ended, and its background processes have not"
 
 
 def handle(jobs: Jobs, number: int, notice: str | None) -> Message:
-    """Pass `notice` on to the job's batch, and return the fields of the keeper's `GpuUse`."""
+    """Pass `notice` on to the job's batch, and return the fields of the supervisor's `GpuUse`."""
     jobs.look()
     if not (job := jobs.state.running.get(number)):
         return {}

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import time
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core import estimates
 from elbowroom._core.queue import admission, validate
 from elbowroom._core.state import Job, State
@@ -23,13 +23,13 @@ _NOT_LENT = "Ray has yet to lend it a GPU"
 def handle(jobs: Jobs, peer: Peer, message: Message) -> Message:
     match message["about"]:
         case "identify":
-            jobs.observer.cards.open()
+            jobs.observer.gpus.open()
             jobs.look()
             return {"uuids": _identify(jobs.state, message["names"], by_bus=message["by_bus"])}
         case "room":
             return _room(jobs, message)
         case "allow":
-            _allow(jobs, message["job"], message["cards"])
+            _allow(jobs, message["job"], message["gpus"])
         case "recall":
             return {"footprints": {key: list(map(vars, _history(jobs, key))) for key in message["keys"]}}
         case "teach":
@@ -42,12 +42,12 @@ def handle(jobs: Jobs, peer: Peer, message: Message) -> Message:
 
 
 def _identify(state: State, names: list[str], *, by_bus: bool) -> dict[str, str]:
-    """Ray names cards as CUDA_VISIBLE_DEVICES does."""
-    order = state.cards if by_bus or len(state.cards) < 2 else _cuda_order()
-    ordered = [state.cards[uuid] for uuid in order if uuid in state.cards]
-    found = {name: card.uuid for name in names for card in validate.visible_cards(ordered, name)}
+    """Ray names GPUs as CUDA_VISIBLE_DEVICES does."""
+    order = state.gpus if by_bus or len(state.gpus) < 2 else _cuda_order()
+    ordered = [state.gpus[uuid] for uuid in order if uuid in state.gpus]
+    found = {name: gpu.uuid for name in names for gpu in validate.visible_gpus(ordered, name)}
     if missing := [name for name in names if name not in found]:
-        raise Refusal(
+        raise UserError(
             f"Ray counts a GPU {missing[0]}, but {len(ordered) or 'none'} can be used;"
             " see `elbowroom doctor` there, and the --num-gpus of its `ray start`"
         )
@@ -58,7 +58,7 @@ def _identify(state: State, names: list[str], *, by_bus: bool) -> dict[str, str]
 def _cuda_order() -> tuple[str, ...]:
     found = probe.probe()
     if not found.order:
-        raise Refusal(f"the GPU cannot be used: {found.fault or driver_errors.of_cuda(found.code)}")
+        raise UserError(f"the GPU cannot be used: {found.fault or driver_errors.of_cuda(found.code)}")
     return found.order
 
 
@@ -66,30 +66,30 @@ def _room(jobs: Jobs, message: Message) -> Message:
     """What would become of each job, were it alone submitted now. Nothing is recorded."""
     jobs.look()
     state = jobs.state
-    lent, has_all = message["cards"], message["has_all"]
-    sizes = [card.size_bytes for uuid, card in state.cards.items() if uuid in lent or not has_all]
+    lent, has_all = message["gpus"], message["has_all"]
+    sizes = [gpu.size_bytes for uuid, gpu in state.gpus.items() if uuid in lent or not has_all]
     known, verdicts = dict(state.history), []
     for description in message["jobs"]:
         verdict = _verdict(jobs, description, lent, message["batch"])
         # Those that Ray has yet to lend may do better.
         if not has_all and "refusal" not in (hope := _verdict(jobs, description, None, message["batch"])):
-            most_bytes = max((state.cards[uuid].size_bytes for uuid in lent), default=0)
+            most_bytes = max((state.gpus[uuid].size_bytes for uuid in lent), default=0)
             if "refusal" in verdict or most_bytes < min(hope["may_take_bytes"], max(sizes, default=0)):
                 verdict = hope | {"obstacle": _NOT_LENT, "may_queue": False}
         elif not has_all:
             verdict = hope
         verdicts.append(verdict)
     state.history = known
-    return {"verdicts": verdicts, "card_bytes": max(sizes, default=0)}
+    return {"verdicts": verdicts, "gpu_bytes": max(sizes, default=0)}
 
 
-def _verdict(jobs: Jobs, description: Message, cards: list[str] | None, batch: int) -> Message:
+def _verdict(jobs: Jobs, description: Message, gpus: list[str] | None, batch: int) -> Message:
     state = jobs.state
     spec = Spec(**{**description["spec"], "after": (), "batch": batch})
-    placement = {**description["placement"], "variable": None if cards is None else ",".join(cards)}
+    placement = {**description["placement"], "variable": None if gpus is None else ",".join(gpus)}
     try:
-        spec = validate.resolve(state, spec, cuda_order=list(state.cards), **placement)
-    except Refusal as refusal:
+        spec = validate.resolve(state, spec, cuda_order=list(state.gpus), **placement)
+    except UserError as refusal:
         return {"refusal": str(refusal)}
     state.history.update(jobs.store.history(spec))
     job = Job(_YOUNGEST, spec, state.now)
@@ -101,19 +101,19 @@ def _verdict(jobs: Jobs, description: Message, cards: list[str] | None, batch: i
 
 
 def _may_take(state: State, job: Job) -> int:
-    """A job that cannot be run again must not be tried on a card which one of its family has outgrown."""
+    """A job that cannot be run again must not be tried on a GPU which one of its family has outgrown."""
     if not job.spec.allowed or job.spec.declares_vram:
         return 0
-    estimate = estimates.vram(state, job, state.cards[job.spec.allowed[0]])
+    estimate = estimates.vram(state, job, state.gpus[job.spec.allowed[0]])
     family = state.history[job.spec.family_key] if estimate.is_guess and not job.spec.restartable else ()
     return max([estimate.bytes, *(run.vram_bytes for run in family)])
 
 
-def _allow(jobs: Jobs, number: int, cards: list[str]) -> None:
-    """Ray has lent more cards since the job was queued."""
+def _allow(jobs: Jobs, number: int, gpus: list[str]) -> None:
+    """Ray has lent more GPUs since the job was queued."""
     if job := jobs.state.queue.get(number):
-        known = (card for uuid, card in jobs.state.cards.items() if uuid in cards)
-        large = (card.uuid for card in known if card.total_bytes >= job.spec.vram_bytes)
+        known = (gpu for uuid, gpu in jobs.state.gpus.items() if uuid in gpus)
+        large = (gpu.uuid for gpu in known if gpu.total_bytes >= job.spec.vram_bytes)
         allowed = tuple(dict.fromkeys([*job.spec.allowed, *large]))
         job.spec = jobs.live[number].record.spec = dataclasses.replace(job.spec, allowed=allowed)
 
@@ -137,6 +137,6 @@ def _note(jobs: Jobs, peer: Peer, note: Message) -> None:
     if (live := jobs.live.get(note["job"])) and live.record.holder == peer.identity:
         record = live.record
         record.state, record.reason = note["state"], note["reason"]
-        record.cards, record.peak_bytes = note["cards"], note["peak_bytes"]
+        record.gpus, record.peak_bytes = note["gpus"], note["peak_bytes"]
         record.started_at = None if record.state == "queued" else record.started_at or time.time()
         jobs.store.save(record)

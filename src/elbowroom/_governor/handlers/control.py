@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections import Counter
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.live import Live, over
@@ -22,8 +22,8 @@ def find(jobs: Jobs, number: int) -> Record:
     if record := jobs.live[number].record if number in jobs.live else jobs.store.get(number):
         return record
     if 0 < number <= jobs.store.highest_id():
-        raise Refusal(f"job {number} ended so long ago that its record has been removed")
-    raise Refusal(f"there is no job {number}; `elbowroom status` lists them")
+        raise UserError(f"job {number} ended so long ago that its record has been removed")
+    raise UserError(f"there is no job {number}; `elbowroom status` lists them")
 
 
 def title(record: Record) -> str:
@@ -37,12 +37,12 @@ def is_under_way(jobs: Jobs, number: int) -> bool:
 
 
 def cancel(jobs: Jobs, numbers: list[int]) -> Message:
-    """Those that have begun are ended by their keepers, which takes a moment."""
+    """Those that have begun are ended by their supervisors, which takes a moment."""
     records = [find(jobs, number) for number in numbers]
     for record in records:
         if record.kind == "guest" and record.id in jobs.live:
             pid = processes.pid_of(record.holder)
-            raise Refusal(f"{title(record)} was not started through Elbowroom; end it with `kill {pid}`")
+            raise UserError(f"{title(record)} was not started through Elbowroom; end it with `kill {pid}`")
     chosen = {each for number in numbers for each in (number, *jobs.members.get(number, ()))}
     were_live = [number for number in numbers if is_under_way(jobs, number)]
     with jobs.store.together(for_good=True):
@@ -70,7 +70,7 @@ def watch(jobs: Jobs, peer: Peer, numbers: list[int], *, may_be_inside: bool) ->
     records = [find(jobs, number) for number in numbers]
     for record in records:
         if not may_be_inside and record.id in enclosing(jobs, peer):
-            raise Refusal(f"this command is a part of {title(record)}, so it would wait for itself")
+            raise UserError(f"this command is a part of {title(record)}, so it would wait for itself")
     for record in records:
         if is_under_way(jobs, record.id):
             jobs.watchers.setdefault(record.id, set()).add(peer)
@@ -101,14 +101,14 @@ def summarise(states: dict[int, str]) -> Message:
 def _latest(jobs: Jobs) -> Record:
     if record := jobs.store.latest_submitted():
         return record
-    raise Refusal("there are no jobs yet; start one with `elbowroom run`")
+    raise UserError("there are no jobs yet; start one with `elbowroom run`")
 
 
 def logs(jobs: Jobs, number: int | None, above: int) -> Message:
     """The jobs with a higher id than `above`, and which of all may still write."""
     record = _latest(jobs) if number is None else find(jobs, number)
     if record.kind != "batch" and not record.has_log:
-        raise Refusal(
+        raise UserError(
             f"{title(record)} has no log, as its output went to its own terminal; `run --detach` keeps one"
         )
     is_batch = record.kind == "batch"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import time
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.handlers import background, cluster, control, parking, status
 from elbowroom._governor.handlers.overview import overview
@@ -17,8 +17,13 @@ from elbowroom._platform import processes
 from elbowroom._protocol import wire
 from elbowroom._protocol.wire import Message
 
-_OF_KEEPERS = ("keep", "ended", "again", "withdraw", "begin", "background")
-_UNREAD = (*_OF_KEEPERS, "overview", "cluster", "enrol")  # nobody would see what is said in reply to these
+_OF_SUPERVISORS = ("keep", "ended", "again", "withdraw", "begin", "background")
+_UNREAD = (
+    *_OF_SUPERVISORS,
+    "overview",
+    "cluster",
+    "enrol",
+)  # nobody would see what is said in reply to these
 
 
 class Requests:
@@ -28,11 +33,11 @@ class Requests:
         self.is_handing_over = False
 
     def answer(self, peer: Peer, message: Message) -> Message:
-        if message["kind"] not in _OF_KEEPERS and peer.has_hung_up():
+        if message["kind"] not in _OF_SUPERVISORS and peer.has_hung_up():
             return {}  # the command gave up on us, and its user takes the request to have failed
         try:
             reply = self._answer(peer, message)
-        except Refusal as refusal:
+        except UserError as refusal:
             reply = {"refused": str(refusal), "version": wire.VERSION}
         if self._notices and message["kind"] not in _UNREAD and not message.get("quietly"):
             reply["say"], self._notices = self._notices, []
@@ -40,7 +45,7 @@ class Requests:
 
     def _answer(self, peer: Peer, message: Message) -> Message:
         jobs, reception, kind = self._jobs, self._reception, message["kind"]
-        if kind not in _OF_KEEPERS:
+        if kind not in _OF_SUPERVISORS:
             ownership.find_deserted(jobs)
         # Every release keeps these as they are, so that any command can see, and stop, any governor.
         if kind == "status":
@@ -61,12 +66,12 @@ class Requests:
         if kind == "handover":
             return self._hand_over()
         if message["version"] != wire.VERSION:
-            raise Refusal(
+            raise UserError(
                 "the governor is of another Elbowroom release; use that one until its running jobs end,"
                 " or cancel them with `elbowroom shutdown --force`"
             )
-        if kind in _OF_KEEPERS:
-            return self._answer_keeper(peer, message)
+        if kind in _OF_SUPERVISORS:
+            return self._answer_supervisor(peer, message)
         if kind == "overview":
             jobs.look()
             return {"overview": overview(jobs, message), "fault": reception.known_fault()}
@@ -82,7 +87,7 @@ class Requests:
             record = control.find(jobs, message["job"])
             return {"title": control.title(record), "ticket": record.spec.ticket}
         if self.closing_since is not None:
-            raise Refusal("the governor is shutting down; try again in a moment")
+            raise UserError("the governor is shutting down; try again in a moment")
         if kind in ("park", "unpark", "whereabouts"):
             return parking.handle(jobs, kind, message["job"])
         if kind == "batch":
@@ -105,12 +110,12 @@ class Requests:
             return {"survivors": reception.survivors(message["directory"])}
         raise ValueError(kind)
 
-    def _answer_keeper(self, peer: Peer, message: Message) -> Message:
+    def _answer_supervisor(self, peer: Peer, message: Message) -> Message:
         jobs, kind = self._jobs, message["kind"]
         if kind == "keep":
-            if message.get("as_sentinel"):
-                jobs.launcher.greet_sentinel(peer)
-            ownership.keep(jobs, peer, message["jobs"], as_keeper=message["as_keeper"])
+            if message.get("as_watchdog"):
+                jobs.launcher.greet_watchdog(peer)
+            ownership.keep(jobs, peer, message["jobs"], as_supervisor=message["as_supervisor"])
             if self.closing_since is not None:
                 peer.send("closing")
         elif kind == "begin":
@@ -136,7 +141,7 @@ class Requests:
         jobs = self._jobs
         self.is_handing_over = not any(live.record.holder for live in jobs.kept.values())
         if self.is_handing_over:
-            jobs.launcher.post_sentinel(is_needed=False)
+            jobs.launcher.post_watchdog(is_needed=False)
         return {"leaving": self.is_handing_over}
 
     def _shut_down(self, *, force: bool) -> Message:
@@ -144,13 +149,13 @@ class Requests:
         if kept and not force:
             names = [f"{live.record.kind} {number}" for number, live in kept.items()]
             listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-            raise Refusal(f"the governor is still needed by {listed}; wait, or cancel with --force")
+            raise UserError(f"the governor is still needed by {listed}; wait, or cancel with --force")
         self.closing_since = time.monotonic()
         count = sum(live.record.kind == "job" for live in kept.values())
         for peer in {live.holder for live in kept.values()}:
             if peer:
                 peer.send("closing")
-        jobs.launcher.post_sentinel(is_needed=False)
+        jobs.launcher.post_watchdog(is_needed=False)
         for holder in {live.record.holder for live in kept.values()}:
             processes.send_signal(holder, signal.SIGCONT)  # one that is stopped could not end its job
         with jobs.store.together(for_good=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 
-from elbowroom._core.state import Card
+from elbowroom._core.state import Gpu
 from elbowroom._governor.handlers.status import private_entry
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
@@ -19,8 +19,8 @@ _DAY_SECONDS = 24 * 3600.0
 def overview(jobs: Jobs, request: Message) -> Message:
     """The jobs come in the order in which they matter: started, failed, queued, and the rest."""
     if request.get("measure"):  # for the next time
-        for ledger in jobs.observer.ledgers.values():
-            ledger.ask_for_cache_sizes()
+        for shared_page in jobs.observer.shared_pages.values():
+            shared_page.ask_for_cache_sizes()
     live = [each.record for each in jobs.live.values() if each.record.kind != "batch"]
     started = [_job(jobs, record) for record in live if record.id in jobs.state.running]
     queued = [record for record in live if record.id not in jobs.state.running]
@@ -34,7 +34,7 @@ def overview(jobs: Jobs, request: Message) -> Message:
 
     counts = Counter(job["state"] for job in started) + Counter(queued=len(queued))
     return {
-        "devices": [_device(jobs, card) for card in jobs.state.cards.values()],
+        "devices": [_device(jobs, gpu) for gpu in jobs.state.gpus.values()],
         "jobs": started + [_job(jobs, record) for record in (*failed.values(), *next_up, *others)],
         "counts": counts + Counter(jobs.store.outcomes(since)),
         "since": since,
@@ -57,36 +57,36 @@ def _job(jobs: Jobs, record: Record) -> Message:
     }
 
 
-def _device(jobs: Jobs, card: Card) -> Message:
+def _device(jobs: Jobs, gpu: Gpu) -> Message:
     held: Counter[int] = Counter()
     cached: Counter[int] = Counter()
     for key, process in jobs.state.processes.items():  # the jobs' own totals count nested ones twice
-        ledger, own_bytes = jobs.observer.ledgers.get(key), process.held(card.uuid)
+        shared_page, own_bytes = jobs.observer.shared_pages.get(key), process.held(gpu.uuid)
         held[process.reading.job] += own_bytes
         cached[process.reading.job] += (
-            min(own_bytes, ledger.cached_bytes().get(card.uuid, 0)) if ledger else 0
+            min(own_bytes, shared_page.cached_bytes().get(gpu.uuid, 0)) if shared_page else 0
         )
     return {
-        "index": card.reading.index,
-        "name": card.reading.name,
-        "total_bytes": card.total_bytes or None,
-        "free_bytes": card.free_bytes if card.total_bytes else None,
+        "index": gpu.reading.index,
+        "name": gpu.reading.name,
+        "total_bytes": gpu.total_bytes or None,
+        "free_bytes": gpu.free_bytes if gpu.total_bytes else None,
         "jobs": [
             {"id": number, "bytes": held[number], "cached_bytes": cached[number]} for number in sorted(+held)
         ],
-        "foreign": _foreign(card),
+        "foreign": _foreign(gpu),
     }
 
 
-def _foreign(card: Card) -> list[Message]:
-    """What lies beyond a set capacity is no part of the card, so the ballast that fills it is left out."""
-    found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in card.foreign.items()]
-    unlisted = [(None, None, card.unlisted_bytes)] if card.unlisted_bytes > card.noise_bytes else []
-    shares, gone_bytes = [], card.gone_bytes
+def _foreign(gpu: Gpu) -> list[Message]:
+    """What lies beyond a set capacity is no part of the GPU, so the ballast that fills it is left out."""
+    found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in gpu.foreign.items()]
+    unlisted = [(None, None, gpu.unlisted_bytes)] if gpu.unlisted_bytes > gpu.noise_bytes else []
+    shares, gone_bytes = [], gpu.gone_bytes
     for pid, user, count in sorted([*found, *unlisted], key=lambda share: -(share[2] or 0)):
         if count and gone_bytes:
             count, gone_bytes = max(0, count - gone_bytes), max(0, gone_bytes - count)
-            if count < card.size_bytes // 100:
+            if count < gpu.size_bytes // 100:
                 continue
         shares.append({"pid": pid, "user": user, "bytes": count})
     return shares

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
 from elbowroom._core.state import NEVER, Job, State
 from elbowroom._core.step import step
@@ -43,12 +43,14 @@ def _running(jobs: Jobs, number: int) -> Job:
         return job
     record = jobs.store.get(number)
     if record is None:
-        raise Refusal(f"there is no job {number}; `elbowroom status` lists them")
+        raise UserError(f"there is no job {number}; `elbowroom status` lists them")
     if record.kind == "batch":
-        raise Refusal(f"{number} is a batch; name one of its jobs, which `elbowroom status` lists")
+        raise UserError(f"{number} is a batch; name one of its jobs, which `elbowroom status` lists")
     if record.spec.remote and record.ended_at is None:
-        raise Refusal(f"job {number} belongs to a cluster; park it on its node, by the id that it has there")
-    raise Refusal(f"job {number} is not running (its state is {record.state})")
+        raise UserError(
+            f"job {number} belongs to a cluster; park it on its node, by the id that it has there"
+        )
+    raise UserError(f"job {number} is not running (its state is {record.state})")
 
 
 def _whereabouts(state: State, job: Job) -> Message:

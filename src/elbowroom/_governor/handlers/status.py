@@ -6,8 +6,8 @@ import itertools
 import json
 import os
 
-from elbowroom._core.pressure.parkability import cards_of
-from elbowroom._core.state import Card
+from elbowroom._core.pressure.parkability import gpus_of
+from elbowroom._core.state import Gpu
 from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.redaction import shown
@@ -26,13 +26,13 @@ def snapshot(jobs: Jobs, most_lined_up: int | None = None) -> Message:
     records = {record.id: record for record in jobs.store.ended_jobs() + live}
     return {
         "governor_pid": os.getpid(),
-        "devices": [_device(card) for card in jobs.state.cards.values()],
+        "devices": [_device(gpu) for gpu in jobs.state.gpus.values()],
         "jobs": [entry(jobs, records[number]) for number in sorted(records)],
     }
 
 
 def as_text(status: Message) -> str:
-    """JSON with a line for each card and job. `indent` would take ten times as long."""
+    """JSON with a line for each GPU and job. `indent` would take ten times as long."""
     text = json.dumps(status)
     for opening in ('{"index": ', '{"id": '):  # no string has these, since its quotes are escaped
         text = text.replace(f", {opening}", f",\n {opening}").replace(f"[{opening}", f"[\n {opening}")
@@ -66,17 +66,17 @@ def records(jobs: Jobs, request: Message) -> list[Message]:
     ]
 
 
-def _device(card: Card) -> Message:
-    reading = card.reading
+def _device(gpu: Gpu) -> Message:
+    reading = gpu.reading
     return {
         "index": reading.index,
         "uuid": reading.uuid,
         "name": reading.name,
-        "total_bytes": card.total_bytes or None,
-        "free_bytes": card.free_bytes if card.total_bytes else None,
+        "total_bytes": gpu.total_bytes or None,
+        "free_bytes": gpu.free_bytes if gpu.total_bytes else None,
         "foreign": [
             {"pid": pid, "user": foreign.listed.user, "bytes": foreign.listed.bytes}
-            for pid, foreign in card.foreign.items()
+            for pid, foreign in gpu.foreign.items()
         ],
     }
 
@@ -93,19 +93,19 @@ def entry(jobs: Jobs, record: Record) -> Message:
     state, reason, devices, peak_bytes = (
         record.state,
         record.reason,
-        [*record.cards.values()],
+        [*record.gpus.values()],
         record.peak_bytes,
     )
     if record.id in jobs.lineup:
         reason = jobs.reason(record.id)
     elif job := jobs.state.job(record.id):
         state, reason = job.state, job.reason or record.reason
-        if job.cards or job.uses_gpu:
+        if job.gpus or job.uses_gpu:
             peak_bytes = job.peak_bytes
         if record.kind == "guest":
-            cards = jobs.state.cards
-            held = {uuid for each in jobs.state.members(job) for uuid in cards_of(each)}
-            devices = sorted(cards[uuid].reading.index for uuid in held & cards.keys())
+            gpus = jobs.state.gpus
+            held = {uuid for each in jobs.state.members(job) for uuid in gpus_of(each)}
+            devices = sorted(gpus[uuid].reading.index for uuid in held & gpus.keys())
     command, label = shown(jobs.places, record.spec)
     return {
         "id": record.id,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
 from elbowroom._core.queue import validate
 from elbowroom._core.queue.redo import Need, Redo
@@ -39,42 +39,42 @@ class Reception:
         self._set_capacity(message["capacity_bytes"])
         wants_gpu = any(map(_may_want_gpu, message["jobs"]))
         if wants_gpu:
-            jobs.observer.cards.open()
+            jobs.observer.gpus.open()
         jobs.look()
         fault = self._fault() if wants_gpu else None
         ticket, batch = message.get("ticket"), message["batch"]
         # A detached job outlives the job that it was submitted from, so it is no part of that.
         parent = None if ticket else jobs.observer.trees.job_of(peer.pid)
         waiting_for_it = {batch} | (set() if ticket else control.enclosing(jobs, peer))
-        twins = self._twins({job["spec"]["fingerprint"] for job in message["jobs"]}, batch)
+        duplicates = self._duplicates({job["spec"]["fingerprint"] for job in message["jobs"]}, batch)
         specs, refusals = [], []
         for position, job in enumerate(message["jobs"]):
-            order = list(state.cards) if job["by_bus"] or not self._driver.order else self._driver.order
+            order = list(state.gpus) if job["by_bus"] or not self._driver.order else self._driver.order
             try:
                 if fault and _may_want_gpu(job):
-                    raise Refusal(f"the GPU cannot be used: {fault} (--num-gpus 0 runs a job without it)")
+                    raise UserError(f"the GPU cannot be used: {fault} (--num-gpus 0 runs a job without it)")
                 fields = {**job["spec"], "after": tuple(job["spec"]["after"])}
                 spec = Spec(**fields, parent=parent, batch=batch, ticket=ticket)
                 specs.append(validate.resolve(state, spec, cuda_order=order, **job["placement"]))
-                self._refuse_duplicate(twins, spec)
+                self._refuse_duplicate(duplicates, spec)
                 self._check_after(spec, waiting_for_it)
-            except Refusal as refusal:
+            except UserError as refusal:
                 refusals.append((position, str(refusal)))
         return specs, refusals
 
     def _refuse_excess(self, commands: list[str]) -> None:
         if len(self._jobs.live) + len(commands) > wire.MOST_JOBS:
-            raise Refusal(
+            raise UserError(
                 f"the queue takes at most {wire.MOST_JOBS:,} jobs, and has {len(self._jobs.live):,};"
                 " wait for some to end"
             )
         if self._jobs.command_characters + sum(map(len, commands)) > wire.MOST_COMMAND_CHARACTERS:
-            raise Refusal(
+            raise UserError(
                 f"the queue's commands may come to {reasons.size(wire.MOST_COMMAND_CHARACTERS)} in all;"
                 " wait for some to end, or move long arguments into files"
             )
 
-    def _twins(self, fingerprints: set[str], batch: int | None) -> dict[str, Record]:
+    def _duplicates(self, fingerprints: set[str], batch: int | None) -> dict[str, Record]:
         """The oldest live job with each fingerprint. Repeated lines in one batch are deliberate."""
         return {
             record.spec.fingerprint: record
@@ -83,12 +83,13 @@ class Reception:
             if batch is None or record.spec.batch != batch
         }
 
-    def _refuse_duplicate(self, twins: dict[str, Record], spec: Spec) -> None:
-        if not spec.allow_duplicate and (twin := twins.get(spec.fingerprint)):
-            runs_elsewhere = twin.spec.remote and twin.state != "queued"
-            state = "running" if runs_elsewhere or twin.id in self._jobs.state.running else "queued"
-            raise Refusal(
-                f"{control.title(twin)} is already {state} with the same command, directory and environment;"
+    def _refuse_duplicate(self, duplicates: dict[str, Record], spec: Spec) -> None:
+        if not spec.allow_duplicate and (duplicate := duplicates.get(spec.fingerprint)):
+            runs_elsewhere = duplicate.spec.remote and duplicate.state != "queued"
+            state = "running" if runs_elsewhere or duplicate.id in self._jobs.state.running else "queued"
+            raise UserError(
+                f"{control.title(duplicate)} is already {state}"
+                " with the same command, directory and environment;"
                 " add --allow-duplicate to run it again"
             )
 
@@ -96,10 +97,10 @@ class Reception:
         for number in spec.after:
             try:
                 earlier = control.find(self._jobs, number)
-            except Refusal as refusal:
-                raise Refusal(f"--after {number}: {refusal}") from None
+            except UserError as refusal:
+                raise UserError(f"--after {number}: {refusal}") from None
             if number in waiting_for_it:
-                raise Refusal(f"--after {number}: {control.title(earlier)} cannot end before this job has")
+                raise UserError(f"--after {number}: {control.title(earlier)} cannot end before this job has")
 
     def submit(self, peer: Peer, message: Message) -> Message:
         """With a `ticket`, the jobs are detached, and a `file` makes them a batch."""
@@ -110,7 +111,7 @@ class Reception:
         if refusals:
             return {"refusals": refusals}
         if peer.has_hung_up():  # it has told its user that it failed
-            raise Refusal("the command has hung up")
+            raise UserError("the command has hung up")
         self._note_last_stage(message["batch"], message.get("last_stage", 0))
         records = [Record(spec, "" if ticket else peer.identity) for spec in specs]
         if file := message.get("file"):
@@ -118,7 +119,7 @@ class Reception:
         jobs.add(records, None if ticket else peer)
         notices = []
         if any(map(_may_want_gpu, message["jobs"])):
-            notices = [_NO_GPU] if not jobs.state.cards else [_WSL] if self._queue_only else []
+            notices = [_NO_GPU] if not jobs.state.gpus else [_WSL] if self._queue_only else []
         notices = [notice for notice in notices if notice not in self._said]
         self._said.update(notices)
         return {
@@ -138,11 +139,11 @@ class Reception:
         """Gives ids to jobs that will run on a cluster, whose nodes check the rest."""
         specs = [Spec(**{**each, "after": (), "batch": batch, "remote": True}) for each in fields]
         self._refuse_excess([spec.command for spec in specs])
-        twins, refusals = self._twins({spec.fingerprint for spec in specs}, batch), []
+        duplicates, refusals = self._duplicates({spec.fingerprint for spec in specs}, batch), []
         for position, spec in enumerate(specs):
             try:
-                self._refuse_duplicate(twins, spec)
-            except Refusal as refusal:
+                self._refuse_duplicate(duplicates, spec)
+            except UserError as refusal:
                 refusals.append((position, str(refusal)))
         if refusals:
             return {"refusals": refusals}
@@ -157,18 +158,18 @@ class Reception:
             return {"job": earlier[0].id, "count": None}
         old = control.find(jobs, number)
         if old.kind == "guest":
-            raise Refusal(
+            raise UserError(
                 f"{control.title(old)} was not started through Elbowroom; start it as you did before"
             )
         if control.is_under_way(jobs, number):
-            raise Refusal(f"{control.title(old)} has not ended; wait for it, or cancel it first")
+            raise UserError(f"{control.title(old)} has not ended; wait for it, or cancel it first")
         members = jobs.store.members(number) if old.kind == "batch" else [old]
         if any(each.spec.remote for each in members):
-            raise Refusal(f"{control.title(old)} ran on a cluster; run `batch --ray` again, with --resume")
+            raise UserError(f"{control.title(old)} ran on a cluster; run `batch --ray` again, with --resume")
         if not members:
-            raise Refusal(f"{control.title(old)} had no jobs, so there is nothing to run again")
+            raise UserError(f"{control.title(old)} had no jobs, so there is nothing to run again")
         if old.spec.stage > members[-1].spec.stage:
-            raise Refusal(
+            raise UserError(
                 f"{control.title(old)} ended before the lines below a `wait` were queued, so they are not on"
                 " record; run `batch` again, with --resume"
             )
@@ -183,9 +184,9 @@ class Reception:
             for each in chosen
         ]
         self._refuse_excess([spec.command for spec in specs])
-        twins = {} if allow_duplicate else self._twins({spec.fingerprint for spec in specs}, None)
+        duplicates = {} if allow_duplicate else self._duplicates({spec.fingerprint for spec in specs}, None)
         for spec in specs:
-            self._refuse_duplicate(twins, spec)
+            self._refuse_duplicate(duplicates, spec)
         if old.kind == "batch":
             records = [batch_record(old.spec.command, old.spec.directory, "", ticket)]
             records += [Record(spec, "") for spec in specs]
@@ -206,12 +207,12 @@ class Reception:
         return [latest[_first_run(each)] for each in members]
 
     def begin(self, peer: Peer, number: int, holdup: str | None) -> Message:
-        """A detached job's keeper asks whether it is the one to run it. It may ask again."""
+        """A detached job's supervisor asks whether it is the one to run it. It may ask again."""
         jobs = self._jobs
         if not (live := jobs.live.get(number)):
             return {"go": False}
         record = live.record
-        if record.cards and (fault := self._fault()):
+        if record.gpus and (fault := self._fault()):
             holdup = f"the GPU cannot be used: {fault}"
         if record.holder == peer.identity:
             live.holder = peer
@@ -222,11 +223,11 @@ class Reception:
             return {"go": False}
         elif not jobs.begin(live, peer):
             return {"go": False}
-        return {"go": True, "spec": vars(record.spec), "cards": record.cards, "machine": self._machine()}
+        return {"go": True, "spec": vars(record.spec), "gpus": record.gpus, "machine": self._machine()}
 
     def _machine(self) -> Message:
         return {
-            "cards": len(self._jobs.state.cards),
+            "gpus": len(self._jobs.state.gpus),
             "driver": None if self._queue_only else self._driver.path,
         }
 
@@ -252,18 +253,18 @@ class Reception:
         self.offer_capacity(capacity_bytes)
         if capacity_bytes not in (None, state.capacity_bytes):
             theirs = reasons.size(state.capacity_bytes) if state.capacity_bytes else "none"
-            raise Refusal(
+            raise UserError(
                 f"jobs are running with another ELBOWROOM_CAPACITY ({theirs}); use that, or wait for them"
             )
 
     def _fault(self) -> str | None:
-        if self._jobs.state.cards and not self._driver.order:
+        if self._jobs.state.gpus and not self._driver.order:
             self._driver = probe.probe()
         return self.known_fault()
 
     def known_fault(self) -> str | None:
-        if not self._jobs.state.cards:
-            return self._jobs.observer.cards.fault
+        if not self._jobs.state.gpus:
+            return self._jobs.observer.gpus.fault
         return self._driver.fault or (driver_errors.of_cuda(self._driver.code) if self._driver.code else None)
 
 

@@ -41,13 +41,13 @@ class Dependencies:
 
     def _search(self, state: State) -> Iterator[Dependency]:
         idle = [job for job in state.running.values() if dependencies.is_quiet(state, job)]
-        foreign = {pid for card in state.cards.values() for pid in dependencies.quiet_foreign_pids(card)}
+        foreign = {pid for gpu in state.gpus.values() for pid in dependencies.quiet_foreign_pids(gpu)}
         siblings = dependencies.quiet_siblings(state)
         if not (idle or foreign or siblings):
             return
         agents = self._agents(state)
         members: dict[int, set[int]] = defaultdict(set)
-        for process in state.processes.values():  # a guest has no tree
+        for process in state.processes.values():  # a standalone process has no tree
             members[process.reading.job].add(process.reading.pid)
         nearby = blocking.in_sessions_of({*agents, *foreign}.union(*members.values()))
         for pid in nearby:
@@ -70,7 +70,7 @@ class Dependencies:
         for job in (*state.running.values(), *state.queue.values()):
             live = self._live[job.id]
             waiting = (*self._watchers.get(job.id, ()), *self._watchers.get(job.spec.batch or 0, ()))
-            holder = None if live.guest else processes.pid_of(live.record.holder)
+            holder = None if live.standalone else processes.pid_of(live.record.holder)
             for pid in filter(None, (holder, *(peer.pid for peer in waiting))):
                 found[pid].add(job.id)
         return dict(found)

@@ -1,4 +1,4 @@
-"""The governor's eyes and hands: the ledgers, NVML and the host, read as one observation."""
+"""The governor's eyes and hands: the shared pages, NVML and the host, read as one observation."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from elbowroom._core.ceiling import ceiling
 from elbowroom._core.state import State
-from elbowroom._cuda.nvml import Cards
-from elbowroom._cuda.shared_page import Changes, Ledger, Rescued
+from elbowroom._cuda.nvml import Gpus
+from elbowroom._cuda.shared_page import Changes, Rescued, SharedPage
 from elbowroom._model.events import HostReading, Observed, ProcessReading
 from elbowroom._platform import process_trees
 from elbowroom._platform.host import Host
@@ -23,11 +23,11 @@ _HOST_SECONDS = 0.05
 
 
 class Observer:
-    def __init__(self, doorbell: socket.socket) -> None:
-        self.cards, self.trees = Cards(), process_trees.Trees()
-        self.ledgers: dict[int, Ledger] = {}
+    def __init__(self, notify_socket: socket.socket) -> None:
+        self.gpus, self.trees = Gpus(), process_trees.Trees()
+        self.shared_pages: dict[int, SharedPage] = {}
         self.rescues: list[tuple[int, Rescued]] = []  # that the latest observation found, each with its job
-        self._doorbell = doorbell
+        self._notify_socket = notify_socket
         self._host = Host(time.monotonic())
         self._memory, self._memory_at = (0, 0), -_HOST_SECONDS
         self._by_inode: dict[int, int] = {}
@@ -36,10 +36,10 @@ class Observer:
         self._free_bytes: list[int] = []
 
     def free_memory_changed(self) -> bool:
-        return self.cards.free_bytes() != self._free_bytes
+        return self.gpus.free_bytes() != self._free_bytes
 
-    def observe(self, welcome: Callable[[Ledger], int | None]) -> Observed:
-        """`welcome` gives a guest its job's number, or None to leave it foreign."""
+    def observe(self, welcome: Callable[[SharedPage], int | None]) -> Observed:
+        """`welcome` gives a standalone process its job's number, or None to leave it foreign."""
         self._answer_the_door(welcome)
         now = time.monotonic()
         if now - self._memory_at >= _HOST_SECONDS:
@@ -47,40 +47,45 @@ class Observer:
         host = HostReading(
             *self._memory, self._host.cores, self._host.busy_cores(now), self.trees.measure(now)
         )
-        self._free_bytes = self.cards.free_bytes()
-        before, self._changes = self._changes, {key: ledger.changes() for key, ledger in self.ledgers.items()}
-        cards = self.cards.read(now, self.trees.job_of, relist=self._changes != before)
-        processes = tuple(self._read(ledger) for ledger in self.ledgers.values())
-        self.rescues = [(each.job, found) for each in self.ledgers.values() for found in each.take_rescues()]
+        self._free_bytes = self.gpus.free_bytes()
+        before, self._changes = (
+            self._changes,
+            {key: shared_page.changes() for key, shared_page in self.shared_pages.items()},
+        )
+        gpus = self.gpus.read(now, self.trees.job_of, relist=self._changes != before)
+        processes = tuple(self._read(shared_page) for shared_page in self.shared_pages.values())
+        self.rescues = [
+            (each.job, found) for each in self.shared_pages.values() for found in each.take_rescues()
+        ]
         if dead := {reading.key for reading in processes if not reading.alive}:
             self._by_inode = {inode: key for inode, key in self._by_inode.items() if key not in dead}
             for key in dead:
-                self.ledgers.pop(key).close()
-        return Observed(time.monotonic(), cards, processes, host)
+                self.shared_pages.pop(key).close()
+        return Observed(time.monotonic(), gpus, processes, host)
 
-    def _read(self, ledger: Ledger) -> ProcessReading:
-        reading = ledger.read(self._changes[ledger.key])
-        if reading.is_ending and not self.trees.is_command(ledger.job, ledger.pid):
+    def _read(self, shared_page: SharedPage) -> ProcessReading:
+        reading = shared_page.read(self._changes[shared_page.key])
+        if reading.is_ending and not self.trees.is_command(shared_page.job, shared_page.pid):
             return replace(reading, is_ending=False)
         return reading
 
     def post(self, state: State) -> None:
         """Leave each process what it needs to know until our next look, or if there is none."""
-        blocked = {card.uuid for card in state.cards.values() if card.blocked}
-        for key, ledger in self.ledgers.items():
+        blocked = {gpu.uuid for gpu in state.gpus.values() if gpu.blocked}
+        for key, shared_page in self.shared_pages.items():
             process = state.processes[key]
             ceilings = {
-                uuid: ceiling(state, process, card)
+                uuid: ceiling(state, process, gpu)
                 for uuid in process.reading.holdings
-                if (card := state.cards.get(uuid)) and process.reading.steady
+                if (gpu := state.gpus.get(uuid)) and process.reading.steady
             }
-            ledger.post(state.now, blocked, ceilings)
-            ledger.note(process.motive, process.implicit)
+            shared_page.post(state.now, blocked, ceilings)
+            shared_page.note(process.motive, process.implicit)
 
-    def _answer_the_door(self, welcome: Callable[[Ledger], int | None]) -> None:
+    def _answer_the_door(self, welcome: Callable[[SharedPage], int | None]) -> None:
         for _ in range(_MOST_RINGS):
             try:
-                _, extras, _, _ = self._doorbell.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
+                _, extras, _, _ = self._notify_socket.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
             except BlockingIOError:
                 return
             parts = {kind: data for _, kind, data in extras}
@@ -89,16 +94,16 @@ class Observer:
                 if uid != os.geteuid() or not self._admit(descriptor, pid, welcome):
                     os.close(descriptor)
 
-    def _admit(self, descriptor: int, pid: int, welcome: Callable[[Ledger], int | None]) -> bool:
+    def _admit(self, descriptor: int, pid: int, welcome: Callable[[SharedPage], int | None]) -> bool:
         inode = os.fstat(descriptor).st_ino
         if inode in self._by_inode:
             return False
         try:
-            ledger = Ledger(descriptor, next(self._keys), pid, process_trees.ancestors(pid))
+            shared_page = SharedPage(descriptor, next(self._keys), pid, process_trees.ancestors(pid))
         except (OSError, ValueError):
             return False
-        if not (job := ledger.job or self.trees.job_of(pid) or welcome(ledger)):
+        if not (job := shared_page.job or self.trees.job_of(pid) or welcome(shared_page)):
             return False
-        ledger.job = job
-        self.ledgers[ledger.key], self._by_inode[inode] = ledger, ledger.key
+        shared_page.job = job
+        self.shared_pages[shared_page.key], self._by_inode[inode] = shared_page, shared_page.key
         return True

@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
-Needs = Mapping[tuple[int, str], int]  # by pid and card
+Needs = Mapping[tuple[int, str], int]  # by pid and GPU
 
 _ROOTS = ("/tmp", "/dev/shm")  # either may be private to a login or a Slurm job
 _RENEW_SECONDS = 1.0
@@ -38,9 +38,9 @@ class Placards:
             self._seen = {}
         elif time.monotonic() >= self._renew_at:
             self._renew_at = time.monotonic() + _RENEW_SECONDS
-            for (pid, card), need_bytes in ours.items():
-                _show(pid, f"{card} {need_bytes}")
-            self._seen = {(pid, card): need for pid in foreign_pids for card, need in _read(pid)}
+            for (pid, gpu), need_bytes in ours.items():
+                _show(pid, f"{gpu} {need_bytes}")
+            self._seen = {(pid, gpu): need for pid in foreign_pids for gpu, need in _read(pid)}
         return self._seen
 
 
@@ -64,5 +64,5 @@ def _read(pid: int) -> Iterator[tuple[str, int]]:
                 found, text = os.fstat(file.fileno()), file.read(100) or b""
             is_fresh = abs(time.time() - found.st_mtime) < _FRESH_SECONDS
             if is_fresh and found.st_uid == os.stat(f"/proc/{pid}").st_uid:
-                card, need = text.decode().split()
-                yield card, int(need)
+                gpu, need = text.decode().split()
+                yield gpu, int(need)

@@ -7,11 +7,11 @@ import time
 from collections import Counter, deque
 from typing import NamedTuple
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._core.queue.pending import Lineup
 from elbowroom._core.state import State
 from elbowroom._core.step import step
-from elbowroom._cuda.shared_page import Ledger
+from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.observe.dependencies import Dependencies
 from elbowroom._governor.observe.observer import Observer
@@ -64,7 +64,7 @@ class Jobs:
         self.members: dict[int, set[int]] = {}  # the live jobs of each batch
         self.watchers: dict[int, set[Peer]] = {}  # who waits for each to end
         self.command_characters = 0  # of all that are live
-        self._unbegun: set[int] = set()  # detached jobs that have no keeper
+        self._unbegun: set[int] = set()  # detached jobs that have no supervisor
         self._endings: deque[_Ending] = deque()  # that are yet to be recorded
         self._recorder = Recorder(self.places, observer)
         self._placards = Placards()
@@ -90,9 +90,7 @@ class Jobs:
             self._line_up(live)
             return
         history = self.store.history(record.spec)
-        step(
-            self.state, Adopted(record.id, record.spec, tuple(record.cards), record.peak_bytes or 0, history)
-        )
+        step(self.state, Adopted(record.id, record.spec, tuple(record.gpus), record.peak_bytes or 0, history))
         self.plant(live)
         self._recorder.begin(record)
 
@@ -118,7 +116,7 @@ class Jobs:
                 self._endings.append(_Ending(record.id, "cancelled", None, _in_vain(earlier)))
 
     def plant(self, live: Live) -> None:
-        """Watch the keeper's descendants. Until a batch's job has a keeper, it has none."""
+        """Watch the supervisor's descendants. Until a batch's job has a supervisor, it has none."""
         batch = self.live.get(live.record.spec.batch or 0)
         if batch and batch.record.holder == live.record.holder:
             return
@@ -126,30 +124,30 @@ class Jobs:
         if pid := processes.pid_of(live.record.holder):
             self.observer.trees.plant(live.record.id, pid)
 
-    def _welcome(self, ledger: Ledger) -> int | None:
-        if not (record := standalone.record_of(ledger.pid)):
+    def _welcome(self, shared_page: SharedPage) -> int | None:
+        if not (record := standalone.record_of(shared_page.pid)):
             return None
         try:
             self.store.add([record])
-        except Refusal:
+        except UserError:
             return None
-        self._enrol(Live(record, guest=ledger))
+        self._enrol(Live(record, standalone=shared_page))
         step(self.state, Adopted(record.id, record.spec, ()))
         self._recorder.begin(record)
         return record.id
 
     def _adopt_leftovers(self) -> None:
-        """Make a guest of each process that uses the GPU after its job has ended, to keep it governed."""
-        for ledger in self.observer.ledgers.values():
-            record = None if ledger.job in self.live else self.store.get(ledger.job)
+        """Enrol each process that uses the GPU after its job has ended, to keep it governed."""
+        for shared_page in self.observer.shared_pages.values():
+            record = None if shared_page.job in self.live else self.store.get(shared_page.job)
             # A lost job's processes are being killed, and a Ray task, which holds its own job, is exiting.
-            if record and record.state != "lost" and processes.pid_of(record.holder) != ledger.pid:
-                ledger.job = self._welcome(ledger) or ledger.job
+            if record and record.state != "lost" and processes.pid_of(record.holder) != shared_page.pid:
+                shared_page.job = self._welcome(shared_page) or shared_page.job
 
     @property
     def kept(self) -> dict[int, Live]:
-        """All but the guests, which go on as well without us."""
-        return {number: live for number, live in self.live.items() if not live.guest}
+        """All but the standalone processes, which go on as well without us."""
+        return {number: live for number, live in self.live.items() if not live.standalone}
 
     def add(self, records: list[Record], peer: Peer | None) -> None:
         """`peer` answers for them, unless they are detached."""
@@ -181,14 +179,14 @@ class Jobs:
             or ("older jobs go first" if spec.batch is None else "older jobs of its batch go first")
         )
 
-    def begin(self, live: Live, keeper: Peer) -> bool:
+    def begin(self, live: Live, supervisor: Peer) -> bool:
         """A detached job may run only once that is on the disk, or a crash could make it run twice."""
         record = live.record
-        record.holder, record.state, record.started_at = keeper.identity, "running", time.time()
+        record.holder, record.state, record.started_at = supervisor.identity, "running", time.time()
         if not self.store.save(record, for_good=True):
             self.put_back(record.id, self.store.complaint)
             return False
-        live.holder = keeper
+        live.holder = supervisor
         self._unbegun.discard(record.id)
         self.launcher.has_begun(record.id)
         self.plant(live)
@@ -201,12 +199,12 @@ class Jobs:
         self.launcher.recall(number)
         self.launcher.rest(holdup)
         step(self.state, Ended(number, "cancelled"))
-        record.holder, record.state, record.started_at, record.cards = "", "queued", None, {}
+        record.holder, record.state, record.started_at, record.gpus = "", "queued", None, {}
         self.store.save(record)
         self._line_up(self.live[number])
 
     def queue_again(self, number: int) -> None:
-        """For a job that its keeper has ended at our wish. It keeps its cards, so its environment holds."""
+        """Queue a job that was ended to be restarted. It keeps its GPUs, so its environment holds."""
         live, record = self.live[number], self.live[number].record
         if number not in self.state.running:
             return
@@ -216,9 +214,9 @@ class Jobs:
             return
         self._act(step(self.state, Ended(number, "failed")))
         record.spec = dataclasses.replace(
-            record.spec, alone=True, restartable=False, allowed=tuple(record.cards)
+            record.spec, alone=True, restartable=False, allowed=tuple(record.gpus)
         )
-        record.state, record.started_at, record.cards, record.peak_bytes = "queued", None, {}, None
+        record.state, record.started_at, record.gpus, record.peak_bytes = "queued", None, {}, None
         record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
         self.store.save(record)
         step(self.state, Submitted(number, record.spec, self.store.history(record.spec)))
@@ -247,7 +245,7 @@ class Jobs:
         if not (live := self.live.get(number)):
             return
         record, job = live.record, self.state.running.get(number)
-        if job and record.cards and record.started_at is not None:
+        if job and record.gpus and record.started_at is not None:
             record.peak_bytes = job.peak_bytes or (0 if watched and outcome != "lost" else None)
         if job and job.failure and outcome == "failed" and not reason:
             reason = "it " + job.failure.splitlines()[0].rstrip(".")
@@ -290,7 +288,7 @@ class Jobs:
     def _stopped(self) -> frozenset[int]:
         """By pid, since a command that was stopped before this governor began has never connected."""
         if (now := time.monotonic()) - self._stops_seen_at > _STOPS_SECONDS:
-            holders = {live.record.holder for live in self.minded.values() if not live.guest}
+            holders = {live.record.holder for live in self.minded.values() if not live.standalone}
             self._stopped_holders = set(filter(processes.is_stopped, holders))
             self._stops_seen_at = now
         stopped = self._stopped_holders
@@ -298,10 +296,10 @@ class Jobs:
 
     def look(self) -> None:
         for number in self.launcher.reap():
-            self.put_back(number, f"its keeper could not start; see {self.places.governor_log}")
+            self.put_back(number, f"its supervisor could not start; see {self.places.governor_log}")
         self._release()
         self._adopt_leftovers()
-        foreign_pids = (pid for card in self.state.cards.values() for pid in card.foreign)
+        foreign_pids = (pid for gpu in self.state.gpus.values() for pid in gpu.foreign)
         needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
         seen = self.observer.observe(self._welcome)
         seen = dataclasses.replace(seen, dependencies=self._dependencies.find(self.state))
@@ -311,7 +309,7 @@ class Jobs:
         self._recorder.look(self.state, actions)
         for job in list(self.state.running.values()):
             live = self.live[job.id]
-            if live.guest and live.guest.key not in self.observer.ledgers:
+            if live.standalone and live.standalone.key not in self.observer.shared_pages:
                 self.end(job.id, "finished", None, None)
                 continue
             if (now_shown := (job.state, job.blocked or job.at_gate or job.away)) != live.shown:
@@ -320,22 +318,22 @@ class Jobs:
             if job.peak_bytes > live.saved_peak_bytes * 1.05:
                 live.record.peak_bytes = live.saved_peak_bytes = job.peak_bytes
                 self.store.save(live.record)
-        self.launcher.post_sentinel(is_needed=any(each not in self.state.running for each in self._unbegun))
+        self.launcher.post_watchdog(is_needed=any(each not in self.state.running for each in self._unbegun))
 
     def _act(self, actions: list[Action]) -> None:
         # A process prints its notice only while it waits, so that goes before the answer.
         for action in sorted(actions, key=lambda action: isinstance(action, Answer)):
             match action:
-                case Answer(process, slot, question, go) if process in self.observer.ledgers:
-                    self.observer.ledgers[process].answer(slot, question, go=go)
-                case Reclaim(process) if process in self.observer.ledgers:
-                    self.observer.ledgers[process].ask_for_caches()
-                case Park(process) | Restore(process) if process in self.observer.ledgers:
-                    self.observer.ledgers[process].order(park=isinstance(action, Park))
+                case Answer(process, slot, question, go) if process in self.observer.shared_pages:
+                    self.observer.shared_pages[process].answer(slot, question, go=go)
+                case Reclaim(process) if process in self.observer.shared_pages:
+                    self.observer.shared_pages[process].ask_for_caches()
+                case Park(process) | Restore(process) if process in self.observer.shared_pages:
+                    self.observer.shared_pages[process].order(park=isinstance(action, Park))
                 case Restart(number):
                     self.live[number].send("again")
-                case Start(number, cards):
-                    self._start(self.live[number], cards)
+                case Start(number, gpus):
+                    self._start(self.live[number], gpus)
                 case GiveUp(number, text):
                     self.end(number, "failed", REFUSED, text)
                 case Tell(number, text):
@@ -346,30 +344,30 @@ class Jobs:
     def _tell(self, live: Live, text: str) -> None:
         """A waiting process whose stderr is another, such as a notebook's cell, says it there too."""
         live.send("tell", text=text)
-        keepers = processes.stderr_of(live.holder.pid) if live.holder else None
+        supervisors = processes.stderr_of(live.holder.pid) if live.holder else None
         for key, process in self.state.processes.items():
             is_waiting = process.reading.job == live.record.id and process.reading.requests
             if (
                 is_waiting
-                and key in self.observer.ledgers
-                and (live.guest or keepers != processes.stderr_of(process.reading.pid))
+                and key in self.observer.shared_pages
+                and (live.standalone or supervisors != processes.stderr_of(process.reading.pid))
             ):
-                self.observer.ledgers[key].tell(text)
+                self.observer.shared_pages[key].tell(text)
 
-    def _start(self, live: Live, cards: tuple[str, ...]) -> None:
+    def _start(self, live: Live, gpus: tuple[str, ...]) -> None:
         record = live.record
         if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
             self.end(record.id, "cancelled", None, LEFT_THE_QUEUE)  # since we last read its socket
             return
         self.lineup.dequeue(record.id)
-        record.cards = {uuid: self.state.cards[uuid].reading.index for uuid in cards}
+        record.gpus = {uuid: self.state.gpus[uuid].reading.index for uuid in gpus}
         live.shown = ("running", False)
         if record.holder:
             record.state, record.started_at = "running", time.time()
             self.store.save(record)
             self.plant(live)
             self._recorder.begin(record)
-            live.send("start", cards=record.cards)
+            live.send("start", gpus=record.gpus)
         else:
             self.launcher.launch(record.id)
 

@@ -1,4 +1,4 @@
-"""Starts the keepers of detached jobs, and the sentinel that stands in for them while those jobs wait."""
+"""Starts the supervisors of detached jobs, and the watchdog that stands in for them while those jobs wait."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from elbowroom._platform import procfs
 from elbowroom._protocol.daemon_config import Brief
 
 _LONGEST_REST_SECONDS = 60.0
-_SENTINEL_SECONDS = 5.0  # between tries to start one
+_WATCHDOG_SECONDS = 5.0  # between tries to start one
 
 
 class Launcher:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._children: list[subprocess.Popen[bytes]] = []
-        self._coming: dict[int, subprocess.Popen[bytes] | None] = {}  # keepers that have yet to report
-        self._rest_seconds = self._rest_until = self._sentinel_due = 0.0
+        self._coming: dict[int, subprocess.Popen[bytes] | None] = {}  # supervisors that have yet to report
+        self._rest_seconds = self._rest_until = self._watchdog_due = 0.0
         self.holdup: str | None = None  # why no detached job can start
-        self.sentinel: Peer | None = None
-        self._sentinel_coming: subprocess.Popen[bytes] | None = None
+        self.watchdog: Peer | None = None
+        self._watchdog_coming: subprocess.Popen[bytes] | None = None
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes] | None:
-        command = [sys.executable, "-m", procfs.KEEPER_MODULE, self._brief.encode(), *arguments]
+        command = [sys.executable, "-m", procfs.SUPERVISOR_MODULE, self._brief.encode(), *arguments]
         try:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         except OSError:
@@ -37,23 +37,25 @@ class Launcher:
         self._coming[job] = self._spawn(str(job))
 
     def expects(self, job: int, pid: int) -> bool:
-        keeper = self._coming.get(job)
-        return keeper is not None and keeper.pid == pid
+        supervisor = self._coming.get(job)
+        return supervisor is not None and supervisor.pid == pid
 
     def has_begun(self, job: int) -> None:
         del self._coming[job]
         self.holdup, self._rest_seconds = None, 0.0
 
     def recall(self, job: int) -> None:
-        """Its keeper runs nothing before it has reported, so it can simply be killed."""
-        if keeper := self._coming.pop(job, None):
-            keeper.kill()
+        """Its supervisor runs nothing before it has reported, so it can simply be killed."""
+        if supervisor := self._coming.pop(job, None):
+            supervisor.kill()
 
     def reap(self) -> list[int]:
-        """Returns the jobs whose keepers ended before they reported."""
+        """Returns the jobs whose supervisors ended before they reported."""
         self._children = [child for child in self._children if child.poll() is None]
         return [
-            job for job, keeper in self._coming.items() if keeper is None or keeper.returncode is not None
+            job
+            for job, supervisor in self._coming.items()
+            if supervisor is None or supervisor.returncode is not None
         ]
 
     @property
@@ -67,17 +69,17 @@ class Launcher:
             self._rest_seconds = min(2 * self._rest_seconds or 0.25, _LONGEST_REST_SECONDS)
             self._rest_until = time.monotonic() + self._rest_seconds
 
-    def post_sentinel(self, *, is_needed: bool) -> None:
-        if self.sentinel and not is_needed:
-            self.sentinel.send("closing")
-            self.sentinel = None
-        elif is_needed and not self.sentinel and time.monotonic() >= self._sentinel_due:
-            self._sentinel_due = time.monotonic() + _SENTINEL_SECONDS
-            if self._sentinel_coming not in self._children:
-                self._sentinel_coming = self._spawn()
+    def post_watchdog(self, *, is_needed: bool) -> None:
+        if self.watchdog and not is_needed:
+            self.watchdog.send("closing")
+            self.watchdog = None
+        elif is_needed and not self.watchdog and time.monotonic() >= self._watchdog_due:
+            self._watchdog_due = time.monotonic() + _WATCHDOG_SECONDS
+            if self._watchdog_coming not in self._children:
+                self._watchdog_coming = self._spawn()
 
-    def greet_sentinel(self, peer: Peer) -> None:
-        if self.sentinel:
+    def greet_watchdog(self, peer: Peer) -> None:
+        if self.watchdog:
             peer.send("closing")
         else:
-            self.sentinel, self._sentinel_coming, self._sentinel_due = peer, None, 0.0
+            self.watchdog, self._watchdog_coming, self._watchdog_due = peer, None, 0.0

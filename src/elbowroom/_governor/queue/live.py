@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from elbowroom._cuda.shared_page import Ledger
+from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.store import Record
 from elbowroom._protocol.wire import Message
@@ -13,12 +13,12 @@ from elbowroom._protocol.wire import Message
 @dataclass(slots=True)
 class Live:
     record: Record
-    holder: Peer | None = None  # `run`, a keeper, or the batch while the job has no keeper
+    holder: Peer | None = None  # `run`, a supervisor, or the batch while the job has no supervisor
     batch: Peer | None = None
     shown: tuple[str, bool] = ("queued", False)
     saved_peak_bytes: int = 0
     has_tree: bool = False
-    guest: Ledger | None = None
+    standalone: SharedPage | None = None
     cancelled: str | None = None  # the reason, while its holder is ending it
 
     def send(self, kind: str, **fields: object) -> None:

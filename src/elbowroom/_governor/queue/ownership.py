@@ -17,30 +17,30 @@ RESTARTED = "the machine restarted"
 _FORGOTTEN = {"state": "lost", "reason": "its record is gone", "exit_code": None, "peak_bytes": None}
 
 
-def keep(jobs: Jobs, peer: Peer, numbers: list[int], *, as_keeper: bool) -> None:
+def keep(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) -> None:
     """A command says which jobs are its own, and is told again where each stands."""
     for number in numbers:
         if live := jobs.live.get(number):
-            _attend(jobs, live, peer, as_keeper=as_keeper)
+            _attend(jobs, live, peer, as_supervisor=as_supervisor)
             continue
         record = jobs.store.get(number)
         peer.send("over", job=number, **(over(record) if record else _FORGOTTEN))
         if not record:
             jobs.store.skip_ids([number])
     known = set(numbers)
-    for number, live in list((jobs.minded if as_keeper else jobs.live).items()):
+    for number, live in list((jobs.minded if as_supervisor else jobs.live).items()):
         if live.record.holder != peer.identity or number in known:
             continue
         if live.record.spec.batch and live.record.started_at is not None:
-            _end_without_keeper(jobs, live, watched=False)  # it had one that never reached us
+            _end_without_supervisor(jobs, live, watched=False)  # it had one that never reached us
         else:  # the command never heard that it was accepted, and will submit it again
             jobs.end(number, "cancelled", None, "the governor died as it was submitted")
 
 
-def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_keeper: bool) -> None:
+def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_supervisor: bool) -> None:
     record = live.record
     batch = jobs.live.get(record.spec.batch or 0)
-    if as_keeper and record.spec.batch and not live.has_tree and record.started_at is not None:
+    if as_supervisor and record.spec.batch and not live.has_tree and record.started_at is not None:
         record.holder = peer.identity
         jobs.store.save(record)
         jobs.plant(live)
@@ -51,7 +51,7 @@ def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_keeper: bool) -> None:
     if peer not in (live.holder, live.batch):  # its number is from a store that has been lost
         peer.send("over", job=record.id, **_FORGOTTEN)
     elif record.started_at is not None and record.kind == "job":
-        peer.send("start", job=record.id, cards=record.cards)
+        peer.send("start", job=record.id, gpus=record.gpus)
     if live.cancelled and peer is live.holder:
         peer.send("cancel", job=record.id, reason=live.cancelled)
 
@@ -68,15 +68,15 @@ def part_with(jobs: Jobs, peer: Peer) -> None:
         live.batch = None if live.batch is peer else live.batch
     for number in peer.watches:
         jobs.watchers.get(number, set()).discard(peer)
-    if jobs.launcher.sentinel is peer:
-        jobs.launcher.sentinel = None
+    if jobs.launcher.watchdog is peer:
+        jobs.launcher.watchdog = None
 
 
 def unattended(jobs: Jobs) -> list[Live]:
     return [
         live
         for live in jobs.minded.values()
-        if live.record.holder and not live.guest and (live.holder is None or live.holder.gone)
+        if live.record.holder and not live.standalone and (live.holder is None or live.holder.gone)
     ]
 
 
@@ -97,7 +97,7 @@ def find_deserted(jobs: Jobs, *, watched: bool = True) -> list[int]:
             if record.kind == "batch" or (record.spec.remote and record.started_at is not None):
                 jobs.end(record.id, "lost", None, _gone(record.holder, "its command was killed"))
             elif live.has_tree or os.path.exists(jobs.places.exit_file(record.id)):
-                _end_without_keeper(jobs, live, watched=watched)
+                _end_without_supervisor(jobs, live, watched=watched)
             else:
                 jobs.end(record.id, "cancelled", None, LEFT_THE_QUEUE)
     return sorted(
@@ -109,14 +109,14 @@ def _gone(holder: str, otherwise: str) -> str:
     return otherwise if processes.is_of_this_boot(holder) else RESTARTED
 
 
-def _end_without_keeper(jobs: Jobs, live: Live, *, watched: bool) -> None:
+def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
     number = live.record.id
     if report := _exit_file(jobs, number):
         conclude(jobs, number, report, watched=watched)
         return
-    members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.doorbell}")
+    members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.notify_socket}")
     processes.signal_all(members, signal.SIGKILL)
-    killed = "its keeper was killed" if live.record.has_log else "its `elbowroom run` was killed"
+    killed = "its supervisor was killed" if live.record.has_log else "its `elbowroom run` was killed"
     jobs.end(number, "lost", None, _gone(live.record.holder, killed))
 
 
@@ -129,9 +129,9 @@ def _exit_file(jobs: Jobs, number: int) -> Message | None:
 
 
 def conclude(jobs: Jobs, number: int, report: Message, *, watched: bool = True) -> None:
-    """Take a keeper's word for how its job ended."""
+    """Take a supervisor's word for how its job ended."""
     if number in jobs.state.running:
-        jobs.look()  # the ledgers outlive their processes, and have the final peak
+        jobs.look()  # the shared pages outlive their processes, and have the final peak
     watched = watched and report["watched"]
     jobs.end(number, report["state"], report["exit_code"], report["reason"], report["ram_bytes"], watched)
     jobs.store.once_saved(lambda: discard_exit_file(jobs, number))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from elbowroom._core import reasons
-from elbowroom._core.state import MIB, NEVER, Card, Job, State
+from elbowroom._core.state import MIB, NEVER, Gpu, Job, State
 from elbowroom._flight.timeline import (
     Began,
     Change,
@@ -45,7 +45,7 @@ class _Flight:
     written_at: float = NEVER
     state: tuple[str, str] | None = None
     peak_bytes: int = 0
-    latest: dict[str, Sample] = field(default_factory=dict)  # by card,
+    latest: dict[str, Sample] = field(default_factory=dict)  # by GPU,
     highest: dict[str, Sample] = field(default_factory=dict)  # and since the last writing
     company: dict[str, frozenset[str]] = field(default_factory=dict)
     health: dict[str, Health] = field(default_factory=dict)
@@ -67,11 +67,11 @@ class Recorder:
         self._oom_kills: int | None = None
 
     def begin(self, record: Record) -> None:
-        """A job or a guest starts, or a running one is taken over from an earlier governor."""
+        """A job or a standalone process starts, or a running one is taken over from an earlier governor."""
         now = time.time()
         if not self._flights:
             self._oom_kills = cgroup.machine_oom_kills()
-            self._observer.cards.xids()  # those from before it are not its own
+            self._observer.gpus.xids()  # those from before it are not its own
         flight = self._flights.setdefault(record.id, _Flight(self._places.flight(record.id)))
         flight.peak_bytes = record.peak_bytes or 0
         boot = _boot_of(record.holder) or self._boot  # not ours, if it is taken over after a reboot
@@ -83,14 +83,14 @@ class Recorder:
             return
         now = time.time()
         found = [*self._rescues(now), *_denials(state, actions, now)]
-        # When a process has ended, or been refused, a keeper may be about to read the record.
+        # When a process has ended, or been refused, a supervisor may be about to read the record.
         urgent = {job for key, job in self._processes.items() if key not in state.processes}
         self._processes = {key: process.reading.job for key, process in state.processes.items()}
         if urgent or state.now >= self._vitals_at:
             found += self._xids(state, now)
         if state.now >= self._vitals_at:
             self._take_vitals(state, now)
-            # Some cards are slow to answer, and a blocked job waits while we ask.
+            # Some GPUs are slow to answer, and a blocked job waits while we ask.
             spent_seconds = time.time() - now
             self._vitals_at = state.now + min(max(_VITALS_SECONDS, 2000 * spent_seconds), _HEARTBEAT_SECONDS)
         for number, entry in found:
@@ -98,7 +98,7 @@ class Recorder:
                 self._flights[number].due.append(entry)
                 if not isinstance(entry, Rescue):
                     urgent.add(number)
-        shares = {uuid: _shares(state, uuid) for uuid in state.cards}
+        shares = {uuid: _shares(state, uuid) for uuid in state.gpus}
         for number, flight in self._flights.items():
             _follow(state, shares, state.running.get(number), flight, now)
             if number in urgent or state.now - flight.written_at >= _WRITE_SECONDS:
@@ -124,15 +124,15 @@ class Recorder:
             yield number, Rescue(now, *rescue)
 
     def _xids(self, state: State, now: float) -> Iterator[tuple[int, Entry]]:
-        for uuid, code in self._observer.cards.xids():
+        for uuid, code in self._observer.gpus.xids():
             for job in state.running.values():
-                if uuid in state.cards and (uuid in job.cards or uuid in job.held):
-                    yield job.id, Xid(now, state.cards[uuid].reading.index, code)
+                if uuid in state.gpus and (uuid in job.gpus or uuid in job.held):
+                    yield job.id, Xid(now, state.gpus[uuid].reading.index, code)
 
     def _take_vitals(self, state: State, now: float) -> None:
         jobs = [(job, flight) for job in state.running.values() if (flight := self._flights.get(job.id))]
         in_use = {uuid for job, _ in jobs for uuid in job.held}
-        readings = {uuid: self._observer.cards.vitals(uuid) for uuid in in_use}
+        readings = {uuid: self._observer.gpus.vitals(uuid) for uuid in in_use}
         before, self._oom_kills = self._oom_kills, cgroup.machine_oom_kills()
         for job, flight in jobs:
             if self._oom_kills and self._oom_kills != before:
@@ -142,7 +142,7 @@ class Recorder:
                 flight.due.append(ram)
                 flight.ram = ram
             for uuid in job.held:
-                health = Health(now, state.cards[uuid].reading.index, *readings[uuid])
+                health = Health(now, state.gpus[uuid].reading.index, *readings[uuid])
                 if any(readings[uuid]) and _is_notable_health(flight.health.get(uuid), health):
                     flight.due.append(health)
                     flight.health[uuid] = health
@@ -170,7 +170,7 @@ def _is_notable_health(before: Health | None, health: Health) -> bool:
 
 
 def _shares(state: State, uuid: str) -> dict[Job, int]:
-    """What each outermost job holds of a card."""
+    """What each outermost job holds of a GPU."""
     return {
         job: job.held[uuid]
         for job in state.running.values()
@@ -189,42 +189,40 @@ def _follow(
         flight.due.append(Change(now, current[0], reason))
     if job is None:
         return
-    cards = [card for uuid, card in state.cards.items() if uuid in (*job.cards, *job.held, *flight.latest)]
-    for card in cards:
-        sample = _sample(job, card, shares[card.uuid], now)
-        before = flight.latest.get(card.uuid)
-        if len(cards) == 1 and job.peak_bytes > max(flight.peak_bytes, sample.own_bytes):
+    gpus = [gpu for uuid, gpu in state.gpus.items() if uuid in (*job.gpus, *job.held, *flight.latest)]
+    for gpu in gpus:
+        sample = _sample(job, gpu, shares[gpu.uuid], now)
+        before = flight.latest.get(gpu.uuid)
+        if len(gpus) == 1 and job.peak_bytes > max(flight.peak_bytes, sample.own_bytes):
             # It came and went between two looks.
-            flight.highest[card.uuid] = sample._replace(at=now - 0.001, own_bytes=job.peak_bytes)
+            flight.highest[gpu.uuid] = sample._replace(at=now - 0.001, own_bytes=job.peak_bytes)
         elif before and before[1:] == sample[1:]:
             continue
-        flight.latest[card.uuid] = sample
-        highest = flight.highest.get(card.uuid, sample)
-        flight.highest[card.uuid] = max(
-            sample, highest, key=lambda each: (each.own_bytes, each.foreign_bytes)
-        )
-        _note_company(state.root(job), card, shares[card.uuid], flight, now)
+        flight.latest[gpu.uuid] = sample
+        highest = flight.highest.get(gpu.uuid, sample)
+        flight.highest[gpu.uuid] = max(sample, highest, key=lambda each: (each.own_bytes, each.foreign_bytes))
+        _note_company(state.root(job), gpu, shares[gpu.uuid], flight, now)
     flight.peak_bytes = job.peak_bytes
     if has_changed:  # what it held then is worth keeping, peak or not
         flight.settle()
 
 
-def _sample(job: Job, card: Card, shares: dict[Job, int], now: float) -> Sample:
-    own_bytes = job.held.get(card.uuid, 0)
-    hidden_bytes = card.hidden_bytes if card.hidden_bytes > card.noise_bytes else 0
-    foreign_bytes = max(0, sum(each.bytes for each in card.foreign.values()) + hidden_bytes - card.gone_bytes)
-    figures = own_bytes, sum(shares.values()) - own_bytes, foreign_bytes, card.total_bytes
-    return Sample(now, card.uuid, card.reading.index, *figures)
+def _sample(job: Job, gpu: Gpu, shares: dict[Job, int], now: float) -> Sample:
+    own_bytes = job.held.get(gpu.uuid, 0)
+    hidden_bytes = gpu.hidden_bytes if gpu.hidden_bytes > gpu.noise_bytes else 0
+    foreign_bytes = max(0, sum(each.bytes for each in gpu.foreign.values()) + hidden_bytes - gpu.gone_bytes)
+    figures = own_bytes, sum(shares.values()) - own_bytes, foreign_bytes, gpu.total_bytes
+    return Sample(now, gpu.uuid, gpu.reading.index, *figures)
 
 
-def _note_company(own: Job, card: Card, shares: dict[Job, int], flight: _Flight, now: float) -> None:
+def _note_company(own: Job, gpu: Gpu, shares: dict[Job, int], flight: _Flight, now: float) -> None:
     named = {reasons.title(job): held for job, held in shares.items() if job is not own}
-    if not card.has_only_ballast:
-        named |= {reasons.stranger(foreign): foreign.bytes for foreign in card.foreign.values()}
+    if not gpu.has_only_ballast:
+        named |= {reasons.stranger(foreign): foreign.bytes for foreign in gpu.foreign.values()}
     largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
-    if frozenset(largest) != flight.company.get(card.uuid, frozenset()):
-        flight.company[card.uuid] = frozenset(largest)
-        flight.due.append(Neighbours(now, card.reading.index, ", ".join(largest)[:_LONGEST_REASON]))
+    if frozenset(largest) != flight.company.get(gpu.uuid, frozenset()):
+        flight.company[gpu.uuid] = frozenset(largest)
+        flight.due.append(Neighbours(now, gpu.reading.index, ", ".join(largest)[:_LONGEST_REASON]))
 
 
 def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[int, Entry]]:
@@ -237,10 +235,10 @@ def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[
             continue
         job = state.running.get(process.reading.job)
         for request in process.reading.requests:
-            card = state.cards.get(request.card)
-            if job and card and request.slot == action.slot and request.kind != Kind.ASK:
-                own_bytes = job.held.get(card.uuid, 0)
-                others_bytes = max(0, card.size_bytes - card.free_bytes - own_bytes)
+            gpu = state.gpus.get(request.gpu)
+            if job and gpu and request.slot == action.slot and request.kind != Kind.ASK:
+                own_bytes = job.held.get(gpu.uuid, 0)
+                others_bytes = max(0, gpu.size_bytes - gpu.free_bytes - own_bytes)
                 why = job.failure and job.failure[:_LONGEST_REASON]
-                figures = request.bytes, own_bytes, others_bytes, card.size_bytes
-                yield job.id, Denial(now, card.reading.index, *figures, why, job.failure_code)
+                figures = request.bytes, own_bytes, others_bytes, gpu.size_bytes
+                yield job.id, Denial(now, gpu.reading.index, *figures, why, job.failure_code)

@@ -1,4 +1,4 @@
-"""Guests: processes that called `elbowroom.guard()`. Each is a job without a keeper."""
+"""Standalone processes: processes that called `elbowroom.guard()`. Each is a job without a supervisor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import shlex
 
 import psutil
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.secrets import Secrets
 from elbowroom._config import settings
 from elbowroom._config.options import Options
@@ -51,5 +51,5 @@ def _options(environ: dict[str, str]) -> Options:
     """From the settings files, and the variables that it was started with."""
     try:
         return settings.load({}, environ).options
-    except Refusal:
+    except UserError:
         return Options()

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._model.events import Footprint, Spec
 
@@ -75,7 +75,7 @@ class Record:
     kind: str = "job"
     state: str = "queued"
     reason: str | None = None
-    cards: dict[str, int] = dataclasses.field(default_factory=dict)
+    gpus: dict[str, int] = dataclasses.field(default_factory=dict)
     peak_bytes: int | None = None
     exit_code: int | None = None
     submitted_at: float = dataclasses.field(default_factory=time.time)
@@ -88,7 +88,7 @@ class Record:
 
 
 _SPEC_FIELDS = [field.name for field in dataclasses.fields(Spec)]
-_PLAIN_FIELDS = [field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "cards")]
+_PLAIN_FIELDS = [field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "gpus")]
 
 
 def _record(row: sqlite3.Row) -> Record:
@@ -96,7 +96,7 @@ def _record(row: sqlite3.Row) -> Record:
         stored = json.loads(row["spec"])
         stored |= {"allowed": tuple(stored["allowed"]), "after": tuple(stored.get("after", ()))}
         spec = Spec(**{name: stored[name] for name in _SPEC_FIELDS if name in stored})
-        return Record(spec, cards=json.loads(row["cards"]), **{name: row[name] for name in _PLAIN_FIELDS})
+        return Record(spec, gpus=json.loads(row["cards"]), **{name: row[name] for name in _PLAIN_FIELDS})
     except (KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
 
@@ -110,7 +110,7 @@ def _batch_of(spec: str) -> int | None:
 
 def _update(record: Record) -> tuple[str, tuple[object, ...]]:
     values = {name: getattr(record, name) for name in _CHANGING}
-    values |= {"cards": json.dumps(record.cards), "spec": json.dumps(vars(record.spec))}
+    values |= {"cards": json.dumps(record.gpus), "spec": json.dumps(vars(record.spec))}
     if record.reason:
         values["reason"] = record.reason.encode(errors="replace").decode()
     assignments = ", ".join(f"{name} = ?" for name in values)
@@ -145,7 +145,7 @@ class Store:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = database.execute("PRAGMA user_version").fetchone()[0]
         if version > len(MIGRATIONS):
-            raise Refusal(f"{self._path} is from a later Elbowroom; upgrade, or set another ELBOWROOM_HOME")
+            raise UserError(f"{self._path} is from a later Elbowroom; upgrade, or set another ELBOWROOM_HOME")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA secure_delete = ON")  # a removed job's command may hold a secret
@@ -189,8 +189,10 @@ class Store:
             raise
         deleted.close()
 
-    def _refusal(self, error: Exception) -> Refusal:
-        return Refusal(f"cannot write {self._path}: {error}; make room there, or set another ELBOWROOM_HOME")
+    def _refusal(self, error: Exception) -> UserError:
+        return UserError(
+            f"cannot write {self._path}: {error}; make room there, or set another ELBOWROOM_HOME"
+        )
 
     def close(self) -> None:
         self._catch_up()
@@ -232,7 +234,7 @@ class Store:
                         record.submitted_at,
                     )
                     cursor = database.execute(
-                        "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, cards)"
+                        "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, GPUs)"
                         " VALUES (?, ?, ?, ?, ?, ?, ?, '{}')",
                         (*values, spec.batch, spec.ticket),
                     )
@@ -289,7 +291,7 @@ class Store:
             with self._transaction(for_good=for_good) as database:
                 for statement in statements:
                     database.execute(*statement)
-        except (sqlite3.Error, Refusal) as error:
+        except (sqlite3.Error, UserError) as error:
             if (complaint := str(self._refusal(error))) != self.complaint:
                 _log.error("%s", complaint)
             self.complaint = complaint

@@ -1,4 +1,4 @@
-"""Gives a batch's job a keeper in a session of its own, with a log for its output."""
+"""Gives a batch's job a supervisor in a session of its own, with a log for its output."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._config.options import Options
 from elbowroom._jobs import program
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
-from elbowroom._jobs.supervisor import Keeper
+from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._platform.paths import Places
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.wire import Message
@@ -26,7 +26,7 @@ def open_log(places: Places, job: int) -> int:
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)  # people clear old logs away
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     except OSError as error:
-        raise Refusal(f"cannot write the log {path}: {error.strerror}; make room there") from None
+        raise UserError(f"cannot write the log {path}: {error.strerror}; make room there") from None
 
 
 def write_to(log: int) -> None:
@@ -38,7 +38,7 @@ def write_to(log: int) -> None:
     sys.stdout = sys.stderr = open(2, "w", errors="replace", closefd=False)  # noqa: SIM115 - not the display's
 
 
-def fork_keeper(
+def fork_supervisor(
     client: Client,
     inbox: Inbox,
     job: int,
@@ -55,7 +55,9 @@ def fork_keeper(
         if pid := inbox.fork():
             return pid
     except OSError as error:
-        raise Refusal(f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory") from None
+        raise UserError(
+            f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
+        ) from None
     finally:
         if pid:
             os.close(log)
@@ -66,14 +68,14 @@ def fork_keeper(
         write_to(log)
         client.close()
         own = Client(client.settings, client.environ)
-        own.claims = lambda: {"jobs": [job], "as_keeper": True}
-        keeper = Keeper(own, inbox, job, title, attached=False)
+        own.claims = lambda: {"jobs": [job], "as_supervisor": True}
+        supervisor = Supervisor(own, inbox, job, title, attached=False)
         if own.join():
             try:
-                status = keeper.run(path, argv, environ, options, lambda: or_say_why(on_success))
-            except Refusal as refusal:
+                status = supervisor.run(path, argv, environ, options, lambda: or_say_why(on_success))
+            except UserError as refusal:
                 say(str(refusal))
-                keeper.report(unstarted("failed", REFUSED, str(refusal)))
+                supervisor.report(unstarted("failed", REFUSED, str(refusal)))
     except BaseException:
         with contextlib.suppress(OSError):
             traceback.print_exc()
@@ -84,7 +86,7 @@ def fork_keeper(
 def or_say_why(action: Callable[[], None]) -> None:
     try:
         action()
-    except Refusal as refusal:
+    except UserError as refusal:
         say(str(refusal))
 
 
@@ -94,7 +96,7 @@ def reap(pid: int) -> int | None:
 
 
 def verdict_from(status: int) -> Message:
-    """From a keeper's own exit status, when no governor has told us more."""
+    """From a supervisor's own exit status, when no governor has told us more."""
     if status < 0:
-        return {"state": "lost", "exit_code": None, "reason": "its keeper was killed"}
+        return {"state": "lost", "exit_code": None, "reason": "its supervisor was killed"}
     return {"state": "failed" if status else "finished", "exit_code": status, "reason": None}

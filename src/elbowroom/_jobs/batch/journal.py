@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._core.queue.redo import Need, Redo
 from elbowroom._jobs.batch.line_inputs import inputs_of
 
@@ -49,7 +49,7 @@ class Journal:
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot read {self._path}: {error.strerror}; mend that, or leave out --resume"
             ) from None
 
@@ -94,6 +94,6 @@ class Journal:
                 # The newline comes first, so that a record which was cut short spoils no other.
                 file.write("".join(f"\n{word} {key}" for key in keys).encode())
         except OSError as error:
-            raise Refusal(
+            raise UserError(
                 f"cannot write {self._path}: {error.strerror}; --resume will be out of date"
             ) from None

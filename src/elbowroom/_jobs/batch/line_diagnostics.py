@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count
 
 _SHOWN_FAULTS = 20
@@ -27,11 +27,11 @@ def grouped(remarks: list[Remark]) -> list[str]:
     ]
 
 
-def refusal(faults: list[Remark], source: str, say: Callable[[str], None]) -> Refusal:
+def refusal(faults: list[Remark], source: str, say: Callable[[str], None]) -> UserError:
     """Of a whole file. Several faults are said first."""
     lines = grouped(faults)
     if len(lines) == 1:
-        return Refusal(lines[0])
+        return UserError(lines[0])
     for line in lines[:_SHOWN_FAULTS]:
         say(line)
-    return Refusal(f"{len(faults)} lines of {source} cannot run, so nothing was started")
+    return UserError(f"{len(faults)} lines of {source} cannot run, so nothing was started")

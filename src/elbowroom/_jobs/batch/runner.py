@@ -1,4 +1,4 @@
-"""A batch: submit each line, give each job that starts a keeper, and follow them all to their ends."""
+"""A batch: submit each line, give each job that starts a supervisor, and follow them all to their ends."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from elbowroom._base.errors import REFUSED, Refusal
+from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._config.settings import Settings
 from elbowroom._config.shell import background
 from elbowroom._core.queue.redo import Need
@@ -51,19 +51,17 @@ class Batch:
         self._last_stage = 0  # of the lines that have been read, and are to be run
         self._inbox = Inbox()
         logs = None if SCRATCH_VARIABLE in environ else os.path.dirname(self._client.places.log(0))
-        self._progress = Progress(
-            logs, simulated=bool(settings.simulated_cards), may_draw=not source.is_typed
-        )
+        self._progress = Progress(logs, simulated=bool(settings.simulated_gpus), may_draw=not source.is_typed)
         self._id: int | None = None
         self._machine = Machine(0, None)
         self._entries: dict[int, Entry] = {}  # of the jobs that have not ended
-        self._keepers: dict[int, int] = {}  # pids, by job
-        self._verdicts: dict[int, Message] = {}  # on jobs whose keepers have yet to be reaped
+        self._supervisors: dict[int, int] = {}  # pids, by job
+        self._verdicts: dict[int, Message] = {}  # on jobs whose supervisors have yet to be reaped
         self._interrupted_by: int | None = None
         self._cancelled: str | None = None  # by another command
 
     def _claims(self) -> Message:
-        return {"jobs": [*([self._id] if self._id else []), *self._entries], "as_keeper": False}
+        return {"jobs": [*([self._id] if self._id else []), *self._entries], "as_supervisor": False}
 
     def run(self) -> int:
         program.locate("bash", self._environ)
@@ -155,7 +153,7 @@ class Batch:
     def _release(self) -> list[Entry]:
         try:
             entries = self._backlog.release(is_idle=not self._entries, survivors=self._ask_for_survivors)
-        except Refusal:  # with no governor nothing could start, and the next turn asks again
+        except UserError:  # with no governor nothing could start, and the next turn asks again
             return []
         self._progress.held -= len(entries)
         return entries
@@ -167,7 +165,7 @@ class Batch:
             jobs = [entry.description for entry in entries]
             try:
                 reply = submission.submit(self._client, jobs, self._id, last_stage=self._last_stage)
-            except Refusal as refusal:
+            except UserError as refusal:
                 return faults + [
                     Remark(entry.place, str(refusal)) for entry in entries[: 1 if all_or_none else None]
                 ]
@@ -193,7 +191,7 @@ class Batch:
     def _begin(self, entries: list[Entry]) -> None:
         try:
             self._journal.begin((entry.line.text, entry.line.command) for entry in entries)
-        except Refusal as refusal:
+        except UserError as refusal:
             self._progress.say(str(refusal))
 
     def _turn(self) -> None:
@@ -208,10 +206,10 @@ class Batch:
             self._enlist(lot := self._source.read())
             self._turn_down(lot.faults)
             self._announce(lot.notes)
-        # Reap first: a keeper exits only after the governor has sent us its verdict.
+        # Reap first: a supervisor exits only after the governor has sent us its verdict.
         statuses = {
             job: status
-            for job, pid in self._keepers.items()
+            for job, pid in self._supervisors.items()
             if (status := forked_supervisor.reap(pid)) is not None
         }
         for message in self._client.news():
@@ -219,7 +217,7 @@ class Batch:
         unheard_of = statuses.keys() - self._verdicts.keys()
         for job, status in statuses.items():
             self._conclude(job, self._verdicts.pop(job, forked_supervisor.verdict_from(status)))
-        if unheard_of:  # if a keeper never reached the governor, that still takes the job for ours
+        if unheard_of:  # if a supervisor never reached the governor, that still takes the job for ours
             self._client.claim()
         if self._client.closing:
             self._cancelled = SHUT_DOWN
@@ -235,24 +233,24 @@ class Batch:
             self._cancelled = message["reason"]
         if job not in self._entries:
             return
-        if kind == "start" and job not in self._keepers and not (self._client.closing or self._cancelled):
-            self._start(job, message["cards"])
+        if kind == "start" and job not in self._supervisors and not (self._client.closing or self._cancelled):
+            self._start(job, message["gpus"])
         elif kind == "tell":
             self._progress.tell(job, message["text"])
         elif kind == "state":
             self._progress.rows[job].state = message["state"]
-        elif kind == "over" and job in self._keepers:
+        elif kind == "over" and job in self._supervisors:
             self._verdicts[job] = message
         elif kind == "over":
             self._conclude(job, message)
 
-    def _start(self, job: int, cards: dict[str, int]) -> None:
+    def _start(self, job: int, gpus: dict[str, int]) -> None:
         entry, client = self._entries[job], self._client
         try:
             environ = environment.for_job(
-                self._environ, job, list(cards), self._machine, client.places, self._settings.simulated_cards
+                self._environ, job, list(gpus), self._machine, client.places, self._settings.simulated_gpus
             )
-            self._keepers[job] = forked_supervisor.fork_keeper(
+            self._supervisors[job] = forked_supervisor.fork_supervisor(
                 client,
                 self._inbox,
                 job,
@@ -262,23 +260,23 @@ class Batch:
                 entry.options,
                 self._journal.on_success(entry.line.text, entry.line.command),
             )
-        except Refusal as refusal:
+        except UserError as refusal:
             self._report(job, report := unstarted("failed", refusal.status, str(refusal)))
             self._conclude(job, report)
         else:
-            self._progress.start(job, list(cards.values()), time.monotonic())
+            self._progress.start(job, list(gpus.values()), time.monotonic())
 
     def _conclude(self, job: int, verdict: Message) -> None:
         del self._entries[job]
-        self._keepers.pop(job, None)
+        self._supervisors.pop(job, None)
         self._progress.end(job, verdict, time.monotonic())
 
     def _interrupt(self, number: int) -> None:
-        """A keeper that is asked a second time kills its job."""
-        if self._keepers and not self._interrupted_by:
+        """A supervisor that is asked a second time kills its job."""
+        if self._supervisors and not self._interrupted_by:
             self._progress.say("ending the running jobs; interrupt again to kill them.")
         self._interrupted_by = self._interrupted_by or number
-        for pid in self._keepers.values():
+        for pid in self._supervisors.values():
             os.kill(pid, number)
         self._cancel_the_rest(f"its batch was ended by {signal.Signals(number).name}")
 
@@ -286,12 +284,12 @@ class Batch:
         self._source.close()
         self._progress.cancel_held()
         self._backlog = Backlog()
-        if queued := [job for job in self._entries if job not in self._keepers]:
-            with contextlib.suppress(Refusal):
+        if queued := [job for job in self._entries if job not in self._supervisors]:
+            with contextlib.suppress(UserError):
                 self._client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=queued, reason=reason)
             for job in queued:
                 self._conclude(job, {"state": "cancelled", "exit_code": None, "reason": reason})
 
     def _report(self, number: int, report: Message) -> None:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(UserError):
             self._client.ask("ended", timeout=BRIEF_SECONDS, job=number, report=report)

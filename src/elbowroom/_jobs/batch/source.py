@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 from elbowroom._config.jobfile import BadLine, Line, Reader
 from elbowroom._config.options import Options, check, with_values
@@ -71,21 +71,21 @@ class Source:
         if stat.S_ISDIR(mode):
             raise self._unreadable("it is a directory")
         if path.endswith(_PROGRAM_ENDINGS):
-            raise Refusal(
+            raise UserError(
                 f"{shown(path)} is a program, not a list of commands; start it with `elbowroom run`"
             )
         self.descriptor: int | None = descriptor  # until its end
         self.is_whole, self.is_typed = stat.S_ISREG(mode), os.isatty(descriptor)
         self._path = path if self.is_whole and path != "-" else None
-        os.register_at_fork(after_in_child=self.close)  # or keepers would hold the pipe open after us
+        os.register_at_fork(after_in_child=self.close)  # or supervisors would hold the pipe open after us
 
-    def _unreadable(self, why: str | None) -> Refusal:
-        return Refusal(
+    def _unreadable(self, why: str | None) -> UserError:
+        return UserError(
             f"cannot read {shown(self.name)}: {why}; name a file with one command a line, or - for stdin"
         )
 
-    def _too_large(self) -> Refusal:
-        return Refusal(
+    def _too_large(self) -> UserError:
+        return UserError(
             f"{shown(self.name)} is too large for a queue of at most {MOST_JOBS:,} jobs and"
             f" {_MOST_BYTES >> 20} MiB of commands; split it, or pipe it to `elbowroom batch -` without"
             " --detach, which reads on as jobs end"
@@ -166,7 +166,7 @@ class Source:
             description = submission.describe(
                 line.command, options, self._environ, line=line.text, stage=self._stage, **self._limits
             )
-        except Refusal as refusal:
+        except UserError as refusal:
             lot.faults.append(Remark(place, self._settings.attribute(str(refusal), line.values)))
         else:
             lot.stages[-1].append(Entry(place, line, options, description))

@@ -18,7 +18,7 @@ class Step(Enum):
 
 
 def has_room(free_bytes: int | None, total_bytes: int | None) -> bool:
-    """Whether the card was seen to have so much free that a library cannot have lacked memory."""
+    """Whether the GPU was seen to have so much free that a library cannot have lacked memory."""
     return bool(free_bytes and total_bytes and free_bytes > min(_ROOMY_BYTES, total_bytes // 4))
 
 

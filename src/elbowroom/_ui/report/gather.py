@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import explain_job
 from elbowroom._flight import timeline
@@ -41,7 +41,7 @@ def gather(client: Client, number: int | None) -> Findings:
         # A cluster's job that ran on this machine has a record of its own too, and must count once.
         jobs = [job for job in jobs if not job["remote"]] or jobs
         if not jobs:
-            raise Refusal("there are no jobs to report on; start some with `elbowroom run` or `batch`")
+            raise UserError("there are no jobs to report on; start some with `elbowroom run` or `batch`")
     else:
         first, *members = history.family(client, number)
         is_batch = first["kind"] == "batch"
@@ -50,7 +50,7 @@ def gather(client: Client, number: int | None) -> Findings:
             f"batch {number} ({naming.one_line(first['command'], 60)})" if is_batch else naming.title(first)
         )
         if not jobs:
-            raise Refusal(f"batch {number} has no jobs to report on; leave the id out for the latest ones")
+            raise UserError(f"batch {number} has no jobs to report on; leave the id out for the latest ones")
     now = time.time()
 
     def read(job: Message) -> Run:
@@ -75,9 +75,9 @@ def gather(client: Client, number: int | None) -> Findings:
         runs,
         others,
         {job["id"]: explain_job.diagnose(client, job) for job in failures},
-        {card["index"]: card["name"] for card in client.ask("overview")["overview"]["devices"]},
+        {gpu["index"]: gpu["name"] for gpu in client.ask("overview")["overview"]["devices"]},
         os.uname().nodename,
-        bool(client.settings.simulated_cards),
+        bool(client.settings.simulated_gpus),
     )
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 
 # How `page.html` has begun in every release.
@@ -26,13 +26,13 @@ def write(path: str, page: bytes) -> None:
     """Write over a report, an empty file or a device, or make a file that only its owner can read."""
     try:
         if _holds_other_data(path):
-            raise Refusal(
+            raise UserError(
                 f"{shown(path)} exists and is not a report; remove it, or name another with --output"
             )
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(page)
     except OSError as error:
-        raise Refusal(f"cannot write {shown(path)}: {error.strerror}; name another with --output") from None
+        raise UserError(f"cannot write {shown(path)}: {error.strerror}; name another with --output") from None
 
 
 def _holds_other_data(path: str) -> bool:

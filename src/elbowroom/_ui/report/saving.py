@@ -28,12 +28,12 @@ def estimate(runs: Sequence[Run]) -> Saving | None:
     if len(counted) < 2:
         return None
     start = min(run.job["submitted_at"] for run in counted)
-    cards = [start] * len({index for run in counted for index in run.job["devices"]})
+    gpus = [start] * len({index for run in counted for index in run.job["devices"]})
     processor = [start]  # jobs without a GPU take turns among themselves
     for run in counted:
-        free_at, needed = (cards, len(run.job["devices"])) if run.job["devices"] else (processor, 1)
+        free_at, needed = (gpus, len(run.job["devices"])) if run.job["devices"] else (processor, 1)
         free_at.sort()
         free_at[:needed] = [
             max(free_at[needed - 1], run.job["submitted_at"]) + run.seconds("running")
         ] * needed
-    return Saving(max(run.end for run in counted) - start, max(cards + processor) - start, len(cards))
+    return Saving(max(run.end for run in counted) - start, max(gpus + processor) - start, len(gpus))

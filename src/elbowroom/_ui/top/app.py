@@ -16,7 +16,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._protocol.wire import Message
 from elbowroom._ui import naming
 from elbowroom._ui.top import gpus, palette, rows
@@ -72,7 +72,7 @@ class Board(Screen[None]):
         while not self._left.wait(REFRESH_SECONDS):
             try:
                 heard = _Heard(self._feed.overview())
-            except Refusal as refusal:
+            except UserError as refusal:
                 heard = _Heard(None, str(refusal))
             with contextlib.suppress(RuntimeError):  # the loop has just closed
                 self.post_message(heard)

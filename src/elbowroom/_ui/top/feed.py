@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 
-from elbowroom._base.errors import Refusal
+from elbowroom._base.errors import UserError
 from elbowroom._base.messages import printable
 from elbowroom._diagnose.job.display import gist
 from elbowroom._flight import secrets
@@ -26,7 +26,7 @@ _ELBOWROOM = "import sys; sys.path[:] = filter(None, sys.path); from elbowroom._
 class Feed:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self.is_simulated = bool(client.settings.simulated_cards)
+        self.is_simulated = bool(client.settings.simulated_gpus)
         self._last_words: dict[int, str] = {}
         self._jobs: dict[int, Message] = {}
 
@@ -51,7 +51,7 @@ class Feed:
         client.closing = True
         try:
             return client.ask("overview", measure=True, timeout=_ANSWER_SECONDS)
-        except Refusal:
+        except UserError:
             if client.socket or not os.path.exists(client.places.socket):
                 raise
         client.closing = False

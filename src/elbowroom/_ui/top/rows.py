@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from elbowroom._base.messages import gpus, printable
+from elbowroom._base.messages import gpu_names, printable
 from elbowroom._base.sizes import size
 from elbowroom._protocol.wire import Message
 from elbowroom._ui import naming
@@ -121,7 +121,7 @@ def story(job: Message, now: float, width: int) -> str:
         "Why": _why(job),
         "Command": printable(job["command"]),
         "Folder": printable(job["directory"]),
-        "On": gpus(job["devices"], simulated=False) if job["devices"] else "",
+        "On": gpu_names(job["devices"], simulated=False) if job["devices"] else "",
         "Holds": size(job["held_bytes"]) if job["held_bytes"] else "",
         "Peak": size(job["peak_bytes"]) if job["peak_bytes"] else "",
         "Times": _facts(job, now),

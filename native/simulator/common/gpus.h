@@ -10,12 +10,12 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define MIB (UINT64_C(1) << 20)
 
-#define CARD_NAME "Elbowroom Simulated GPU"
+#define GPU_NAME "Elbowroom Simulated GPU"
 #define DRIVER_VERSION "580.0.0"
-enum { CUDA_VERSION = 13000, COMPUTE_MAJOR = 9, COMPUTE_MINOR = 0, MAX_CARDS = 16, UUID_TEXT_SIZE = 41 };
+enum { CUDA_VERSION = 13000, COMPUTE_MAJOR = 9, COMPUTE_MINOR = 0, MAX_GPUS = 16, UUID_TEXT_SIZE = 41 };
 enum { MODE_DEFAULT = 0, MODE_EXCLUSIVE_PROCESS = 3 }; // CUDA and NVML agree on these
 
-struct card {
+struct gpu {
     uint64_t total_bytes;
     int compute_mode;
     unsigned pci_bus;
@@ -23,13 +23,13 @@ struct card {
     char uuid_text[UUID_TEXT_SIZE];
 };
 
-extern struct card cards[MAX_CARDS];
-extern int card_count;
+extern struct gpu gpus[MAX_GPUS];
+extern int gpu_count;
 
-// Fills `cards`. False, with the reason on stderr, when their description is missing or malformed.
-bool cards_load(void);
+// Fills `gpus`. False, with the reason on stderr, when their description is missing or malformed.
+bool gpus_load(void);
 
-// The index of the card at "[domain:]bus:device[.function]", or -1.
-int card_at_pci_address(const char *text);
+// The index of the gpu at "[domain:]bus:device[.function]", or -1.
+int gpu_at_pci_address(const char *text);
 
 bool setting_is(const char *variable, const char *value);

@@ -5,8 +5,8 @@
 #pragma once
 #include <stdint.h>
 
-#define LEDGER_MAGIC 0x34306d6f6f72626cull /* changes with the layout */
-#define MAX_CARDS 32
+#define SHARED_PAGE_MAGIC 0x34306d6f6f72626cull /* changes with the layout */
+#define MAX_GPUS 32
 #define MAX_REQUESTS 64
 #define WHERE_SIZE 120
 #define NOTICE_SIZE 1024
@@ -39,7 +39,7 @@ enum tie {
 };
 
 /* One for each CUDA device ordinal of the process. */
-struct card {
+struct gpu {
     uint8_t uuid[16];
     cell known; /* uuid is valid */
     cell bytes; /* explicit allocations */
@@ -58,7 +58,7 @@ struct request {
     cell taken;
     cell question; /* 0 if there is none; a new number for each answer wanted */
     cell kind;
-    cell card;
+    cell gpu;
     cell bytes; /* 0 if the call has no size */
     cell since_ns;
     cell alive_ns; /* goes stale when the process is stopped */
@@ -74,9 +74,9 @@ struct rescue_note {
     char where[WHERE_SIZE];
 };
 
-struct ledger {
+struct shared_page {
     uint64_t magic;
-    uint64_t job;          /* 0 for a guest, which called elbowroom.guard() and has no keeper */
+    uint64_t job;          /* 0 for a standalone process, which called elbowroom.guard() and has no supervisor */
     _Atomic uint32_t bell; /* a futex: whoever has news changes it */
     _Atomic uint32_t is_ending; /* its Python has begun to shut down */
     cell worked; /* set by GPU work, cleared by the governor */
@@ -98,7 +98,7 @@ struct ledger {
     cell motive;         /* why it is parked, for the next governor */
     cell has_notice;     /* for a waiting call to print; it clears this */
     char notice[NOTICE_SIZE];
-    struct card cards[MAX_CARDS];
+    struct gpu gpus[MAX_GPUS];
     struct request requests[MAX_REQUESTS];
     struct rescue_note rescue_notes[RESCUE_NOTES];
 };
