@@ -234,7 +234,7 @@ class Store:
                         record.submitted_at,
                     )
                     cursor = database.execute(
-                        "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, GPUs)"
+                        "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, cards)"
                         " VALUES (?, ?, ?, ?, ?, ?, ?, '{}')",
                         (*values, spec.batch, spec.ticket),
                     )
