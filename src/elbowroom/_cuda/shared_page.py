@@ -40,7 +40,7 @@ class _Gpu(ctypes.Structure):
 
 class _Request(ctypes.Structure):
     _fields_ = (
-        *_cells("taken question kind GPU bytes since_ns alive_ns answer"),
+        *_cells("taken question kind gpu bytes since_ns alive_ns answer"),
         ("where", ctypes.c_char * 120),
     )
 
