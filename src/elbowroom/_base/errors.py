@@ -7,11 +7,15 @@ NOT_FOUND = 127
 
 
 class UserError(Exception):
-    """Its text is one line that names the cause and the fix."""
+    """An error for the user to mend. Its text is one line that names the cause and the fix.
 
-    def __init__(self, message: str, status: int = REFUSED) -> None:
+    `options` has the field names, such as "num_gpus", of the job options that it is about. A command adds
+    where those were set, if not by a flag.
+    """
+
+    def __init__(self, message: str, status: int = REFUSED, *, options: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.options = status, options
 
 
 class Unanswered(UserError):
