@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from elbowroom._base.errors import UserError
 from elbowroom._config.shell.commands import (
     OwnGpus,
-    escapes,
+    escaping_tool,
     family,
-    gpus_wanted,
     own_gpus,
     refuse_unreachable,
+    several_gpus,
     short_name,
 )
 from elbowroom._config.shell.syntax import simple_commands
@@ -143,7 +143,7 @@ def test_different_families():
     ],
 )
 def test_gpus_wanted(command, count):
-    assert gpus_wanted(shlex.split(command)) == count
+    assert several_gpus(shlex.split(command))[0] == (count or 0)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_gpus_wanted(command, count):
     ],
 )
 def test_escapes(command, tool):
-    assert escapes(shlex.split(command)) == tool
+    assert escaping_tool(shlex.split(command)) == tool
 
 
 def test_refusals_look_at_every_command_of_a_line():
@@ -184,6 +184,6 @@ def test_any_command_can_be_described(argv):
     for words in (argv, ["bash", "-c", " ".join(argv)]):
         assert family(words, lambda name: None, "/p")
         assert short_name(words).isprintable()
-        assert gpus_wanted(words) is None
-        escapes(words)
+        assert several_gpus(words) == (0, "")
+        escaping_tool(words)
         own_gpus(words)

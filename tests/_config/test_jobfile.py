@@ -88,7 +88,7 @@ def test_the_jobs_do_what_bash_does_with_the_file(text):
 def test_blocks(block, options):
     (line,) = read(block + "[ -f x ] && echo [a]")
     assert (line.command, line.notes) == ("[ -f x ] && echo [a]", ())
-    assert with_values(Options(), line.values, "") == options
+    assert with_values(Options(), line.values) == options
 
 
 def test_a_cancelled_line_runs_nothing():
@@ -134,8 +134,8 @@ def test_ordinary_lines_get_none(text):
         ("echo it's", "never closed"),
         ("  --lr 1", "line above"),
         ("done", "on one line"),
-        ("a\0b", "NUL"),
-        ("a\0b \\\n c", "NUL"),
+        ("ab\0c", "NUL"),
+        ("ab\0c \\\n c", "NUL"),
         pytest.param("é" * (MAX_LINE_BYTES // 2 + 1), "100 KiB", id="wide"),
         pytest.param("a" * 3 * MAX_LINE_BYTES + " \\\n b", "100 KiB", id="long"),
     ],
@@ -215,6 +215,11 @@ def test_nothing_in_a_binary_file_is_a_command(start):
 
 def test_other_encodings_reach_the_shell_unchanged():
     assert list(map(os.fsencode, commands(b"cat caf\xe9\n"))) == [b"cat caf\xe9"]
+
+
+def test_a_replacement_character_is_damage_only_in_utf_16():
+    assert commands("tr -d \ufffd\n") == ["tr -d \ufffd"]
+    assert commands("a\nb \ud800\nc\n".encode("utf-16", "surrogatepass")) == ["a", None, "c"]
 
 
 def test_files_joined_with_cat():

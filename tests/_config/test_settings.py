@@ -107,6 +107,6 @@ def test_refusals(environ, flags, variables, message):
 
 
 def test_values_from_elsewhere_name_their_source():
-    assert with_values(Options(share=True), {"num_gpus": "2"}, "x") == Options(share=True, num_gpus=2)
+    assert with_values(Options(share=True), {"num_gpus": "2"}) == Options(share=True, num_gpus=2)
     with pytest.raises(UserError, match=r"^jobs, line 3: vram: 'lots'"):
-        with_values(Options(), {"vram": "lots"}, "jobs, line 3")
+        with_values(Options(), {"vram": "lots"}, "jobs, line 3: {}".format)

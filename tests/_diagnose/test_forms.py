@@ -62,6 +62,7 @@ FORMS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "utf-16 appended": lambda text: b"started\n" + text.encode("utf-16-le"),
+    "truncated while in use": lambda text: b"\0" * 9000 + text.encode(),
     "broken bytes": lambda text: b"\xff\xc3(\x80\n" + text.encode() + b"\0" * 99 + b"\xe2\x82",
     "lone surrogate": lambda text: "\udc80\n" + text,
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),

@@ -1,1 +1,1 @@
-"""What people write: sizes, options, settings, job files and command lines."""
+"""Reads what users write: options, settings, job files and shell commands."""

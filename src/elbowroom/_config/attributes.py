@@ -6,10 +6,9 @@ from typing import NamedTuple
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import field_name, shown, suggestion
 from elbowroom._base.units import is_bare_number
-from elbowroom._config.options import SWITCHES, Options, check, with_values
+from elbowroom._config.options import SWITCH, TABLE, Options, check, with_values
 
-_NAMES = (*Options._fields, "gpus", "retries", "cancel")
-_BARE_UNITS = {"vram": "M", "timeout": "s"}
+_NAMES = (*TABLE, "gpus", "retries", "cancel")
 # No CUDA context is this small, so the writer probably meant GiB.
 _SUSPICIOUS_MIB = 200
 _BLOCK = r"""\[((?:[^]"']|"[^"]*"|'[^']*')*)\]\s*"""
@@ -52,7 +51,7 @@ def split_block(text: str) -> Block:
     notes = []
     for name, value in written.items():
         if value is None:
-            if name not in SWITCHES:
+            if name not in TABLE or TABLE[name].syntax is not SWITCH:
                 raise UserError(f"{name} has no value; write {name}=VALUE")
             values[name] = True
         elif name == "retries":
@@ -60,13 +59,13 @@ def split_block(text: str) -> Block:
                 raise UserError(f"retries: {shown(value)} is not a count; give a whole number, or remove it")
             if int(value):
                 notes.append(f"retries={value} is ignored: a job short of memory waits instead of crashing")
-        elif name in _BARE_UNITS and is_bare_number(value):
-            values[name] = value + _BARE_UNITS[name]
+        elif TABLE[name].bare_unit and is_bare_number(value):
+            values[name] = value + TABLE[name].bare_unit
             if name == "vram" and float(value) < _SUSPICIOUS_MIB:
                 notes.append(f"vram={value} is read as {value} MiB; write vram={value}G for GiB")
         else:
             values[name] = value
-    check(with_values(Options(), values, ""))
+    check(with_values(Options(), values))
     return Block(command, values, tuple(notes))
 
 
@@ -83,7 +82,7 @@ def _starts_with_block(text: str) -> bool:
 
 
 def _attributes(block: str) -> dict[str, str | None]:
-    """Each attribute's value by field name, or None if it has none. The last of a name wins."""
+    """Return each attribute's value by field name, or None if it has none. The last of a name wins."""
     written: dict[str, str | None] = {}
     block = block.strip()
     pattern = re.compile(_ATTRIBUTE)

@@ -47,7 +47,7 @@ _EDITORS_DIRECTORIES = ("/.vscode/", "/.vscode-server", "/.cursor-server/", "/vs
 def fingerprint(
     command: Sequence[str], cwd: str, environ: Mapping[str, str], streams: Sequence[object] = ()
 ) -> str:
-    """A hash that is equal for the same command, directory and environment, from whichever terminal.
+    """Return a hash that is equal for the same command, directory and environment, from whichever terminal.
 
     `streams` identifies the files or pipes to which its stdin and stdout are redirected.
     """
@@ -74,6 +74,6 @@ def _digest(environ: tuple[tuple[str, str], ...]) -> str:
 
 
 def _search_path(value: str) -> str:
-    """Each nested shell adds its entries again, but only the first of each has any effect."""
+    """Return a search path without editors' folders, and without the repeats that nested shells add."""
     entries = dict.fromkeys(value.split(os.pathsep))
     return os.pathsep.join(e for e in entries if not any(part in e for part in _EDITORS_DIRECTORIES))

@@ -1,11 +1,12 @@
-"""Job files, read as their bytes arrive. docs/job-files.md describes the format."""
+"""Parses a job file as its bytes arrive. docs/job-files.md describes the format."""
 
+import codecs
+import json
 import re
 import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 
-from elbowroom._base.decoding import BYTE_ORDER_MARK, Decoder
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
 from elbowroom._config.attributes import Block, split_block
@@ -28,6 +29,7 @@ _PASTED = {
     "\u200b": "a zero-width space",
     "\x1b": "a terminal's colour code",
 }
+_BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 _ANOTHER_INTERPRETER = r"#!.*[/ ](?:i?python|pypy|uv|perl|ruby|node|julia|Rscript|lua)[0-9.]*(?:\s|$)"
 _PYTHON = r"import [\w.]+(?:$|[,;]| as |\s+#)|from [\w.]+ import |def \w+\(|class \w+[:(]|\"{3}|'{3}"
@@ -47,7 +49,7 @@ class Line(NamedTuple):
 
     @property
     def is_wait(self) -> bool:
-        """It is no job, but holds the lines below until those above have ended."""
+        """Return whether it is a `wait`, which holds the lines below until those above have ended."""
         return background.is_wait(self.command)
 
 
@@ -57,12 +59,45 @@ class BadLine(NamedTuple):
     is_of_script: bool = False  # then the message lacks its fix, which is to run the file with a shell
 
 
+class _Decoder:
+    """Turns a stream of bytes into text with LF line endings.
+
+    Bytes that are not UTF-8 become surrogate escapes, and so reach bash unchanged. Broken UTF-16 becomes NUL,
+    for which its line is refused.
+    """
+
+    def __init__(self) -> None:
+        self._head = b""
+        self._codec: codecs.IncrementalDecoder | None = None
+        self._after_return = False
+        self.is_plain = True  # whether bash could read the bytes so far as a script
+
+    def decode(self, data: bytes, final: bool = False) -> str:
+        if self._codec is None:
+            data = self._head = self._head + data
+            # Detection takes four bytes, but a first line such as `ls` must not wait for the second.
+            if len(data) < 4 and not (final or re.fullmatch(rb"[^\0]+[\r\n]", data)):
+                return ""
+            encoding = json.detect_encoding(data)
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            self._codec, self.is_plain = codecs.getincrementaldecoder(encoding)(errors), encoding == "utf-8"
+        if not (text := self._codec.decode(data, final)):
+            return ""
+        if self._codec.errors == "replace":
+            text = text.replace("\ufffd", "\0")
+        self.is_plain &= "\r" not in text
+        # A CR ends its line at once, so an LF that follows it is dropped when it comes.
+        start = self._after_return and text.startswith("\n")
+        self._after_return = text.endswith("\r")
+        return re.sub("\r\n?", "\n", text[start:])
+
+
 class Reader:
     """Returns each line as soon as it is whole. The result does not depend on how the bytes were cut."""
 
     def __init__(self, environment: Collection[str] = ()) -> None:
         """`environment` has the names of the variables that the jobs inherit."""
-        self._decoder = Decoder()
+        self._decoder = _Decoder()
         self._dependencies = Dependencies(environment)
         self._number = 0
         self._partial = ""
@@ -109,7 +144,7 @@ class Reader:
         return lines
 
     def _keep(self, piece: str) -> None:
-        """Of an endless line keep enough to refuse it, and its end, which says whether it is continued."""
+        """Add to the partial line. Of an overlong one, keep its start, and its end for a backslash."""
         room = MAX_LINE_BYTES + 1 - len(self._partial)
         self._partial += piece[:room]
         self._ending = (self._ending + piece[room:])[-16:]
@@ -117,7 +152,7 @@ class Reader:
     def _take(self, physical: str) -> Line | BadLine | None:
         self._number += 1
         # Files that were joined with `cat` have a mark at the start of each.
-        physical = physical.lstrip(BYTE_ORDER_MARK)
+        physical = physical.lstrip(_BYTE_ORDER_MARK)
         if _is_binary(physical, first=self._number == 1):
             return self._stop(_NOT_TEXT)
         if self._construct and self._construct.is_open:
@@ -135,7 +170,7 @@ class Reader:
         line = command.finish()
         self._command, self._construct = None, command.construct
         if isinstance(line, BadLine):
-            self._dependencies.take_refused(line.number, command.as_meant)
+            self._dependencies.take_refused(line.number, command.plain_text)
         elif line and line.is_wait:
             self._dependencies.take_wait()
         elif line and line.command and (fault := self._dependencies.take_job(line.number, line.command)):
@@ -143,12 +178,12 @@ class Reader:
         return line
 
     def _stop_at_script(self, number: int, fault: str) -> BadLine:
-        """Any later line may depend on this one too."""
+        """Refuse a line of a script and stop reading, since any later line may depend on it."""
         self.has_stopped = True
         return BadLine(number, f"{fault}. Reading stops here", is_of_script=True)
 
     def _stop(self, message: str) -> BadLine:
-        """Stretches of another kind of file can pass for commands, and must never reach a shell."""
+        """Stop reading a file of another kind, parts of which could pass for commands."""
         self.has_stopped, self._command = True, None
         return BadLine(self._number, message)
 
@@ -169,8 +204,8 @@ class _Command:
         self.construct: Construct | None = None
 
     @property
-    def as_meant(self) -> str:
-        """The text of a refused command, without its options or pasted characters."""
+    def plain_text(self) -> str:
+        """Return the text of a refused command, without its options or pasted characters."""
         text = re.sub(r"^\[[^]]*\]\s*(?=\w)", "", "".join(self._parts))
         return re.sub(rf"\x1b\[[0-9;]*m|[{''.join(_PASTED)}]", " ", text)
 
@@ -229,8 +264,8 @@ class _Command:
                 return BadLine(self._number, self.construct.fault, is_of_script=True)
             if not block.cancelled:
                 self._check(block.command)
-        except UserError as refusal:
-            return BadLine(self._number, str(refusal))
+        except UserError as error:
+            return BadLine(self._number, str(error))
         if re.match(_INSIDE_A_CONSTRUCT, block.command):
             fault = f"{shown(text)} is part of a construct that is not all on one line"
             return BadLine(self._number, fault, is_of_script=True)
@@ -244,7 +279,7 @@ class _Command:
         return Line(self._number, block.command, text, block.values, tuple(notes), block.cancelled)
 
     def _split(self, text: str) -> Block:
-        """A construct has to be followed to its end even if the options before it are bad, or cancel it."""
+        """Split off the options. Even if they are bad or cancel the line, note a construct that it opens."""
         block = None
         try:
             block = split_block(text)

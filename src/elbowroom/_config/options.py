@@ -1,76 +1,21 @@
-"""What a job may ask for, wherever it was written: a flag, a variable, a settings file or a job file."""
+"""The options of a job, as one table.
+
+Flags, variables, settings files, a job file's `[...]` blocks and submissions all follow from `Options`.
+To add an option, add a field there. `Spec`, the stored form of a job, needs a field of the same name.
+"""
 
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from elbowroom._base.errors import UserError
-from elbowroom._base.suggestions import shown, suggestion
+from elbowroom._base.suggestions import shown
 from elbowroom._base.units import Size, parse_devices, parse_duration, parse_size
 
 MAX_LABEL_CHARACTERS = 200
 
-
-class Options(NamedTuple):
-    vram: Size | None = None
-    ram: Size | None = None
-    num_gpus: int | None = None
-    devices: tuple[int, ...] | None = None
-    alone: bool = False
-    share: bool = False
-    service: bool = False
-    label: str | None = None
-    timeout: float = math.inf
-    max_wait: float = math.inf
-    allow_duplicate: bool = False
-    idle_after: float = 300.0
-    restartable: bool = False
-    priority: int = 0
-    after: tuple[int, ...] = ()
-    debug: bool = False
-    sanitize: bool = False
-
-
-SWITCHES = frozenset(name for name, default in Options._field_defaults.items() if default is False)
-_ONLY_WITH_GPUS = ("vram", "devices", "alone")
-
-
-def with_values(options: Options, values: Mapping[str, str | bool | int], source: str) -> Options:
-    """Parse raw values, keyed by field name, over `options`. Errors start with `source`."""
-    prefix = f"{source}: " if source else ""
-    return overlay(options, values, lambda name: prefix + name.replace("_", "-"))
-
-
-def overlay(options: Options, values: Mapping[str, str | bool | int], place: Callable[[str], str]) -> Options:
-    """As `with_values`, for a source that has its own way to name each field's `place`."""
-    parsed: dict[str, Any] = {}
-    for name, value in values.items():
-        if name not in _PARSERS:
-            raise UserError(f"{place(name)}: no such option; {suggestion(name, _PARSERS)}")
-        try:
-            parsed[name] = _PARSERS[name](str(value))
-        except UserError as refusal:
-            raise UserError(f"{place(name)}: {refusal}") from None
-    if parsed.get("num_gpus") == 0:
-        # A weaker source's defaults for GPU jobs must not make a job without GPUs contradict itself.
-        parsed = {name: Options._field_defaults[name] for name in _ONLY_WITH_GPUS} | parsed
-    return options._replace(**parsed)
-
-
-def check(options: Options) -> None:
-    """Refuse options that contradict each other, or that no job could meet."""
-    if options.num_gpus == 0:
-        for name in _ONLY_WITH_GPUS:
-            if getattr(options, name):
-                raise UserError(f"--{name} needs a GPU, but --num-gpus is 0; drop one of the two")
-    if options.devices and options.num_gpus and options.num_gpus > len(options.devices):
-        raise UserError(
-            f"--num-gpus {options.num_gpus} is more than the {len(options.devices)} that "
-            f"--devices {','.join(map(str, options.devices))} lists; list more, or ask for fewer"
-        )
-    if options.timeout == 0:
-        raise UserError("--timeout 0 would stop the job as it starts; give a longer time, or never")
+RawValues = Mapping[str, str | bool | int]  # as the user wrote them, by field name
 
 
 def _parse_count(text: str) -> int:
@@ -89,6 +34,10 @@ def parse_id(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,17}", text.strip()):
         raise UserError(f"{shown(text)} is not a job's id; give its number, as in `elbowroom status`")
     return int(text)
+
+
+def _parse_ids(text: str) -> tuple[int, ...]:
+    return tuple(map(parse_id, text.split(",")))
 
 
 def _parse_switch(text: str) -> bool:
@@ -110,22 +59,137 @@ def _parse_label(text: str) -> str | None:
     return text.strip() or None
 
 
-_PARSERS: dict[str, Callable[[str], object]] = {
-    "vram": parse_size,
-    "ram": parse_size,
-    "num_gpus": _parse_count,
-    "devices": parse_devices,
-    "alone": _parse_switch,
-    "share": _parse_switch,
-    "service": _parse_switch,
-    "label": _parse_label,
-    "timeout": parse_duration,
-    "max_wait": parse_duration,
-    "allow_duplicate": _parse_switch,
-    "idle_after": parse_duration,
-    "restartable": _parse_switch,
-    "priority": _parse_priority,
-    "after": lambda text: tuple(map(parse_id, text.split(","))),
-    "debug": _parse_switch,
-    "sanitize": _parse_switch,
-}
+class Syntax(NamedTuple):
+    """How a kind of value is written."""
+
+    metavar: str | None  # None for a switch, whose flag takes no value
+    parse: Callable[[str], object]
+    is_list: bool = False  # a settings file may give it as an array
+
+
+SIZE = Syntax("SIZE", parse_size)
+TIME = Syntax("TIME", parse_duration)
+SWITCH = Syntax(None, _parse_switch)
+COUNT = Syntax("N", _parse_count)
+PRIORITY = Syntax("N", _parse_priority)
+TEXT = Syntax("TEXT", _parse_label)
+GPUS = Syntax("0,2", parse_devices, is_list=True)
+IDS = Syntax("ID", _parse_ids, is_list=True)
+
+
+class Option(NamedTuple):
+    syntax: Syntax
+    help: str
+    needs_gpu: bool = False
+    bare_unit: str = ""  # of a number without one in a job file, as gpusched reads it
+
+
+class Options(NamedTuple):
+    vram: Annotated[
+        Size | None,
+        Option(
+            SIZE,
+            "GPU memory to find room for, per GPU: 20G, 512M or 50%. A hint, never a cap.",
+            needs_gpu=True,
+            bare_unit="M",
+        ),
+    ] = None
+    ram: Annotated[Size | None, Option(SIZE, "Host memory to find room for. A hint, never a cap.")] = None
+    num_gpus: Annotated[
+        int | None, Option(COUNT, "How many GPUs (default 1). Several are given to the job alone.")
+    ] = None
+    devices: Annotated[
+        tuple[int, ...] | None,
+        Option(GPUS, "The GPUs to choose from, numbered as in nvidia-smi.", needs_gpu=True),
+    ] = None
+    alone: Annotated[bool, Option(SWITCH, "No other job of yours on its GPUs.", needs_gpu=True)] = False
+    share: Annotated[bool, Option(SWITCH, "It may join a GPU that another user is on.")] = False
+    service: Annotated[bool, Option(SWITCH, "It never ends, so nobody waits for its memory.")] = False
+    label: Annotated[str | None, Option(TEXT, "A name for messages and `status`.")] = None
+    priority: Annotated[int, Option(PRIORITY, "Higher goes first in the queue (default 0).")] = 0
+    after: Annotated[
+        tuple[int, ...],
+        Option(IDS, "Start when that job or batch has succeeded, and be cancelled if it does not."),
+    ] = ()
+    timeout: Annotated[
+        float, Option(TIME, "End it after this much running time: 90s, 10m or 2h.", bare_unit="s")
+    ] = math.inf
+    max_wait: Annotated[
+        float, Option(TIME, "Give up after being queued or blocked for this long at a stretch.")
+    ] = math.inf
+    idle_after: Annotated[
+        float, Option(TIME, "Time without GPU work before it may be parked for another job (5m, or never).")
+    ] = 300.0
+    restartable: Annotated[
+        bool, Option(SWITCH, "It may be run again from the start, to break a deadlock that parking cannot.")
+    ] = False
+    allow_duplicate: Annotated[
+        bool, Option(SWITCH, "Start although the same command is queued or running.")
+    ] = False
+    debug: Annotated[
+        bool, Option(SWITCH, "Make launches synchronous, so that an error is raised at its true line. Slow.")
+    ] = False
+    sanitize: Annotated[
+        bool, Option(SWITCH, "Run it under compute-sanitizer, and sum up what that finds. Very slow.")
+    ] = False
+
+    def submitted(self) -> dict[str, Any]:
+        """Return the fields to submit. A size becomes NAME_bytes and NAME_fraction, and "never" None."""
+        fields: dict[str, Any] = {}
+        for name, value in self._asdict().items():
+            if TABLE[name].syntax is SIZE:
+                fields[f"{name}_bytes"], fields[f"{name}_fraction"] = value or Size()
+            else:
+                fields[name] = None if value == math.inf else value
+        return fields
+
+
+TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
+_NEEDING_A_GPU = [name for name, option in TABLE.items() if option.needs_gpu]
+
+
+def spelling(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def flag(name: str) -> str:
+    return f"--{spelling(name)}"
+
+
+def parse(syntax: Syntax, value: object, origin: str) -> object:
+    """Parse a raw value. An error starts with `origin`, which is where the value was written."""
+    try:
+        return syntax.parse(str(value))
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+def with_values(options: Options, values: RawValues, origin: Any = spelling) -> Options:
+    """Return `options` with raw values parsed over them. `origin` says where a field was written."""
+    parsed: dict[str, Any] = {
+        name: parse(TABLE[name].syntax, value, (origin or spelling)(name)) for name, value in values.items()
+    }
+    if parsed.get("num_gpus") == 0:
+        # A weaker source's defaults for GPU jobs must not make a job without GPUs contradict itself.
+        parsed = {name: Options._field_defaults[name] for name in _NEEDING_A_GPU} | parsed
+    return options._replace(**parsed)
+
+
+def check(options: Options) -> None:
+    """Refuse options that contradict each other, or that no job could meet."""
+    for name in _NEEDING_A_GPU:
+        if options.num_gpus == 0 and getattr(options, name):
+            raise UserError(
+                f"{flag(name)} needs a GPU, but --num-gpus is 0; drop one of the two",
+                options=(name, "num_gpus"),
+            )
+    if options.devices and options.num_gpus and options.num_gpus > len(options.devices):
+        raise UserError(
+            f"--num-gpus {options.num_gpus} is more than the {len(options.devices)} that "
+            f"--devices {','.join(map(str, options.devices))} lists; list more, or ask for fewer",
+            options=("num_gpus", "devices"),
+        )
+    if options.timeout == 0:
+        raise UserError(
+            "--timeout 0 would stop the job as it starts; give a longer time, or never", options=("timeout",)
+        )

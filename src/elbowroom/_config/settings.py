@@ -1,25 +1,23 @@
-"""Settings from flags, then variables, then the user's file, then the machine's."""
+"""Loads settings from flags, then variables, then the user's file, then the machine's."""
 
+import io
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from elbowroom._base.decoding import decode
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import field_name, nearest, shown, suggestion
 from elbowroom._base.units import parse_duration, parse_gpus, parse_size
-from elbowroom._config.options import Options, check, overlay
+from elbowroom._config.options import TABLE, Options, RawValues, Syntax, check, flag, parse, with_values
 
 MACHINE_FILE = "/etc/elbowroom/config.toml"
-_OF_THE_GOVERNOR = ("capacity", "simulate", "keep")
-VARIABLES = {name: f"ELBOWROOM_{name.upper()}" for name in (*Options._fields, *_OF_THE_GOVERNOR)}
-
 _MAX_FILE_BYTES = 1 << 20
 _PREFIX = "ELBOWROOM_"
 _OTHER_VARIABLES = ("ELBOWROOM_HOME", "ELBOWROOM_WERROR")  # the second is the build's
-_SLIP_LIKENESS = 0.75
+_TYPO_LIKENESS = 0.75
 
 
 class Settings(NamedTuple):
@@ -32,67 +30,13 @@ class Settings(NamedTuple):
     def attribute(self, refusal: str, overridden: Collection[str] = ()) -> str:
         """Refusals call options by their flags. Say where those come from that nobody typed as flags."""
         for name, origin in self.origins.items():
-            flag = _flag(name)
-            if origin != flag and name not in overridden and re.search(rf"{flag}(?![\w-])", refusal):
-                refusal += f" ({flag} comes from {origin})"
+            if (
+                origin != flag(name)
+                and name not in overridden
+                and re.search(rf"{flag(name)}(?![\w-])", refusal)
+            ):
+                refusal += f" ({flag(name)} comes from {origin})"
         return refusal
-
-
-def load(flags: Mapping[str, str | bool | int], environ: Mapping[str, str]) -> Settings:
-    """Combine every source, and check the result. `flags` holds only those given, by field name."""
-    settings = Settings(Options(), None, (), {})
-    for path in (MACHINE_FILE, _user_file(environ)):
-        settings = _with_file(settings, path)
-    variables = {name: environ[key] for name, key in VARIABLES.items() if environ.get(key, "").strip()}
-    kept_seconds = settings.keep_seconds
-    settings = _with(settings, variables, VARIABLES.__getitem__)
-    # A governor gets the settings of whichever command starts it, and applies this one to every other's jobs.
-    settings = settings._replace(keep_seconds=max(kept_seconds, settings.keep_seconds))
-    settings = _with(settings, flags, _flag)
-    try:
-        check(settings.options)
-    except UserError as refusal:
-        raise UserError(settings.attribute(str(refusal))) from None
-    return settings
-
-
-def own_keep_seconds(environ: Mapping[str, str]) -> float | None:
-    """Return how long the jobs that are submitted from that environment are kept, if it says."""
-    text = environ.get(VARIABLES["keep"], "")
-    return _parse_keep(text) if text.strip() else None
-
-
-def strangers(environ: Mapping[str, str]) -> list[str]:
-    """Variables that look like ours, but are not. One that is probably a slip for a setting is refused."""
-    known = (*VARIABLES.values(), *_OTHER_VARIABLES)
-    found = [key for key, value in environ.items() if key.startswith(_PREFIX) and key not in known and value]
-    names = [key.removeprefix(_PREFIX) for key in known]
-    for key in found:
-        if meant := nearest(key.removeprefix(_PREFIX).upper(), names, _SLIP_LIKENESS):
-            raise UserError(f"{shown(key)} is not a setting; did you mean {_PREFIX}{meant}?")
-    return found
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _with(
-    settings: Settings, values: Mapping[str, str | bool | int], place: Callable[[str], str]
-) -> Settings:
-    for name, value in values.items():
-        try:
-            if name == "capacity":
-                settings = settings._replace(capacity_bytes=_parse_capacity(str(value)))
-            elif name == "simulate":
-                settings = settings._replace(simulated_gpus=parse_gpus(str(value)))
-            elif name == "keep":
-                settings = settings._replace(keep_seconds=_parse_keep(str(value)))
-        except UserError as refusal:
-            raise UserError(f"{place(name)}: {refusal}") from None
-    of_jobs = {name: value for name, value in values.items() if name not in _OF_THE_GOVERNOR}
-    origins = {**settings.origins, **{name: place(name) for name in of_jobs}}
-    return settings._replace(options=overlay(settings.options, of_jobs, place), origins=origins)
 
 
 def _parse_capacity(text: str) -> int:
@@ -110,6 +54,66 @@ def _parse_keep(text: str) -> float:
             f"{shown(text)} would remove a job before anyone could see how it ended; give a time, like 7d"
         )
     return seconds
+
+
+# The governor's own settings, which have no flags, each with its field of `Settings`.
+_OF_THE_GOVERNOR = {
+    "capacity": ("capacity_bytes", Syntax("SIZE", _parse_capacity)),
+    "simulate": ("simulated_gpus", Syntax("GPUS", parse_gpus, is_list=True)),
+    "keep": ("keep_seconds", Syntax("TIME", _parse_keep)),
+}
+_SYNTAX = {name: option.syntax for name, option in TABLE.items()}
+_SYNTAX |= {name: syntax for name, (_, syntax) in _OF_THE_GOVERNOR.items()}
+VARIABLES = {name: _PREFIX + name.upper() for name in _SYNTAX}
+
+
+def load(flags: RawValues, environ: Mapping[str, str]) -> Settings:
+    """Combine every source, and check the result. `flags` holds only those given, by field name."""
+    settings = Settings(Options(), None, (), {})
+    for path in (MACHINE_FILE, _user_file(environ)):
+        settings = _with_file(settings, path)
+    variables = {name: environ[key] for name, key in VARIABLES.items() if environ.get(key, "").strip()}
+    kept_seconds = settings.keep_seconds
+    settings = _with(settings, variables, VARIABLES.__getitem__)
+    # A governor gets the settings of whichever command starts it, and applies this one to every other's jobs.
+    settings = settings._replace(keep_seconds=max(kept_seconds, settings.keep_seconds))
+    settings = _with(settings, flags, flag)
+    try:
+        check(settings.options)
+    except UserError as refusal:
+        raise UserError(settings.attribute(str(refusal))) from None
+    return settings
+
+
+def own_keep_seconds(environ: Mapping[str, str]) -> float | None:
+    """Return how long the jobs that are submitted from that environment are kept, if it says."""
+    text = environ.get(VARIABLES["keep"], "")
+    return _parse_keep(text) if text.strip() else None
+
+
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    """Return the ELBOWROOM_ variables that are not settings. A probable typo for a setting is refused."""
+    known = (*VARIABLES.values(), *_OTHER_VARIABLES)
+    found = [key for key, value in environ.items() if key.startswith(_PREFIX) and key not in known and value]
+    names = [key.removeprefix(_PREFIX) for key in known]
+    for key in found:
+        if meant := nearest(key.removeprefix(_PREFIX).upper(), names, _TYPO_LIKENESS):
+            raise UserError(f"{shown(key)} is not a setting; did you mean {_PREFIX}{meant}?")
+    return found
+
+
+def _with(settings: Settings, values: RawValues, origin: Callable[[str], str]) -> Settings:
+    """Return `settings` with one source's values parsed over them."""
+    changes: dict[str, Any] = {
+        field: parse(syntax, values[name], origin(name))
+        for name, (field, syntax) in _OF_THE_GOVERNOR.items()
+        if name in values
+    }
+    of_jobs = {name: value for name, value in values.items() if name in TABLE}
+    origins = {**settings.origins, **{name: origin(name) for name in of_jobs}}
+    return settings._replace(
+        options=with_values(settings.options, of_jobs, origin), origins=origins, **changes
+    )
 
 
 def _user_file(environ: Mapping[str, str]) -> str:
@@ -132,7 +136,7 @@ def _with_file(settings: Settings, path: str) -> Settings:
         if name in keys:
             raise UserError(f"{path}: {shown(keys[name])} and {shown(key)} are the same setting; keep one")
         keys[name] = key
-        if isinstance(value, list) and name not in ("devices", "simulate"):
+        if isinstance(value, list) and not _SYNTAX[name].is_list:
             raise UserError(f"{path}: {key}: {shown(value)} is a list; give one value")
         values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return _with(settings, values, lambda name: f"{path}: {keys[name]}")
@@ -159,7 +163,9 @@ def _read_toml(path: str) -> dict[str, object]:
     else:
         import tomli as tomllib
     try:
-        return tomllib.loads(decode(data))
+        return tomllib.loads(
+            io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
+        )
     except (ValueError, RecursionError) as error:
         raise UserError(
             f'{path} is not valid TOML: {error}; write each setting like max-wait = "10m"'

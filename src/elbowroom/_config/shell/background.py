@@ -1,11 +1,11 @@
-"""Lines written for a shell script, which puts its jobs in the background and then waits for them."""
+"""Handles the `&` and `wait` of lines that were written for a shell script."""
 
 import re
 
 from elbowroom._config.shell.syntax import Scanner, simple_commands, split_assignments
 
 # What people write after a `&` when the line's work is all in the background.
-_AFTERTHOUGHTS = frozenset({":", "date", "disown", "echo", "printf", "sleep", "true"})
+_AFTER_THE_WORK = frozenset({":", "date", "disown", "echo", "printf", "sleep", "true"})
 _NOTE_THE_PID = "& _elbowroom_pids+=($!);"
 # Bash forgets the status of a command that it has disowned, and a plain `wait` returns none.
 _PROLOGUE = "disown() { :; }; "
@@ -16,14 +16,12 @@ exit "$_elbowroom_status\""""
 
 
 def is_wait(command: str) -> bool:
-    """Whether it is a `wait` with nothing of its own to wait for, which must mean the lines above."""
-    return re.match(r"wait\b", command) is not None and [words[0] for words in simple_commands(command)] == [
-        "wait"
-    ]
+    """Return whether a line is a lone `wait`, which can only mean the lines above it."""
+    return command.startswith("wait") and [words[0] for words in simple_commands(command)] == ["wait"]
 
 
 def awaited(command: str) -> str:
-    """What to run so that a line which ends with its work in the background lasts, and fails, as that does.
+    """Return a line rewritten to wait for its background work, and to fail if that does.
 
     A line that goes on with other work is left as it is: its background may hold a server that never ends.
     """
@@ -35,7 +33,7 @@ def awaited(command: str) -> str:
         elif kind != "comment":
             parts[-1] += piece
     after = [split_assignments(words)[1] for words in simple_commands(parts[-1])]
-    if len(parts) == 1 or not _AFTERTHOUGHTS.issuperset(words[0] for words in after if words):
+    if len(parts) == 1 or not _AFTER_THE_WORK.issuperset(words[0] for words in after if words):
         return command
     # One command is simply run in the foreground, where Ctrl-C reaches it too.
     if len(parts) == 2 and re.fullmatch(r"[\s)}]*", parts[1]):
@@ -44,5 +42,5 @@ def awaited(command: str) -> str:
 
 
 def _means_something_else(before: str) -> bool:
-    """Whether a `&` after that text is part of a case's `;&`, or of arithmetic."""
+    """Return whether a `&` after that text is part of a case's `;&`, or of arithmetic."""
     return before.endswith(";") or before.count("((") > before.count("))")

@@ -1,4 +1,4 @@
-"""What can be told about a command without running it."""
+"""Tells a command's name, its family of learned sizes and the GPUs that it wants, without running it."""
 
 import hashlib
 import math
@@ -9,13 +9,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from elbowroom._base.errors import UserError
-from elbowroom._config.shell.programs import Program, is_chore, programs_of, split_options
-
-__all__ = ["escapes", "family", "gpus_wanted", "own_gpus", "refuse_unreachable", "short_name"]
+from elbowroom._config.shell.programs import Program, programs_of, split_options
 
 _MAX_NAME_CHARACTERS = 60
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_TELLING_NOTHING = ("env", "cd", "export", "set", "unset", "mkdir", "module", "for", "echo", "printf")
+_UNINFORMATIVE = ("env", "cd", "export", "set", "unset", "mkdir", "module", "for", "echo", "printf")
 _STARTS_CONTAINER = ("run", "exec", "start", "restart", "up")
 _ESCAPING_VERBS = {
     "docker": _STARTS_CONTAINER,
@@ -46,11 +44,8 @@ class OwnGpus(NamedTuple):
 
 
 def own_gpus(line_or_argv: str | Sequence[str]) -> OwnGpus:
-    """The GPUs that a command chooses for itself, whichever it is given."""
-    return _own_gpus(programs_of(line_or_argv))
-
-
-def _own_gpus(programs: list[Program]) -> OwnGpus:
+    """Return the GPUs that a command chooses for itself, whichever it is given."""
+    programs = programs_of(line_or_argv)
     settings = [dict(program.variables) for program in _work(programs) or programs]
     values = [each[_VISIBLE] for each in settings if _VISIBLE in each]
     values = [value for value in values if value not in (f"${_VISIBLE}", f"${{{_VISIBLE}}}")]
@@ -66,9 +61,9 @@ def _own_gpus(programs: list[Program]) -> OwnGpus:
 
 
 def family(argv: Sequence[str], which: Callable[[str], str | None], cwd: str) -> str:
-    """A key shared by commands with the same program and interpreter, whatever their arguments."""
-    parts = []
-    for program in _main_programs(argv):
+    """Return a key shared by commands with the same program and interpreter, whatever their arguments."""
+    parts, programs = [], programs_of(argv)
+    for program in _work(programs) or programs[-1:]:
         directory = _resolve(cwd, program.directory)
         if "/" in program.executable:
             executable = _resolve(directory, program.executable)
@@ -87,10 +82,10 @@ def family(argv: Sequence[str], which: Callable[[str], str | None], cwd: str) ->
 
 
 def short_name(argv: Sequence[str]) -> str:
-    """What to call a command in messages, such as `train.py`."""
+    """Return what to call a command in messages, such as `train.py`."""
     programs = programs_of(argv)
-    chores = [program for program in programs if program.name not in _TELLING_NOTHING]
-    program = next(iter(_work(programs) or chores or programs[-1:]), Program())
+    setup = [program for program in programs if program.name not in _UNINFORMATIVE]
+    program = next(iter(_work(programs) or setup or programs[-1:]), Program())
     names = {
         "script": os.path.basename(program.target),
         "module": program.target,
@@ -100,55 +95,35 @@ def short_name(argv: Sequence[str]) -> str:
     return "".join(character if character.isprintable() else "?" for character in name[:_MAX_NAME_CHARACTERS])
 
 
-def gpus_wanted(argv: Sequence[str]) -> int | None:
-    """How many GPUs a command visibly wants, if that is more than one."""
-    return _several_gpus(programs_of(argv))[0] or None
-
-
-def escapes(argv: Sequence[str]) -> str | None:
-    """The tool through which a command would start its work outside its own process tree, if any."""
-    return _escaping_tool(programs_of(argv))
-
-
 def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) -> None:
     """Refuse a command that would escape, or that wants several GPUs and has not said how many or which."""
-    programs = programs_of(line_or_argv)
-    if tool := _escaping_tool(programs):
+    if tool := escaping_tool(line_or_argv):
         place = "Slurm job" if tool == "sbatch" else "container"
         raise UserError(
             f"{tool} starts the work outside Elbowroom's reach; run elbowroom inside the {place} instead"
         )
-    if num_gpus is None and isinstance(line_or_argv, str) and (tool := _numbering_tool(programs)):
+    if num_gpus is None and isinstance(line_or_argv, str) and (tool := _numbering_tool(line_or_argv)):
         raise UserError(
             f"{tool} gives its commands GPU numbers, but a job sees one GPU;"
             " add --num-gpus N, or start the line with [gpus=N], where N is how many it uses"
         )
-    count, tool = _several_gpus(programs)
-    if count and num_gpus is None and not _own_gpus(programs).variable:
+    count, tool = several_gpus(line_or_argv)
+    if count and num_gpus is None and not own_gpus(line_or_argv).variable:
         block = f", or start the line with [gpus={count}]" if isinstance(line_or_argv, str) else ""
         raise UserError(f"{tool} wants {count} GPUs here, but a job gets one; add --num-gpus {count}{block}")
 
 
-def _main_programs(argv: Sequence[str]) -> list[Program]:
-    programs = programs_of(argv)
-    return _work(programs) or programs[-1:]
-
-
 def _work(programs: list[Program]) -> list[Program]:
-    return [
-        program
-        for program in programs
-        if program.executable != "env" and not is_chore([program.executable, *program.arguments])
-    ]
+    return [program for program in programs if program.is_work]
 
 
 def _resolve(directory: str, path: str) -> str:
     return os.path.normpath(path if path.startswith("~") else os.path.join(directory, path))
 
 
-def _several_gpus(programs: list[Program]) -> tuple[int, str]:
-    """The largest visible demand for more than one GPU, and who makes it; otherwise 0."""
-    demands = [(_gpus(program), program.launcher or "vLLM") for program in programs]
+def several_gpus(line_or_argv: str | Sequence[str]) -> tuple[int, str]:
+    """Return the largest visible demand for more than one GPU, and who makes it; otherwise 0."""
+    demands = [(_gpus(program), program.launcher or "vLLM") for program in programs_of(line_or_argv)]
     return max((demand for demand in demands if demand[0] > 1), default=(0, ""))
 
 
@@ -178,20 +153,21 @@ def _gpus(program: Program) -> int:
 
 
 def _count(text: str) -> int:
-    """0 for `auto`, `gpu`, `$N` and whatever else only the launcher can work out."""
+    """Return a number, or 0 for `auto`, `gpu`, `$N` and whatever else only the launcher can work out."""
     return int(text) if re.fullmatch("[0-9]{1,4}", text) else 0
 
 
-def _numbering_tool(programs: list[Program]) -> str | None:
+def _numbering_tool(line: str) -> str | None:
     """Return `parallel` or `xargs`, if it fills in the number of a GPU."""
-    for program in programs:
+    for program in programs_of(line):
         if program.name in ("parallel", "xargs") and _GPU_PLACEHOLDER.search(" ".join(program.arguments)):
             return program.name
     return None
 
 
-def _escaping_tool(programs: list[Program]) -> str | None:
-    for program in programs:
+def escaping_tool(line_or_argv: str | Sequence[str]) -> str | None:
+    """Return the tool through which a command would start its work outside its own process tree, if any."""
+    for program in programs_of(line_or_argv):
         if program.name == "sbatch" and not {"--help", "--version", "--test-only"} & {*program.arguments[:1]}:
             return program.name
         if program.name in _ESCAPING_VERBS and _verb(program.arguments) in _ESCAPING_VERBS[program.name]:

@@ -2,19 +2,7 @@
 
 import re
 
-from elbowroom._config.shell.syntax import Scanner, tokens
-
-CLOSERS = {
-    "for": "done",
-    "select": "done",
-    "while": "done",
-    "until": "done",
-    "if": "fi",
-    "case": "esac",
-    "{": "}",
-    "(": ")",
-}
-_BEFORE_A_COMMAND = frozenset({"!", "{", "time", "if", "then", "elif", "else", "while", "until", "do"})
+from elbowroom._config.shell.syntax import BEFORE_A_COMMAND, CLOSERS, Scanner, tokens
 
 
 class Construct:
@@ -33,7 +21,7 @@ class Construct:
 
     @property
     def fault(self) -> str:
-        """What is wrong with a first line that leaves it open."""
+        """Return what is wrong with a first line that leaves it open."""
         if self._quoted:
             opening = self._scanner.open[0]
             return f"a {opening} is never closed on its line, so nothing within it is run"
@@ -53,7 +41,7 @@ class Construct:
                 before_the_opening = line[:at]
             at += len(piece)
         if self._scanner.open and (
-            self._quoted or _is_meant(line, before_the_opening, self._scanner.open[0])
+            self._quoted or _spans_lines(line, before_the_opening, self._scanner.open[0])
         ):
             self._quoted.append(line)
             return
@@ -78,13 +66,13 @@ class Construct:
                     self._closers.pop()
             names_a_function = at_command and token == "function"
             at_command = (
-                kind == "operator" or before == "function" or (at_command and token in _BEFORE_A_COMMAND)
+                kind == "operator" or before == "function" or (at_command and token in BEFORE_A_COMMAND)
             )
             before = token if kind == "redirect" or names_a_function else ""
 
 
-def _is_meant(line: str, before: str, opening: str) -> bool:
-    """Whether what is left open visibly begins several lines. A stray apostrophe must swallow no jobs."""
+def _spans_lines(line: str, before: str, opening: str) -> bool:
+    """Return whether an open quote was meant to span lines. A stray apostrophe must not hide later jobs."""
     if opening == "$(" or re.search(r"\s-[a-z]*c\s+$", before):
         return True
     return before.endswith((" ", "=")) and line[len(before) :].strip() in (opening, opening * 3)

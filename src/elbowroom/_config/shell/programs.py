@@ -11,7 +11,8 @@ from elbowroom._config.shell.syntax import simple_commands, split_assignments
 _MAX_DEPTH = 32
 SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _OTHER_INTERPRETERS = ("julia", "Rscript", "node", "perl", "ruby", "lua", "luajit")
-_CHORES = (
+# These only prepare for the work, or handle its output. Changing the list changes the keys of learned sizes.
+_SETUP_COMMANDS = (
     ": . [ [[ awk cat cd cp date declare echo exit export false for grep gzip head hostname ln ls "
     "mkdir module mv nvidia-smi popd printf pushd pwd read rm sed seq set sleep sort source tail tee test "
     "touch tr trap true ts ulimit umask unset wait wc yes eval "
@@ -80,9 +81,7 @@ class Program(NamedTuple):
     arguments: Sequence[str] = ()
     directory: str = ""  # where it runs, relative to where the command started
     environment: tuple[str, ...] = ()  # whatever picked the interpreter, such as `conda run -n x`
-    variables: tuple[
-        tuple[str, str | None], ...
-    ] = ()  # that the command sets for it, or unsets; the last wins
+    variables: tuple[tuple[str, str | None], ...] = ()  # set or unset for it; the last of a name wins
     launcher: str = ""
     launcher_options: tuple[tuple[str, str], ...] = ()
 
@@ -90,9 +89,15 @@ class Program(NamedTuple):
     def name(self) -> str:
         return os.path.basename(self.executable)
 
+    @property
+    def is_work(self) -> bool:
+        """Return whether it is more than a setup command."""
+        words = [self.executable, *self.arguments]
+        return not (self.executable == "env" or self.name in _SETUP_COMMANDS.split() or _activates(words))
+
 
 def programs_of(command: str | Sequence[str]) -> list[Program]:
-    """Every program that a bash line or an argument vector visibly runs, in order."""
+    """Return every program that a bash line or an argument vector visibly runs, in order."""
     return list(_programs_of(command if isinstance(command, str) else tuple(command)))
 
 
@@ -101,11 +106,6 @@ def _programs_of(command: str | tuple[str, ...]) -> list[Program]:
     if isinstance(command, str):
         return _in_line(command, Program(), _MAX_DEPTH)
     return _in_words(list(command), Program(), _MAX_DEPTH)
-
-
-def is_chore(words: Sequence[str]) -> bool:
-    """Whether a command only prepares for the real work, or handles its output."""
-    return not words or os.path.basename(words[0]) in _CHORES.split() or _activates(words)
 
 
 def split_options(
@@ -145,7 +145,7 @@ def _in_line(line: str, context: Program, depth: int) -> list[Program]:
 
 
 def _lasting_changes(words: list[str]) -> list[tuple[str, str | None]]:
-    """What a command does to its shell's variables."""
+    """Return what a command does to its shell's variables."""
     assignments, rest = split_assignments(words)
     if not rest:
         return list(assignments.items())

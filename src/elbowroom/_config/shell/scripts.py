@@ -90,7 +90,7 @@ class Dependencies:
         return None
 
     def _changes(self, command: Command) -> list[Change]:
-        """A variable that is in the environment is exported already."""
+        """Return a command's changes. Setting a variable that is in the environment exports it."""
         return [
             Change("export", name) if kind == "variable" and name in self._environment else Change(kind, name)
             for kind, name in shell_state.changes_of(command)
@@ -129,7 +129,7 @@ class Dependencies:
         return "$0" if self._has_shebang and re.search(r"\$\{?(?:0|BASH_SOURCE)", unquoted) else None
 
     def _check_order(self, number: int, line: str, executed: list[Command]) -> str | None:
-        """Lines that run one program are a sweep, and may overlap. Another program is the next step."""
+        """Return why the line must follow an earlier one, if it must. Runs of one program may overlap."""
         steps = [each for each in executed if not (_only_prints(each) or shell_state.changes_of(each))]
         if not steps:
             return None

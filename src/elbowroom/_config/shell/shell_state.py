@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from elbowroom._config.shell.multiline import CLOSERS
-from elbowroom._config.shell.syntax import tokens
+from elbowroom._config.shell.syntax import BEFORE_A_COMMAND, CLOSERS, tokens
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=")
-_BEFORE_A_COMMAND = frozenset({"!", "time", "then", "elif", "else", "do", "builtin", "command"})
+_BEFORE_A_COMMAND = BEFORE_A_COMMAND | {"builtin", "command"}
 _DECLARING = ("declare", "typeset", "readonly", "local", "let", "read", "mapfile", "readarray", "getopts")
 # Commands that change their shell, each with a pattern for the arguments with which it does.
 _SETTINGS = {
@@ -46,7 +45,7 @@ class Command:
 
     @property
     def argv(self) -> list[str]:
-        """Its words without the assignments."""
+        """Return its words without the assignments."""
         first = next((at for at, word in enumerate(self.words) if not _ASSIGNMENT.match(word)), None)
         return [] if first is None else self.words[first:]
 

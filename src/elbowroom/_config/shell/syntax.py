@@ -24,7 +24,10 @@ _SYNTAX = {
     "$'": r"(?P<escape>\\.)|(?P<close>')",
 }
 _QUOTES = ("'", '"', "$'")
-_KEYWORDS = frozenset({"!", "{", "}", "if", "then", "elif", "else", "fi", "while", "until", "do", "done"})
+BEFORE_A_COMMAND = frozenset({"!", "{", "time", "if", "then", "elif", "else", "while", "until", "do"})
+_KEYWORDS = BEFORE_A_COMMAND - {"time"} | {"}", "fi", "done"}  # `time` has options, so it counts as a wrapper
+CLOSERS = {"if": "fi", "case": "esac", "{": "}", "(": ")"}
+CLOSERS |= dict.fromkeys(("for", "select", "while", "until"), "done")
 
 
 @cache
@@ -62,7 +65,7 @@ class Scanner:
 
 
 def simple_commands(line: str) -> list[list[str]]:
-    """The words of each command in a line, without quotes, redirections or keywords."""
+    """Return the words of each command in a line, without quotes, redirections or keywords."""
     commands: list[list[str]] = [[]]
     redirected = False
     for kind, token in tokens(line):
@@ -86,7 +89,7 @@ def split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def tokens(line: str) -> Iterator[tuple[str, str]]:
-    """Each `word`, without its quotes, and each `operator` and `redirect`."""
+    """Yield each `word`, without its quotes, and each `operator` and `redirect`."""
     scanner = Scanner()
     word: list[str] = []
     expansions = 0

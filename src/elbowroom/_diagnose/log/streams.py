@@ -6,13 +6,12 @@ import codecs
 import importlib
 import io
 import itertools
+import json
 import re
 import select
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
-
-from elbowroom._base.decoding import Decoder
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -21,6 +20,8 @@ CHUNK_BYTES = 1 << 19
 _HEAD_BYTES = 4096
 _PACKINGS = {"gzip": rb"\x1f\x8b\x08", "bz2": rb"BZh[1-9]1AY&SY", "lzma": rb"\xfd7zXZ\0"}
 _OTHER_PACKINGS = {b"\x28\xb5\x2f\xfd": "zstd -dc", b"PK\x03\x04": "unzip -p", b"\x04\x22\x4d\x18": "lz4 -dc"}
+# Not UTF-32 without a byte order mark: a log that was truncated while in use starts with NULs too.
+_TRANSCODED = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 class Unreadable(ValueError):
@@ -43,8 +44,9 @@ class Source:
             if re.match(magic, head):
                 head, chunks = peek(self._unpacked(module, chunks))
                 break
-        is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in head[:2]
-        return _transcoded(chunks) if is_wide else chunks
+        if (encoding := json.detect_encoding(head)) not in _TRANSCODED:
+            return chunks
+        return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
 
     def _chunks(self) -> Iterator[bytes]:
         while (chunk := self._file.read(CHUNK_BYTES)) != b"":
@@ -91,10 +93,3 @@ def peek(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     while len(head) < _HEAD_BYTES and (chunk := next(rest, None)) is not None:
         head += chunk
     return head[:_HEAD_BYTES], itertools.chain([head] if head else [], rest)
-
-
-def _transcoded(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    decoder = Decoder()
-    for chunk in chunks:
-        yield decoder.decode(chunk).encode(errors="replace")
-    yield decoder.decode(b"", final=True).encode(errors="replace")
