@@ -351,9 +351,9 @@ class Machine:
                     self._start(self.runs[action.job], action.gpus)
                 case GiveUp():
                     self.runs[action.job].outcome, self.runs[action.job].ended_at = "given up", self.now
-                    self.runs[action.job].told.append(action.text)
+                    self.runs[action.job].told.append(str(action.reason))
                 case Tell():
-                    self.runs[action.job].told.append(action.text)
+                    self.runs[action.job].told.append(str(action.reason))
                 case Answer():
                     by_pid[action.process].answer(action)
                 case Reclaim():

@@ -272,7 +272,7 @@ def test_a_wait_for_a_job_that_may_never_give_way_says_so(first, options, stoppe
     machine.stopped = frozenset([1] * stopped)
     run = machine.submit(hold(9 * GIB, 1), vram=vram)
     machine.run(100)
-    assert words in run.told[-1] and words in machine.job(run).reason
+    assert words in run.told[-1] and words in str(machine.job(run).reason)
     assert len(run.told) <= 2 and not any(BY_ITSELF in text for text in run.told)
 
 

@@ -36,7 +36,7 @@ def test_only_the_front_of_each_lane_is_released():
 
 def test_the_wait_for_an_earlier_stage_is_not_counted():
     lineup = lined_up({2: Spec("", "", batch=1), 3: Spec("", "", batch=1, stage=4)})
-    assert released(lineup) == [2] and "`wait`" in lineup.reason(3)
+    assert released(lineup) == [2] and "`wait`" in str(lineup.reason(3))
     lineup.leave(2, 50.0, succeeded=False)
     assert list(lineup.release(51.0)) == [(3, 1.0)]
 
@@ -90,6 +90,6 @@ def test_a_lower_priority_starts_first_only_where_it_delays_nobody():
     beside = machine.submit(hold(GIB, 60), vram=2 * GIB)
     urgent = machine.submit(hold(11 * GIB, 1), vram=12 * GIB, priority=1)
     machine.run(1)
-    assert "which has a higher priority" in machine.job(in_the_way).reason
+    assert "which has a higher priority" in str(machine.job(in_the_way).reason)
     assert machine.finish() == ["finished"] * 4
     assert beside.started_at < urgent.started_at < in_the_way.started_at

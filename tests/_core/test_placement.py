@@ -74,7 +74,7 @@ def test_an_exclusive_gpu_is_left_to_my_own_foreign_process():
     outsider = machine.outsider(GIB)
     run = machine.submit(hold(GIB, 1), share=True)
     machine.run(5)
-    assert "exclusive-process mode" in machine.job(run).reason
+    assert "exclusive-process mode" in str(machine.job(run).reason)
     outsider.bytes = 0
     assert machine.finish() == ["finished"]
 

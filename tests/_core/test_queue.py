@@ -128,7 +128,7 @@ def test_a_batch_keeps_to_its_limits():
     runs = [machine.submit(hold(GIB, 2), vram=2 * GIB, batch=1, batch_jobs=3, batch_gpus=2) for _ in range(6)]
     machine.run(1)
     assert [run.gpus for run in runs] == [(0,), (1,), (0,), (), (), ()]
-    assert "--jobs" in machine.job(runs[-1]).reason
+    assert "--jobs" in str(machine.job(runs[-1]).reason)
     machine.finish()
     assert most_at_once(runs) == 3
 

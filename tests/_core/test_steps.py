@@ -137,7 +137,7 @@ def test_a_call_that_keeps_failing_with_room_to_spare_fails_with_a_word():
     state = running(2)
     rounds = [step(state, observed(0, process(1, 1), process(2, 0, failed(2, 0, n)))) for n in range(1, 5)]
     assert [verdicts(actions)[2] for actions in rounds] == [True, True, True, False]
-    assert "refused 2.0 GiB on GPU 0 with 15.0 GiB free" in rounds[-1][1].text
+    assert "refused 2.0 GiB on GPU 0 with 15.0 GiB free" in str(rounds[-1][1].reason)
 
 
 def test_a_call_that_keeps_losing_a_race_with_a_foreign_process_goes_on_waiting():
@@ -176,4 +176,4 @@ def test_a_self_sizing_program_that_fails_in_company_is_told_what_to_pass():
     state = running(1, replace(SPEC, sizes_itself=True))
     step(state, observed(0, listed=[Listed(77, 8 * GIB)]))
     (told,) = step(state, Ended(1, "failed"))
-    assert "--alone or --vram" in told.text
+    assert "--alone or --vram" in str(told.reason)

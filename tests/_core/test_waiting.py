@@ -104,7 +104,7 @@ def test_ballast_beyond_a_set_capacity_is_not_blamed_for_a_wait(nvml):
     for _ in range(2):
         machine.submit(hold(9 * GIB, 5), vram=MIB)
     machine.run(2)
-    assert machine.state.running[2].reason.count(" holds ") == 1
+    assert str(machine.state.running[2].reason).count(" holds ") == 1
 
 
 def test_a_set_capacity_limits_admission_without_ballast():

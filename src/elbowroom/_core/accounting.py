@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core import dependencies, foreign_activity, pid_matching, reasons
+from elbowroom._core import dependencies, foreign_activity, pid_matching
 from elbowroom._core.pid_matching import MOST_IMPLICIT_BYTES
 from elbowroom._core.pressure import parkability
 from elbowroom._core.state import GIB, MIB, NEVER, Foreign, Gpu, Job, Process, State
 from elbowroom._model.events import GpuReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
+from elbowroom._model.reasons import Code, Reason
 
 DEPARTURE_SECONDS = 2.0  # the driver frees a dead process's memory after it stops listing the process
 OWN_FOREIGN_PEAK_SECONDS = 60.0
@@ -229,7 +230,7 @@ def _update_whereabouts(state: State, job: Job, members: list[Process]) -> None:
         for process in users
     )
     if any(process.reading.place == Place.STRANDED and not process.reading.alive for process in members):
-        job.failure = reasons.STRANDED
+        job.failure = Reason(Code.RESTORE_FAILED)
     job.was_parked |= bool(gone)
     job.tied |= any(
         process.reading.ties != Tie.CAPTURE and parkability.tie(state, process) is not None

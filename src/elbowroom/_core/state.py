@@ -10,7 +10,6 @@ from elbowroom._base.sizes import GIB as GIB
 from elbowroom._base.sizes import MIB as MIB
 from elbowroom._model.events import (
     Dependency,
-    FailureCode,
     Footprint,
     GpuReading,
     Holding,
@@ -21,6 +20,7 @@ from elbowroom._model.events import (
     ProcessReading,
     Spec,
 )
+from elbowroom._model.reasons import Code, Reason
 
 NEVER = -math.inf
 
@@ -34,13 +34,12 @@ class Job:
     since: float  # when it was queued or, once running, started
     running: bool = False
     gpus: tuple[str, ...] = ()
-    reason: str | None = None  # why it is queued or blocked
+    reason: Reason | None = None  # why it is queued or blocked
     blocked: bool = False
     waits_for: str = ""  # the kind of obstacle,
     waited_for: str = ""  # and what it was one step ago
     told_at: dict[str, float] = field(default_factory=dict)  # by kind
-    failure: str | None = None  # why we failed one of its calls
-    failure_code: FailureCode | None = None
+    failure: Reason | None = None  # why we failed one of its calls
     had_company: bool = False
     # By GPU, to start or enter; its total, for all of it.
     lacks: dict[str, int] = field(default_factory=dict)
@@ -50,7 +49,7 @@ class Job:
     paused: bool = False  # by `park`: its new processes are held too
     was_parked: bool = False
     tied: bool = False  # it has had a process that could not be parked
-    unparkable: str | None = None  # why `park` came to nothing
+    unparkable: Reason | None = None  # why `park` came to nothing
 
     # Waiting jobs without which it cannot go on: most likely, and surely enough to fail a call.
     awaits: set[int] = field(default_factory=set)
@@ -83,6 +82,15 @@ class Job:
     def rank(self) -> tuple[int, int]:
         """The lowest goes first."""
         return -self.spec.priority, self.id
+
+    @property
+    def failure_code(self) -> str | None:  # TRANSITIONAL
+        codes = {Code.BESIDE_UNLISTED: "unlisted", Code.HOLDER_WAITS: "dependency"}
+        return codes.get(self.failure.code) if self.failure else None
+
+    @property
+    def has_lost_data(self) -> bool:
+        return self.failure is not None and self.failure.code is Code.RESTORE_FAILED
 
     @property
     def is_computing(self) -> bool:

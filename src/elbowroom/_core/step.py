@@ -17,6 +17,7 @@ from elbowroom._model.events import (
     Tell,
     UnparkAsked,
 )
+from elbowroom._model.reasons import Code, Reason
 
 _MOST_HISTORIES = 1000
 
@@ -64,5 +65,5 @@ def _end(state: State, event: Ended) -> list[Action]:
         keys = {key for spec in specs for key in (spec.exact_key, spec.family_key)}
         state.history = {key: runs for key, runs in state.history.items() if key in keys}
     if event.outcome == "failed" and job.spec.sizes_itself and job.had_company:
-        actions.append(Tell(job.id, reasons.sized_itself(job)))
+        actions.append(Tell(job.id, Reason(Code.SIZED_ITSELF, job=reasons.title(job))))
     return actions

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from typing import Literal
 
+from elbowroom._model.reasons import Reason
+
 Outcome = Literal["finished", "failed", "cancelled", "lost"]
 Mode = Literal["shared", "exclusive", "prohibited", "mig"]
-# A call was failed for memory that NVML lists for no process, or whose holder waits for the caller's job.
-FailureCode = Literal["unlisted", "dependency"]
 
 
 @dataclass(frozen=True)
@@ -277,13 +277,13 @@ class GiveUp:
     """End a queued job."""
 
     job: int
-    text: str
+    reason: Reason
 
 
 @dataclass(frozen=True)
 class Tell:
     job: int
-    text: str
+    reason: Reason
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def resolve(state: State, waiting: list[Waiter]) -> list[Action]:
         if state.now - since >= LASTING_SECONDS:
             del state.standoffs[gpu.uuid, knot]
             victim = ours[max(knot)]
-            fail_request.sacrifice(state, *victim, actions, reasons.standoff(state, *victim))
+            fail_request.sacrifice(state, *victim, actions, reasons.cross_user_deadlock(state, *victim))
     return actions
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from elbowroom._core import dependencies, reasons
 from elbowroom._core.state import NEVER, Process, State
-from elbowroom._model.events import Action, Answer, FailureCode, Kind, Place, Request, Restart, Tell
+from elbowroom._model.events import Action, Answer, Kind, Place, Request, Restart, Tell
+from elbowroom._model.reasons import Code, Reason
 
 
 def answer(process: Process, request: Request, *, go: bool) -> Answer:
@@ -19,27 +20,22 @@ def _refusals(process: Process, request: Request) -> list[Answer]:
     ]
 
 
-def fail(state: State, process: Process, request: Request, text: str, actions: list[Action]) -> None:
+def fail(state: State, process: Process, request: Request, why: Reason, actions: list[Action]) -> None:
     actions += _refusals(process, request)
     if job := state.running.get(process.reading.job):
         job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.gpu, 0) + request.bytes)
-        job.failure, job.failure_code = text, None
-        actions.append(Tell(job.id, f"{reasons.title(job)} {text}"))
+        job.failure = why
+        actions.append(Tell(job.id, reasons.notice(job, why)))
 
 
 def refuse(
-    state: State,
-    process: Process,
-    request: Request,
-    why: str | None,
-    actions: list[Action],
-    code: FailureCode | None = None,
+    state: State, process: Process, request: Request, why: Reason | None, actions: list[Action]
 ) -> None:
     """Fail a call that waiting would not help. If it would fail alone too, do so as silently."""
     actions += _refusals(process, request)
     if why and (job := state.running.get(process.reading.job)):
-        job.failure, job.failure_code = why, code
-        actions += reasons.tell_once(state, job, "refused", f"{reasons.title(job)} {why}")
+        job.failure = why
+        actions += reasons.tell_once(state, job, "refused", reasons.notice(job, why))
 
 
 def refuse_hopeless(
@@ -52,14 +48,14 @@ def refuse_hopeless(
     shortfall = max(1, request.bytes - gpu.reading.free_bytes - releasable_bytes)
     services = max(0, ours + gpu.releasable_bytes - awaiting - releasable_bytes)
     if shortfall <= awaiting:
-        why = reasons.awaited_by_holder(state, process, request)
-        refuse(state, process, request, why, actions, "dependency")
+        why = reasons.holder_waits(state, process, request)
     elif shortfall <= awaiting + services or request.kind != Kind.FAILED:
-        refuse(state, process, request, reasons.beside_service(state, process, request), actions)
+        why = reasons.of_request(Code.BESIDE_SERVICE, state, process, request)
     elif shortfall <= awaiting + services + gpu.permanent_bytes:
-        refuse(state, process, request, reasons.beside_unlisted(state, process, request), actions, "unlisted")
+        why = reasons.of_request(Code.BESIDE_UNLISTED, state, process, request)
     else:
-        refuse(state, process, request, None, actions)
+        why = None
+    refuse(state, process, request, why, actions)
 
 
 def is_overdue(state: State, process: Process, request: Request) -> bool:
@@ -69,20 +65,28 @@ def is_overdue(state: State, process: Process, request: Request) -> bool:
     )
 
 
-def sacrifice(state: State, process: Process, request: Request, actions: list[Action], knot: str) -> None:
+def time_out(state: State, process: Process, request: Request, actions: list[Action]) -> None:
+    fail(state, process, request, reasons.of_request(Code.WAIT_TIMED_OUT, state, process, request), actions)
+
+
+def sacrifice(
+    state: State, process: Process, request: Request, actions: list[Action], deadlock: Reason
+) -> None:
     job = state.running.get(process.reading.job)
-    if job and _restart(state, process, reasons.restarting(state, request, knot), actions):
+    why = reasons.of_request(Code.DEADLOCK_RESTART, state, process, request, deadlock=deadlock)
+    if job and _restart(state, process, why, actions):
         job.wanted_bytes = max(job.wanted_bytes, job.held.get(request.gpu, 0) + request.bytes)
     else:
-        fail(state, process, request, reasons.deadlock(state, process, request, knot), actions)
+        advice = Reason(Code.DECLARE_MORE if job and job.spec.declares_vram else Code.SIZE_IS_KNOWN)
+        fail(state, process, request, Reason(Code.DEADLOCK, **why.fields, advice=advice), actions)
 
 
-def _restart(state: State, process: Process, text: str, actions: list[Action]) -> bool:
+def _restart(state: State, process: Process, why: Reason, actions: list[Action]) -> bool:
     job = state.running[process.reading.job]
     if not job.spec.restartable or job.restart_asked_at != NEVER:
         return False
     job.restart_asked_at = state.now
-    actions += [Tell(job.id, f"{reasons.title(job)} {text}"), Restart(job.id)]
+    actions += [Tell(job.id, reasons.notice(job, why)), Restart(job.id)]
     return True
 
 
@@ -90,10 +94,11 @@ def mind_the_absent(state: State, actions: list[Action]) -> None:
     for process in state.processes.values():
         if process.reading.place == Place.RESIDENT or not (job := state.running.get(process.reading.job)):
             continue
-        whereabouts = reasons.whereabouts(state, job, process)
-        job.reason = (
-            f"{whereabouts}; {job.reason}" if job.reason == reasons.STOPPED else job.reason or whereabouts
-        )
-        if process.reading.place == Place.STRANDED and job.failure != reasons.STRANDED:
-            job.failure = reasons.STRANDED
-            _restart(state, process, f"{reasons.STRANDED} It is run again from the start, alone.", actions)
+        residency = reasons.residency(state, job, process)
+        if job.reason is None:
+            job.reason = residency
+        elif job.reason.code is Code.STOPPED:
+            job.reason = Reason(Code.SEVERAL, reasons=[residency, job.reason])
+        if process.reading.place == Place.STRANDED and not job.has_lost_data:
+            job.failure = Reason(Code.RESTORE_FAILED)
+            _restart(state, process, Reason(Code.RESTORE_RESTART, failure=job.failure), actions)

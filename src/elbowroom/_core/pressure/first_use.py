@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from elbowroom._core import capacity, estimates, reasons
 from elbowroom._core.state import Gpu, Job, State
+from elbowroom._model.reasons import Code, Reason
 
 ENDING_SECONDS = 4.0  # an exit that takes longer may be hanging
 SHORT_JOB_SECONDS = 300.0  # after a longer one, the seconds to be gained are not worth that risk
 
 
-def hold(state: State, job: Job, gpu: Gpu) -> tuple[str, bool] | None:
+def hold(state: State, job: Job, gpu: Gpu) -> tuple[Reason, bool] | None:
     """Why it may not enter yet, and whether that is a real lack of room. None if it may."""
     if paused := state.paused_by(job):
-        return f"it is parked until `elbowroom unpark {paused.id}`", True
+        return Reason(Code.PAUSED, id=paused.id), True
     if owner := _successor(state, job, gpu):
-        return f"{reasons.title(owner)} has {reasons.gpu_name(gpu)} to itself", True
+        return Reason(Code.GPU_TAKEN, job=reasons.title(owner), gpu=gpu.reading.index), True
     if job.entered_at is not None or job.spec.declares_vram or gpu.uuid not in job.gpus:
         return None
     if (job.wants_whole(gpu) and job.spec.parent is None) or capacity.must_go_next(state, job, gpu):
@@ -29,7 +30,7 @@ def hold(state: State, job: Job, gpu: Gpu) -> tuple[str, bool] | None:
         if job.spec.parent in (None, other.spec.parent) and _goes_before(state, other, job, gpu)
     ]
     if gpu.blocked and job.spec.parent is None:
-        return f"another job is waiting for memory on {reasons.gpu_name(gpu)}, and goes first", True
+        return Reason(Code.RUNNING_JOB_BLOCKED, gpu=gpu.reading.index), True
     if all(other.spec.service for other in others):
         return None
     ending = [other for other in others if _is_making_way(state, other, job, gpu)]
@@ -44,7 +45,7 @@ def hold(state: State, job: Job, gpu: Gpu) -> tuple[str, bool] | None:
         return reasons.no_room(state, gpu, estimate, need, available), True
     need = whole_need - capacity.in_common(state, job, gpu, others, estimates.growth_claim, whole_need)
     if need > max(capacity.now(state, gpu, others, estimates.growth_claim) + coming_bytes, 0):
-        return f"the jobs before it on {reasons.gpu_name(gpu)} are still showing their size", False
+        return Reason(Code.SIZES_UNKNOWN, gpu=gpu.reading.index), False
     return None
 
 

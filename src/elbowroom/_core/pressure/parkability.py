@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from elbowroom._core.state import Gpu, Process, State
 from elbowroom._model.events import Place, Tie
+from elbowroom._model.reasons import Code, Reason
 
 MOST_REFUSALS = 3
 REFUSAL_SECONDS = 2.0  # before it is asked again; doubled each time
@@ -11,13 +12,13 @@ FORGIVEN_SECONDS = 300.0
 RAM_RESERVE = 0.05
 
 _TIES = {
-    Tie.UNSUPPORTED: "parking needs driver 570 or later, on x86-64",
-    Tie.MANAGED: "it uses managed memory",
-    Tie.NCCL: "it uses NCCL",
-    Tie.SHARED: "it shares GPU memory with another process",
-    Tie.TOOL: "it runs under a profiler or a sanitizer",
-    Tie.REFUSED: "the driver refused to checkpoint it",
-    Tie.CAPTURE: "it is capturing a CUDA graph",
+    Tie.UNSUPPORTED: Code.OLD_DRIVER,
+    Tie.MANAGED: Code.MANAGED_MEMORY,
+    Tie.NCCL: Code.NCCL,
+    Tie.SHARED: Code.SHARED_MEMORY,
+    Tie.TOOL: Code.PROFILED,
+    Tie.REFUSED: Code.CHECKPOINT_REFUSED,
+    Tie.CAPTURE: Code.CAPTURING,
 }
 
 
@@ -31,18 +32,18 @@ def footprint(process: Process, gpu: Gpu) -> int:
     return max(explicit, min(explicit + process.implicit.get(gpu.uuid, 0), gpu.size_bytes))
 
 
-def tie(state: State, process: Process) -> str | None:
+def tie(state: State, process: Process) -> Reason | None:
     """What rules parking out, however much host RAM there is."""
     job = state.running.get(process.reading.job)
     if not process.has_shim or job is None:
-        return "it does not go through Elbowroom's driver shim"
+        return Reason(Code.NO_SHIM)
     if state.is_service(process):
-        return "it is a service"
+        return Reason(Code.IS_SERVICE)
     if len(job.gpus) > 1 or len(gpus_of(process)) > 1:
-        return "it has several GPUs"
+        return Reason(Code.SEVERAL_GPUS)
     if any(state.gpus[uuid].reading.mode == "mig" for uuid in gpus_of(process) if uuid in state.gpus):
-        return "its GPU is split by MIG"
-    return next((text for bit, text in _TIES.items() if process.reading.ties & bit), None)
+        return Reason(Code.MIG)
+    return next((Reason(code) for bit, code in _TIES.items() if process.reading.ties & bit), None)
 
 
 def spare_ram(state: State) -> int:
@@ -55,17 +56,17 @@ def spare_ram(state: State) -> int:
     return state.host.available_bytes - leaving - int(state.host.total_bytes * RAM_RESERVE)
 
 
-def obstacle(state: State, process: Process) -> str | None:
+def obstacle(state: State, process: Process) -> Reason | None:
     if why := tie(state, process):
         return why
     if process.reading.job in state.stopped and all(
         state.now - each.alive_at > 1 for each in process.reading.requests
     ):
-        return "it is stopped; continue it first"
+        return Reason(Code.IS_STOPPED)
     if process.refusals >= MOST_REFUSALS and state.now - process.refused_at < FORGIVEN_SECONDS:
-        return "it is stopped, or has a kernel that does not end"
+        return Reason(Code.UNRESPONSIVE)
     if sum(map(process.held, gpus_of(process))) > spare_ram(state):
-        return "there is too little host RAM to take its data"
+        return Reason(Code.TOO_LITTLE_RAM)
     return None
 
 

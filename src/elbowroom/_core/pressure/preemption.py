@@ -11,6 +11,7 @@ from elbowroom._core.pressure import deadlock, parkability, restore
 from elbowroom._core.pressure.deadlock import Waiter
 from elbowroom._core.state import GIB, Gpu, Job, Process, State
 from elbowroom._model.events import Action, Kind, Motive, Park, Place, Request, Tell
+from elbowroom._model.reasons import Code, Reason
 
 GRACE_SECONDS = 0.2  # a deadlock must outlast this, since a waiter's other threads may be about to free
 CACHE_SECONDS = 2.0  # the most that we wait for a cache, which is cheaper to give up than to move
@@ -62,7 +63,7 @@ def _is_emptying_cache(state: State, process: Process) -> bool:
     return process.reading.reclaiming and state.now - process.reclaim_asked_at < CACHE_SECONDS
 
 
-def _order(state: State, group: list[Process], motive: Motive, why: str) -> list[Action]:
+def _order(state: State, group: list[Process], motive: Motive, why: Reason) -> list[Action]:
     if any(parkability.is_resting(state, process) for process in group):
         return []
     actions: list[Action] = []
@@ -146,7 +147,9 @@ def break_deadlock(state: State, waiting: list[Waiter]) -> list[Action] | None:
         )
         if state.now - newest < GRACE_SECONDS or has_cache or _is_in_motion(state, gpu):
             return []
-        return _order(state, group, Motive.DEADLOCK, f"so that {reasons.who(state, process)} can go on")
+        return _order(
+            state, group, Motive.DEADLOCK, Reason(Code.FOR_WAITER, waiter=reasons.who(state, process))
+        )
     return None
 
 
@@ -172,7 +175,7 @@ def park_idle(state: State, waiting: list[Waiter]) -> list[Action]:
     if not (idle := _idle(state) + [each for each in _awaiting(state) if any(map(each.held, exclusive))]):
         return []
 
-    def plans() -> Iterator[tuple[Gpu, list[Process], str]]:
+    def plans() -> Iterator[tuple[Gpu, list[Process], Reason]]:
         for waiter in waiting:
             process, request = waiter
             gpu = state.gpus[request.gpu]
@@ -193,7 +196,7 @@ def park_idle(state: State, waiting: list[Waiter]) -> list[Action]:
 
     for gpu, group, beneficiary in plans():
         if group and not _is_in_motion(state, gpu) and all(_has_given_cache(state, each) for each in group):
-            return _order(state, group, Motive.IDLE, f"as it is idle and {beneficiary} needs the room")
+            return _order(state, group, Motive.IDLE, Reason(Code.FOR_IDLENESS, waiter=beneficiary))
     return []
 
 
@@ -219,8 +222,7 @@ def park_long_waiters(state: State, waiting: list[Waiter]) -> list[Action]:
             or any(other is not process and theirs.gpu == gpu.uuid for other, theirs in waiting)
         )
         if is_in_the_way and _movable(state, gpu, [process]) and not _is_in_motion(state, gpu):
-            why = "as it has waited long, and others can use its room meanwhile"
-            return _order(state, [process], Motive.PATIENCE, why)
+            return _order(state, [process], Motive.PATIENCE, Reason(Code.FOR_LONG_WAIT))
     return []
 
 
@@ -233,9 +235,7 @@ def ask_by_hand(state: State, job: Job) -> None:
         if process.reading.place == Place.RESIDENT and (why := parkability.obstacle(state, process)):
             raise UserError(f"{reasons.title(job)} cannot be parked: {why}")
     if sum(job.held.values()) > parkability.spare_ram(state):
-        raise UserError(
-            f"{reasons.title(job)} cannot be parked: there is too little host RAM to take its data"
-        )
+        raise UserError(f"{reasons.title(job)} cannot be parked: {Reason(Code.TOO_LITTLE_RAM)}")
     job.unparkable, job.paused = None, True
     for process in members:
         process.motive = Motive.BY_HAND
@@ -254,7 +254,7 @@ def park_by_hand(state: State) -> list[Action]:
         if process.motive != Motive.BY_HAND or process.reading.place != Place.RESIDENT or process.ordered:
             continue
         if not (why := parkability.obstacle(state, process)):
-            if actions := _order(state, [process], Motive.BY_HAND, "by `elbowroom park`"):
+            if actions := _order(state, [process], Motive.BY_HAND, Reason(Code.FOR_PARK_COMMAND)):
                 return actions  # one at a time, so that each is counted against host RAM
         elif job := state.running.get(process.reading.job):
             for each in (job, *state.ancestors(job.spec)):

@@ -17,6 +17,7 @@ from elbowroom._core.pressure import (
 from elbowroom._core.pressure.deadlock import Waiter
 from elbowroom._core.state import GIB, MIB, NEVER, Gpu, Process, State, Wait
 from elbowroom._model.events import Action, Kind, Motive, Place, Request, Restore, Tell
+from elbowroom._model.reasons import Code, Reason
 
 SIZELESS_BYTES = GIB
 SPARE_BYTES = 64 * MIB  # more than any rounding by the driver
@@ -32,7 +33,7 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
     for each in state.running.values():
         each.blocked, each.at_gate, each.reason, each.lacks = False, False, None, {}
         if each.id in state.stopped:
-            each.reason = reasons.STOPPED
+            each.reason = Reason(Code.STOPPED)
         each.waited_for, each.waits_for = each.waits_for, ""
     live = list(_live_requests(state))
     state.waits = {
@@ -58,16 +59,17 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
         actions += parks
     elif victim := deadlock.victim(state, waiting):
         waiting.remove(victim)
-        fail_request.sacrifice(state, *victim, actions, reasons.knot(state, *victim))
+        fail_request.sacrifice(state, *victim, actions, reasons.local_deadlock(state, *victim))
     fail_request.mind_the_absent(state, actions)
     for process, request in waiting:
         if (job := state.running.get(process.reading.job)) and not deadlock.is_restarting(state, process):
-            holdup = wait_causes.of_call(state, process, request)
-            job.blocked, job.reason = True, reasons.waiting(state, process, request, holdup)
+            outlook = wait_causes.of_call(state, process, request)
+            why = reasons.of_request(Code.WAITING, state, process, request)
+            job.blocked, job.reason = True, reasons.with_outlook(why, outlook)
             kind = "blocked" if request.kind == Kind.FAILED or process.motive != Motive.IDLE else "returning"
-            actions += reasons.tell_once(
-                state, job, kind, reasons.waiting_notice(state, job, process, request, holdup), holdup
-            )
+            until = outlook or Reason(Code.UNTIL_ROOM)
+            notice = Reason(Code.BLOCKED, **why.fields, job=reasons.title(job), outlook=until)
+            actions += reasons.tell_once(state, job, kind, notice, outlook)
     return actions, waiting
 
 
@@ -136,12 +138,10 @@ def _serve_parked(
                 if process.motive == Motive.BY_HAND:  # a signal has woken it
                     preemption.summon(state, state.paused_by(job) or job)
                 if not process.refusals:
-                    actions.append(
-                        Tell(
-                            job.id,
-                            f"{reasons.who(state, process)} is coming back to {reasons.gpu_name(gpu)}.",
-                        )
+                    notice = Reason(
+                        Code.RESTORING, process=reasons.who(state, process), gpu=gpu.reading.index
                     )
+                    actions.append(Tell(job.id, notice))
         return restore.need(state, process, gpu, wish)
     process.fitted_at = NEVER
     if wish.slot == restore.UNASKED:
@@ -153,13 +153,14 @@ def _serve_parked(
     elif state.now - process.signalled_at > 2 * URGENT_SECONDS:
         process.signalled_at = state.now
     if wish.kind == Kind.URGENT and state.now - process.signalled_at >= URGENT_SECONDS:
-        fail_request.refuse(state, process, wish, reasons.interrupted(state, process, wish), actions)
+        why = reasons.of_request(Code.INTERRUPTED, state, process, wish)
+        fail_request.refuse(state, process, wish, why, actions)
     elif wish.bytes > gpu.reading.free_bytes + others_bytes or (
         gpu.reading.mode == "exclusive" and dependencies.bytes_awaiting(state, process, gpu)
     ):
         fail_request.refuse_hopeless(state, process, wish, others_bytes, actions)
     elif fail_request.is_overdue(state, process, wish):
-        fail_request.fail(state, process, wish, reasons.gave_up(state, process, wish), actions)
+        fail_request.time_out(state, process, wish, actions)
     else:
         return None
     return 0
@@ -206,8 +207,8 @@ def _serve(state: State, gpu: Gpu, here: list[Waiter], actions: list[Action]) ->
         is_due = wait.tried_at == NEVER or (state.now - wait.tried_at >= RETRY_SECONDS and not state.deadlock)
         worth_trying = ample or is_due or really_free > wait.lowest_free_bytes
         if wait.strikes >= STRIKES:  # it is not a lack of room: a limit of the process's own, perhaps
-            why = reasons.refused_with_room(state, request) if others_bytes else None
-            fail_request.refuse(state, process, request, why, actions)
+            why = reasons.of_request(Code.REFUSED_WITH_ROOM, state, process, request, free_bytes=really_free)
+            fail_request.refuse(state, process, request, why if others_bytes else None, actions)
         elif worth_trying and free - kept >= max(request.bytes, 1):
             wait.tried_at, wait.lowest_free_bytes = state.now, really_free
             wait.strikes += ample
@@ -216,7 +217,7 @@ def _serve(state: State, gpu: Gpu, here: list[Waiter], actions: list[Action]) ->
         elif is_hopeless or (not others_bytes and free == really_free):
             fail_request.refuse_hopeless(state, process, request, others_bytes, actions)
         elif fail_request.is_overdue(state, process, request):
-            fail_request.fail(state, process, request, reasons.gave_up(state, process, request), actions)
+            fail_request.time_out(state, process, request, actions)
         elif request.bytes > really_free or not request.bytes or kept or free == really_free:
             unserved.append((process, request))
     return free, unserved
@@ -236,11 +237,10 @@ def _serve_askers(state: State, gpu: Gpu, here: list[Waiter], free: int, actions
         ):
             job.at_gate, (job.reason, job.blocked) = True, held
             if job.blocked and not job.early:
-                holdup = wait_causes.of_turn(state, job)
-                job.reason = reasons.with_holdup(held[0], holdup)
-                actions += reasons.tell_once(
-                    state, job, "gate", f"{reasons.title(job)} is waiting: {job.reason}.", holdup
-                )
+                outlook = wait_causes.of_turn(state, job)
+                job.reason = reasons.with_outlook(held[0], outlook)
+                notice = Reason(Code.HELD_AT_FIRST_USE, job=reasons.title(job), why=job.reason)
+                actions += reasons.tell_once(state, job, "gate", notice, outlook)
         elif not serving or (request.bytes or SIZELESS_BYTES) <= free:
             free -= min(free, request.bytes)
             actions.append(fail_request.answer(process, request, go=True))

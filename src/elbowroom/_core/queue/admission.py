@@ -11,6 +11,7 @@ from elbowroom._core.capacity import FREE_OVERTAKES
 from elbowroom._core.queue import prestart
 from elbowroom._core.state import Gpu, Job, State
 from elbowroom._model.events import Action, GiveUp, Start
+from elbowroom._model.reasons import Code, Reason
 
 LOOKAHEAD = 16  # jobs of one batch that may be passed over; the rest wait their turn
 UNSEEN_SECONDS = 0.5  # a job this young does not show in the CPU load yet
@@ -22,11 +23,15 @@ CPU_NOTICE_SECONDS = 3.0  # a shorter wait for the CPU is only the pacing of sta
 @dataclass(frozen=True)
 class Obstacle:
     kind: str
-    text: str
+    reason: Reason
     for_good: bool = False
 
+    @property
+    def text(self) -> str:  # TRANSITIONAL
+        return self.reason
 
-NOT_ITS_TURN = Obstacle("turn", "older jobs of its batch go first")
+
+NOT_ITS_TURN = Obstacle("turn", Reason(Code.OLDER_IN_BATCH))
 
 
 def admit(state: State) -> list[Action]:
@@ -39,13 +44,13 @@ def admit(state: State) -> list[Action]:
         spec, job.waited_for, job.waits_for, job.lacks = job.spec, job.waits_for, "", {}
         placed: tuple[str, ...] | Obstacle
         if job.id in state.stopped:  # it would keep room that it cannot use
-            job.reason, job.reserved = reasons.STOPPED, ()
+            job.reason, job.reserved = Reason(Code.STOPPED), ()
             continue
         if spec.batch is not None and passed_over[spec.batch] >= LOOKAHEAD:
             placed = NOT_ITS_TURN
         elif spec.batch in full_batches or _batch_is_full(state, job):
             full_batches.add(spec.batch)
-            job.reason = f"its batch runs at most {spec.batch_jobs} at once (--jobs)"
+            job.reason = Reason(Code.BATCH_JOB_LIMIT, count=spec.batch_jobs)
             job.since = state.now  # --max-wait is not for that
             continue
         else:
@@ -54,21 +59,21 @@ def admit(state: State) -> list[Action]:
             actions.append(_start(state, job, placed, waiting))
         elif placed.for_good or (spec.max_wait is not None and state.now - job.since >= spec.max_wait):
             del state.queue[job.id]
-            actions.append(GiveUp(job.id, reasons.not_started(job, placed.text, for_good=placed.for_good)))
+            code = Code.CANNOT_START if placed.for_good else Code.QUEUE_TIMED_OUT
+            actions.append(GiveUp(job.id, Reason(code, job=reasons.title(job), why=placed.reason)))
         else:
-            job.reason = placed.text
+            job.reason = placed.reason
             if placed is not NOT_ITS_TURN:
                 passed_over[spec.batch] += 1
                 waiting.append(job)
                 if job.overtaken >= FREE_OVERTAKES or spec.priority > queue[-1].spec.priority:
                     _reserve(state, job)
-                holdup = wait_causes.of_turn(state, job)
-                job.waits_for, job.reason = placed.kind, reasons.with_holdup(placed.text, holdup)
+                outlook = wait_causes.of_turn(state, job)
+                job.waits_for, job.reason = placed.kind, reasons.with_outlook(placed.reason, outlook)
                 if placed.kind == "cpu" and state.now - job.since < CPU_NOTICE_SECONDS:
                     continue
-                actions += reasons.tell_once(
-                    state, job, placed.kind, f"{reasons.title(job)} is queued: {job.reason}.", holdup
-                )
+                notice = Reason(Code.QUEUED, job=reasons.title(job), why=job.reason)
+                actions += reasons.tell_once(state, job, placed.kind, notice, outlook)
     return actions
 
 
@@ -125,8 +130,7 @@ def _choose_gpus(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | 
     allowed = _allowed(state, job)
     if len(allowed) < count:
         # After a reboot the driver may come late, and nobody is there to submit a detached job again.
-        text = "a GPU that it needs no longer answers; see `nvidia-smi`"
-        return Obstacle("gone", text, for_good=not job.spec.ticket)
+        return Obstacle("gone", Reason(Code.GPU_GONE), for_good=not job.spec.ticket)
     largest = max(estimates.vram(state, job, gpu).bytes for gpu in allowed)
     large_enough = [gpu for gpu in allowed if gpu.total_bytes >= largest]
     if job.spec.vram_fraction or len(large_enough) < count:
@@ -145,10 +149,12 @@ def _choose_gpus(state: State, job: Job, older: list[Job]) -> tuple[str, ...] | 
 
     obstacles = [obstacle for obstacle in found.values() if obstacle]
     if len(usable) >= count:
-        obstacles.append(Obstacle("limit", f"its batch uses at most {job.spec.batch_gpus} GPUs (--max-gpus)"))
-    text = "; ".join(obstacle.text for obstacle in obstacles)
+        obstacles.append(Obstacle("limit", Reason(Code.BATCH_GPU_LIMIT, count=job.spec.batch_gpus)))
+    why = Reason(
+        Code.ON_EACH_GPU, count=count if count > 1 else None, obstacles=[each.reason for each in obstacles]
+    )
     for_good = len(found) - sum(obstacle.for_good for obstacle in obstacles) < count
-    return Obstacle(obstacles[0].kind, f"it needs {count} GPUs, and {text}" if count > 1 else text, for_good)
+    return Obstacle(obstacles[0].kind, why, for_good)
 
 
 def _preference(state: State, job: Job, gpu: Gpu) -> tuple[bool, int, int]:
@@ -164,15 +170,15 @@ def _preference(state: State, job: Job, gpu: Gpu) -> tuple[bool, int, int]:
 
 def _fixed_obstacle(state: State, job: Job, gpu: Gpu) -> Obstacle | None:
     """What the end of our other jobs would not remove."""
-    name, nested = reasons.gpu_name(gpu), job.spec.parent is not None
+    index, nested = gpu.reading.index, job.spec.parent is not None
     for foreign in capacity.foreigners(gpu):
         if gpu.reading.mode == "exclusive":
             return Obstacle(
-                "taken", f"{name} is in exclusive-process mode, and {reasons.stranger(foreign)} has it"
+                "taken", Reason(Code.EXCLUSIVE_MODE, gpu=index, process=reasons.foreign_process(foreign))
             )
         if not (foreign.listed.mine or job.spec.share or nested):
             return Obstacle(
-                "stranger", f"{name} is in use by {reasons.stranger(foreign)} (add --share to join it)"
+                "stranger", Reason(Code.OTHER_USER, gpu=index, process=reasons.foreign_process(foreign))
             )
     for other in capacity.neighbours(state, job, gpu):
         if not other.spec.service or nested:
@@ -180,9 +186,8 @@ def _fixed_obstacle(state: State, job: Job, gpu: Gpu) -> Obstacle | None:
         declared = estimates.vram(state, job, gpu)
         too_large = declared.basis == "declared" and declared.bytes > capacity.ever(state, job, gpu)
         if too_large or job.wants_whole(gpu) or other.wants_whole(gpu):
-            text = f"{reasons.title(other)} is a service, and leaves it no room on {name};"
-            text += " stop the service first"
-            return Obstacle("service", text, for_good=True)
+            why = Reason(Code.SERVICE_LEAVES_NO_ROOM, job=reasons.title(other), gpu=index)
+            return Obstacle("service", why, for_good=True)
     return None
 
 
@@ -191,19 +196,17 @@ def _gpu_obstacle(state: State, job: Job, gpu: Gpu, older: list[Job]) -> Obstacl
         return obstacle
     if capacity.must_go_next(state, job, gpu):
         return None
-    name, others = reasons.gpu_name(gpu), capacity.neighbours(state, job, gpu)
+    index, others = gpu.reading.index, capacity.neighbours(state, job, gpu)
     if job.spec.parent is not None:
         if not any(other.spec.parent == job.spec.parent and not other.spec.service for other in others):
             return None  # the parent was admitted for this, and is waiting for it
     elif gpu.blocked:
-        return Obstacle("blocked", f"a running job is waiting for memory on {name}, and goes first")
+        return Obstacle("blocked", Reason(Code.RUNNING_JOB_BLOCKED, gpu=index))
     for other in others:
         if other.wants_whole(gpu) or job.wants_whole(gpu):
             job.lacks[gpu.uuid] = gpu.total_bytes
-        if other.wants_whole(gpu):
-            return Obstacle("taken", f"{reasons.title(other)} has {name} to itself")
-        if job.wants_whole(gpu):
-            return Obstacle("taken", f"it needs a GPU to itself, and {reasons.title(other)} is on {name}")
+            code = Code.GPU_TAKEN if other.wants_whole(gpu) else Code.NEEDS_WHOLE_GPU
+            return Obstacle("taken", Reason(code, job=reasons.title(other), gpu=index))
 
     estimate, need = estimates.vram(state, job, gpu), _need(state, job, gpu)
     claim = estimates.firm_claim if estimate.basis == "declared" else estimates.likely_claim
@@ -214,7 +217,7 @@ def _gpu_obstacle(state: State, job: Job, gpu: Gpu, older: list[Job]) -> Obstacl
         return Obstacle("memory", reasons.no_room(state, gpu, estimate, need, available))
     for other in older:
         if gpu.uuid in other.reserved and _would_delay(state, job, other, gpu):
-            return Obstacle("older", reasons.cleared_for(name, other, job))
+            return Obstacle("older", reasons.cleared_for(Reason(Code.GPU, gpu=index), other, job))
     return None
 
 
@@ -270,7 +273,7 @@ def _host_obstacle(state: State, job: Job, older: list[Job]) -> Obstacle | None:
     for other in older:
         goes_first = other.overtaken >= FREE_OVERTAKES or other.spec.priority > spec.priority
         if mortal and other.waits_for == "ram" and goes_first:
-            return Obstacle("older", reasons.cleared_for("host RAM", other, job))
+            return Obstacle("older", reasons.cleared_for(Reason(Code.HOST_RAM), other, job))
 
     if spec.ram_bytes or (mortal and not declared):
         need = spec.ram_bytes or max(estimates.ram(state, job).bytes, host.total_bytes // 32)
@@ -280,12 +283,9 @@ def _host_obstacle(state: State, job: Job, older: list[Job]) -> Obstacle | None:
         available = host.available_bytes - to_come
         # The kernel and the desktop never leave all of it free, so a near miss on an idle host is a fit.
         if need > available and (mortal or (spec.parent is None and available < host.total_bytes * 0.8)):
-            return Obstacle(
-                "ram",
-                f"it needs {reasons.size(need)} of host RAM, and {reasons.size(available)} is to be had",
-            )
+            return Obstacle("ram", Reason(Code.NO_RAM, need_bytes=need, available_bytes=available))
     if not declared and job.overtaken < FREE_OVERTAKES and _waits_for_cpu(state, job, mortal):
-        return Obstacle("cpu", f"all {host.cores:g} CPU cores are busy")
+        return Obstacle("cpu", Reason(Code.CPU_BUSY, cores=host.cores))
     return None
 
 

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from elbowroom._model.events import Spec
+from elbowroom._model.reasons import Code, Reason
 
 WINDOW = 32  # jobs of one lane in the queue
 
@@ -115,11 +116,9 @@ class Lineup:
         if not stages:
             del self._stages[batch]
 
-    def reason(self, number: int) -> str | None:
+    def reason(self, number: int) -> Reason | None:
         """None if it waits only for its turn."""
         if awaited := self._awaited.get(number):
             names = [f"{'job' if each in self._specs else 'batch'} {each}" for each in sorted(awaited)]
-            return (
-                f"it starts when {' and '.join(names)} {'have' if names[1:] else 'has'} succeeded (--after)"
-            )
-        return "it waits for the lines above its `wait`" if self._is_early(self._specs[number]) else None
+            return Reason(Code.AFTER_ALL if names[1:] else Code.AFTER_ONE, awaited=" and ".join(names))
+        return Reason(Code.EARLIER_STAGE) if self._is_early(self._specs[number]) else None

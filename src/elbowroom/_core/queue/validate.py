@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.sizes import size
 from elbowroom._core import reasons
 from elbowroom._core.state import Gpu, State
 from elbowroom._model.events import Spec
@@ -73,8 +74,8 @@ def resolve(
         family_key=f"{count}:family:{spec.family_key}",
     )
     if spec.ram_bytes > state.host.total_bytes:
-        most = reasons.size(state.host.total_bytes)
-        asked = reasons.size(spec.ram_bytes)
+        most = size(state.host.total_bytes)
+        asked = size(spec.ram_bytes)
         raise UserError(f"--ram {asked} is more than the {most} that jobs may use here; ask for less")
     if spec.batch_gpus and count > spec.batch_gpus:
         raise UserError(f"it needs {count} GPUs, but --max-gpus is {spec.batch_gpus}; raise that")
@@ -85,7 +86,7 @@ def _refuse_outside(pinned: list[Gpu], devices: Sequence[int] | None) -> None:
     for gpu in pinned:
         if devices and gpu.reading.index not in devices:
             raise UserError(
-                f"the command's CUDA_VISIBLE_DEVICES names {reasons.gpu_name(gpu)},"
+                f"the command's CUDA_VISIBLE_DEVICES names GPU {gpu.reading.index},"
                 " which --devices leaves out;"
                 " drop one of the two"
             )
@@ -125,13 +126,11 @@ def _narrow(
             else "has compute prohibited"
         )
         raise UserError(
-            f"{reasons.gpu_name(closed)} {why}; use another GPU, or ask the machine's administrator"
+            f"GPU {closed.reading.index} {why}; use another GPU, or ask the machine's administrator"
         )
     large = [gpu for gpu in usable if gpu.total_bytes >= spec.vram_bytes]
     if len(large) < count:
-        most = reasons.size(sorted(gpu.total_bytes for gpu in usable)[-count])
+        most = size(sorted(gpu.total_bytes for gpu in usable)[-count])
         which = "any GPU has" if count == 1 else f"each of {count} GPUs has"
-        raise UserError(
-            f"--vram {reasons.size(spec.vram_bytes)} is more than {which} (at most {most}); ask for less"
-        )
+        raise UserError(f"--vram {size(spec.vram_bytes)} is more than {which} (at most {most}); ask for less")
     return large

@@ -1,0 +1,264 @@
+"""Why a job waits, is parked or has ended: a code with fields, and the sentence for each code.
+
+Programs decide by `Reason.code` and the fields. Only `str(reason)` makes words, so any sentence here can be
+reworded. The names of the codes and fields are stored, and must stay.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from enum import Enum, unique
+from typing import Any
+
+from elbowroom._base.sizes import size
+
+_FAILS = "so its request for {request} fails as out of memory.\n  {holders}."
+_FREES = "It goes on only if {job} frees memory or ends"
+_LIMIT = "--max-wait limits such waits"
+
+
+@unique
+class Code(Enum):
+    """Each value is a template for `str.format`.
+
+    A field named `*_bytes` is shown as a size, and a list is joined by semicolons. `{field:, and %s}` shows
+    the text around the field only if the field is given.
+    """
+
+    # Who and what
+    JOB = "job {id} ({name})"
+    NODE_JOB = "the node's job {id} ({name})"
+    STOPPED_JOB = "{job}, which is stopped,"
+    PROCESS = "pid {pid}{job: of %s}"
+    SAME_JOB_PROCESS = "pid {pid} (in the same job)"
+    LEFTOVER_PROCESS = "pid {pid} (left by an earlier job)"
+    DISPLAY_PROCESS = "pid {pid} (a display)"
+    UNGOVERNED_PROCESS = "pid {pid} (not started through elbowroom)"
+    OTHER_USER_PROCESS = "pid {pid} (another user's: {user})"
+    UNKNOWN_PROCESS = "pid {pid} (perhaps another user's)"
+    UNLISTED_MEMORY = "something that NVML does not list"
+    GPU = "GPU {gpu}"
+    HOST_RAM = "host RAM"
+    ALLOCATION = "{wanted_bytes} on GPU {gpu}{where: at %s}"
+    SIZELESS_CALL = "memory on GPU {gpu}{where: at %s}"
+    RESTORE = "{request} to come back into"
+    HOLDS = "{holder} holds {held_bytes}"
+    MORE_HOLD = "{count} more hold {held_bytes}"
+    RESERVED = "{reserved_bytes} is kept for those that may still grow"
+    ENDING_HOLDER = "a process that is ending holds it"
+    RESERVED_FOR_ANOTHER = "it is kept for another job"
+
+    # What a job is told
+    NOTICE = "{job} {event}"
+    QUEUED = "{job} is queued: {why}."
+    HELD_AT_FIRST_USE = "{job} is waiting: {why}."
+    BLOCKED = "{job} is waiting for {request}.\n  {holders}. {outlook}."
+    PARKING = "{process} is being parked {why}.\n  Its {held_bytes} goes to host RAM. {outlook}."
+    RESTORING = "{process} is coming back to GPU {gpu}."
+    SIZED_ITSELF = (
+        "{job} failed on a GPU that others were using. It sizes itself by free memory rather than"
+        " wait for more: if memory was the cause, run it with --alone or --vram."
+    )
+
+    # Why a job is queued, or may not use its GPU yet
+    STOPPED = "its command is stopped; `fg` or `kill -CONT` continues it"
+    AFTER_ONE = "it starts when {awaited} has succeeded (--after)"
+    AFTER_ALL = "it starts when {awaited} have succeeded (--after)"
+    EARLIER_STAGE = "it waits for the lines above its `wait`"
+    OLDER_JOBS = "older jobs go first"
+    OLDER_IN_BATCH = "older jobs of its batch go first"
+    BATCH_JOB_LIMIT = "its batch runs at most {count} at once (--jobs)"
+    BATCH_GPU_LIMIT = "its batch uses at most {count} GPUs (--max-gpus)"
+    ON_EACH_GPU = "{count:it needs %s GPUs, and }{obstacles}"
+    GPU_GONE = "a GPU that it needs no longer answers; see `nvidia-smi`"
+    EXCLUSIVE_MODE = "GPU {gpu} is in exclusive-process mode, and {process} has it"
+    OTHER_USER = "GPU {gpu} is in use by {process} (add --share to join it)"
+    SERVICE_LEAVES_NO_ROOM = "{job} is a service, and leaves it no room on GPU {gpu}; stop the service first"
+    RUNNING_JOB_BLOCKED = "a running job is waiting for memory on GPU {gpu}, and goes first"
+    GPU_TAKEN = "{job} has GPU {gpu} to itself"
+    NEEDS_WHOLE_GPU = "it needs a GPU to itself, and {job} is on GPU {gpu}"
+    NO_ROOM = "{need}, and GPU {gpu} has room for {available_bytes}{holders:: %s}"
+    DECLARED_SIZE = "it needs {need_bytes}"
+    LEARNED_SIZE = "it took {need_bytes} before"
+    FAMILY_SIZE = "runs of the same program took about {need_bytes} (--vram overrides that)"
+    UNKNOWN_SIZE = "a job of unknown size starts with {need_bytes} (--vram overrides that)"
+    CLEARED_FOR_PRIORITY = "{what} is being cleared for {job}, which has a higher priority"
+    CLEARED_FOR_OLDER = "{what} is being cleared for {job}, which has waited longer"
+    NO_RAM = "it needs {need_bytes} of host RAM, and {available_bytes} is to be had"
+    CPU_BUSY = "all {cores} CPU cores are busy"
+    PAUSED = "it is parked until `elbowroom unpark {id}`"
+    SIZES_UNKNOWN = "the jobs before it on GPU {gpu} are still showing their size"
+    WAITING = "waiting for {request}: {holders}"
+    WITH_OUTLOOK = "{why}. {outlook}"
+
+    # What has to happen for a wait to end
+    UNTIL_ROOM = "It goes on by itself when there is room"
+    UNTIL_CONTINUED = "It goes on only once {job} is continued (`fg` or `kill -CONT`) or cancelled"
+    UNTIL_UNPARKED = "With --alone, {job} keeps its GPU while parked: `elbowroom unpark {id}`"
+    UNTIL_UNPARKABLE_FREES = _FREES + ", since that job cannot be parked ({obstacle}); " + _LIMIT
+    UNTIL_NEVER_IDLE_FREES = _FREES + ", since that job has --idle-after never; or `elbowroom park {id}`"
+    UNTIL_ALONE_ENDS = "It goes on only when {job} ends; if that job is stuck, `elbowroom cancel {id}`"
+    UNTIL_SAME_JOB_FREES = "It goes on only if another process of this job frees memory or ends; " + _LIMIT
+    UNTIL_FOREIGN_FREES = "It goes on only if a process outside Elbowroom frees memory or ends; " + _LIMIT
+    UNTIL_UNLISTED_FREED = (
+        "It goes on only if the unlisted memory is freed: look for its owner with nvidia-smi,"
+        " outside any container; " + _LIMIT
+    )
+    UNTIL_UNLISTED_IDLES = (
+        "It goes on only if the unlisted memory is freed. If that stays idle for {seconds} s, the call fails"
+    )
+    UNTIL_MARGIN = (
+        "A restore that finds no room loses its data, so it also waits for a margin:"
+        " until others on the GPU free memory or, as a rule, have been idle for a minute"
+    )
+
+    # Why a process is parked, where it is, and when it is restored
+    FOR_WAITER = "so that {waiter} can go on"
+    FOR_IDLENESS = "as it is idle and {waiter} needs the room"
+    FOR_LONG_WAIT = "as it has waited long, and others can use its room meanwhile"
+    FOR_PARK_COMMAND = "by `elbowroom park`"
+    BACK_ON_UNPARK = "`elbowroom unpark {id}` brings it back"
+    BACK_ON_NEXT_CALL = "It comes back at its next CUDA call, once there is room"
+    BACK_ON_ROOM = "It comes back when there is room"
+    MOVING_OUT = "{pid:pid %s: }moving to host RAM"
+    MOVING_IN = "{pid:pid %s: }coming back to the GPU"
+    PARKED_UNTIL_UNPARK = "{pid:pid %s: }in host RAM until `elbowroom unpark {id}`"
+    PARKED_UNTIL_CALL = "{pid:pid %s: }in host RAM until its next CUDA call"
+    RESTORE_FAILED = "{pid:pid %s: }lost its GPU data, since it could not be brought back after it was parked"
+    SEVERAL = "{reasons}"
+
+    # Why a process cannot be parked
+    NO_SHIM = "it does not go through Elbowroom's driver shim"
+    IS_SERVICE = "it is a service"
+    SEVERAL_GPUS = "it has several GPUs"
+    MIG = "its GPU is split by MIG"
+    OLD_DRIVER = "parking needs driver 570 or later, on x86-64"
+    MANAGED_MEMORY = "it uses managed memory"
+    NCCL = "it uses NCCL"
+    SHARED_MEMORY = "it shares GPU memory with another process"
+    PROFILED = "it runs under a profiler or a sanitizer"
+    CHECKPOINT_REFUSED = "the driver refused to checkpoint it"
+    CAPTURING = "it is capturing a CUDA graph"
+    IS_STOPPED = "it is stopped; continue it first"
+    UNRESPONSIVE = "it is stopped, or has a kernel that does not end"
+    TOO_LITTLE_RAM = "there is too little host RAM to take its data"
+
+    # Why a call fails, or a job is run again. Each follows the job's title, and its first line stands alone.
+    WAIT_TIMED_OUT = (
+        "gave up waiting for {request} after --max-wait, so that call fails as out of memory.\n"
+        "  {holders}. Run it again with a longer --max-wait, or with --alone."
+    )
+    BESIDE_SERVICE = (
+        f"has no room beside a service, {_FAILS} A service is never waited for: stop it, or use another GPU."
+    )
+    BESIDE_UNLISTED = (
+        f"has no room beside unlisted memory, {_FAILS} That memory is idle, so it is taken for a display's."
+        " Ask for less, or close what nvidia-smi shows outside any container."
+    )
+    HOLDER_WAITS = (
+        f"needs memory whose holder waits for it, {_FAILS}"
+        " {waiters}.\n  That is a deadlock. Run one after the other, with a file in place of any pipe"
+        " between them, or have the holder free its memory first."
+    )
+    WAITS_FOR_IT = "{process} waits for it{obstacle:, and cannot be parked: %s}"
+    REFUSED_WITH_ROOM = (
+        "was repeatedly refused {request} with {free_bytes} free, so that call fails as out of memory.\n"
+        "  If it works on an empty GPU, run it with --alone."
+    )
+    INTERRUPTED = (
+        "was interrupted while parked, with no room to come back into: {holders}.\n"
+        "  So that it can take the signal, its CUDA calls fail as out of memory for a second."
+    )
+    DEADLOCK = (
+        "is in a deadlock, so its request for {request} fails as out of memory.\n  {deadlock}\n"
+        "  Run it again {advice}. Or use --restartable, or --alone."
+    )
+    DECLARE_MORE = "with a larger --vram, or none"
+    SIZE_IS_KNOWN = "and it will queue for the size now known"
+    DEADLOCK_RESTART = (
+        "is in a deadlock over {request}, so it is run again from the start, alone.\n  {deadlock}"
+    )
+    LOCAL_DEADLOCK = (
+        "It holds {held_bytes}; {holders}."
+        " None of those that could make room can go on, and this is the youngest.\n  {obstacles}."
+    )
+    CROSS_USER_DEADLOCK = (
+        "It holds {held_bytes}; {holders}. Those are another governor's jobs, and wait for this one in turn."
+        "\n  It cannot be parked: {obstacle}."
+    )
+    UNPARKABLE = "{process} cannot be parked: {obstacle}"
+    PARKING_TOO_LITTLE = "Parking would not make enough room"
+    RESTORE_RESTART = "{failure}. It is run again from the start, alone."
+
+    # Why a job has ended
+    CANNOT_START = "{job} cannot start: {why}"
+    QUEUE_TIMED_OUT = "{job} gave up after --max-wait: {why}"
+    CALL_FAILED = "it {failure.first_line}"
+
+
+class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons itself
+    """A code, and fields that are JSON's values, other reasons, or lists of reasons."""
+
+    def __new__(cls, code: Code, /, **fields: Any) -> Reason:
+        words = {name: _Words(_in_words(name, value)) for name, value in fields.items()}
+        return super().__new__(cls, code.value.format_map(defaultdict(_Words, words)))
+
+    def __getnewargs_ex__(self) -> Any:
+        return (self.code,), self.fields
+
+    def __init__(self, code: Code, /, **fields: Any) -> None:
+        self.code, self.fields = code, fields
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reason) and (self.code, self.fields) == (other.code, other.fields)
+
+    def __hash__(self) -> int:
+        return hash(self.code)
+
+    def __repr__(self) -> str:
+        return f"Reason({self.code.name}, {self.fields})"
+
+    def __str__(self) -> str:
+        words = {name: _Words(_in_words(name, value)) for name, value in self.fields.items()}
+        return self.code.value.format_map(defaultdict(_Words, words))
+
+    def map(self, change: Callable[[Reason], Reason]) -> Reason:
+        """Return a copy in which `change` has been applied to this reason and to each one inside it."""
+        fields = {name: _each(value, lambda each: each.map(change)) for name, value in self.fields.items()}
+        return change(Reason(self.code, **fields))
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: _each(value, Reason.to_json) for name, value in self.fields.items()}
+        return {"code": self.code.name, **fields}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Reason:
+        """Raises KeyError if the code is missing or unknown."""
+        fields = {name: _each(value, Reason.from_json, dict) for name, value in stored.items()}
+        return Reason(Code[fields.pop("code")], **fields)
+
+
+def _each(value: Any, change: Callable[[Any], Any], kind: type = Reason) -> Any:
+    if isinstance(value, list):
+        return [_each(item, change, kind) for item in value]
+    return change(value) if isinstance(value, kind) else value
+
+
+def _in_words(name: str, value: object) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(str, value))
+    if isinstance(value, int) and name.endswith("_bytes"):
+        return size(value)
+    return f"{value:g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+class _Words(str):
+    """A field as a template sees it."""
+
+    def __format__(self, around: str) -> str:
+        return around.replace("%s", self) if around and self else str(self)
+
+    @property
+    def first_line(self) -> str:
+        return self.partition("\n")[0].rstrip(".")
