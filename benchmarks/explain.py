@@ -23,7 +23,7 @@ from typing import NamedTuple
 from harness import ELBOWROOM, MIB, print_table
 
 from elbowroom._diagnose.log.transcript import plain
-from elbowroom._diagnose.patterns import SIGNS
+from elbowroom._diagnose.patterns import PATTERNS
 
 GB = 10**9
 MOST_SECONDS, MOST_BYTES = 20, 200 * MIB
@@ -57,8 +57,8 @@ def near_misses(rng: random.Random) -> bytes:
 
 
 def fragments(rng: random.Random) -> bytes:
-    """The worst case for the sieve: the messages that it knows, each with one letter wrong."""
-    phrases = sorted({plain(sign.phrase) for sign in SIGNS})
+    """The worst case for the prefilter: the messages that it knows, each with one letter wrong."""
+    phrases = sorted({plain(pattern.phrase) for pattern in PATTERNS})
     spoiled = [line for phrase in phrases for line in (f"{phrase[:-1]}q", f"q{phrase[1:]}")]
     lines = [f"{line} q" for line in spoiled if not any(phrase in line for phrase in phrases)] * 20
     rng.shuffle(lines)

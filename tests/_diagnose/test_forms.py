@@ -15,7 +15,7 @@ from _diagnose.logs import ILLEGAL, KERNEL_ASSERT, TRACEBACK, steps
 from elbowroom import explain
 from elbowroom._diagnose.causes import Cause
 from elbowroom._diagnose.log import phrase_search, prefilter
-from elbowroom._diagnose.patterns import SIGNS
+from elbowroom._diagnose.patterns import PATTERNS
 
 LOG = steps(3) + TRACEBACK + logs.CASES["oom-fragmentation"][0]
 
@@ -118,13 +118,13 @@ def test_text_that_resembles_a_phrase_costs_a_bounded_number_of_searches(monkeyp
     """A phrase with any piece of its own is still found, and so is the other once the noise has ended."""
     monkeypatch.setattr(phrase_search, "_ALARMS_AT_FIRST", 100)
     noisy, other = "the device has failed", "the device has failed to wake up again"
-    watcher, searches = phrase_search.Lookout([noisy, other], []), []
+    watcher, searches = phrase_search.PhraseSearch([noisy, other], []), []
 
     def found(text):
-        sightings = watcher.sightings(
+        candidates = watcher.candidates(
             phrase_search.letters(text.encode()), lambda each: not searches.append(each)
         )
-        return {phrase for phrase, _, _ in sightings}
+        return {phrase for phrase, _, _ in candidates}
 
     noise = "he device has failed; the device has faile q; " * 100_000
     assert not found(noise)
@@ -137,7 +137,7 @@ def mutated(rng):
     fragments = [log for _, log in logs.ALL] + [TRACEBACK, LOG, notebook(LOG)]
     data = bytearray()
     for _ in range(rng.randrange(1, 6)):
-        data += rng.choice([rng.choice(fragments), rng.choice(SIGNS).phrase]).encode() + rng.choice(
+        data += rng.choice([rng.choice(fragments), rng.choice(PATTERNS).phrase]).encode() + rng.choice(
             [b"\n", b""]
         )
     for _ in range(rng.randrange(8)):

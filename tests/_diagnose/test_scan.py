@@ -5,15 +5,15 @@ import random
 import pytest
 
 from elbowroom._diagnose.log import scan
-from elbowroom._diagnose.log.phrase_search import Lookout
-from elbowroom._diagnose.patterns import SIGNS
+from elbowroom._diagnose.log.phrase_search import PhraseSearch
+from elbowroom._diagnose.patterns import PATTERNS
 
-PHRASES = [sign.phrase for sign in SIGNS]
+PHRASES = [pattern.phrase for pattern in PATTERNS]
 
 
-def sightings(log):
+def candidates(log):
     text = scan.letters(log)
-    return text, list(Lookout(PHRASES, []).sightings(text, lambda _: True))
+    return text, list(PhraseSearch(PHRASES, []).candidates(text, lambda _: True))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -22,9 +22,9 @@ def test_with_and_without_the_library(monkeypatch, seed):
     phrases = [each.encode() for each in rng.choices(PHRASES, k=1500)]
     log = b"".join(rng.choice([each, each[:-2], each[2:].upper()]) + rng.randbytes(99) for each in phrases)
     assert scan._library()
-    compiled = sightings(log)
+    compiled = candidates(log)
     monkeypatch.setattr(scan, "_library", lambda: None)
-    assert sightings(log) == compiled
+    assert candidates(log) == compiled
     assert len(compiled[1]) > 300
 
 

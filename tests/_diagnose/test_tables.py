@@ -8,8 +8,8 @@ import pytest
 from elbowroom import explain
 from elbowroom._diagnose import causes
 from elbowroom._diagnose.log import phrase_search
-from elbowroom._diagnose.log.transcript import tight_pattern
-from elbowroom._diagnose.patterns import LANDMARKS, SIGNS, cuda
+from elbowroom._diagnose.log.transcript import compact_regex
+from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda
 from elbowroom._diagnose.patterns.model import Meaning, Weight
 from elbowroom._runtime.oom import Verdict, classify
 
@@ -40,22 +40,22 @@ def test_every_xid_is_named():
         assert f"Xid {xid}" in explain(f"NVRM: Xid (PCI:0000:01:00): {xid}, pid=1").summary
 
 
-def test_a_sign_with_no_conditions_gives_its_own_cause():
-    for sign in SIGNS:
-        if isinstance(sign.meaning, Meaning) and not any(sign[2:]):
-            assert explain(sign.phrase).cause == sign.meaning.cause.value, sign.phrase
+def test_a_pattern_with_no_conditions_gives_its_own_cause():
+    for pattern in PATTERNS:
+        if isinstance(pattern.meaning, Meaning) and not any(pattern[2:]):
+            assert explain(pattern.phrase).cause == pattern.meaning.cause.value, pattern.phrase
 
 
 def test_every_condition_compiles_and_a_table_gets_its_number():
-    for sign in SIGNS:
-        groups = [tight_pattern(pattern).groups for pattern in (sign.before, sign.after, sign.near)]
-        assert re.compile(sign.line).groups == 0
-        assert groups == [0, 0 if isinstance(sign.meaning, Meaning) else 1, 0], sign.phrase
+    for pattern in PATTERNS:
+        groups = [compact_regex(pattern).groups for pattern in (pattern.before, pattern.after, pattern.near)]
+        assert re.compile(pattern.line).groups == 0
+        assert groups == [0, 0 if isinstance(pattern.meaning, Meaning) else 1, 0], pattern.phrase
 
 
-def test_landmarks_are_long_enough_for_the_index():
+def test_extra_phrases_are_long_enough_for_the_index():
     assert (
-        min(len(phrase_search.letters(phrase.encode())) for phrase in LANDMARKS)
+        min(len(phrase_search.letters(phrase.encode())) for phrase in EXTRA_PHRASES)
         >= phrase_search.SHORTEST_INDEXED
     )
 

@@ -1,1 +1,1 @@
-"""From a log to a diagnosis: bytes, passages, a transcript, findings, a verdict. Only `streams` does I/O."""
+"""Says why a program failed: `log` from its output and the `patterns`, and `job` from its flight record."""

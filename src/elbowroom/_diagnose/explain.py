@@ -11,11 +11,11 @@ from dataclasses import replace
 from elbowroom._base.secrets import Secrets
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.log import findings, first_cause, notebooks, render, streams, unmatched_lines
-from elbowroom._diagnose.log.phrase_search import Lookout
-from elbowroom._diagnose.log.prefilter import Sieve
+from elbowroom._diagnose.log.phrase_search import PhraseSearch
+from elbowroom._diagnose.log.prefilter import Prefilter
 from elbowroom._diagnose.log.tracebacks import Tracebacks
 from elbowroom._diagnose.log.transcript import Transcript
-from elbowroom._diagnose.patterns import LANDMARKS, SIGNS, STEMS
+from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, SHORT_PHRASES
 
 
 def explain(text_or_exception: str | bytes | BaseException, /) -> Diagnosis:
@@ -54,11 +54,11 @@ def _diagnose(chunks: Iterable[bytes], secrets: Secrets) -> Diagnosis:
     head, chunks = streams.peek(chunks)
     if notebooks.is_notebook(head):
         chunks = notebooks.outputs(chunks)
-    lookout = Lookout([*(sign.phrase for sign in SIGNS), *LANDMARKS], STEMS)
-    transcript = Transcript(Sieve(lookout).sift(chunks))
+    search = PhraseSearch([*(pattern.phrase for pattern in PATTERNS), *EXTRA_PHRASES], SHORT_PHRASES)
+    transcript = Transcript(Prefilter(search).select(chunks))
     tracebacks = Tracebacks(transcript)
     known = findings.find(transcript, tracebacks)
     found = sorted(
         [*known, *unmatched_lines.find(transcript, tracebacks, known)], key=lambda each: each.start
     )
-    return render.describe(transcript, tracebacks, first_cause.judge(transcript, found), secrets)
+    return render.describe(transcript, tracebacks, first_cause.choose(transcript, found), secrets)

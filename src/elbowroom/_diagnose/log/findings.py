@@ -1,4 +1,4 @@
-"""Where a transcript shows a known sign."""
+"""Finds the known patterns in a transcript."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from elbowroom._diagnose.causes import GPU_MEMORY, INSTALLATION, Cause
 from elbowroom._diagnose.log.tracebacks import Tracebacks
-from elbowroom._diagnose.log.transcript import Transcript, plain, tight_pattern
-from elbowroom._diagnose.patterns import SIGNS
-from elbowroom._diagnose.patterns.model import Meaning, Sign, Weight
+from elbowroom._diagnose.log.transcript import Transcript, compact_regex, plain
+from elbowroom._diagnose.patterns import PATTERNS
+from elbowroom._diagnose.patterns.model import Meaning, Pattern, Weight
 
 _AT_EACH_END = 40  # appearances of one phrase that are looked at
 _REACH, _FAR_REACH = 300, 2500  # characters: a message's length, and a traceback's
 
 # Advice, as in "If you run out of memory, lower the batch size".
-SUPPOSITION = re.compile(
+ADVICE = re.compile(
     r"(?i)\b(?:if|whether|in case|avoids?|avoiding|prevents?|may|might|risk"
     r"|(?:can|could|will) (?:cause|lead|result)|(?:when|should) you|without)\b[a-z ,'\"`/-]{0,50}$"
 )
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
     start: int  # offsets in the transcript
     end: int
     meaning: Meaning
-    phrase: str = ""  # empty for an error that no sign covers
+    phrase: str = ""  # empty for an error that no pattern matches
     is_vague_warning: bool = False
 
     @property
@@ -54,59 +54,61 @@ def find(transcript: Transcript, tracebacks: Tracebacks) -> list[Finding]:
 
 
 @functools.cache
-def _signs_by_phrase() -> dict[str, list[Sign]]:
+def _patterns_by_phrase() -> dict[str, list[Pattern]]:
     table = defaultdict(list)
-    for sign in SIGNS:
-        table[plain(sign.phrase)].append(sign)
+    for pattern in PATTERNS:
+        table[plain(pattern.phrase)].append(pattern)
     return table
 
 
-_pattern = functools.cache(tight_pattern)
+_regex = functools.cache(compact_regex)
 
 
 def _known(transcript: Transcript, tracebacks: Tracebacks) -> Iterator[Finding]:
-    for phrase, signs in _signs_by_phrase().items():
+    for phrase, patterns in _patterns_by_phrase().items():
         for start, end in transcript.find(phrase, _AT_EACH_END):
             if transcript.index_at(start) in tracebacks.code:
                 continue
             if _QUOTES_DATA.match(transcript.lines[transcript.index_at(start)].body):
                 continue
-            for sign in signs:
-                if found := _fit(transcript, sign, start, end):
+            for pattern in patterns:
+                if found := _match(transcript, pattern, start, end):
                     yield _in_context(transcript, found._replace(phrase=phrase))
                     break
 
 
-def _fit(transcript: Transcript, sign: Sign, start: int, end: int) -> Finding | None:
-    text = transcript.tight
-    after = _pattern(sign.after).match(text, end, end + 2 * _REACH)
+def _match(transcript: Transcript, pattern: Pattern, start: int, end: int) -> Finding | None:
+    text = transcript.compact
+    after = _regex(pattern.after).match(text, end, end + 2 * _REACH)
     if text.startswith("=", end) and after and not after[0]:  # a setting's name, as in nccl_timeout=600
         return None
     # A phrase's own opening punctuation is no part of where it was found.
-    before = _pattern(f"(?:{sign.before})[^a-z0-9]{{0,3}}$")
-    if not after or (sign.before and not before.search(text, max(start - _REACH, 0), start)):
+    before = _regex(f"(?:{pattern.before})[^a-z0-9]{{0,3}}$")
+    if not after or (pattern.before and not before.search(text, max(start - _REACH, 0), start)):
         return None
-    if sign.near and not _pattern(sign.near).search(text, max(start - _FAR_REACH, 0), end + _FAR_REACH):
+    if pattern.near and not _regex(pattern.near).search(text, max(start - _FAR_REACH, 0), end + _FAR_REACH):
         return None
-    if sign.line and not re.search(sign.line, transcript.lines[transcript.index_at(start)].body):
+    if pattern.line and not re.search(pattern.line, transcript.lines[transcript.index_at(start)].body):
         return None
-    meaning = sign.meaning if isinstance(sign.meaning, Meaning) else sign.meaning.get(int(after[1]))
+    meaning = pattern.meaning if isinstance(pattern.meaning, Meaning) else pattern.meaning.get(int(after[1]))
     if meaning is None:
         return None
     return Finding(start, after.end() if meaning.weight is Weight.HARMLESS else end, meaning)
 
 
 def _in_context(transcript: Transcript, found: Finding) -> Finding:
-    """The same words are a failure in one line, and a warning or mere advice in another."""
+    """Lower a finding's weight if its line is a warning, a guess or mere advice."""
     if found.weight is Weight.HARMLESS:
         return found
     index, column = transcript.index_at(found.start), transcript.column_of(found.start)
     line = transcript.lines[index].text
-    before = transcript.lead_up(index) + line[:column]
+    before = transcript.wrapped_prefix(index) + line[:column]
     is_memory = found.cause in GPU_MEMORY | {Cause.HOST_MEMORY, Cause.UNKNOWN}
-    if _NAMES_A_TEST.search(before[-80:]) or (is_memory and SUPPOSITION.search(before[-80:])):
+    if _NAMES_A_TEST.search(before[-80:]) or (is_memory and ADVICE.search(before[-80:])):
         return found._replace(meaning=Meaning(Cause.NOT_GPU, Weight.HARMLESS))
-    if found.weight < Weight.VAGUE and transcript.tight.startswith("?", found.end):  # the program's own guess
+    if found.weight < Weight.VAGUE and transcript.compact.startswith(
+        "?", found.end
+    ):  # the program's own guess
         found = found._replace(meaning=found.meaning._replace(weight=Weight.VAGUE))
     can_go_on = is_memory or found.cause in INSTALLATION
     if can_go_on and (WARNING.search(before[-_REACH:]) or _GOES_ON.search(line)):

@@ -1,4 +1,4 @@
-"""Which of a log's findings is the first cause, and which are its echoes or were survived."""
+"""Chooses a log's first cause among its findings, apart from its consequences and from survived errors."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _MOST_TRIED = 20
 _OPENING_LINES = 60  # room for nvidia-smi to list eight GPUs
 
 
-class Verdict(NamedTuple):
+class FirstCause(NamedTuple):
     finding: Finding
     related: list[Finding]  # the other failures of the same moment
     survived: list[Finding]
 
 
-def judge(transcript: Transcript, findings: list[Finding]) -> Verdict | None:
+def choose(transcript: Transcript, findings: list[Finding]) -> FirstCause | None:
     failures = [found for found in findings if found.weight < Weight.WARNING]
     warnings = [found for found in findings if found.weight is Weight.WARNING]
     survived, failures = _split_at_last_recovery(transcript, failures)
@@ -34,7 +34,7 @@ def judge(transcript: Transcript, findings: list[Finding]) -> Verdict | None:
         first = warning
     if first is None:
         harmless = min(findings, key=lambda found: (not found.phrase, found.start), default=None)
-        return Verdict(harmless, [], []) if harmless else None
+        return FirstCause(harmless, [], []) if harmless else None
     for other in (*failures, *warnings):
         is_firm = other.weight <= Weight.LIKELY or (
             other.weight is Weight.WARNING and other.cause not in STICKY
@@ -42,11 +42,11 @@ def judge(transcript: Transcript, findings: list[Finding]) -> Verdict | None:
         if is_firm and first.cause in BRINGS_ABOUT.get(other.cause, ()):
             first = other
     related = [found for found in (*failures, *warnings) if found is not first]
-    return Verdict(_with_figures(transcript, first, related), related, survived)
+    return FirstCause(_refined_by_sizes(transcript, first, related), related, survived)
 
 
 def _rank(found: Finding) -> tuple[Weight, bool, int]:
-    """Of equally telling messages the earliest wins, but one that points to no cause yields to any other."""
+    """Order findings by weight and then by position. Within a weight, those that name no cause come last."""
     is_stray = found.cause is Cause.NOT_GPU and found.weight is Weight.ECHO
     return found.weight, found.cause is Cause.UNKNOWN or is_stray, found.start
 
@@ -58,19 +58,19 @@ def _is_ordinary(found: Finding) -> bool:
 def _split_at_last_recovery(
     transcript: Transcript, failures: list[Finding]
 ) -> tuple[list[Finding], list[Finding]]:
-    """An error was survived if work went on after it, and the program then failed afresh."""
+    """Return the survived failures, and the rest. Survived means that progress and a new failure followed."""
     start = recovered = 0
     for at, (earlier, later) in enumerate(pairwise(failures), 1):
         if earlier.cause in STICKY and earlier.weight is Weight.STATED and at > start:
             break
-        if _went_on(transcript, earlier, later):
+        if _made_progress(transcript, earlier, later):
             recovered = at
-        if recovered > start and _is_fresh(later, failures, start, recovered):
+        if recovered > start and _is_new_failure(later, failures, start, recovered):
             start = recovered
     return failures[:start], failures[start:]
 
 
-def _is_fresh(found: Finding, failures: list[Finding], start: int, end: int) -> bool:
+def _is_new_failure(found: Finding, failures: list[Finding], start: int, end: int) -> bool:
     if found.weight <= Weight.LIKELY or _is_ordinary(found):
         return True
     # A timeout or an abort may come long after its cause, but not after a mere caught exception.
@@ -78,7 +78,7 @@ def _is_fresh(found: Finding, failures: list[Finding], start: int, end: int) -> 
     return found.weight <= Weight.ENDING and all(each.weight > Weight.LIKELY for each in earlier)
 
 
-def _went_on(transcript: Transcript, earlier: Finding, later: Finding) -> bool:
+def _made_progress(transcript: Transcript, earlier: Finding, later: Finding) -> bool:
     steps = 0
     for index in range(transcript.index_at(earlier.end - 1) + 1, transcript.index_at(later.start)):
         steps += bool(_PROGRESS.search(transcript.lines[index].body, 0, 200))
@@ -88,7 +88,7 @@ def _went_on(transcript: Transcript, earlier: Finding, later: Finding) -> bool:
 
 
 def _warning_that_explains(first: Finding | None, warnings: list[Finding]) -> Finding | None:
-    """A warning is the answer when nothing failed, or when what failed names no cause of its own."""
+    """Return the warning that is the cause, if nothing failed or the failure names no cause of its own."""
     if first is not None:
         is_guess = first.cause is Cause.LIBRARY_MEMORY and first.weight > Weight.STATED
         if not (is_guess or first.weight is Weight.ECHO or first.cause is Cause.UNKNOWN):
@@ -109,35 +109,33 @@ def _warning_that_explains(first: Finding | None, warnings: list[Finding]) -> Fi
     )
 
 
-def _with_figures(transcript: Transcript, first: Finding, related: list[Finding]) -> Finding:
+def _refined_by_sizes(transcript: Transcript, first: Finding, related: list[Finding]) -> Finding:
     if first.cause is Cause.LIBRARY_MEMORY and first.weight > Weight.STATED:
-        gpu = oom_sizes.at_library_failure(transcript.tight, first.start)
-        return first._replace(meaning=(gpu and oom_analysis.judge_library(*gpu)) or first.meaning)
+        gpu = oom_sizes.at_library_failure(transcript.compact, first.start)
+        return first._replace(meaning=(gpu and oom_analysis.of_library(*gpu)) or first.meaning)
     if first.cause is not Cause.CAPACITY:
         return first
     for found in [first, *(each for each in related if each.cause is Cause.CAPACITY)][:_MOST_TRIED]:
-        if meaning := oom_analysis.judge(oom_sizes.read(transcript.tight, found.start)):
+        if meaning := oom_analysis.of_message(oom_sizes.read(transcript.compact, found.start)):
             return found._replace(meaning=meaning)
-    if meaning := next(filter(None, _by_circumstance(transcript, first, related)), None):
+    if meaning := next(filter(None, _from_context(transcript, first, related)), None):
         return first._replace(meaning=meaning)
     if first.meaning.says:
         return first
-    says = oom_analysis.without_proof(oom_sizes.read(transcript.tight, first.start))
+    says = oom_analysis.without_proof(oom_sizes.read(transcript.compact, first.start))
     weight, fix = max(first.weight, Weight.LIKELY), first.meaning.fix or WHO_ELSE
     return first._replace(meaning=first.meaning._replace(weight=weight, says=says, fix=fix))
 
 
-def _by_circumstance(
-    transcript: Transcript, first: Finding, related: list[Finding]
-) -> Iterator[Meaning | None]:
-    """Readings of the figures around a message that has too few of its own, the most telling first."""
-    text = transcript.tight
+def _from_context(transcript: Transcript, first: Finding, related: list[Finding]) -> Iterator[Meaning | None]:
+    """Yield meanings from the sizes near a message that has too few of its own, the most reliable first."""
+    text = transcript.compact
     if gpu := oom_sizes.at_startup(text, first.start, transcript.start_of(_OPENING_LINES)):
-        yield oom_analysis.judge_startup(*gpu)
+        yield oom_analysis.of_startup(*gpu)
     if (granted := oom_sizes.granted(text, first.start)) is not None:
-        yield oom_analysis.judge_granted(granted)
+        yield oom_analysis.of_granted(granted)
     # TensorFlow gives the request in a warning, then its pool, and only then raises.
     start = min(found.start for found in (first, *related) if found.cause is Cause.CAPACITY)
     if (request := oom_sizes.read(text, start).request) and (arena := oom_sizes.arena(text, start)):
-        yield oom_analysis.judge_arena(request, *arena)
-    yield oom_analysis.judge_pool(oom_sizes.read(text, first.start))
+        yield oom_analysis.of_arena(request, *arena)
+    yield oom_analysis.of_pool(oom_sizes.read(text, first.start))

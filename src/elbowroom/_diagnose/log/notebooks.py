@@ -1,4 +1,4 @@
-"""A notebook's outputs are a log. Its cells are not: they may quote any error."""
+"""Extracts a notebook's outputs as a log. Its cells' sources are left out, since they may quote any error."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_notebook(head: bytes) -> bool:
 
 
 def outputs(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The same lines, with the cells' sources blank. It is not parsed, since it may be huge or cut short."""
+    """Yield the same lines, with the sources blank. The JSON is not parsed: it may be huge or cut short."""
     in_list = False
     for text in _whole_lines(chunks):
         kept, at = [], 0

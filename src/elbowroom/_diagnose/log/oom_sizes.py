@@ -1,19 +1,19 @@
-"""The figures in an out-of-memory message, in whichever form its library gives them."""
+"""Reads the sizes in an out-of-memory message, in whichever form its library prints them."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
 
-from elbowroom._diagnose.log.transcript import tight_pattern
+from elbowroom._diagnose.log.transcript import compact_regex
 
 _REACH, _LONGEST_SIZE = 1500, 12
 _SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,6})? (?:[kmgtp]i?b|bytes|b))"
 _UNITS = {unit: 1 << 10 * power for power, unit in enumerate("bkmgtp")}
 
 
-class Figures(NamedTuple):
-    """In bytes. Whatever the message does not give is None."""
+class OomSizes(NamedTuple):
+    """The sizes in one message, in bytes. Whatever it does not give is None."""
 
     request: int | None = None
     total: int | None = None
@@ -54,58 +54,58 @@ _FORMS = {
     "used": (r"gpu memory usage: [\d.]+% \( #",),
     "cap": ("[;.] # allowed", "limit set to: #"),
 }
-_PATTERNS = {
-    name: [tight_pattern(form.replace("#", _SIZE)) for form in forms] for name, forms in _FORMS.items()
+_REGEXES = {
+    name: [compact_regex(form.replace("#", _SIZE)) for form in forms] for name, forms in _FORMS.items()
 }
 # With the spaces gone, only "has" parts a pid from its figure.
-_PROCESS = tight_pattern(rf"process \d+ has {_SIZE} memory in use")
-_NEXT_MESSAGE = tight_pattern("(?:tried|trying) to allocate | memory allocating")
-_AT_LIBRARY_FAILURE = tight_pattern(f"memory usage: {_SIZE} free, {_SIZE} total")
-_ARENA = tight_pattern(r"limit: (\d{1,15}) inuse: (\d{1,15}) maxinuse")
-_GRANTED = tight_pattern(r"/device:gpu:\d{1,2} with (\d{1,7}mb) memory")
-_IN_SMI_TABLE = tight_pattern(r"\| (\d{1,7}mib) / (\d{1,7}mib) \|")
-_AT_STARTUP = tight_pattern(
+_PROCESS = compact_regex(rf"process \d+ has {_SIZE} memory in use")
+_NEXT_MESSAGE = compact_regex("(?:tried|trying) to allocate | memory allocating")
+_AT_LIBRARY_FAILURE = compact_regex(f"memory usage: {_SIZE} free, {_SIZE} total")
+_ARENA = compact_regex(r"limit: (\d{1,15}) inuse: (\d{1,15}) maxinuse")
+_GRANTED = compact_regex(r"/device:gpu:\d{1,2} with (\d{1,7}mb) memory")
+_IN_SMI_TABLE = compact_regex(r"\| (\d{1,7}mib) / (\d{1,7}mib) \|")
+_AT_STARTUP = compact_regex(
     rf"totalmemory: {_SIZE} freememory: {_SIZE}|total memory: {_SIZE} free memory: {_SIZE}"
 )
 
 
-def read(tight: str, start: int) -> Figures:
-    """The figures of the message at an offset."""
-    text = tight[start : start + _REACH]
+def read(compact: str, start: int) -> OomSizes:
+    """Return the sizes in the message at an offset."""
+    text = compact[start : start + _REACH]
     if text.startswith("totalcapacity"):  # its figure may come before it
-        text = tight[max(start - _LONGEST_SIZE, 0) : start] + text
+        text = compact[max(start - _LONGEST_SIZE, 0) : start] + text
     if len(messages := list(_NEXT_MESSAGE.finditer(text))) > 1:
         text = text[: messages[1].start()]
-    sizes = {name: _first(patterns, text) for name, patterns in _PATTERNS.items()}
-    return Figures(**sizes, processes=tuple(_bytes(size) for size in _PROCESS.findall(text)))
+    sizes = {name: _first(patterns, text) for name, patterns in _REGEXES.items()}
+    return OomSizes(**sizes, processes=tuple(_bytes(size) for size in _PROCESS.findall(text)))
 
 
-def at_startup(tight: str, end: int, opening_end: int) -> tuple[int, int] | None:
-    """The size of the emptiest GPU, and what was free on it before the program had any.
+def at_startup(compact: str, end: int, opening_end: int) -> tuple[int, int] | None:
+    """Return the size of the emptiest GPU, and what was free on it before the program allocated.
 
     TensorFlow prints that. So does a job script that opens with nvidia-smi; a later table may show the
     program's own memory.
     """
-    gpus = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(tight, 0, end)]
-    for used, total in _IN_SMI_TABLE.findall(tight, 0, min(end, opening_end)):
+    gpus = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(compact, 0, end)]
+    for used, total in _IN_SMI_TABLE.findall(compact, 0, min(end, opening_end)):
         gpus.append((_bytes(total), _bytes(total) - _bytes(used)))
     return max(((total, free) for total, free in gpus), key=lambda gpu: gpu[1], default=None)
 
 
-def arena(tight: str, start: int) -> tuple[int, int] | None:
-    """The limit of TensorFlow's pool and its bytes in use, which end a long dump."""
-    match = _ARENA.search(tight, start)
+def arena(compact: str, start: int) -> tuple[int, int] | None:
+    """Return the limit of TensorFlow's pool and its bytes in use, which end a long dump."""
+    match = _ARENA.search(compact, start)
     return (int(match[1]), int(match[2])) if match else None
 
 
-def granted(tight: str, end: int) -> int | None:
-    """What TensorFlow took at its start, which is nearly all that was free."""
-    return max(map(_bytes, _GRANTED.findall(tight, 0, end)), default=None)
+def granted(compact: str, end: int) -> int | None:
+    """Return what TensorFlow took at its start, which is nearly all that was free."""
+    return max(map(_bytes, _GRANTED.findall(compact, 0, end)), default=None)
 
 
-def at_library_failure(tight: str, start: int) -> tuple[int, int] | None:
-    """The GPU's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
-    match = _AT_LIBRARY_FAILURE.search(tight, start, start + _REACH)
+def at_library_failure(compact: str, start: int) -> tuple[int, int] | None:
+    """Return the GPU's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
+    match = _AT_LIBRARY_FAILURE.search(compact, start, start + _REACH)
     return (_bytes(match[2]), _bytes(match[1])) if match else None
 
 

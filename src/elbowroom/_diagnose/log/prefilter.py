@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from elbowroom._diagnose.log.phrase_search import Lookout
+from elbowroom._diagnose.log.phrase_search import PhraseSearch
 from elbowroom._diagnose.log.scan import letters
 
 PIECE_BYTES = 2048
@@ -34,14 +34,14 @@ class Excerpt(NamedTuple):
     is_whole: bool
 
 
-class Sieve:
-    def __init__(self, lookout: Lookout) -> None:
-        self._lookout = lookout
+class Prefilter:
+    def __init__(self, search: PhraseSearch) -> None:
+        self._phrases = search
         self._cost = 0
         self._kept: dict[int, Passage] = {}  # by the piece's index in the log
         self._appearances: Counter[bytes] = Counter()
 
-    def sift(self, chunks: Iterable[bytes]) -> Excerpt:
+    def select(self, chunks: Iterable[bytes]) -> Excerpt:
         overlap = (_PIECES_BEFORE + _PIECES_AFTER) * PIECE_BYTES
         window = previous = _Window(b"", 0, 1)
         for block in _blocks(chunks):
@@ -58,7 +58,7 @@ class Sieve:
     def _search(self, window: _Window) -> None:
         text = letters(window.text)
         ends: list[int] = []
-        for phrase, at, end in self._lookout.sightings(text, self._is_wanted):
+        for phrase, at, end in self._phrases.candidates(text, self._is_wanted):
             while self._is_wanted(phrase) and (at := text.find(phrase, at, end)) >= 0:
                 ends = ends or list(accumulate(len(letters(piece)) for piece in window.pieces()))
                 piece = bisect_right(ends, at)
@@ -74,7 +74,7 @@ class Sieve:
         return self._appearances[phrase] < most
 
     def _keep(self, window: _Window, start: int, stop: int) -> int:
-        """Returns what it adds to the cost of reading closely."""
+        """Keep a range of the window's pieces, and return what they add to the cost of the analysis."""
         line, cost = window.first_line + window.text.count(b"\n", 0, start * PIECE_BYTES), 0
         for index, piece in enumerate(window.pieces(start, stop), window.first_piece + start):
             lines = piece.count(b"\n")

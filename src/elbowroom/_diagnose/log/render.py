@@ -1,4 +1,4 @@
-"""A verdict as a diagnosis: how sure it is, the lines that show it, and what to do."""
+"""Turns a log's first cause into a diagnosis: its confidence, the lines that show it, and what to do."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from elbowroom._base.secrets import Secrets
 from elbowroom._diagnose.causes import FIXES, HEADLINES, STICKY, Cause
 from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
 from elbowroom._diagnose.log.findings import Finding
-from elbowroom._diagnose.log.first_cause import Verdict
+from elbowroom._diagnose.log.first_cause import FirstCause
 from elbowroom._diagnose.log.tracebacks import Tracebacks
 from elbowroom._diagnose.log.transcript import LONGEST_LINE, Transcript, plain
 from elbowroom._diagnose.patterns.model import Weight
@@ -19,23 +19,23 @@ _SURENESS = {Weight.STATED: "Certain", Weight.VAGUE: "Possible", Weight.ECHO: "P
 
 
 def describe(
-    transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict | None, secrets: Secrets
+    transcript: Transcript, tracebacks: Tracebacks, chosen: FirstCause | None, secrets: Secrets
 ) -> Diagnosis:
-    if verdict is None:
+    if chosen is None:
         why = "It has no error that Elbowroom recognises." if transcript.lines else "It is empty."
         summary = f"Unknown: {HEADLINES[Cause.UNKNOWN]}. {why}"
         return Diagnosis(Cause.UNKNOWN.value, summary, [], list(FIXES[Cause.UNKNOWN][::2]), None)
-    first = verdict.finding
-    location = _location(transcript, tracebacks, verdict)
+    first = chosen.finding
+    location = _location(transcript, tracebacks, chosen)
     sentences = [f"{_sureness(first)}: {HEADLINES[first.cause]}.", first.meaning.says]
-    sentences += _remarks(transcript, verdict, location)
+    sentences += _remarks(transcript, chosen, location)
     fixes = list(dict.fromkeys(filter(None, (first.meaning.fix, *FIXES[first.cause]))))
     if any(line.text.startswith("elbowroom: job ") for line in transcript.lines):
         fixes = [fix for fix in fixes if "`elbowroom run -- COMMAND`" not in fix]  # it was
     if not fixes:
         fixes = [FIXES[Cause.UNKNOWN][0] if first.weight is Weight.HARMLESS else "Fix the error shown."]
     summary = " ".join(filter(None, sentences))
-    evidence = _evidence(transcript, verdict, secrets)
+    evidence = _evidence(transcript, chosen, secrets)
     return Diagnosis(first.cause.value, summary, evidence, fixes[:MOST_FIXES], location)
 
 
@@ -50,8 +50,8 @@ def _sureness(found: Finding) -> str:
     return _SURENESS.get(found.weight, "Likely")
 
 
-def _remarks(transcript: Transcript, verdict: Verdict, location: Location | None) -> list[str]:
-    first, remarks = verdict.finding, []
+def _remarks(transcript: Transcript, chosen: FirstCause, location: Location | None) -> list[str]:
+    first, remarks = chosen.finding, []
     if first.weight is Weight.HARMLESS:
         return ["The log has notices or warnings, but no error that Elbowroom recognises."]
     if first.weight is Weight.WARNING:
@@ -60,14 +60,14 @@ def _remarks(transcript: Transcript, verdict: Verdict, location: Location | None
         remarks.append(f"The message appears {'' if transcript.is_whole else 'at least '}{count:,} times.")
     if location and first.cause in STICKY:
         remarks.append("Unless launches were synchronous, the fault may lie before the line given.")
-    if earlier := [found for found in verdict.survived if found.weight <= Weight.VAGUE]:
+    if earlier := [found for found in chosen.survived if found.weight <= Weight.VAGUE]:
         number = transcript.lines[transcript.index_at(earlier[0].start)].number
         remarks.append(f"Work went on after an earlier error, at line {number}.")
     return remarks
 
 
 def _repeats(transcript: Transcript, found: Finding) -> int:
-    """Lines that differ from this one only in their numbers."""
+    """Count the lines that differ from the finding's only in their numbers."""
     shape = _shape(transcript, found)
     if transcript.count(found.phrase) < 2 or transcript.index_at(found.start) < transcript.index_at(
         found.end - 1
@@ -84,10 +84,10 @@ def _without_numbers(text: str) -> str:
     return plain(text).translate(dict.fromkeys(range(ord("0"), ord("9") + 1)))
 
 
-def _evidence(transcript: Transcript, verdict: Verdict, secrets: Secrets) -> list[Evidence]:
-    """The deciding line, and then one of each other kind that bears on it."""
-    first = verdict.finding
-    others = [found for found in verdict.related if found.weight < Weight.ECHO or found.cause is first.cause]
+def _evidence(transcript: Transcript, chosen: FirstCause, secrets: Secrets) -> list[Evidence]:
+    """Quote the deciding line, and then one line for each other phrase that bears on it."""
+    first = chosen.finding
+    others = [found for found in chosen.related if found.weight < Weight.ECHO or found.cause is first.cause]
     others.sort(key=lambda found: (found.cause is not first.cause, found.weight, found.start))
     quotes: dict[str, Evidence] = {}
     phrases = set()
@@ -113,14 +113,14 @@ def _quote(transcript: Transcript, found: Finding, secrets: Secrets) -> Evidence
     return Evidence(lines[index].number, _printable(quote))
 
 
-def _location(transcript: Transcript, tracebacks: Tracebacks, verdict: Verdict) -> Location | None:
-    """A native message has no Python line, but the exception that it led to has."""
-    first = verdict.finding
+def _location(transcript: Transcript, tracebacks: Tracebacks, chosen: FirstCause) -> Location | None:
+    """Return the user's line: from the cause's own traceback, or else from an exception that it led to."""
+    first = chosen.finding
     if first.weight is Weight.HARMLESS:
         return None
     echoes = [
         found
-        for found in verdict.related
+        for found in chosen.related
         if found.cause is first.cause
         or (
             found.start > first.start and found.weight <= Weight.VAGUE and found.cause is not Cause.COLLECTIVE

@@ -1,4 +1,4 @@
-"""The steps that touch every byte of a log. native/scan hurries them, where it has been built."""
+"""The steps that touch every byte of a log. They use native/scan where that has been built."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def letters(text: bytes) -> bytes:
+    """Return only the text's letters, in lower case."""
     if len(text) < _WORTH_A_CALL_BYTES or not (library := _library()):
         return text.translate(_LOWER, _DROPPED)
     out = array("B", bytes(len(text)))
@@ -41,13 +42,13 @@ def letters(text: bytes) -> bytes:
     return bytes(memoryview(out)[:count])
 
 
-def may_hold(text: bytes, stem: bytes) -> bool:
+def may_hold(text: bytes, phrase: bytes) -> bool:
     library = _library()
-    return not library or bool(library.scan_may_hold(text, len(text), stem, len(stem)))
+    return not library or bool(library.scan_may_hold(text, len(text), phrase, len(phrase)))
 
 
 class Filter:
-    """A rough set of words: it lets through all that are in it, and some others."""
+    """An approximate set of words: `select` keeps all that are in it, and some others."""
 
     def __init__(self) -> None:
         self._library = library = _library()
@@ -56,12 +57,12 @@ class Filter:
         )
 
     def count(self, word: float, change: int) -> None:
-        """1 puts it in, and -1 takes it out again."""
+        """Add the word if `change` is 1, and remove it if that is -1."""
         if self._library:
             self._library.scan_count(self._slots, word, change)
 
     def select(self, words: array[float]) -> Sequence[float]:
-        """It may overwrite `words`."""
+        """Return the words that may be in the set. It may overwrite `words`."""
         if not self._library:
             return words
         address, count = words.buffer_info()

@@ -1,4 +1,4 @@
-"""Stack frames as Python, IPython, Rich, pytest and Julia print them, and the user's own line among them."""
+"""Reads the stack frames of Python, IPython, Rich, pytest and Julia, and finds the user's own line."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Frame(NamedTuple):
 
 
 class Tracebacks:
-    """`code` has the lines that are frames or quoted source. Those may mention any error."""
+    """A log's frames. `code` has the lines that are frames or quoted source, which may mention any error."""
 
     def __init__(self, transcript: Transcript) -> None:
         self._lines = transcript.lines
@@ -64,11 +64,11 @@ class Tracebacks:
                 self._read_python(at)
             elif "..." not in body[:12]:
                 numbered = self._read_other(at)
-        self._admit_last_raise()
+        self._keep_last_raise()
         self._starts = [frame.at for frame in self._frames]
 
-    def _admit_last_raise(self) -> None:
-        """A log that was cut off before its exception still shows the `raise` that made it."""
+    def _keep_last_raise(self) -> None:
+        """Treat the last `raise` as the message, if the log was cut off before its exception."""
         if self._frames and (rest := self._lines[self._frames[-1].at + 1 :][:_LONGEST_GAP]):
             is_cut_off = all(line.indent >= rest[0].indent > 0 for line in rest)
             if is_cut_off and rest[0].body.lstrip().startswith("raise "):
@@ -96,7 +96,7 @@ class Tracebacks:
             self.code.add(at + 1)
 
     def _read_other(self, at: int) -> bool:
-        """Returns whether numbered lines of source may follow."""
+        """Note a frame in any form but Python's, and return whether numbered source lines may follow."""
         body = self._lines[at].body
         if match := _IPYTHON.match(body):
             arrows = (_ARROW.match(line.body) for line in self._lines[at + 1 : at + _LONGEST_GAP])
@@ -115,17 +115,17 @@ class Tracebacks:
         return not body.strip(" \u2502")
 
     def ends_at(self, at: int) -> bool:
-        """Whether a line comes straight after a frame and its source."""
+        """Return whether a line comes straight after a frame and its source."""
         index = bisect_right(self._starts, at)
         return index > 0 and at - self._starts[index - 1] <= 3
 
     def location(self, at: int) -> Location | None:
-        """The innermost frame that is the user's own, in the traceback that belongs to a message."""
+        """Return the innermost frame that is the user's own, in the traceback of the message at a line."""
         if ours := _OURS.search(self._lines[at].body):
             return Location(ours["file"], int(ours["line"]))
-        split, speaker = bisect_right(self._starts, at), self._lines[at].speaker
-        above = self._chain(self._frames[max(split - 2000, 0) : split][::-1], at, speaker)
-        below = self._chain(self._frames[split : split + 2000], at, speaker)
+        split, writer = bisect_right(self._starts, at), self._lines[at].writer
+        above = self._chain(self._frames[max(split - 2000, 0) : split][::-1], at, writer)
+        below = self._chain(self._frames[split : split + 2000], at, writer)
         if above and not above[0].innermost_first:
             frames = above
         elif below and (below[0].innermost_first or not self._has_heading(at, below[0].at)):
@@ -137,14 +137,14 @@ class Tracebacks:
     def _has_heading(self, start: int, end: int) -> bool:
         return any("most recent call last" in line.text for line in self._lines[start : end + 1])
 
-    def _chain(self, frames: list[Frame], at: int, speaker: str) -> list[Frame]:
-        """The frames that lead away from a message without a break. Other ranks' lines may lie between."""
+    def _chain(self, frames: list[Frame], at: int, writer: str) -> list[Frame]:
+        """Return the unbroken run of frames next to a message. Other ranks' lines may lie between them."""
         chain: list[Frame] = []
         for frame in frames:
-            if self._lines[frame.at].speaker != speaker:
+            if self._lines[frame.at].writer != writer:
                 continue
             between = self._lines[min(at, frame.at) + 1 : max(at, frame.at)][:500]
-            own = [line for line in between if line.speaker == speaker]
+            own = [line for line in between if line.writer == writer]
             if len(own) > (_LONGEST_GAP if chain else _LONGEST_MESSAGE):
                 break
             chain.append(frame)

@@ -1,4 +1,4 @@
-"""Passages as clean lines, and as one text in which wrapping makes no difference."""
+"""Turns a log's passages into clean lines, and into one text in which wrapping makes no difference."""
 
 from __future__ import annotations
 
@@ -42,10 +42,10 @@ _PREFIX = re.compile(
     )\s?){1,6}""",
     re.VERBOSE,
 )
-_SPEAKER = re.compile(r"(?:rank|default|pid=)\s?\d+|^\s*\d{1,4}:|\[\d+,\d+\]|^\[\d+\]")
+_WRITER = re.compile(r"(?:rank|default|pid=)\s?\d+|^\s*\d{1,4}:|\[\d+,\d+\]|^\[\d+\]")
 _WORDY = re.compile(r"[^\W\d]|.{6}")
 _VISIBLE = re.compile(r"[!-~]")
-_NOT_TIGHT = re.compile(r"[^!-~]+")
+_NOT_COMPACT = re.compile(r"[^!-~]+")
 _NOT_PLAIN = re.compile(r"[^a-z0-9]+")
 _PLAIN = re.compile(r"[a-z0-9]")
 
@@ -64,44 +64,44 @@ class Line(NamedTuple):
         return len(self.body) - len(self.body.lstrip())
 
     @property
-    def speaker(self) -> str:
-        """The rank or process that wrote it, where the log says."""
-        match = _SPEAKER.search(self.text, 0, self.body_at)
+    def writer(self) -> str:
+        """The rank or process that wrote the line, if its prefix says."""
+        match = _WRITER.search(self.text, 0, self.body_at)
         return match[0] if match else ""
 
 
 def plain(text: str) -> str:
-    """`CUDA_ERROR_NO_DEVICE`, `cudaErrorNoDevice` and `CUDA error: no device` are all one phrase."""
+    """Return only letters and digits, so that `CUDA_ERROR_NO_DEVICE` and `cudaErrorNoDevice` are equal."""
     return _NOT_PLAIN.sub("", text.lower())
 
 
-def tight_pattern(pattern: str) -> re.Pattern[str]:
-    """For searching `Transcript.tight`. Spaces in the pattern are only there for its reader."""
+def compact_regex(pattern: str) -> re.Pattern[str]:
+    """Compile a regular expression for `Transcript.compact`. Its spaces are ignored."""
     return re.compile(pattern.replace(" ", ""))
 
 
 class Transcript:
-    """`tight` is the lines' bodies end to end, in lower case and with no white space. Offsets are into it."""
+    """A log's lines. Offsets refer to `compact`: their bodies joined, in lower case, with no white space."""
 
     def __init__(self, excerpt: Excerpt) -> None:
         self.is_whole = excerpt.is_whole
         self.lines = list(_lines(excerpt))
-        bodies = [_NOT_TIGHT.sub("", line.body).lower() for line in self.lines]
-        self.tight = "".join(bodies)
+        bodies = [_NOT_COMPACT.sub("", line.body).lower() for line in self.lines]
+        self.compact = "".join(bodies)
         self._starts = _starts(bodies)
-        self._plain = plain(self.tight)
+        self._plain = plain(self.compact)
         self._plain_starts = _starts(map(plain, bodies))
         self._width = _wrapping_width(self.lines)
 
     def column_of(self, offset: int) -> int:
-        """Where an offset falls in its line's text."""
+        """Return the column of an offset in its line's text."""
         index = self.index_at(offset)
         line = self.lines[index]
         visible = islice(_VISIBLE.finditer(line.text, line.body_at), offset - self._starts[index], None)
         return next((match.start() for match in visible), len(line.text))
 
-    def lead_up(self, index: int) -> str:
-        """What a line continues, if the log looks wrapped there."""
+    def wrapped_prefix(self, index: int) -> str:
+        """Return the text from the lines above that this line continues, if the log looks wrapped there."""
         text = ""
         for at in range(index, max(index - _MOST_WRAPS, 0), -1):
             above, first_word = self.lines[at - 1].text, self.lines[at].body.partition(" ")[0]
@@ -117,7 +117,7 @@ class Transcript:
         return min(bisect_right(self._starts, offset), len(self.lines)) - 1
 
     def find(self, phrase: str, at_each_end: int) -> Iterator[tuple[int, int]]:
-        """Where a plain phrase starts and ends: its first appearances, and its last."""
+        """Yield the start and end of a plain phrase's first and last few appearances."""
         at = -1
         for _ in range(at_each_end):
             if (at := self._plain.find(phrase, at + 1)) < 0:
@@ -139,12 +139,12 @@ class Transcript:
         index = bisect_right(self._plain_starts, plain_offset) - 1
         at, missing = self._starts[index], plain_offset - self._plain_starts[index] + 1
         while missing:
-            at, missing = at + missing, missing - len(_PLAIN.findall(self.tight, at, at + missing))
+            at, missing = at + missing, missing - len(_PLAIN.findall(self.compact, at, at + missing))
         return at - 1
 
 
 def _wrapping_width(lines: list[Line]) -> int:
-    """A wrapped log has several lines that end at the same column, and none that go beyond it."""
+    """Return the column at which the log is wrapped: several lines end there, and none goes beyond."""
     widths = nlargest(2, (len(line.text) for line in lines))
     is_wrapped = len(widths) == 2 and widths[0] - 2 <= widths[1] <= _WIDEST_TERMINAL
     return widths[0] if is_wrapped else 3 * LONGEST_LINE
@@ -172,7 +172,7 @@ def _lines(excerpt: Excerpt) -> Iterator[Line]:
 
 
 def _parts(line: str) -> Iterator[str]:
-    """A progress bar, or a quoted traceback, puts many lines in one."""
+    """Yield the lines that a progress bar or a quoted traceback has packed into one."""
     for part in line.replace("\u2028", "\r").split("\r"):
         if ("\\" in part or '"' in part[:_DEEPEST_INDENT]) and _QUOTED.search(part, 0, LONGEST_LINE):
             if opening := _JSON_OPENING.match(part):

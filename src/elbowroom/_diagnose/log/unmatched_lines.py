@@ -1,4 +1,4 @@
-"""What the lines with no known sign amount to: an exception, a paraphrase, some other error, or a warning."""
+"""Classifies the lines that match no pattern: as an exception, a paraphrase, another error, or a warning."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.log.findings import SUPPOSITION, WARNING, Finding
+from elbowroom._diagnose.log.findings import ADVICE, WARNING, Finding
 from elbowroom._diagnose.log.tracebacks import Tracebacks
 from elbowroom._diagnose.log.transcript import Transcript
 from elbowroom._diagnose.patterns import topics
@@ -62,7 +62,9 @@ def find(transcript: Transcript, tracebacks: Tracebacks, known: list[Finding]) -
             continue
         body = transcript.lines[index].body
         name = _exception(transcript, tracebacks, index)
-        if name and ("Traceback (most" in body or _goes_on_to_a_sign(transcript, tracebacks, index, covered)):
+        if name and (
+            "Traceback (most" in body or _continues_in_a_match(transcript, tracebacks, index, covered)
+        ):
             continue
         meaning = _of_exception(transcript, index, name) if name else _of_other_line(body)
         reading = None
@@ -80,14 +82,14 @@ def find(transcript: Transcript, tracebacks: Tracebacks, known: list[Finding]) -
 
 
 def _wording(transcript: Transcript, tracebacks: Tracebacks, index: int) -> str:
-    """A line with the rest of its message, and without what differs between its repeats."""
-    body, lead_up = transcript.lines[index].body, transcript.lead_up(index)
+    """Return a line with the rest of its message, and with its numbers made alike."""
+    body, wrapped_prefix = transcript.lines[index].body, transcript.wrapped_prefix(index)
     if _BARE_ASSERTION.fullmatch(body):  # its source is all that it has to say
         body = " ".join(line.body for line in transcript.lines[max(index - 2, 0) : index + 1])
     elif _HEADING.search(body[-_LONGEST_HEADING:]):
         below = range(index + 1, min(index + _MESSAGE_LINES + 1, len(transcript.lines)))
         body = " ".join([body, *(transcript.lines[at].body for at in below if at not in tracebacks.code)])
-    text = (lead_up + body)[-2 * _REACH :] if lead_up else body[: 2 * _REACH]
+    text = (wrapped_prefix + body)[-2 * _REACH :] if wrapped_prefix else body[: 2 * _REACH]
     return _DIGITS.sub("00", text).replace("\u2019", "'")  # a chat or a mail curls the one in "can't"
 
 
@@ -108,7 +110,7 @@ def _exception(transcript: Transcript, tracebacks: Tracebacks, index: int) -> st
     body = transcript.lines[index].body
     match = _EXCEPTION.search(body, 0, _REACH) if "Error" in body or "Exception" in body else None
     is_last = tracebacks.ends_at(index) or transcript.lines[max(index - 1, 0)].body.startswith("Traceback (")
-    if not match and is_last and not transcript.lead_up(index):
+    if not match and is_last and not transcript.wrapped_prefix(index):
         match = _ANY_EXCEPTION.match(body)
     return match[1] if match and not WARNING.search(body, 0, match.end()) else ""
 
@@ -144,7 +146,7 @@ def _paraphrased(text: str, is_exception: bool) -> Meaning | None:
     lower = text.lower()
     for cause, pattern in PARAPHRASES:
         if (is_error or cause in WITHOUT_AN_ERROR) and (match := pattern.search(lower)):
-            if SUPPOSITION.search(lower, max(match.start() - 80, 0), match.start()):
+            if ADVICE.search(lower, max(match.start() - 80, 0), match.start()):
                 return None
             if cause is Cause.NOT_GPU:
                 return Meaning(cause, Weight.VAGUE, "The error is about the data.") if is_exception else None
@@ -161,8 +163,10 @@ def _guessed(text: str, is_exception: bool) -> Meaning | None:
     return Meaning(cause, Weight.VAGUE, _OWN_WORDS) if cause else None
 
 
-def _goes_on_to_a_sign(transcript: Transcript, tracebacks: Tracebacks, index: int, covered: set[int]) -> bool:
-    """An exception's message may run over several lines."""
+def _continues_in_a_match(
+    transcript: Transcript, tracebacks: Tracebacks, index: int, covered: set[int]
+) -> bool:
+    """Return whether an exception's message runs on into a line that a pattern matches."""
     for below in range(index + 1, min(index + 5, len(transcript.lines))):
         if below in covered:
             head, rest = transcript.lines[index], transcript.lines[below]
@@ -170,7 +174,7 @@ def _goes_on_to_a_sign(transcript: Transcript, tracebacks: Tracebacks, index: in
             is_opening = below == index + 1 and (
                 is_a_title or head.body.endswith(":") or rest.indent > head.indent
             )
-            return is_opening or bool(transcript.lead_up(below))
+            return is_opening or bool(transcript.wrapped_prefix(below))
     return False
 
 

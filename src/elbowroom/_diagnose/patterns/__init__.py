@@ -1,17 +1,17 @@
-"""What programs print, as data. To teach `explain` a message, add a sign to the table for its subject."""
+"""The messages that `explain` knows. To add one, add a pattern to the table for its subject."""
 
 from elbowroom._diagnose.patterns import cuda, endings, installation, libraries, memory, notices, program, xid
 
-# A sign that narrows a phrase's meaning has to come before the table that has the phrase in general.
-SIGNS = [
-    sign
+# A pattern that narrows a phrase's meaning has to come before the table that has the phrase in general.
+PATTERNS = [
+    pattern
     for table in (notices, memory, program, installation, endings, xid, libraries, cuda)
-    for sign in table.SIGNS
+    for pattern in table.PATTERNS
 ]
 
-# What the sieve looks for in the middle of a large log. It cannot index a short phrase, so these stand in:
-# longer ones that come with them (numbers do not count), and a few stems, each of which costs a whole search.
-LANDMARKS = (
+# The prefilter of a large log cannot index short phrases. So it also looks for these longer ones, which are
+# printed near them (digits are ignored), and for a few short ones, each at the cost of a search of its own.
+EXTRA_PHRASES = (
     "Traceback (most recent call last)",
     "block: [0,0,0], thread: [0,0,0] Assertion",
     "Assertion `queue->d",
@@ -23,4 +23,4 @@ LANDMARKS = (
     "slurmstepd: error: *** JOB",
     "ran out of GPU memory asking",
 )
-STEMS = ("cuda error", "out of memory", "killed", "NVRM: Xid", "NCCL WARN", "bad_alloc")
+SHORT_PHRASES = ("cuda error", "out of memory", "killed", "NVRM: Xid", "NCCL WARN", "bad_alloc")

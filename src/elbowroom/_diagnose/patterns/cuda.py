@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import AFTER_CUDA, Meaning, Sign, Weight
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, Meaning, Pattern, Weight
 
 # The code, its names in the driver and the runtime (one if they spell alike), and what cudaGetErrorString
 # says. A text that starts with ~ could come from any program.
@@ -247,24 +247,26 @@ def _by_number() -> dict[int, Meaning]:
     }
 
 
-def _signs() -> Iterator[Sign]:
+def _patterns() -> Iterator[Pattern]:
     for code, names, text in _rows():
         meaning = _meaning(code, names[0])
         for name in names:
             # Some bindings drop the first word: CUDA.jl says "code 700, ERROR_ILLEGAL_ADDRESS".
-            yield Sign(f"cuda error {name}", meaning, after=r"(?!ion)")
+            yield Pattern(f"cuda error {name}", meaning, after=r"(?!ion)")
             if meaning.cause is not Cause.UNKNOWN and code != 2:
-                yield Sign(f"error {name}", meaning, before=f"code#?{code},|hip", after=r"(?!ion)")
+                yield Pattern(f"error {name}", meaning, before=f"code#?{code},|hip", after=r"(?!ion)")
                 # Rust's bindings print the bare name, as in "Cuda(NoBinaryForGpu)".
                 is_only_cudas = re.search("(?i)ptx|gpu|ecc_?un|nvlink|launch_?out", name)
-                yield Sign(name, meaning, before=r"cuda(?:error)?(?:\(|::)" + "|error:" * bool(is_only_cudas))
+                yield Pattern(
+                    name, meaning, before=r"cuda(?:error)?(?:\(|::)" + "|error:" * bool(is_only_cudas)
+                )
                 if len(name) > _LONGEST_COMMON_NAME:
-                    yield Sign(f"error {name}", meaning, before=AFTER_CUDA)
+                    yield Pattern(f"error {name}", meaning, before=AFTER_CUDA)
         if meaning.cause is not Cause.UNKNOWN and code >= _LOWEST_RARE_NUMBER:
             for phrase in (f"error {code}", f"error code {code}"):
-                yield Sign(phrase, _by_number_alone(meaning), after=r"(?!\d|\.\d)", near="cuda|gpu")
+                yield Pattern(phrase, _by_number_alone(meaning), after=r"(?!\d|\.\d)", near="cuda|gpu")
         if text:
-            yield Sign(text.lstrip("~"), meaning, before=AFTER_CUDA if text.startswith("~") else "")
+            yield Pattern(text.lstrip("~"), meaning, before=AFTER_CUDA if text.startswith("~") else "")
     number = r"(?:code|no|number|status|id)? [:=#(\[]{0,3} (\d{1,3}) (?!\d|\.\d|x[0-9a-f]|vs)"
     by_number = _by_number()
     for phrase in (
@@ -279,14 +281,16 @@ def _signs() -> Iterator[Sign]:
         "cudaGetDeviceCount returned",
         "cuInit returned",
     ):
-        yield Sign(phrase, by_number, after=f"[:,!]? {number}")
+        yield Pattern(phrase, by_number, after=f"[:,!]? {number}")
     # Programs word the rest as they like, so only a number that is not everybody's will do.
     telling = {code: meaning for code, meaning in by_number.items() if code in _TELLING_NUMBERS}
-    yield Sign("error", telling, after=r"(?:code[:=]?|[:=]) (\d{2,3}) (?!\d|\.\d)", line=r"(?i)cuda.*error")
+    yield Pattern(
+        "error", telling, after=r"(?:code[:=]?|[:=]) (\d{2,3}) (?!\d|\.\d)", line=r"(?i)cuda.*error"
+    )
     by_number = by_number | {old: by_number[new] for old, new in _OLD_RUNTIME_NUMBERS.items()}
-    yield Sign("cudaSuccess", by_number, after=r"\( (\d{1,3}) vs\.0\)")  # a failed check in glog
+    yield Pattern("cudaSuccess", by_number, after=r"\( (\d{1,3}) vs\.0\)")  # a failed check in glog
     # The sanitizers for host code say this too, and give the address.
-    yield Sign("misaligned address", _MEANINGS[716], after="(?!0x)")
+    yield Pattern("misaligned address", _MEANINGS[716], after="(?!0x)")
 
 
-SIGNS = list(_signs())
+PATTERNS = list(_patterns())

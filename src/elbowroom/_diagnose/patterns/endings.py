@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import Meaning, Sign, Weight, signs
+from elbowroom._diagnose.patterns.model import Meaning, Pattern, Weight, patterns
 
 _IN_A_GROUP = r"c10d|tcpstore|init_process_group|distributed[/\\](?:elastic[/\\])?rendezvous|processgroup"
 _SOCKET_ERRORS = (
@@ -21,7 +21,7 @@ _SOCKET_ERRORS = (
 )
 
 _COLLECTIVES = [
-    *signs(
+    *patterns(
         Cause.COLLECTIVE,
         Weight.STATED,
         "duplicate GPU detected",
@@ -29,7 +29,7 @@ _COLLECTIVES = [
         fix="Give each rank its own GPU, with `torch.cuda.set_device(local_rank)`, and start no more ranks"
         " than there are GPUs.",
     ),
-    *signs(
+    *patterns(
         Cause.COLLECTIVE,
         Weight.STATED,
         "detected mismatch between collectives on ranks",
@@ -38,7 +38,7 @@ _COLLECTIVES = [
         "is running collective: CollectiveFingerPrint",
         "mismatched NCCL version detected",
     ),
-    *signs(
+    *patterns(
         Cause.COLLECTIVE,
         Weight.VAGUE,
         "watchdog caught collective operation timeout",
@@ -52,7 +52,7 @@ _COLLECTIVES = [
         "are waiting for remainder of ranks",
         says="A rank waited for the others until its time ran out.",
     ),
-    *signs(
+    *patterns(
         Cause.COLLECTIVE,
         Weight.VAGUE,
         "ncclUnhandledCudaError",
@@ -85,17 +85,19 @@ _COLLECTIVES = [
         "the client socket has timed out",
         "the server socket has failed to listen on any local network address",
     ),
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, "NCCL operation", after=r".{0,200}failed"),
-    *signs(
+    *patterns(Cause.COLLECTIVE, Weight.VAGUE, "NCCL operation", after=r".{0,200}failed"),
+    *patterns(
         Cause.COLLECTIVE,
         Weight.VAGUE,
         "NCCL error",
         "NCCL timeout",
         after=r"(?!_|handling|['\":]{1,2}\d{3})",
     ),
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, "NCCL WARN", after=r".{0,120}(?:fail|error|refused|closed|reset)"),
-    *signs(Cause.COLLECTIVE, Weight.WARNING, "NCCL WARN"),
-    *signs(
+    *patterns(
+        Cause.COLLECTIVE, Weight.VAGUE, "NCCL WARN", after=r".{0,120}(?:fail|error|refused|closed|reset)"
+    ),
+    *patterns(Cause.COLLECTIVE, Weight.WARNING, "NCCL WARN"),
+    *patterns(
         Cause.COLLECTIVE,
         Weight.VAGUE,
         "ProcessGroupNCCL.cpp",
@@ -103,13 +105,15 @@ _COLLECTIVES = [
         "TCPStore.cpp",
         before=r"\[e[\d:.]*",  # logged as an error
     ),
-    *signs(Cause.COLLECTIVE, Weight.WARNING, "waiting in store based barrier to initialize process group"),
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, "termination timeout for", near="rendezvous"),  # XLA
+    *patterns(Cause.COLLECTIVE, Weight.WARNING, "waiting in store based barrier to initialize process group"),
+    *patterns(Cause.COLLECTIVE, Weight.VAGUE, "termination timeout for", near="rendezvous"),  # XLA
     # NCCL before 2.3 does not give its name.
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, "WARN Call to", "WARN Net :", before=r"\.(?:h|cu):\d+"),
+    *patterns(Cause.COLLECTIVE, Weight.VAGUE, "WARN Call to", "WARN Net :", before=r"\.(?:h|cu):\d+"),
     # A socket's errors are the group's only where the group made the call.
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, *_SOCKET_ERRORS, before="runtimeerror:.{0,120}", near=_IN_A_GROUP),
-    *signs(Cause.COLLECTIVE, Weight.VAGUE, "gloo/transport/tcp", after=r"/\w+\.cc:\d+\]"),
+    *patterns(
+        Cause.COLLECTIVE, Weight.VAGUE, *_SOCKET_ERRORS, before="runtimeerror:.{0,120}", near=_IN_A_GROUP
+    ),
+    *patterns(Cause.COLLECTIVE, Weight.VAGUE, "gloo/transport/tcp", after=r"/\w+\.cc:\d+\]"),
 ]
 
 _SIGKILL = Meaning(
@@ -148,37 +152,37 @@ _BY_SHELL = r"(?:^|\d\s+|[:|] |\]\+?\s*){}(?::? \d+)?(?:\.?\s*$|\s\s|\s*\(core d
 
 _DEATHS = [
     *(
-        Sign(
+        Pattern(
             f"SIG{name}", _SIGNALS[number], line=rf"(?i:signal|killed|died|received|by|\*\*\*).*\bSIG{name}\b"
         )
         for name, number in _NAMES.items()
     ),
-    *(Sign(phrase, _STATUSES, after=r"[:=(]? (-?\d{1,3}) (?!\d)") for phrase in _STATUS_PHRASES),
+    *(Pattern(phrase, _STATUSES, after=r"[:=(]? (-?\d{1,3}) (?!\d)") for phrase in _STATUS_PHRASES),
     *(
-        Sign(f"{words} signal", _SIGNALS, after=r"[:(]? (\d{1,2}) (?!\d)")
+        Pattern(f"{words} signal", _SIGNALS, after=r"[:(]? (\d{1,2}) (?!\d)")
         for words in ("killed by", "exited on", "terminated by", "terminated with", "caught", "received")
     ),
     *(
-        Sign(form, meaning, before=r"(?:code|status|exception).{0,12}")
+        Pattern(form, meaning, before=r"(?:code|status|exception).{0,12}")
         for status, meaning in _NT_STATUSES.items()
         for form in (hex(status), str(status), str(status - (1 << 32)))
     ),
-    Sign("WTERMSIG", _SIGNALS, after=r"(\d{1,2}) (?!\d)"),
-    Sign("signal", _SIGNALS, after=r"\(? (\d{1,2}) [.\d]{0,4}(?:\(-?\d+)?\):", line=r"^signal"),  # Julia
-    Sign("Killed", _SIGKILL, line=_BY_SHELL.format("[Kk]illed")),
-    Sign("Killed signal terminated program", _SIGKILL),  # GCC
-    Sign("Terminated", _SIGTERM, line=_BY_SHELL.format("Terminated")),
-    Sign("Aborted", _SIGABRT, line=_BY_SHELL.format("(?:A|(?<=signal: )a)borted")),
-    Sign("Bus error", _SIGBUS, line=_BY_SHELL.format("[Bb]us error")),
-    Sign("Illegal instruction", _SIGILL, line=_BY_SHELL.format("[Ii]llegal instruction")),
-    Sign("Floating point exception", _SIGFPE, line=_BY_SHELL.format("Floating point exception")),
-    Sign("KeyboardInterrupt", _SIGINT, line=r"^KeyboardInterrupt"),
-    Sign("Segmentation fault", _SIGSEGV),
-    Sign("Windows fatal exception: access violation", _SIGSEGV),
-    Sign("segfault at", _SIGSEGV, after=r"[0-9a-f]+ip"),
-    Sign("terminate called after throwing", _SIGABRT),
-    Sign("terminate called without an active exception", _SIGABRT),
-    *signs(
+    Pattern("WTERMSIG", _SIGNALS, after=r"(\d{1,2}) (?!\d)"),
+    Pattern("signal", _SIGNALS, after=r"\(? (\d{1,2}) [.\d]{0,4}(?:\(-?\d+)?\):", line=r"^signal"),  # Julia
+    Pattern("Killed", _SIGKILL, line=_BY_SHELL.format("[Kk]illed")),
+    Pattern("Killed signal terminated program", _SIGKILL),  # GCC
+    Pattern("Terminated", _SIGTERM, line=_BY_SHELL.format("Terminated")),
+    Pattern("Aborted", _SIGABRT, line=_BY_SHELL.format("(?:A|(?<=signal: )a)borted")),
+    Pattern("Bus error", _SIGBUS, line=_BY_SHELL.format("[Bb]us error")),
+    Pattern("Illegal instruction", _SIGILL, line=_BY_SHELL.format("[Ii]llegal instruction")),
+    Pattern("Floating point exception", _SIGFPE, line=_BY_SHELL.format("Floating point exception")),
+    Pattern("KeyboardInterrupt", _SIGINT, line=r"^KeyboardInterrupt"),
+    Pattern("Segmentation fault", _SIGSEGV),
+    Pattern("Windows fatal exception: access violation", _SIGSEGV),
+    Pattern("segfault at", _SIGSEGV, after=r"[0-9a-f]+ip"),
+    Pattern("terminate called after throwing", _SIGABRT),
+    Pattern("terminate called without an active exception", _SIGABRT),
+    *patterns(
         Cause.CRASHED,
         Weight.ENDING,
         "double free or corruption",
@@ -188,7 +192,7 @@ _DEATHS = [
         "stack smashing detected",
         says="Host memory was corrupted.",
     ),
-    *signs(
+    *patterns(
         Cause.KILLED,
         Weight.LIKELY,
         "due to time limit",
@@ -198,12 +202,16 @@ _DEATHS = [
         says="Its time limit was reached.",
         fix="Ask for more time, or save checkpoints and resume.",
     ),
-    *signs(Cause.KILLED, Weight.LIKELY, "due to preemption", says="The scheduler gave its place to another."),
-    *signs(Cause.KILLED, Weight.ENDING, "cancelled at", before=r"(?:job|step)[\w.]+on[\w.-]+"),
-    *signs(Cause.KILLED, Weight.STATED, "cancelled by `elbowroom shutdown --force`"),
-    *signs(Cause.RESTARTED, Weight.LIKELY, "due to node failure", "Kernel panic - not syncing"),
-    *signs(Cause.RESTARTED, Weight.LIKELY, "node unexpectedly rebooted", "system is going down for reboot"),
-    *signs(
+    *patterns(
+        Cause.KILLED, Weight.LIKELY, "due to preemption", says="The scheduler gave its place to another."
+    ),
+    *patterns(Cause.KILLED, Weight.ENDING, "cancelled at", before=r"(?:job|step)[\w.]+on[\w.-]+"),
+    *patterns(Cause.KILLED, Weight.STATED, "cancelled by `elbowroom shutdown --force`"),
+    *patterns(Cause.RESTARTED, Weight.LIKELY, "due to node failure", "Kernel panic - not syncing"),
+    *patterns(
+        Cause.RESTARTED, Weight.LIKELY, "node unexpectedly rebooted", "system is going down for reboot"
+    ),
+    *patterns(
         Cause.UNKNOWN,
         Weight.ECHO,
         "ChildFailedError",
@@ -226,4 +234,4 @@ _DEATHS = [
     ),
 ]
 
-SIGNS = [*_COLLECTIVES, *_DEATHS]
+PATTERNS = [*_COLLECTIVES, *_DEATHS]

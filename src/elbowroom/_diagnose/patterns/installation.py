@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, signs
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, patterns
 
 _LIBRARY = (
     r"(?:cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|cutensor|cufile|nccl|nvrtc|nvvm|nvjitlink"
@@ -30,7 +30,7 @@ _STARTING = (
 )
 
 _DRIVER = [
-    *signs(
+    *patterns(
         Cause.DRIVER,
         Weight.STATED,
         "driver/library version mismatch",
@@ -40,7 +40,7 @@ _DRIVER = [
         says="The loaded kernel module and the driver's libraries differ, as they do after an update.",
         fix="Restart the machine, so that the new kernel module is loaded.",
     ),
-    *signs(
+    *patterns(
         Cause.DRIVER,
         Weight.STATED,
         "NVIDIA driver on your system is too old",
@@ -56,11 +56,11 @@ _DRIVER = [
         "OPTIX_ERROR_UNSUPPORTED_ABI_VERSION",
         "this container was built for NVIDIA Driver Release",
     ),
-    *signs(Cause.DRIVER, Weight.STATED, "installation found", before=rf"outdated{_LIBRARY}"),
-    *signs(Cause.DRIVER, Weight.STATED, "unsupported .version", after=r"[\d.]+;currentversion"),
-    *signs(Cause.DRIVER, Weight.WARNING, "which is older than the ptxas CUDA version"),
-    *signs(Cause.DRIVER, Weight.WARNING, "which is older than the PTX compiler version"),
-    *signs(
+    *patterns(Cause.DRIVER, Weight.STATED, "installation found", before=rf"outdated{_LIBRARY}"),
+    *patterns(Cause.DRIVER, Weight.STATED, "unsupported .version", after=r"[\d.]+;currentversion"),
+    *patterns(Cause.DRIVER, Weight.WARNING, "which is older than the ptxas CUDA version"),
+    *patterns(Cause.DRIVER, Weight.WARNING, "which is older than the PTX compiler version"),
+    *patterns(
         Cause.DRIVER,
         Weight.STATED,
         "mismatches the version that was used to compile PyTorch",
@@ -77,7 +77,7 @@ _DRIVER = [
 ]
 
 _ARCH = [
-    *signs(
+    *patterns(
         Cause.ARCH,
         Weight.WARNING,
         "is not compatible with the current PyTorch installation",
@@ -88,8 +88,8 @@ _ARCH = [
         "the minimum required Cuda capability is",
         "was not built with CUDA kernel binaries compatible with compute capability",
     ),
-    *signs(Cause.ARCH, Weight.LIKELY, "but your GPU has capability", "no kernel found to launch"),
-    *signs(
+    *patterns(Cause.ARCH, Weight.LIKELY, "but your GPU has capability", "no kernel found to launch"),
+    *patterns(
         Cause.ARCH,
         Weight.STATED,
         "unsupported gpu architecture",
@@ -123,7 +123,7 @@ _ARCH = [
 ]
 
 _NO_DEVICE = [
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.STATED,
         "found no NVIDIA driver on your system",
@@ -139,7 +139,7 @@ _NO_DEVICE = [
         "could not insert 'nvidia",
         says="No NVIDIA driver is loaded here.",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.STATED,
         "no CUDA GPUs are available",
@@ -173,15 +173,15 @@ _NO_DEVICE = [
         "unknown or invalid runtime name: nvidia",
         "CL_PLATFORM_NOT_FOUND_KHR",
     ),
-    *signs(Cause.NO_DEVICE, Weight.STATED, "no devices were found", line=r"No devices were found\s*$"),
-    *signs(
+    *patterns(Cause.NO_DEVICE, Weight.STATED, "no devices were found", line=r"No devices were found\s*$"),
+    *patterns(
         Cause.NO_DEVICE,
         Weight.LIKELY,
         "failed to initialize NVML: Unknown Error",
         says="A running container loses its GPUs like this when systemd reloads its cgroups.",
         fix="Restart the container.",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.LIKELY,
         "CUDA unknown error - this may be due to an incorrectly set up environment",
@@ -191,7 +191,7 @@ _NO_DEVICE = [
         says="The driver would not start, as happens after a suspend or without the nvidia_uvm module.",
         fix="Have nvidia_uvm reloaded, or restart the machine.",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.STATED,
         "torch not compiled with CUDA enabled",
@@ -203,7 +203,7 @@ _NO_DEVICE = [
         says="This build of the framework is for the CPU only.",
         fix="Install the framework's CUDA build in place of this one.",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.LIKELY,
         "with arguments from the 'CUDA' backend",
@@ -211,7 +211,7 @@ _NO_DEVICE = [
         fix="Install the CUDA builds of PyTorch and its companions in place of these.",
         before=r"'(?:aten::empty|torchvision::)[\w.]*'",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.WARNING,
         "kernel driver does not appear to be running on this host",
@@ -223,19 +223,19 @@ _NO_DEVICE = [
         "'CUDAExecutionProvider' is not in available provider names",
         "failed call to cuInit: UNKNOWN ERROR",
     ),
-    *signs(Cause.NO_DEVICE, Weight.VAGUE, "CUDA is not available", "GPU device not found", line="Error"),
-    *signs(
+    *patterns(Cause.NO_DEVICE, Weight.VAGUE, "CUDA is not available", "GPU device not found", line="Error"),
+    *patterns(
         Cause.NO_DEVICE, Weight.LIKELY, "failed to infer device type", "0 active drivers ([]). There should"
     ),
-    *signs(Cause.NO_DEVICE, Weight.LIKELY, "but available devices are", before=r"device:gpu:\d+"),
-    *signs(
+    *patterns(Cause.NO_DEVICE, Weight.LIKELY, "but available devices are", before=r"device:gpu:\d+"),
+    *patterns(
         Cause.NO_DEVICE,
         Weight.WARNING,
         "nvidia-smi: command not found",
         "nvidia-smi: not found",
         "nvidia-smi: executable file not found",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.VAGUE,
         "unknown error",
@@ -246,7 +246,7 @@ _NO_DEVICE = [
         fix="Have nvidia_uvm reloaded, or restart the machine.",
         near=_STARTING,
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.VAGUE,
         "initialization error",
@@ -255,28 +255,28 @@ _NO_DEVICE = [
         says="The container's runtime could not reach the GPU through the host's driver.",
         before=r"nvidia-container-cli(?:\.real)?:",
     ),
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.VAGUE,
         "list index out of range",
         says="It took the first GPU of a list that was empty.",
         before=r"(?:gpus?|gpu_devices|physical_devices|['\"]gpu['\"]\))\[0\].{0,60}",
     ),
-    *signs(Cause.NO_DEVICE, Weight.VAGUE, "unexpected error from cudaGetDeviceCount"),
-    *signs(
+    *patterns(Cause.NO_DEVICE, Weight.VAGUE, "unexpected error from cudaGetDeviceCount"),
+    *patterns(
         Cause.NO_DEVICE,
         Weight.LIKELY,
         "no OpKernel was registered to support Op",
         after=r"'(?:cudnn|nccl).{0,500}?registereddevices:\[(?![^\]]*(?<!_)gpu)",
     ),
-    *signs(Cause.NO_DEVICE, Weight.LIKELY, "invalid generic resource (gres) specification"),
-    *signs(Cause.NO_DEVICE, Weight.LIKELY, "no devices found", before=AFTER_CUDA),
-    *signs(Cause.NO_DEVICE, Weight.LIKELY, "no supported devices found for platform CUDA"),
-    *signs(Cause.NO_DEVICE, Weight.VAGUE, "CUDA driver initialization failed"),
+    *patterns(Cause.NO_DEVICE, Weight.LIKELY, "invalid generic resource (gres) specification"),
+    *patterns(Cause.NO_DEVICE, Weight.LIKELY, "no devices found", before=AFTER_CUDA),
+    *patterns(Cause.NO_DEVICE, Weight.LIKELY, "no supported devices found for platform CUDA"),
+    *patterns(Cause.NO_DEVICE, Weight.VAGUE, "CUDA driver initialization failed"),
 ]
 
 _MISSING = [
-    *signs(
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.STATED,
         "cannot open shared object file",
@@ -284,8 +284,8 @@ _MISSING = [
         "not found in the system path",
         before=rf"{_LIBRARY_FILE}[^/]{{0,24}}|lib(?:cu|nv)\w+\.so[.*\[\]0-9-]{{0,12}}",
     ),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, *_CANNOT_LOAD, after=rf".{{0,160}}?{_LIBRARY_FILE}"),
-    *signs(
+    *patterns(Cause.MISSING_LIBRARY, Weight.STATED, *_CANNOT_LOAD, after=rf".{{0,160}}?{_LIBRARY_FILE}"),
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.LIKELY,
         "undefined symbol",
@@ -293,34 +293,40 @@ _MISSING = [
         says="A library was found, but in another version than the one that the program was built with.",
         after=r":?_{0,2}(?:lib)?(?:cu(?:da|blas|dnn|sparse|solver|pti|fft)|nccl|nvjitlink|nvrtc)",
     ),
-    *signs(
+    *patterns(
         Cause.DRIVER,
         Weight.LIKELY,
         "undefined symbol",
         says="The driver is older than a call that the program makes.",
         line=r"undefined symbol: (?:cu|nvml)[A-Z]",
     ),
-    *signs(Cause.MISSING_LIBRARY, Weight.LIKELY, "libbitsandbytes_cpu.so: undefined symbol"),
-    *signs(
+    *patterns(Cause.MISSING_LIBRARY, Weight.LIKELY, "libbitsandbytes_cpu.so: undefined symbol"),
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.STATED,
         "requires compiling PyTorch with MAGMA",
         "MAGMA library not found",
     ),
-    *signs(Cause.MISSING_LIBRARY, Weight.LIKELY, "DLL load failed", near=r"cupy|cudnn|cudart|pycuda"),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, "ImportError: Could not find", after=rf"'?{_LIBRARY_FILE}"),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, "LoadLibrary failed with error 126", near="cuda|tensorrt"),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, "ld: cannot find -l", after=_LIBRARY),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, *_NO_HEADER, after=rf"[:'\"]{{0,2}}{_LIBRARY}\w*\.h"),
-    *signs(Cause.MISSING_LIBRARY, Weight.LIKELY, "Backend 'cuda' is not in the list of known backends"),
-    *signs(Cause.MISSING_LIBRARY, Weight.STATED, "no such file or directory", before=rf"{_LIBRARY}\w*\.h:"),
-    *signs(
+    *patterns(Cause.MISSING_LIBRARY, Weight.LIKELY, "DLL load failed", near=r"cupy|cudnn|cudart|pycuda"),
+    *patterns(
+        Cause.MISSING_LIBRARY, Weight.STATED, "ImportError: Could not find", after=rf"'?{_LIBRARY_FILE}"
+    ),
+    *patterns(
+        Cause.MISSING_LIBRARY, Weight.STATED, "LoadLibrary failed with error 126", near="cuda|tensorrt"
+    ),
+    *patterns(Cause.MISSING_LIBRARY, Weight.STATED, "ld: cannot find -l", after=_LIBRARY),
+    *patterns(Cause.MISSING_LIBRARY, Weight.STATED, *_NO_HEADER, after=rf"[:'\"]{{0,2}}{_LIBRARY}\w*\.h"),
+    *patterns(Cause.MISSING_LIBRARY, Weight.LIKELY, "Backend 'cuda' is not in the list of known backends"),
+    *patterns(
+        Cause.MISSING_LIBRARY, Weight.STATED, "no such file or directory", before=rf"{_LIBRARY}\w*\.h:"
+    ),
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.STATED,
         "no such file or directory",
         after=r":'[^']{0,200}(?:nvcc|ptxas|libdevice[\w.]*)'",
     ),
-    *signs(
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.STATED,
         "libNVVM cannot be found",
@@ -352,13 +358,13 @@ _MISSING = [
         "could not find an appropriate CUDA runtime",
         "could not find a suitable CUDA installation",
     ),
-    *signs(
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.LIKELY,
         "no registered Platform called CUDA",
         says="OpenMM could not load its CUDA plugin. `Platform.getPluginLoadFailures()` says why.",
     ),
-    *signs(
+    *patterns(
         Cause.MISSING_LIBRARY,
         Weight.WARNING,
         "cannot dlopen some GPU libraries",
@@ -367,4 +373,4 @@ _MISSING = [
     ),
 ]
 
-SIGNS = [*_DRIVER, *_ARCH, *_NO_DEVICE, *_MISSING]
+PATTERNS = [*_DRIVER, *_ARCH, *_NO_DEVICE, *_MISSING]

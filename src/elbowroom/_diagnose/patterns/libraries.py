@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import Meaning, Sign, Weight, signs
+from elbowroom._diagnose.patterns.model import Meaning, Pattern, Weight, patterns
 
 # Each library's prefix, and its statuses with their numbers, as in the headers for CUDA 13. cuDNN's under 100
 # are those of version 8, and cuFFT's 10, 12 and 15 have been dropped.
@@ -123,25 +123,25 @@ def _meaning(status: str) -> Meaning:
     return Meaning(Cause.UNKNOWN, Weight.VAGUE, f"A library reported {status}, which has no single cause.")
 
 
-def _statuses() -> Iterator[Sign]:
+def _statuses() -> Iterator[Pattern]:
     for prefix, table in _STATUSES.items():
         words = table.split()
         statuses = dict(zip(map(int, words[::2]), (f"{prefix}_{name}" for name in words[1::2]), strict=True))
         for status in dict.fromkeys(statuses.values()):
             # A library may be refused its handle for any reason, but the reason is nearly always room.
             if _meaning(status) == _NO_ROOM._replace(weight=Weight.VAGUE):
-                yield Sign(status, _NO_ROOM, near=r"create")
-            yield Sign(status, _meaning(status))
+                yield Pattern(status, _NO_ROOM, near=r"create")
+            yield Pattern(status, _meaning(status))
         by_number = {number: _meaning(status) for number, status in statuses.items()}
-        yield Sign(f"{prefix} SUCCESS", by_number, after=r"\( (\d{1,4}) vs\.0\)")  # a failed check in glog
+        yield Pattern(f"{prefix} SUCCESS", by_number, after=r"\( (\d{1,4}) vs\.0\)")  # a failed check in glog
         for word in ("error", "failure"):
             after = r"\(? (?:code|status)? [:=#(]{0,2} (\d{1,4}) (?!\d)"
-            yield Sign(f"{prefix.partition('_')[0]} {word}", by_number, after=after)
+            yield Pattern(f"{prefix.partition('_')[0]} {word}", by_number, after=after)
 
 
-SIGNS = [
+PATTERNS = [
     *_statuses(),
-    *signs(
+    *patterns(
         Cause.LIBRARY_MEMORY,
         Weight.STATED,
         "MAGMA_ERR_DEVICE_ALLOC",
@@ -154,21 +154,23 @@ SIGNS = [
         "failed to allocate scratch",
     ),
     # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
-    *signs(
+    *patterns(
         Cause.LIBRARY_MEMORY, Weight.STATED, "allocation failed", "AllocFailed", before=f"{_LIBRARY}.{{0,30}}"
     ),
-    Sign("has not been initialized", _NO_ROOM, before=_LIBRARY),
-    Sign("NotInitialized", _NO_ROOM, before=_LIBRARY),
-    Sign(
+    Pattern("has not been initialized", _NO_ROOM, before=_LIBRARY),
+    Pattern("NotInitialized", _NO_ROOM, before=_LIBRARY),
+    Pattern(
         "magma", _MAGMA_CODES, after=r".{0,80}?(?:error|info|returned|code|\(\)) [:=(]{0,2} -(11[23]) (?!\d)"
     ),
-    Sign("internal error", _NO_ROOM._replace(weight=Weight.VAGUE), before=f"{_LIBRARY}(?:error:)?"),
-    *signs(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != __null", before=r"queue->d[abc]"),
-    *signs(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != NULL", before=r"queue->d[abc]"),
-    *signs(Cause.LIBRARY_MEMORY, Weight.STATED, "error: memory allocation failed", before="cublas|cusparse"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "MAGMA_ERR_HOST_ALLOC", "cannot allocate memory on CPU host"),
+    Pattern("internal error", _NO_ROOM._replace(weight=Weight.VAGUE), before=f"{_LIBRARY}(?:error:)?"),
+    *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != __null", before=r"queue->d[abc]"),
+    *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != NULL", before=r"queue->d[abc]"),
+    *patterns(
+        Cause.LIBRARY_MEMORY, Weight.STATED, "error: memory allocation failed", before="cublas|cusparse"
+    ),
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "MAGMA_ERR_HOST_ALLOC", "cannot allocate memory on CPU host"),
     *(
-        Sign(phrase, _NO_ROOM)
+        Pattern(phrase, _NO_ROOM)
         for phrase in (
             "CUBLAS error: not initialized",
             "cuBLAS error: the library was not initialized",
@@ -179,7 +181,7 @@ SIGNS = [
     ),
     # These wrap a status, which says more wherever it is printed too.
     *(
-        Sign(phrase, _NO_ROOM._replace(weight=Weight.VAGUE))
+        Pattern(phrase, _NO_ROOM._replace(weight=Weight.VAGUE))
         for phrase in (
             "could not create cudnn handle",
             "failed to create cublas handle",

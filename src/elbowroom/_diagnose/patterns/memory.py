@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, signs
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, patterns
 
 _PINNING = (
     r"mallochost|hostalloc|allochost|hostregister|pinned(?:host)?memory|pinned_?buffer|pagelocked"
@@ -37,21 +37,21 @@ _SHM = (
 )
 
 _HOST = [
-    *signs(
+    *patterns(
         Cause.HOST_MEMORY, Weight.STATED, *_OUT_OF_MEMORY, says=_PINNED, before=rf"(?:{_PINNING}).{{0,130}}"
     ),
-    *signs(
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         *_OUT_OF_MEMORY,
         says=_PINNED,
         after=r".{0,130}(?:mallochost|hostalloc|allochost|hostregister|cachinghostallocator)",
     ),
-    *signs(
+    *patterns(
         Cause.HOST_MEMORY, Weight.STATED, *_OUT_OF_MEMORY, says=_PINNED, before=r"runtime\.hostalloc.{0,230}"
     ),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "failed to alloc", after=r"\d+bytesonhost", says=_PINNED),
-    *signs(
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "failed to alloc", after=r"\d+bytesonhost", says=_PINNED),
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         "out of memory: Kill process",
@@ -65,13 +65,13 @@ _HOST = [
         says="The kernel's OOM killer ended it.",
     ),
     # Java's bindings raise its error for the GPU's memory too.
-    *signs(
+    *patterns(
         Cause.CAPACITY, Weight.LIKELY, "java.lang.OutOfMemoryError", after=r".{0,120}(?:device|gpu|cuda|rmm)"
     ),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "killed process", after=r"\d+.{0,60}total-vm"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "OOMKilled", after=r"(?![\"':=]{0,3}false)"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "due to memory pressure for", "systemd-oomd killed"),
-    *signs(
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "killed process", after=r"\d+.{0,60}total-vm"),
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "OOMKilled", after=r"(?![\"':=]{0,3}false)"),
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "due to memory pressure for", "systemd-oomd killed"),
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         "oom-kill event",
@@ -86,9 +86,11 @@ _HOST = [
         "the node was low on resource: memory",
         says="The job went over the RAM that its scheduler allows it.",
     ),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, *_OVER_THE_LIMIT, before=r"(?:job|step)[\d.]+"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "out of memory", before=r"tasks?[\d,-]+:|state[:=]|srun:error:"),
-    *signs(
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, *_OVER_THE_LIMIT, before=r"(?:job|step)[\d.]+"),
+    *patterns(
+        Cause.HOST_MEMORY, Weight.STATED, "out of memory", before=r"tasks?[\d,-]+:|state[:=]|srun:error:"
+    ),
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         "DefaultCPUAllocator: can't allocate memory",
@@ -116,23 +118,27 @@ _HOST = [
         "ggml_aligned_malloc: insufficient memory",
         "LLVM ERROR: out of memory",
     ),
-    *signs(
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         "OOM when allocating tensor",
         after=r".{0,170}byallocator(?:mkl)?cpu",
     ),
-    *signs(  # before TensorFlow named the allocator there too
+    *patterns(  # before TensorFlow named the allocator there too
         Cause.HOST_MEMORY,
         Weight.STATED,
         "OOM when allocating tensor",
         after=r"(?!.{0,170}byallocator)",
         near=r"allocator\(\w*(?:cpu|host)\w*\)ranout",
     ),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "ran out of memory", before=r"allocator\(\w*(?:cpu|host)\w*\)"),
-    *signs(Cause.SHARED_MEMORY, Weight.LIKELY, "cannot allocate memory", before=r"</torch_\w+>"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "runtime: out of memory", line="runtime: out of memory"),  # Go
-    *signs(
+    *patterns(
+        Cause.HOST_MEMORY, Weight.STATED, "ran out of memory", before=r"allocator\(\w*(?:cpu|host)\w*\)"
+    ),
+    *patterns(Cause.SHARED_MEMORY, Weight.LIKELY, "cannot allocate memory", before=r"</torch_\w+>"),
+    *patterns(
+        Cause.HOST_MEMORY, Weight.STATED, "runtime: out of memory", line="runtime: out of memory"
+    ),  # Go
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
         "sending SIGTERM to process",
@@ -140,21 +146,23 @@ _HOST = [
         after=r".{0,80}(?:badness|oom_score)",
         says="earlyoom ended it.",
     ),
-    *signs(Cause.HOST_MEMORY, Weight.WARNING, "memory budget. Restarting"),
-    *signs(Cause.HOST_MEMORY, Weight.STATED, "OUT_OF_ME+ 0:125", "OUT_OF_MEMORY 0:125"),
-    *signs(Cause.CAPACITY, Weight.VAGUE, "cannot allocate memory", before="(?:cuda|gpu)error:", says=_WHOSE),
-    *signs(Cause.HOST_MEMORY, Weight.LIKELY, "cannot allocate memory", after="(?!instatictls)"),
-    *signs(Cause.HOST_MEMORY, Weight.LIKELY, "std::bad_alloc", "bad allocation"),
-    *signs(
+    *patterns(Cause.HOST_MEMORY, Weight.WARNING, "memory budget. Restarting"),
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, "OUT_OF_ME+ 0:125", "OUT_OF_MEMORY 0:125"),
+    *patterns(
+        Cause.CAPACITY, Weight.VAGUE, "cannot allocate memory", before="(?:cuda|gpu)error:", says=_WHOSE
+    ),
+    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "cannot allocate memory", after="(?!instatictls)"),
+    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "std::bad_alloc", "bad allocation"),
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.LIKELY,
         "MemoryError",
         line=r"(?:^|\s)MemoryError(?::(?!.*(?i:gpu|cuda|vram|device|cumem))|$)",
     ),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "OutOfMemoryError", after=r"\(\)", near="cuarrays|cuda"),
-    *signs(Cause.HOST_MEMORY, Weight.LIKELY, "OutOfMemoryError", after=r"\(\)"),
-    *signs(Cause.HOST_MEMORY, Weight.LIKELY, "memory allocation of", after=r"\d+bytesfailed"),
-    *signs(
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "OutOfMemoryError", after=r"\(\)", near="cuarrays|cuda"),
+    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "OutOfMemoryError", after=r"\(\)"),
+    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "memory allocation of", after=r"\d+bytesfailed"),
+    *patterns(
         Cause.HOST_MEMORY,
         Weight.LIKELY,
         "is killed by signal: Killed",
@@ -163,7 +171,7 @@ _HOST = [
 ]
 
 _SHARED = [
-    *signs(
+    *patterns(
         Cause.SHARED_MEMORY,
         Weight.STATED,
         "insufficient shared memory (shm)",
@@ -178,17 +186,17 @@ _SHARED = [
         "exceeds /dev/shm size",
         "failed to increase the shared memory pool size",
     ),
-    *signs(Cause.SHARED_MEMORY, Weight.STATED, "unable to write to file </torch_"),
-    *signs(Cause.SHARED_MEMORY, Weight.STATED, "no space left on device", before=rf"(?:{_SHM}).{{0,160}}"),
-    *signs(Cause.SHARED_MEMORY, Weight.STATED, "no space left on device", after=r".{0,30}/dev/shm"),
-    *signs(Cause.SHARED_MEMORY, Weight.LIKELY, "is killed by signal: Bus error"),
-    *signs(Cause.SHARED_MEMORY, Weight.LIKELY, "error while attaching to shared memory segment"),
-    *signs(Cause.SHARED_MEMORY, Weight.WARNING, "instead of /dev/shm because /dev/shm has only"),
-    *signs(Cause.SHARED_MEMORY, Weight.VAGUE, "unable to open shared memory object"),
+    *patterns(Cause.SHARED_MEMORY, Weight.STATED, "unable to write to file </torch_"),
+    *patterns(Cause.SHARED_MEMORY, Weight.STATED, "no space left on device", before=rf"(?:{_SHM}).{{0,160}}"),
+    *patterns(Cause.SHARED_MEMORY, Weight.STATED, "no space left on device", after=r".{0,30}/dev/shm"),
+    *patterns(Cause.SHARED_MEMORY, Weight.LIKELY, "is killed by signal: Bus error"),
+    *patterns(Cause.SHARED_MEMORY, Weight.LIKELY, "error while attaching to shared memory segment"),
+    *patterns(Cause.SHARED_MEMORY, Weight.WARNING, "instead of /dev/shm because /dev/shm has only"),
+    *patterns(Cause.SHARED_MEMORY, Weight.VAGUE, "unable to open shared memory object"),
 ]
 
 _GPU = [
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "on startup is less than desired GPU memory utilization",
@@ -196,14 +204,14 @@ _GPU = [
         says="The server sizes itself by the whole GPU, and part of it was taken before it started.",
         fix="Lower its share (gpu_memory_utilization in vLLM), or start it with `elbowroom run --alone`.",
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.LIKELY,
         "error in memory profiling. Initial free memory",
         says="Another process took or released memory while vLLM was measuring its own.",
         fix="Start it with `elbowroom run --alone`.",
     ),
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.STATED,
         "no available memory for the cache blocks",
@@ -214,7 +222,7 @@ _GPU = [
         says="The weights leave too little room for the KV cache.",
         fix="Lower max_model_len or max_num_seqs, or raise gpu_memory_utilization.",
     ),
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.STATED,
         "cudaMalloc failed: out of memory",
@@ -223,7 +231,7 @@ _GPU = [
         fix="Offload fewer layers (-ngl), shorten the context (-c), or use a smaller quantisation.",
         near="ggml|llama",
     ),
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.STATED,
         "maximum pool size exceeded",
@@ -236,16 +244,16 @@ _GPU = [
         fix="Raise RMM's maximum pool size if you set one, or turn on spilling or managed memory.",
     ),
     # RMM and Thrust raise bad_alloc whatever CUDA answered, and then give the answer.
-    *signs(
+    *patterns(
         Cause.UNKNOWN,
         Weight.ECHO,
         "std::bad_alloc: CUDA error",
         after=r".{0,250}?cudaerror(?!at|memoryalloc)[a-z]",
     ),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "std::bad_alloc: CUDA error"),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "std::bad_alloc: CUDA error"),
     # What is left of PyTorch's message when its start has been cut off.
-    *signs(Cause.CAPACITY, Weight.LIKELY, "total capacity", before=r"gpu\d+(?:;[\d.]+.ib|hasa)"),
-    *signs(
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "total capacity", before=r"gpu\d+(?:;[\d.]+.ib|hasa)"),
+    *patterns(
         Cause.CAPACITY,
         Weight.STATED,
         "CUDA out of memory",
@@ -282,39 +290,45 @@ _GPU = [
         "memory object allocation failure",
         "enforce allocating <= available failed",
     ),
-    *signs(Cause.CAPACITY, Weight.STATED, "tried to allocate", after=r"[\d.]+[a-z]+[(.]gpu\d"),
-    *signs(Cause.LIBRARY_MEMORY, Weight.STATED, "out of memory", after=r"\(\d\)inmagma"),
-    *signs(Cause.CAPACITY, Weight.STATED, "failed to allocate request for", after=r".{0,50}ondevice"),
-    *signs(
+    *patterns(Cause.CAPACITY, Weight.STATED, "tried to allocate", after=r"[\d.]+[a-z]+[(.]gpu\d"),
+    *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "out of memory", after=r"\(\d\)inmagma"),
+    *patterns(Cause.CAPACITY, Weight.STATED, "failed to allocate request for", after=r".{0,50}ondevice"),
+    *patterns(
         Cause.CAPACITY,
         Weight.STATED,
         "failed to allocate",
         after=r"[\d.]+\w{1,5}(?:\(\d+bytes\))?(?:on|from)device",
     ),
-    *signs(Cause.CAPACITY, Weight.STATED, "bytes of device memory", before=r"errorallocating\d+"),
-    *signs(Cause.CAPACITY, Weight.STATED, "out of memory", before=AFTER_CUDA),
-    *signs(Cause.CAPACITY, Weight.STATED, "out of memory", after=r".{0,40}(?:cuda|gpu|\.cu\b)"),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "out of memory", near=r"cuda|gpu|tensorrt|\[trt\]|bfc_allocator"),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "not enough memory", near="starpu|vram"),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "failed to allocate memory", before=r"resource_?exhausted.{0,200}"),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "exceeds the base limit", before="input/outputarguments.{0,30}"),
-    *signs(
+    *patterns(Cause.CAPACITY, Weight.STATED, "bytes of device memory", before=r"errorallocating\d+"),
+    *patterns(Cause.CAPACITY, Weight.STATED, "out of memory", before=AFTER_CUDA),
+    *patterns(Cause.CAPACITY, Weight.STATED, "out of memory", after=r".{0,40}(?:cuda|gpu|\.cu\b)"),
+    *patterns(
+        Cause.CAPACITY, Weight.LIKELY, "out of memory", near=r"cuda|gpu|tensorrt|\[trt\]|bfc_allocator"
+    ),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "not enough memory", near="starpu|vram"),
+    *patterns(
+        Cause.CAPACITY, Weight.LIKELY, "failed to allocate memory", before=r"resource_?exhausted.{0,200}"
+    ),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "exceeds the base limit", before="input/outputarguments.{0,30}"),
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.LIKELY,
         *(f"{held} by {who}" for held in ("used", "in use", "occupied") for who in _OTHERS),
         before=r"(?:(?:gpu|cuda|device|outof)memory|vram).{0,80}",
     ),
-    *signs(Cause.CAPACITY, Weight.VAGUE, "ResourceExhaustedError", says=_WHOSE),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "Dst tensor is not initialized", "failed to CUDA calloc"),
-    *signs(Cause.CAPACITY, Weight.LIKELY, "no executable batch size found", "sure you have enough GPU RAM"),
-    *signs(
+    *patterns(Cause.CAPACITY, Weight.VAGUE, "ResourceExhaustedError", says=_WHOSE),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, "Dst tensor is not initialized", "failed to CUDA calloc"),
+    *patterns(
+        Cause.CAPACITY, Weight.LIKELY, "no executable batch size found", "sure you have enough GPU RAM"
+    ),
+    *patterns(
         Cause.CAPACITY,
         Weight.LIKELY,
         "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
         says="PyTorch failed while writing its out-of-memory message, as it does under MIG.",
         after=r".{0,80}cudacachingallocator",
     ),
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.LIKELY,
         "failed to allocate memory for requested buffer of size",
@@ -323,16 +337,16 @@ _GPU = [
         says="ONNX Runtime's arena could not grow. The message is the same for its arena in host RAM.",
         fix="Raise gpu_mem_limit if you set it, and set arena_extend_strategy to kSameAsRequested.",
     ),
-    *signs(Cause.CAPACITY, Weight.VAGUE, *_NO_MEMORY, says=_WHOSE, after=_NOT_NAMED, near=_GPU_PROGRAM),
+    *patterns(Cause.CAPACITY, Weight.VAGUE, *_NO_MEMORY, says=_WHOSE, after=_NOT_NAMED, near=_GPU_PROGRAM),
     # CUDA's own text for it, which programs pass on after a colon.
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.VAGUE,
         "out of memory",
         says=_WHOSE,
         line=r"(?:failed|[Ee]rror|\)): +out of memory\.?$|\b2\W{1,3}out of memory",
     ),
-    *signs(Cause.HOST_MEMORY, Weight.VAGUE, *_NO_MEMORY, says=_WHOSE, after=_NOT_NAMED),
+    *patterns(Cause.HOST_MEMORY, Weight.VAGUE, *_NO_MEMORY, says=_WHOSE, after=_NOT_NAMED),
 ]
 
-SIGNS = [*_HOST, *_SHARED, *_GPU]
+PATTERNS = [*_HOST, *_SHARED, *_GPU]

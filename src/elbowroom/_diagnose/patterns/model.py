@@ -1,4 +1,4 @@
-"""A sign is a phrase that some program prints, and what it means there."""
+"""A pattern is a phrase that some program prints, and what it means there."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ class Meaning(NamedTuple):
     fix: str = ""  # it goes ahead of the cause's own
 
 
-class Sign(NamedTuple):
-    """Case, spacing and punctuation do not count in a phrase. Each condition that is given must hold.
+class Pattern(NamedTuple):
+    """A phrase, its meaning, and conditions on its surroundings, all of which must hold.
 
-    All conditions but `line` are patterns for `Transcript.tight`, so they hold for wrapped text too. Of the
-    signs with one phrase, the first that fits is taken. A phrase inside a longer one that fits is ignored.
+    Case, spacing and punctuation do not count in the phrase. All conditions but `line` are regular
+    expressions for `Transcript.compact`, so they hold for wrapped text too. Of the patterns with one phrase,
+    the first that matches is taken. A phrase inside a longer one that matches is ignored.
     """
 
     phrase: str
@@ -43,10 +44,10 @@ class Sign(NamedTuple):
     line: str = ""  # is in its line, as printed
 
 
-def signs(
+def patterns(
     cause: Cause, weight: Weight, *phrases: str, says: str = "", fix: str = "", **conditions: str
-) -> list[Sign]:
-    return [Sign(phrase, Meaning(cause, weight, says, fix), **conditions) for phrase in phrases]
+) -> list[Pattern]:
+    return [Pattern(phrase, Meaning(cause, weight, says, fix), **conditions) for phrase in phrases]
 
 
 # For words that any program might print: they count only after one of these.

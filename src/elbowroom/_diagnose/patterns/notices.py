@@ -3,122 +3,126 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import FREE_UNLISTED, RUN_IN_TURN, Cause
-from elbowroom._diagnose.patterns.model import Weight, signs
+from elbowroom._diagnose.patterns.model import Weight, patterns
 
 _OPTIONAL = r"(?:lib)?(?:nvinfer|cupti)"
 _LOADING = ("could not load dynamic library", "could not dlopen library")
 
 _OURS = [
-    *signs(
+    *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         "ran out of GPU memory",
         after=r"(?:askingfor[\d.]+[a-z]+)?,andwasrescued",
         says="Elbowroom made room, and the call went through.",
     ),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "it goes on by itself when there is room"),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "it needs a GPU to itself"),
-    *signs(
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "it goes on by itself when there is room"),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "it needs a GPU to itself"),
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "could not be brought back to the GPU (another process took its room",
         says="It was parked, and the driver allows no second try at a restore.",
         fix="Run it again, with --restartable or on a GPU that nobody else is starting work on.",
     ),
-    *signs(
+    *patterns(
         Cause.KILLED,
         Weight.STATED,
         "was interrupted while parked",
         says="It got a signal while it was parked, with no room to come back into.",
     ),
     # The library may yet cope, as cuDNN does when it probes for a workspace.
-    *signs(
+    *patterns(
         Cause.LIBRARY_MEMORY,
         Weight.WARNING,
         "ran out of GPU memory",
         before=r"(?:cublas|cudnn|cusolver|cusparse|cufft|curand|cutensor|magma)[\w.]*,?",
         after=r"(?:askingfor[\d.]+[a-z]+)?,and(?:nothing|reclaiming)",
     ),
-    *signs(
+    *patterns(
         Cause.CAPACITY,
         Weight.WARNING,
         "ran out of GPU memory",
         after=r"(?:askingfor[\d.]+[a-z]+)?,and(?:nothing|reclaiming)",
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "after --max-wait, so that call fails as out of memory",
         says="Elbowroom waited for them until --max-wait ran out.",
         fix="Run it again with a longer --max-wait, or with --alone.",
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "has no room beside unlisted memory, so its request for",
         fix=FREE_UNLISTED,
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "needs memory whose holder waits for it, so its request for",
         says="The holder was blocked on this job, through a pipe or as its parent, and could not be parked.",
         fix=RUN_IN_TURN,
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "is in a deadlock, so its request for",
         says="Every job on the GPU needed more, and this one was the youngest.",
         fix="Run it again with --alone or --restartable, or with its peak as --vram.",
     ),
-    *signs(
+    *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
         "has no room beside a service, so its request for",
         fix="Stop the service, which is never waited for, or use another GPU.",
     ),
-    *signs(Cause.OTHER_PROCESS, Weight.STATED, "gave up after --max-wait", after=r".{0,200}hasroomfor"),
-    *signs(Cause.OTHER_PROCESS, Weight.LIKELY, "gave up waiting for GPU memory: the governor has been gone"),
-    *signs(Cause.OTHER_PROCESS, Weight.VAGUE, "failed on a GPU that others were using"),
+    *patterns(Cause.OTHER_PROCESS, Weight.STATED, "gave up after --max-wait", after=r".{0,200}hasroomfor"),
+    *patterns(
+        Cause.OTHER_PROCESS, Weight.LIKELY, "gave up waiting for GPU memory: the governor has been gone"
+    ),
+    *patterns(Cause.OTHER_PROCESS, Weight.VAGUE, "failed on a GPU that others were using"),
 ]
 
 _OTHERS = [
-    *signs(
+    *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         "ran out of memory trying to allocate",
         after=r".{0,60}thecallerindicatesthatthisisnotafailure",
         says="The allocator says itself that this is not a failure.",
     ),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "garbage collection: deallocate free memory regions"),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "ran out of memory", before=r"approachingthethreshold.{0,200}"),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "garbage collection: deallocate free memory regions"),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "ran out of memory", before=r"approachingthethreshold.{0,200}"),
     # A heading or a count of nought, in a report on the GPU's health.
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "uncorrectable ECC errors", line=r"(?i)errors(?:\W+0)?\W*$"),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "uncorrectable ECC errors", line=r"(?i)errors(?:\W+0)?\W*$"),
     # Each of these takes in the "cannot open shared object file" that follows it.
-    *signs(
+    *patterns(
         Cause.NOT_GPU, Weight.HARMLESS, *_LOADING, after=rf"'{_OPTIONAL}.{{0,90}}?(?:objectfile|notfound)"
     ),
-    *signs(
+    *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         *_LOADING,
         after=r"'(?:lib)?cudart.{0,90}?(?:objectfile|notfound)",
         near="ignoreabovecudartdlerror",
     ),
-    *signs(
+    *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         "failed to load image Python extension",
         after=r"(?:.{0,120}?objectfile)?",
     ),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "plan failed with a cudnnException", after=r".{0,160}?_supported"),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "NCCL INFO NET/IB: No device found"),
-    *signs(Cause.NOT_GPU, Weight.HARMLESS, "NCCL WARN", after=r"net/ib:nodevice|failedtoopenlibibverbs"),
-    *signs(
+    *patterns(
+        Cause.NOT_GPU, Weight.HARMLESS, "plan failed with a cudnnException", after=r".{0,160}?_supported"
+    ),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "NCCL INFO NET/IB: No device found"),
+    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "NCCL WARN", after=r"net/ib:nodevice|failedtoopenlibibverbs"),
+    *patterns(
         Cause.NOT_GPU, Weight.HARMLESS, "NCCL INFO", after=r"(?:net/plugin|tuner/|plugin).{0,160}?objectfile"
     ),
-    *signs(
+    *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         "attempting to register factory for plugin",
@@ -157,4 +161,4 @@ _OTHERS = [
     ),
 ]
 
-SIGNS = [*_OURS, *_OTHERS]
+PATTERNS = [*_OURS, *_OTHERS]

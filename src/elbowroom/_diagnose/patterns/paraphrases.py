@@ -1,4 +1,4 @@
-"""Applications report the same failures in words of their own. These patterns are for lines with no sign."""
+"""Regular expressions for failures that applications report in their own words, where no pattern matches."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ON_CPU = r"(?:(?:\b(?:on|got|found|expected) |device.{1,2})cpu\b|\bcpu\(\d|torc
 _BUT = r"(?:\b(?:but|while|whereas|however|vs|only)\b|(?=\bgot\b))"
 
 # The first that fits is taken.
-_PATTERNS: dict[Cause, tuple[str, ...]] = {
+_REGEXES: dict[Cause, tuple[str, ...]] = {
     Cause.NOT_GPU: (
         r"did not converge|failed to converge|singular|positive.definite|not implemented for '",
         r"(?:size|shape|dtype|dimension)s? mismatch|scalar type|same dtype|and weight type|and bias type",
@@ -131,7 +131,7 @@ _PATTERNS: dict[Cause, tuple[str, ...]] = {
         r"(?:fail|error|exception|timed out|timeout (?:after|exceeded)|abort)",
     ),
 }
-PARAPHRASES = [(cause, re.compile("|".join(patterns))) for cause, patterns in _PATTERNS.items()]
+PARAPHRASES = [(cause, re.compile("|".join(patterns))) for cause, patterns in _REGEXES.items()]
 MIXED_DEVICES = dict(PARAPHRASES)[Cause.WRONG_DEVICE]  # some libraries raise TypeError for them
 
 # Only these are worth a remark in a line that is no error. The other patterns fit too much ordinary talk.

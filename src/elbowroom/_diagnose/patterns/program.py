@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, signs
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, patterns
 
 _IN_KERNEL = r"thread:\[\d+,\d+,\d+\].{0,200}"
 _LAUNCHING = r"launchkernel|kernellaunch|launch(?:ing)?(?:cuda)?kernel|cudalaunch|cufuncset|cudafuncset"
@@ -15,7 +15,7 @@ _IN_CHILD = (
 )
 
 _KERNELS = [
-    *signs(
+    *patterns(
         Cause.ASSERT,
         Weight.STATED,
         "Assertion `t >= 0 && t < n_classes` failed",
@@ -23,13 +23,13 @@ _KERNELS = [
         says="A class label is negative, or not below the number of classes.",
         before=_IN_KERNEL,
     ),
-    *signs(
+    *patterns(
         Cause.ASSERT,
         Weight.STATED,
         "Assertion `srcIndex < srcSelectDimSize` failed",
         says="An index is beyond its table: often a token id, or a position, too large for an embedding.",
     ),
-    *signs(
+    *patterns(
         Cause.ASSERT,
         Weight.STATED,
         "Assertion `input_val >= zero && input_val <= one` failed",
@@ -37,21 +37,21 @@ _KERNELS = [
         says="Binary cross-entropy was given a value outside 0 to 1, or NaN.",
         fix="Use the loss that takes logits, and check its inputs for NaN.",
     ),
-    *signs(
+    *patterns(
         Cause.ASSERT,
         Weight.STATED,
         "Assertion `probability tensor contains either `inf`, `nan` or element < 0` failed",
         says="Sampling was given NaN or infinite probabilities.",
         fix="Find where the logits first overflow: try bfloat16 or float32 in place of float16.",
     ),
-    *signs(Cause.ASSERT, Weight.STATED, "Assertion", before=r"thread:\[\d+,\d+,\d+\]:?"),
+    *patterns(Cause.ASSERT, Weight.STATED, "Assertion", before=r"thread:\[\d+,\d+,\d+\]:?"),
     # Only the device's printf quotes the condition between two backticks; glibc closes it with an apostrophe.
-    *signs(
+    *patterns(
         Cause.ASSERT, Weight.LIKELY, "Assertion", after=r"`[^`']{1,250}`failed", near=r"\.cuh?:\d|outofbounds"
     ),
-    *signs(Cause.ASSERT, Weight.STATED, "Assertion failed", after=r".{0,200}block:\[[\d,]+\],thread"),
-    *signs(Cause.ASSERT, Weight.STATED, "was thrown during kernel execution", "KernelException"),
-    *signs(
+    *patterns(Cause.ASSERT, Weight.STATED, "Assertion failed", after=r".{0,200}block:\[[\d,]+\],thread"),
+    *patterns(Cause.ASSERT, Weight.STATED, "was thrown during kernel execution", "KernelException"),
+    *patterns(
         Cause.ILLEGAL_ACCESS,
         Weight.STATED,
         *(f"Invalid __{space}__ {use} of size" for space in _SPACES for use in _USES),
@@ -70,7 +70,7 @@ _KERNELS = [
         "illegal address during kernel execution",
         "memory access fault by GPU",
     ),
-    *signs(
+    *patterns(
         Cause.LAUNCH,
         Weight.STATED,
         "out of resource: shared memory",
@@ -83,7 +83,7 @@ _KERNELS = [
         says="The kernel wants more on-chip shared memory than this GPU has. That is not /dev/shm.",
         fix="Use smaller tiles, or fewer pipeline stages (num_stages in Triton).",
     ),
-    *signs(
+    *patterns(
         Cause.LAUNCH,
         Weight.STATED,
         "out of resource: threads",
@@ -100,9 +100,9 @@ _KERNELS = [
         "INVALID_WORK_GROUP_SIZE",
         "INVALID_WORK_ITEM_SIZE",
     ),
-    *signs(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel results in CUDA_ERROR_INVALID_VALUE"),
-    *signs(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel failed: invalid"),
-    *signs(
+    *patterns(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel results in CUDA_ERROR_INVALID_VALUE"),
+    *patterns(Cause.LAUNCH, Weight.LIKELY, "cuLaunchKernel failed: invalid"),
+    *patterns(
         Cause.LAUNCH,
         Weight.VAGUE,
         "invalid argument",
@@ -111,7 +111,7 @@ _KERNELS = [
         says="The launch was refused, most often for a grid that is empty or too large.",
         before=rf"tritonerror\[cuda\]:|(?:{_LAUNCHING}).{{0,160}}",
     ),
-    *signs(
+    *patterns(
         Cause.WATCHDOG,
         Weight.STATED,
         "nvlddmkm stopped responding",
@@ -126,7 +126,7 @@ _KERNELS = [
 ]
 
 _PROCESSES = [
-    *signs(
+    *patterns(
         Cause.FORK,
         Weight.STATED,
         "cannot re-initialize CUDA in forked subprocess",
@@ -136,7 +136,7 @@ _PROCESSES = [
         "CUDA has been initialized before the `notebook_launcher`",
         "need to avoid running any instruction using `torch.cuda`",
     ),
-    *signs(
+    *patterns(
         Cause.FORK,
         Weight.LIKELY,
         "initialization error",
@@ -145,18 +145,18 @@ _PROCESSES = [
         says="CUDA could not start in a worker process.",
         near=_IN_CHILD,
     ),
-    *signs(
+    *patterns(
         Cause.FORK,
         Weight.LIKELY,
         "could not retrieve CUDA device count: CUDA_ERROR_NOT_INITIALIZED",
         "failed setting context: CUDA_ERROR_NOT_INITIALIZED",
     ),
-    *signs(Cause.FORK, Weight.LIKELY, "failed to get device properties, error code: 3", after=r"(?!\d)"),
-    *signs(
+    *patterns(Cause.FORK, Weight.LIKELY, "failed to get device properties, error code: 3", after=r"(?!\d)"),
+    *patterns(
         Cause.FORK, Weight.LIKELY, "initialization error", after=r".{0,400}(?:exchangedevice|insert_events)"
     ),
     # With no sign of a child, a program's very first call fails like this because the driver would not start.
-    *signs(
+    *patterns(
         Cause.NO_DEVICE,
         Weight.VAGUE,
         "initialization error",
@@ -165,8 +165,8 @@ _PROCESSES = [
         says="CUDA could not start. A broken driver is the usual reason, and a fork is the other.",
         before=r"(?:getdevicecount(?!\(\)\.did)|cuinit|initializecuda).{0,40}",
     ),
-    *signs(Cause.BUSY, Weight.STATED, "compute mode is prohibited", "CUDA-capable devices are busy"),
-    *signs(
+    *patterns(Cause.BUSY, Weight.STATED, "compute mode is prohibited", "CUDA-capable devices are busy"),
+    *patterns(
         Cause.BUSY,
         Weight.LIKELY,
         "running in <Compute Mode Prohibited>",
@@ -174,15 +174,15 @@ _PROCESSES = [
         "prohibited mode",
         near="cuda|gpu",
     ),
-    *signs(Cause.BUSY, Weight.LIKELY, "device or resource busy", before=r"/dev/nvidia.{0,20}"),
-    *signs(Cause.BUSY, Weight.LIKELY, "is in use", before=r"modulenvidia\w*"),
-    *signs(Cause.BUSY, Weight.LIKELY, "is currently being used by one or more other processes"),
-    *signs(Cause.BUSY, Weight.LIKELY, "being used by some other process", before="gpu.{0,60}"),
-    *signs(Cause.BUSY, Weight.VAGUE, "wasn't able to create a context on any of the"),
-    *signs(Cause.BUSY, Weight.STATED, "busy or unavailable", before=AFTER_CUDA),
-    *signs(Cause.BUSY, Weight.VAGUE, "no more unused GPUs", "no free GPU", after="(?!mem)"),
-    *signs(Cause.BUSY, Weight.LIKELY, "in use by another client"),
-    *signs(
+    *patterns(Cause.BUSY, Weight.LIKELY, "device or resource busy", before=r"/dev/nvidia.{0,20}"),
+    *patterns(Cause.BUSY, Weight.LIKELY, "is in use", before=r"modulenvidia\w*"),
+    *patterns(Cause.BUSY, Weight.LIKELY, "is currently being used by one or more other processes"),
+    *patterns(Cause.BUSY, Weight.LIKELY, "being used by some other process", before="gpu.{0,60}"),
+    *patterns(Cause.BUSY, Weight.VAGUE, "wasn't able to create a context on any of the"),
+    *patterns(Cause.BUSY, Weight.STATED, "busy or unavailable", before=AFTER_CUDA),
+    *patterns(Cause.BUSY, Weight.VAGUE, "no more unused GPUs", "no free GPU", after="(?!mem)"),
+    *patterns(Cause.BUSY, Weight.LIKELY, "in use by another client"),
+    *patterns(
         Cause.BUSY,
         Weight.LIKELY,
         "cuDevicePrimaryCtxRetain: CUDA_ERROR_INVALID_DEVICE",
@@ -196,7 +196,7 @@ _PROCESSES = [
 ]
 
 _DEVICES = [
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.STATED,
         "expected all tensors to be on the same device",
@@ -235,7 +235,7 @@ _DEVICES = [
         "cannot take the GPU address of",
         "no backend type associated with device type cpu",
     ),
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.STATED,
         "to copy the tensor to host memory first",
@@ -246,51 +246,53 @@ _DEVICES = [
         fix="Copy it to the host first: `.cpu()` in PyTorch, `.get()` in CuPy.",
     ),
     # The same words report two types on one device, which is an ordinary mistake.
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.STATED,
         "and weight type (torch",
         before=r"inputtype\((?:torch\.cuda\.|cuda)\w+\)",
         after=r"\.(?!cuda)",
     ),
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE, Weight.STATED, "and weight type (torch.cuda", before=r"\((?:torch\.|cpu)\w+\)"
     ),
-    *signs(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CPU", before=r"\(cuda\w+\)"),
-    *signs(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CUDA", before=r"\(cpu\w+\)"),
-    *signs(
+    *patterns(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CPU", before=r"\(cuda\w+\)"),
+    *patterns(Cause.WRONG_DEVICE, Weight.STATED, "and weight type (CUDA", before=r"\(cpu\w+\)"),
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.STATED,
         "expected object of",
         after=r"(?:backend|devicetype)(?:cpu|cuda)butgot"
         rf"|{_TYPE}\w+\]?butfound{_TYPE}cuda|{_TYPE}cuda\.\w+\]?butfound{_TYPE}(?!cuda)",
     ),
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.LIKELY,
         "with arguments from the 'CPU' backend",
         after=r".{0,450}onlyavailableforthesebackends:\[[^\]]{0,40}?(?<![a-z])cuda",
     ),
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.LIKELY,
         "scalar indexing is disallowed",
         "scalar getindex is disallowed",
         says="The CPU read an array on the GPU one element at a time.",
     ),
-    *signs(
+    *patterns(
         Cause.WRONG_DEVICE,
         Weight.LIKELY,
         "non-bitstype argument",
         after=r".{0,500}(?:oftype|[{,])(?:array|matrix|vector)\{",
     ),
-    *signs(Cause.WRONG_DEVICE, Weight.VAGUE, "not implemented on the CPU", "not implemented on CPU"),
-    *signs(
+    *patterns(Cause.WRONG_DEVICE, Weight.VAGUE, "not implemented on the CPU", "not implemented on CPU"),
+    *patterns(
         Cause.WRONG_DEVICE, Weight.STATED, "but got backend", before=r"expectedbackend(?:cpu|cuda).{0,30}"
     ),
-    *signs(Cause.WRONG_DEVICE, Weight.STATED, "but got device", before=r"expecteddevice(?:cpu|cuda).{0,30}"),
-    *signs(Cause.WRONG_DEVICE, Weight.STATED, "got numpy.ndarray", before=r"expectedcupy[\w.]*,"),
-    *signs(Cause.WRONG_DEVICE, Weight.STATED, "unsupported type <class 'numpy.ndarray'>", near="cupy"),
+    *patterns(
+        Cause.WRONG_DEVICE, Weight.STATED, "but got device", before=r"expecteddevice(?:cpu|cuda).{0,30}"
+    ),
+    *patterns(Cause.WRONG_DEVICE, Weight.STATED, "got numpy.ndarray", before=r"expectedcupy[\w.]*,"),
+    *patterns(Cause.WRONG_DEVICE, Weight.STATED, "unsupported type <class 'numpy.ndarray'>", near="cupy"),
 ]
 
-SIGNS = [*_KERNELS, *_PROCESSES, *_DEVICES]
+PATTERNS = [*_KERNELS, *_PROCESSES, *_DEVICES]

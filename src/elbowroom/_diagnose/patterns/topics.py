@@ -1,4 +1,4 @@
-"""The last resort for an error in words of its own: the topics that it has, in whatever order."""
+"""Guesses the cause of an unknown error from the topics that it mentions, in any order. The last resort."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ _RULES = (
     (Cause.ARCH, "old card"),
 )
 
-_PATTERNS = {name: re.compile(rf"\b(?:{'|'.join(forms)})\b") for name, forms in _TOPICS.items()}
+_REGEXES = {name: re.compile(rf"\b(?:{'|'.join(forms)})\b") for name, forms in _TOPICS.items()}
 COMPLAINT = re.compile(rf"(?i)\b{_CANNOT}|cannot|n't\b|not found|err!|fatal|exception|abort|panic")
 FOLDER = r"(?<![^\s'\"(])[^\s'\"(]*[/\\](?=\w)"
 # A folder or an address may be called anything, and advice follows the complaint.
@@ -131,5 +131,5 @@ _WORD = re.compile(r"[a-z0-9]+")
 def cause_of(line: str) -> Cause | None:
     text = _JOINT.sub(" ", _ASIDES.sub(" ", line)).lower()
     words = " ".join(_WORD.findall(_NEGATION.sub(" not", text)))
-    found = {name for name, pattern in _PATTERNS.items() if pattern.search(words)}
+    found = {name for name, pattern in _REGEXES.items() if pattern.search(words)}
     return next((cause for cause, *topics in _RULES if found.issuperset(topics)), None)

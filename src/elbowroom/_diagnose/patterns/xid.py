@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import Meaning, Sign, Weight, signs
+from elbowroom._diagnose.patterns.model import Meaning, Pattern, Weight, patterns
 
 _HIGHEST_XID = 255
 _VIDEO = (20, 21, 22, 27, 28, 29, 34, 35, 36, 42, 47, 65, 68, 73, 82, 83, 84, 86, 88, 89, 139, 142)
@@ -81,11 +81,11 @@ _MEANINGS = {
     for xid in xids
 }
 
-SIGNS = [
-    *signs(Cause.HARDWARE, Weight.LIKELY, "SXid", after=r"\(pci[^)]{0,30}\): \d+, fatal"),
-    Sign("Xid", _MEANINGS, after=r"\( (?:pci:)? [^)]{4,45} \) :? (\d{1,3}) (?!\d)"),
-    Sign("Xid", _MEANINGS, after=r"(?:errors?|code)? [:=]? (\d{1,3}) (?!\d)", line=r"\b(?:Xid|XID)"),
-    *signs(
+PATTERNS = [
+    *patterns(Cause.HARDWARE, Weight.LIKELY, "SXid", after=r"\(pci[^)]{0,30}\): \d+, fatal"),
+    Pattern("Xid", _MEANINGS, after=r"\( (?:pci:)? [^)]{4,45} \) :? (\d{1,3}) (?!\d)"),
+    Pattern("Xid", _MEANINGS, after=r"(?:errors?|code)? [:=]? (\d{1,3}) (?!\d)", line=r"\b(?:Xid|XID)"),
+    *patterns(
         Cause.HARDWARE,
         Weight.STATED,
         "fallen off the bus",
@@ -102,8 +102,8 @@ SIGNS = [
         "GPU does not have the necessary power cables connected",
         "without the required external power cables",
     ),
-    *signs(Cause.HARDWARE, Weight.STATED, "GPU is lost"),
-    *signs(
+    *patterns(Cause.HARDWARE, Weight.STATED, "GPU is lost"),
+    *patterns(
         Cause.HARDWARE,
         Weight.LIKELY,
         "unable to determine the device handle for GPU",
@@ -131,7 +131,7 @@ SIGNS = [
         "failed to query display engine channel state",
     ),
     # The health fields of `nvidia-smi -q`.
-    *signs(
+    *patterns(
         Cause.HARDWARE,
         Weight.LIKELY,
         "Remapping Failure Occurred: Yes",
@@ -140,16 +140,16 @@ SIGNS = [
         "GPU Recovery Action: Reset",
         "GPU Recovery Action: Reboot",
     ),
-    *signs(Cause.HARDWARE, Weight.LIKELY, "DRAM Uncorrectable", "SRAM Uncorrectable", after=":[1-9]"),
-    *signs(Cause.HARDWARE, Weight.LIKELY, "FAULTY", line=r"GPU \d+: FAULTY"),  # gpu-burn
-    *signs(Cause.HARDWARE, Weight.VAGUE, "PCIe Bus Error: severity=Uncorrect", near="nvidia|nvrm|10de"),
-    *signs(Cause.HARDWARE, Weight.WARNING, "possible bad register read"),
-    *signs(
+    *patterns(Cause.HARDWARE, Weight.LIKELY, "DRAM Uncorrectable", "SRAM Uncorrectable", after=":[1-9]"),
+    *patterns(Cause.HARDWARE, Weight.LIKELY, "FAULTY", line=r"GPU \d+: FAULTY"),  # gpu-burn
+    *patterns(Cause.HARDWARE, Weight.VAGUE, "PCIe Bus Error: severity=Uncorrect", near="nvidia|nvrm|10de"),
+    *patterns(Cause.HARDWARE, Weight.WARNING, "possible bad register read"),
+    *patterns(
         Cause.HARDWARE,
         Weight.LIKELY,
         "can't change power state from",
         "unable to change power state from",
         near="nvidia",
     ),
-    *signs(Cause.CAPACITY, Weight.WARNING, "out of memory [NV_ERR_NO_MEMORY]"),
+    *patterns(Cause.CAPACITY, Weight.WARNING, "out of memory [NV_ERR_NO_MEMORY]"),
 ]
