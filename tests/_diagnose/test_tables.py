@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from elbowroom import explain
+from elbowroom._base import oom_messages as oom
 from elbowroom._diagnose import causes
 from elbowroom._diagnose.log import phrase_search
 from elbowroom._diagnose.log.transcript import compact_regex
-from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda
+from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda, libraries, memory
 from elbowroom._diagnose.patterns.model import Meaning, Weight
 from elbowroom._runtime.oom import Verdict, classify
 
@@ -33,6 +34,42 @@ def test_retry_on_oom_agrees_on_what_is_fatal_and_what_is_memory():
         if meaning.cause in causes.STICKY and meaning.weight is Weight.STATED:
             assert verdict is Verdict.FATAL, code.name
         assert (meaning.cause in causes.GPU_MEMORY) == (verdict is Verdict.NO_MEMORY), code.name
+
+
+def test_what_is_gpu_memory_in_a_log_is_so_in_an_exception_unless_the_table_says_otherwise():
+    log_only = {
+        phrase for row in oom.ROWS if row.in_exception is oom.ErrorKind.OTHER for phrase in row.phrases
+    }
+    phrases = {
+        pattern.phrase
+        for pattern in (*memory.PATTERNS, *libraries.PATTERNS)
+        if isinstance(pattern.meaning, Meaning) and not any(pattern[2:])
+        if pattern.meaning.cause in causes.GPU_MEMORY
+    }
+    unknown = {phrase for phrase in phrases if oom.kind_of(phrase) is oom.ErrorKind.OTHER}
+    assert len(phrases) > 100 and unknown - log_only == {"ResourceExhaustedError"}  # that goes by its class
+
+
+def test_what_is_memory_in_an_exception_is_so_in_a_log():
+    for row in oom.ROWS:
+        if row.in_exception is oom.ErrorKind.NO_MEMORY and row.before == oom.GPU.before:
+            assert [phrase for phrase in row.phrases if not explain(phrase).cause.startswith("oom-")] == []
+
+
+@pytest.mark.parametrize(
+    ("message", "size_bytes"),
+    [
+        ("CUDA out of memory. Tried to allocate 1.50 GiB (GPU 0; 8 GiB total capacity)", 3 << 29),
+        ("Out of memory allocating 1,024 bytes (allocated so far: 512 bytes).", 1024),
+        ("Unable to allocate 745. GiB for an array with shape (100000000000,)", 745 << 30),
+        ("Unable to allocate 4.00 EiB for an array", 4 << 60),
+        ("Failed to allocate request for 2.00MiB (2097152B) on device ordinal 0", 2 << 20),
+        ("Currently allocated     : 1 GiB\nRequested               : 2 GiB", 2 << 30),
+        ("CUDA error: out of memory", None),
+    ],
+)
+def test_the_requested_size_in_each_librarys_words(message, size_bytes):
+    assert oom.requested_bytes(message) == size_bytes
 
 
 def test_every_xid_is_named():

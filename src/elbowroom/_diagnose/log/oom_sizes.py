@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from elbowroom._base.oom_messages import SIZE, parse_bytes, requested_bytes
 from elbowroom._diagnose.log.transcript import compact_regex
 
 _REACH, _LONGEST_SIZE = 1500, 12
-_SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,6})? (?:[kmgtp]i?b|bytes|b))"
-_UNITS = {unit: 1 << 10 * power for power, unit in enumerate("bkmgtp")}
 
 
 class OomSizes(NamedTuple):
@@ -29,12 +28,6 @@ class OomSizes(NamedTuple):
 
 # For each figure, the ways in which it is printed.
 _FORMS = {
-    "request": (
-        "(?:tried|trying|failed) to allocate (?:request for)? #",  # PyTorch, XLA, CUDA.jl, RMM
-        "memory (?:allocating|to allocate) #",  # CuPy
-        "requested : #",  # PyTorch on cudaMallocAsync
-        "asking for #",
-    ),
     "total": (
         "; # total capacity",  # PyTorch before 2.1
         "total capaci?ty of #",
@@ -55,17 +48,17 @@ _FORMS = {
     "cap": ("[;.] # allowed", "limit set to: #"),
 }
 _REGEXES = {
-    name: [compact_regex(form.replace("#", _SIZE)) for form in forms] for name, forms in _FORMS.items()
+    name: [compact_regex(form.replace("#", SIZE)) for form in forms] for name, forms in _FORMS.items()
 }
 # With the spaces gone, only "has" parts a pid from its figure.
-_PROCESS = compact_regex(rf"process \d+ has {_SIZE} memory in use")
+_PROCESS = compact_regex(rf"process \d+ has {SIZE} memory in use")
 _NEXT_MESSAGE = compact_regex("(?:tried|trying) to allocate | memory allocating")
-_AT_LIBRARY_FAILURE = compact_regex(f"memory usage: {_SIZE} free, {_SIZE} total")
+_AT_LIBRARY_FAILURE = compact_regex(f"memory usage: {SIZE} free, {SIZE} total")
 _ARENA = compact_regex(r"limit: (\d{1,15}) inuse: (\d{1,15}) maxinuse")
 _GRANTED = compact_regex(r"/device:gpu:\d{1,2} with (\d{1,7}mb) memory")
 _IN_SMI_TABLE = compact_regex(r"\| (\d{1,7}mib) / (\d{1,7}mib) \|")
 _AT_STARTUP = compact_regex(
-    rf"totalmemory: {_SIZE} freememory: {_SIZE}|total memory: {_SIZE} free memory: {_SIZE}"
+    rf"totalmemory: {SIZE} freememory: {SIZE}|total memory: {SIZE} free memory: {SIZE}"
 )
 
 
@@ -77,7 +70,8 @@ def read(compact: str, start: int) -> OomSizes:
     if len(messages := list(_NEXT_MESSAGE.finditer(text))) > 1:
         text = text[: messages[1].start()]
     sizes = {name: _first(patterns, text) for name, patterns in _REGEXES.items()}
-    return OomSizes(**sizes, processes=tuple(_bytes(size) for size in _PROCESS.findall(text)))
+    processes = tuple(map(parse_bytes, _PROCESS.findall(text)))
+    return OomSizes(request=requested_bytes(text), **sizes, processes=processes)
 
 
 def at_startup(compact: str, end: int, opening_end: int) -> tuple[int, int] | None:
@@ -86,9 +80,9 @@ def at_startup(compact: str, end: int, opening_end: int) -> tuple[int, int] | No
     TensorFlow prints that. So does a job script that opens with nvidia-smi; a later table may show the
     program's own memory.
     """
-    gpus = [tuple(map(_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(compact, 0, end)]
+    gpus = [tuple(map(parse_bytes, filter(None, sizes))) for sizes in _AT_STARTUP.findall(compact, 0, end)]
     for used, total in _IN_SMI_TABLE.findall(compact, 0, min(end, opening_end)):
-        gpus.append((_bytes(total), _bytes(total) - _bytes(used)))
+        gpus.append((parse_bytes(total), parse_bytes(total) - parse_bytes(used)))
     return max(((total, free) for total, free in gpus), key=lambda gpu: gpu[1], default=None)
 
 
@@ -100,20 +94,15 @@ def arena(compact: str, start: int) -> tuple[int, int] | None:
 
 def granted(compact: str, end: int) -> int | None:
     """Return what TensorFlow took at its start, which is nearly all that was free."""
-    return max(map(_bytes, _GRANTED.findall(compact, 0, end)), default=None)
+    return max(map(parse_bytes, _GRANTED.findall(compact, 0, end)), default=None)
 
 
 def at_library_failure(compact: str, start: int) -> tuple[int, int] | None:
     """Return the GPU's size and what was free on it, which XLA prints when cuDNN refuses it a handle."""
     match = _AT_LIBRARY_FAILURE.search(compact, start, start + _REACH)
-    return (_bytes(match[2]), _bytes(match[1])) if match else None
+    return (parse_bytes(match[2]), parse_bytes(match[1])) if match else None
 
 
 def _first(patterns: list[re.Pattern[str]], text: str) -> int | None:
     matches = [match for pattern in patterns if (match := pattern.search(text))]
-    return _bytes(min(matches, key=re.Match.start)[1]) if matches else None
-
-
-def _bytes(size: str) -> int:
-    number = size.rstrip("kmgtpibyes")
-    return round(float(number.replace(",", "")) * _UNITS[size[len(number)]])
+    return parse_bytes(min(matches, key=re.Match.start)[1]) if matches else None

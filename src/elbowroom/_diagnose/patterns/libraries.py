@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from elbowroom._base import oom_messages as oom
 from elbowroom._diagnose.causes import Cause
 from elbowroom._diagnose.patterns.model import Meaning, Pattern, Weight, patterns
 
@@ -69,7 +70,6 @@ _STATUSES = {
         30 RESET_TYPE_NOT_SUPPORTED 999 UNKNOWN""",
 }
 
-_LIBRARY = "cu(?:blas|dnn|solver|sparse|fft|rand|tensor)"
 _NO_ROOM = Meaning(
     Cause.LIBRARY_MEMORY,
     Weight.LIKELY,
@@ -82,9 +82,9 @@ _MAGMA_CODES = {
 # The first ending that a status has gives its meaning.
 _BY_ENDING: dict[tuple[str, ...], Meaning] = {
     ("HOST_ALLOCATION_FAILED", "NVRTC_ERROR_OUT_OF_MEMORY"): Meaning(Cause.HOST_MEMORY, Weight.STATED),
-    ("ALLOC_FAILED", "ALLOCATION_FAILED"): Meaning(Cause.LIBRARY_MEMORY, Weight.STATED),
-    ("INSUFFICIENT_WORKSPACE", "STATUS_INSUFFICIENT_RESOURCES"): Meaning(Cause.LIBRARY_MEMORY, Weight.LIKELY),
-    ("STATUS_NOT_INITIALIZED", "INITIALIZATION_FAILED", "SETUP_FAILED"): _NO_ROOM,
+    oom.STATUS_NO_MEMORY.phrases: Meaning(Cause.LIBRARY_MEMORY, Weight.STATED),
+    oom.STATUS_NO_RESOURCES.phrases: Meaning(Cause.LIBRARY_MEMORY, Weight.LIKELY),
+    oom.STATUS_NO_START.phrases: _NO_ROOM,
     ("STATUS_INTERNAL_ERROR", "CUFFT_INTERNAL_ERROR"): _NO_ROOM._replace(weight=Weight.VAGUE),
     ("ARCH_MISMATCH", "DOUBLE_PRECISION_REQUIRED"): Meaning(Cause.ARCH, Weight.STATED),
     (
@@ -141,77 +141,27 @@ def _statuses() -> Iterator[Pattern]:
 
 PATTERNS = [
     *_statuses(),
+    *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, *oom.WORKSPACE.phrases),
+    # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
     *patterns(
         Cause.LIBRARY_MEMORY,
         Weight.STATED,
-        "MAGMA_ERR_DEVICE_ALLOC",
-        "cannot allocate memory on GPU device",
-        "the resource allocation failed",
-        "failed to allocate workspace",
-        "failed to allocate the workspace",
-        "workspace allocation failed",
-        "failed to allocate work area",
-        "failed to allocate scratch",
+        *oom.ALLOCATION_IN_WORDS.phrases,
+        before=f"{oom.LIBRARY}.{{0,30}}",
     ),
-    # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
-    *patterns(
-        Cause.LIBRARY_MEMORY, Weight.STATED, "allocation failed", "AllocFailed", before=f"{_LIBRARY}.{{0,30}}"
-    ),
-    Pattern("has not been initialized", _NO_ROOM, before=_LIBRARY),
-    Pattern("NotInitialized", _NO_ROOM, before=_LIBRARY),
+    Pattern("has not been initialized", _NO_ROOM, before=oom.LIBRARY),
+    Pattern("NotInitialized", _NO_ROOM, before=oom.LIBRARY),
     Pattern(
         "magma", _MAGMA_CODES, after=r".{0,80}?(?:error|info|returned|code|\(\)) [:=(]{0,2} -(11[23]) (?!\d)"
     ),
-    Pattern("internal error", _NO_ROOM._replace(weight=Weight.VAGUE), before=f"{_LIBRARY}(?:error:)?"),
+    Pattern("internal error", _NO_ROOM._replace(weight=Weight.VAGUE), before=f"{oom.LIBRARY}(?:error:)?"),
     *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != __null", before=r"queue->d[abc]"),
     *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "array__ != NULL", before=r"queue->d[abc]"),
     *patterns(
         Cause.LIBRARY_MEMORY, Weight.STATED, "error: memory allocation failed", before="cublas|cusparse"
     ),
     *patterns(Cause.HOST_MEMORY, Weight.STATED, "MAGMA_ERR_HOST_ALLOC", "cannot allocate memory on CPU host"),
-    *(
-        Pattern(phrase, _NO_ROOM)
-        for phrase in (
-            "CUBLAS error: not initialized",
-            "cuBLAS error: the library was not initialized",
-            "cublas runtime error: library not initialized",
-            "cuSPARSE error: not initialized",
-            "magma_queue_create_from_cuda_internal(magma_device_t",
-        )
-    ),
+    *(Pattern(phrase, _NO_ROOM) for phrase in oom.NO_START.phrases),
     # These wrap a status, which says more wherever it is printed too.
-    *(
-        Pattern(phrase, _NO_ROOM._replace(weight=Weight.VAGUE))
-        for phrase in (
-            "could not create cudnn handle",
-            "failed to create cublas handle",
-            "failed to create cuSolverDN instance",
-            "gpusolverDnCreate(&handle) failed",
-            "cusolverDnCreate(&handle) failed",
-            "failed to create cuFFT batched plan",
-            "failed to make cuFFT batched plan",
-            "failed to get convolution algorithm",
-            "unable to find a valid cuDNN algorithm to run convolution",
-            "unable to find an engine to execute this computation",
-            "no algorithm worked",
-            "failed to determine best cudnn convolution algorithm",
-            "DNN library initialization failed",
-            "cannot create cuDNN handle",
-            "cannot create Cublas handle",
-            "cannot create Curand generator",
-            "fail to find the dnn implementation",
-            "parent()->GetConvolveAlgorithms",
-            "dnn != nullptr",
-            "dnn_support != nullptr",
-            "no BLAS support for stream",
-            "failed to initialize BLAS support",
-            "Blas GEMV launch failed",
-            "Blas xGEMMBatched launch failed",
-            "Blas xGEMMStridedBatched launch failed",
-            "BLAS operation using StreamExecutor without BLAS support",
-            "Blas GEMM launch failed",
-            "Blas SGEMM launch failed",
-            "Blas xGEMM launch failed",
-        )
-    ),
+    *(Pattern(phrase, _NO_ROOM._replace(weight=Weight.VAGUE)) for phrase in oom.NO_HANDLE.phrases),
 ]

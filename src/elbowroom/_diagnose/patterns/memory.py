@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from elbowroom._base import oom_messages as oom
 from elbowroom._diagnose.causes import Cause
 from elbowroom._diagnose.patterns.model import AFTER_CUDA, Weight, patterns
 
@@ -9,7 +10,6 @@ _PINNING = (
     r"mallochost|hostalloc|allochost|hostregister|pinned(?:host)?memory|pinned_?buffer|pagelocked"
     r"|cachinghostallocator|pin_memory\(|inpin_memory|pinmemorythread"
 )
-_OUT_OF_MEMORY = ("out of memory", "CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation")
 _PINNED = "The call that failed allocates pinned host memory."
 _NO_MEMORY = (
     "out of memory",
@@ -38,17 +38,21 @@ _SHM = (
 
 _HOST = [
     *patterns(
-        Cause.HOST_MEMORY, Weight.STATED, *_OUT_OF_MEMORY, says=_PINNED, before=rf"(?:{_PINNING}).{{0,130}}"
+        Cause.HOST_MEMORY, Weight.STATED, *oom.CUDA.phrases, says=_PINNED, before=rf"(?:{_PINNING}).{{0,130}}"
     ),
     *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
-        *_OUT_OF_MEMORY,
+        *oom.CUDA.phrases,
         says=_PINNED,
         after=r".{0,130}(?:mallochost|hostalloc|allochost|hostregister|cachinghostallocator)",
     ),
     *patterns(
-        Cause.HOST_MEMORY, Weight.STATED, *_OUT_OF_MEMORY, says=_PINNED, before=r"runtime\.hostalloc.{0,230}"
+        Cause.HOST_MEMORY,
+        Weight.STATED,
+        *oom.CUDA.phrases,
+        says=_PINNED,
+        before=r"runtime\.hostalloc.{0,230}",
     ),
     *patterns(Cause.HOST_MEMORY, Weight.STATED, "failed to alloc", after=r"\d+bytesonhost", says=_PINNED),
     *patterns(
@@ -90,34 +94,7 @@ _HOST = [
     *patterns(
         Cause.HOST_MEMORY, Weight.STATED, "out of memory", before=r"tasks?[\d,-]+:|state[:=]|srun:error:"
     ),
-    *patterns(
-        Cause.HOST_MEMORY,
-        Weight.STATED,
-        "DefaultCPUAllocator: can't allocate memory",
-        "DefaultCPUAllocator: not enough memory",
-        "not enough memory: you tried to allocate",
-        "ArrayMemoryError: Unable to allocate",
-        "for an array with shape",
-        "due to the node running low on memory",
-        "RayOutOfMemoryError: More than",
-        "killed due to memory pressure",
-        "the paging file is too small",
-        "WinError 1455",
-        "ArrowMemoryError",
-        "cannot allocate vector of size",
-        "OpenBLAS error: Memory allocation still failed",
-        "cpu_buffer_type_alloc_buffer: failed to allocate",
-        "insufficient memory for the Java Runtime Environment",
-        "crashed after using all available RAM",
-        "notebook tried to allocate more memory than is available",
-        "model requires more system memory",
-        "java.lang.OutOfMemoryError",
-        "JavaScript heap out of memory",
-        "could not allocate pinned host",
-        "failed to allocate CPU buffer",
-        "ggml_aligned_malloc: insufficient memory",
-        "LLVM ERROR: out of memory",
-    ),
+    *patterns(Cause.HOST_MEMORY, Weight.STATED, *oom.HOST.phrases, *oom.HOST_LIMIT.phrases),
     *patterns(
         Cause.HOST_MEMORY,
         Weight.STATED,
@@ -152,7 +129,7 @@ _HOST = [
         Cause.CAPACITY, Weight.VAGUE, "cannot allocate memory", before="(?:cuda|gpu)error:", says=_WHOSE
     ),
     *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "cannot allocate memory", after="(?!instatictls)"),
-    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, "std::bad_alloc", "bad allocation"),
+    *patterns(Cause.HOST_MEMORY, Weight.LIKELY, *oom.BAD_ALLOC.phrases),
     *patterns(
         Cause.HOST_MEMORY,
         Weight.LIKELY,
@@ -199,26 +176,21 @@ _GPU = [
     *patterns(
         Cause.OTHER_PROCESS,
         Weight.STATED,
-        "on startup is less than desired GPU memory utilization",
-        "memory capacity is unbalanced. Some GPUs may be occupied by other processes",
+        *oom.SERVER_START.phrases,
         says="The server sizes itself by the whole GPU, and part of it was taken before it started.",
         fix="Lower its share (gpu_memory_utilization in vLLM), or start it with `elbowroom run --alone`.",
     ),
     *patterns(
         Cause.OTHER_PROCESS,
         Weight.LIKELY,
-        "error in memory profiling. Initial free memory",
+        *oom.SERVER_PROFILING.phrases,
         says="Another process took or released memory while vLLM was measuring its own.",
         fix="Start it with `elbowroom run --alone`.",
     ),
     *patterns(
         Cause.CAPACITY,
         Weight.STATED,
-        "no available memory for the cache blocks",
-        "larger than the maximum number of tokens that can be stored in KV cache",
-        "larger than the available KV cache memory",
-        "leave no GPU memory for the KV cache",
-        "not enough memory. Please try to increase --mem-fraction-static",
+        *oom.KV_CACHE.phrases,
         says="The weights leave too little room for the KV cache.",
         fix="Lower max_model_len or max_num_seqs, or raise gpu_memory_utilization.",
     ),
@@ -234,13 +206,7 @@ _GPU = [
     *patterns(
         Cause.CAPACITY,
         Weight.STATED,
-        "maximum pool size exceeded",
-        "exceeded memory limit (failed to allocate",
-        "std::bad_alloc: out_of_memory",
-        "std::bad_alloc: RMM failure",
-        "rmm::out_of_memory",
-        "rmm::bad_alloc",
-        "RMM_ERROR_OUT_OF_MEMORY",
+        *oom.RMM.phrases,
         fix="Raise RMM's maximum pool size if you set one, or turn on spilling or managed memory.",
     ),
     # RMM and Thrust raise bad_alloc whatever CUDA answered, and then give the answer.
@@ -253,43 +219,7 @@ _GPU = [
     *patterns(Cause.CAPACITY, Weight.LIKELY, "std::bad_alloc: CUDA error"),
     # What is left of PyTorch's message when its start has been cut off.
     *patterns(Cause.CAPACITY, Weight.LIKELY, "total capacity", before=r"gpu\d+(?:;[\d.]+.ib|hasa)"),
-    *patterns(
-        Cause.CAPACITY,
-        Weight.STATED,
-        "CUDA out of memory",
-        "HIP out of memory",
-        "out of memory. Tried to allocate",
-        "cuda.OutOfMemoryError",
-        "torch.OutOfMemoryError",
-        "OutOfMemoryError: Allocation on device",
-        "RuntimeError: Allocation on device",
-        "would exceed allowed memory",
-        "cuda.memory.OutOfMemoryError",
-        "out of memory allocating",
-        "out of memory to allocate",
-        "out of memory while trying to allocate",
-        "out of memory error on GPU",
-        "RESOURCE_EXHAUSTED: Out of memory",
-        "OOM when allocating tensor",
-        "out of GPU memory",
-        "out of device memory",
-        "device out of memory",
-        "OutOfGPUMemoryError",
-        "ERROR_OUT_OF_DEVICE_MEMORY",
-        "CNMEM_STATUS_OUT_OF_MEMORY",
-        "failed to allocate device memory",
-        "failed to allocate GPU memory",
-        "failed to allocate memory on device",
-        "unable to allocate device memory",
-        "not enough GPU memory",
-        "not enough device memory",
-        "insufficient GPU memory",
-        "insufficient VRAM for model",
-        "bad_alloc: cudaErrorMemoryAllocation",
-        "CL_MEM_OBJECT_ALLOCATION_FAILURE",
-        "memory object allocation failure",
-        "enforce allocating <= available failed",
-    ),
+    *patterns(Cause.CAPACITY, Weight.STATED, *oom.GPU.phrases),
     *patterns(Cause.CAPACITY, Weight.STATED, "tried to allocate", after=r"[\d.]+[a-z]+[(.]gpu\d"),
     *patterns(Cause.LIBRARY_MEMORY, Weight.STATED, "out of memory", after=r"\(\d\)inmagma"),
     *patterns(Cause.CAPACITY, Weight.STATED, "failed to allocate request for", after=r".{0,50}ondevice"),
@@ -317,10 +247,8 @@ _GPU = [
         before=r"(?:(?:gpu|cuda|device|outof)memory|vram).{0,80}",
     ),
     *patterns(Cause.CAPACITY, Weight.VAGUE, "ResourceExhaustedError", says=_WHOSE),
-    *patterns(Cause.CAPACITY, Weight.LIKELY, "Dst tensor is not initialized", "failed to CUDA calloc"),
-    *patterns(
-        Cause.CAPACITY, Weight.LIKELY, "no executable batch size found", "sure you have enough GPU RAM"
-    ),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, *oom.BUFFER.phrases),
+    *patterns(Cause.CAPACITY, Weight.LIKELY, *oom.GAVE_UP.phrases),
     *patterns(
         Cause.CAPACITY,
         Weight.LIKELY,
@@ -331,9 +259,7 @@ _GPU = [
     *patterns(
         Cause.CAPACITY,
         Weight.LIKELY,
-        "failed to allocate memory for requested buffer of size",
-        "failed to allocated memory for requested buffer of size",
-        "is smaller than requested bytes of",
+        *oom.ONNX.phrases,
         says="ONNX Runtime's arena could not grow. The message is the same for its arena in host RAM.",
         fix="Raise gpu_mem_limit if you set it, and set arena_extend_strategy to kSameAsRequested.",
     ),
