@@ -28,7 +28,7 @@ def test_each_library_in_its_own_words(cause, log):
         (
             logs.torch_1("90.00 GiB", "16.00 GiB", "1.00 GiB", "1.00 GiB", "1.00 GiB"),
             "capacity",
-            "whole card",
+            "whole GPU",
         ),
         # Others hold some, but it would not fit without them either.
         (logs.torch_1("9.00 GiB", "16.00 GiB", "8.00 GiB", "1.00 GiB", "8.00 GiB"), "capacity", "to itself"),

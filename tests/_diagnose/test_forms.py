@@ -116,7 +116,7 @@ def test_a_flood_hides_nothing_and_fills_no_memory():
 
 def test_text_that_resembles_a_phrase_costs_a_bounded_number_of_searches(monkeypatch):
     """A phrase with any piece of its own is still found, and so is the other once the noise has ended."""
-    monkeypatch.setattr(phrase_search, "_ALARMS_AT_FIRST", 100)
+    monkeypatch.setattr(phrase_search, "_FIRST_MISSES", 100)
     noisy, other = "the device has failed", "the device has failed to wake up again"
     watcher, searches = phrase_search.PhraseSearch([noisy, other], []), []
 
