@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Python edits take effect at once, except helper.py, which is compiled into the shim.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/elbowroom/_injected/helper.py $(shell find native)
 
-# A real gpu is used by one test at a time.
+# A real GPU is used by one test at a time.
 PARALLEL ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),,--numprocesses auto --maxprocesses 4 --dist loadfile)
 
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python3.10 python)

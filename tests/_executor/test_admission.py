@@ -265,3 +265,16 @@ def test_the_counts_add_up(make):
         gate.open()
     wanted = {"submitted": 4, "finished": 2, "failed": 1, "cancelled": 1, "queued": 0, "reserved_bytes": 0}
     assert wanted.items() <= ex.stats().items()
+
+
+def test_split_keeps_a_mask(make, reclaims):
+    rows = numpy.ma.masked_equal([1, -999, 2, 3], -999)
+    assert make().options(split=halve).submit(fits(3), rows).result().tolist() == [2, None, 4, 6]
+
+
+def test_a_guessed_size_does_not_keep_a_task_from_the_one_that_it_waits_for(make, monkeypatch):
+    monkeypatch.setattr("elbowroom._executor.policy.scheduler.IDLE_GUESS_SECONDS", 0.1)
+    ex, shared, produced = make(2, memory="100M"), numpy.empty(50 * MIB, "u1"), threading.Event()
+    consumer = ex.submit(lambda _: produced.wait(PATIENCE), shared)
+    ex.submit(lambda _: produced.set(), shared)
+    assert consumer.result()

@@ -119,6 +119,7 @@ def test_an_allocation_that_really_fails_waits_for_another_task(library):
             list(ex.map(task, [arrays.ones(4) for _ in range(4)]))
             resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (500 << 20), -1))
             values = list(ex.map(task, [arrays.ones(4) for _ in range(8)]))
+            assert elbowroom.available("cpu") <= 500 << 20
             hopeless = ex.submit(arrays.empty, 900 << 20, dtype=arrays.uint8).exception()
         print((values, ex.stats()["waits"] > 0, str(hopeless)))
     """

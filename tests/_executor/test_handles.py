@@ -53,7 +53,7 @@ def test_tensors_stay_tensors(make):
         ex.put(torch.zeros(3, 2, dtype=torch.bfloat16, requires_grad=True)),
         ex.put(torch.zeros(25)),
     )
-    ex.submit(lambda a: a.mul_(2).t_(), values.write)
+    ex.submit(lambda a: a.mul_(2).unsqueeze_(0), values.write)
     ex.submit(lambda top, a: top.copy_(a), peak.reduce("max"), values.read)
     assert torch.equal(peak.get(), torch.tensor([[0, 6], [2, 8], [4, 10]], dtype=torch.bfloat16))
     assert ex.stats()["fetched_bytes"] and not filler.get().any()

@@ -96,3 +96,19 @@ def test_on_the_cpu_the_process_grows_by_little_more_than_the_budget(tile_mebiby
             print(max(ex.map(double, [each.write for each in 2 * handles])) >> 20)
     """
     assert int(subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)])) < 128 + 40
+
+
+@pytest.mark.parametrize("change", [lambda a: setattr(a, "data", a.data * 2), lambda a: a.t_()])
+def test_a_change_that_the_handle_cannot_follow_is_an_error(make, change):
+    ex = make()
+    handle = ex.put(pytest.importorskip("torch").ones(2, 2))
+    with pytest.raises(TypeError, match=r"copy_\(\)"):
+        ex.submit(change, handle.write).result(PATIENCE)
+
+
+@pytest.mark.parametrize("key", ["result", "written", "read"])
+def test_a_change_to_the_copy_of_a_container_is_an_error(make, key):
+    ex = make()
+    arrays = {"read": ex.put(block()).read, "written": ex.put(block()).write}
+    error = ex.submit(lambda given: given[0].update({key: block(1)}), [arrays]).exception(PATIENCE)
+    assert error is None if key == "read" else "only a copy" in str(error)

@@ -14,7 +14,7 @@ HIDING_PLACES = {
     "in a long dict": (lambda it: {**dict.fromkeys(range(500)), "w": it}, lambda x: x["w"]),
     "deep": (lambda it: {"m": {"layers": [({"w": [it]},)]}}, lambda x: x["m"]["layers"][0][0]["w"][0]),
     "shared": (lambda it: [[it]] * 3, lambda x: x[2][0]),
-    "in a defaultdict": (lambda it: defaultdict(int, a=it), lambda x: x["a"] + x["missing"]),
+    "in a defaultdict": (lambda it: defaultdict(int, a=it), lambda x: x["a"] + x.default_factory()),
     "in an OrderedDict": (lambda it: OrderedDict(a=it, b=0), lambda x: x.popitem(last=False)[1]),
 }
 

@@ -1,16 +1,19 @@
 """`retry_on_oom` never runs again on an argument that the failed attempt changed or consumed."""
 
 import array
+import collections
 import contextlib
 import copy
 import functools
 import io
 import queue
 import random
+import sys
 import weakref
 from types import SimpleNamespace
 
 import numpy
+import pandas
 import pytest
 
 from elbowroom import retry_on_oom
@@ -39,6 +42,10 @@ def filled_queue():
     return made
 
 
+def table(rows):
+    return pandas.DataFrame({"n": numpy.ones(rows), "text": "x", "lists": [[1]] * rows})
+
+
 CHANGES = {
     "array": (lambda: numpy.zeros(3), lambda a: a.__isub__(1)),
     "one element of many": (lambda: numpy.zeros(1 << 19), lambda a: a.__setitem__(12345, 1)),
@@ -64,6 +71,13 @@ CHANGES = {
     "nested iterator": (lambda: {"rows": iter("abc")}, lambda d: next(d["rows"])),
     "iterator in an object": (lambda: SimpleNamespace(rows=iter("abc")), lambda o: next(o.rows)),
     "queue": (filled_queue, queue.Queue.get_nowait),
+    "queue in an object": (lambda: SimpleNamespace(work=filled_queue()), lambda o: o.work.get()),
+    "list in an object": (lambda: SimpleNamespace(work=[1, 2]), lambda o: o.work.pop()),
+    "UserList": (lambda: collections.UserList([1]), lambda rows: rows.pop()),
+    "column": (lambda: table(2), lambda d: d.__setitem__("n", d.n * 2)),
+    "text in a long table": (lambda: table(5000), lambda d: d.loc.__setitem__((777, "text"), "!")),
+    "rows": (lambda: table(3), lambda d: d.drop(index=0, inplace=True)),
+    "column names": (lambda: table(3), lambda d: setattr(d, "columns", ["a", "b", "c"])),
     "read": (lambda: io.BytesIO(b"abc"), lambda f: f.read(1)),
     "written": (io.StringIO, lambda f: f.write("row")),
 }
@@ -186,7 +200,7 @@ def test_a_repeated_training_step_gives_what_one_would(torch):
 def test_gradients_are_not_accumulated_twice(torch, zeroes):
     backward(run := training(torch))
     wanted = copy.deepcopy(run.model[0].weight.grad)
-    with contextlib.nullcontext() if zeroes else pytest.raises(MemoryError, match="changed gradients"):
+    with contextlib.nullcontext() if zeroes else pytest.raises(MemoryError, match="added to gradients"):
         failing_once(lambda run: (zeroes and run.optimizer.zero_grad(), backward(run)))[0](run)
         assert torch.equal(run.model[0].weight.grad, wanted)
 
@@ -203,3 +217,27 @@ def test_a_model_may_be_moved_or_converted(torch):
     assert (
         failing_once(lambda model: model.double()[0].weight.dtype)[0](training(torch).model) is torch.float64
     )
+
+
+def test_a_scheduler_is_not_stepped_twice(torch):
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(training(torch).optimizer, 0.5)
+    scheduler.optimizer.step()
+    with pytest.raises(MemoryError, match="stepped a learning-rate scheduler"):
+        failing_once(lambda each: each.step())[0](scheduler)
+
+
+def test_a_lazy_module_is_retried(torch):
+    model = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.LazyBatchNorm1d())
+    assert failing_once(lambda model: model(torch.ones(2, 3)).shape)[0](model) == (2, 4)
+
+
+def test_what_begins_afresh_at_each_use_is_retried(torch, tmp_path):
+    def read(given):
+        print(end="", file=given[2])
+        return int(given[0]["a"].sum()), len(list(given[1]))
+
+    numpy.savez(tmp_path / "arrays", a=numpy.ones(3))
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    with numpy.load(tmp_path / "arrays.npz") as archive:
+        assert failing_once(read)[0]((archive, loader, sys.stdout)) == (3, 4)

@@ -54,3 +54,8 @@ def test_a_function_with_its_own_loop_may_be_called_for_each_epoch_or_chunk():
     )
     assert [whole(DATA, epoch, 32) for epoch in range(5)] == [sum(DATA)] * 5
     assert sum(whole(take(DATA, at, 32), at, 32) for at in range(0, 320, 32)) == sum(DATA)
+
+
+def test_a_result_for_each_item_is_not_taken_for_one_batch():
+    each = shrinking(lambda data, *_: list(data), lambda _: 8)
+    assert [each(range(8), epoch, 32) for epoch in range(3)] == [list(range(8))] * 3

@@ -18,7 +18,7 @@ from elbowroom._executor import frameworks
 from elbowroom._executor.cuda_context import Gpu, open_gpu
 from elbowroom._executor.external_pressure import Neighbours
 from elbowroom._injected.helper import empty_caches
-from elbowroom._platform.host import Host
+from elbowroom._platform.host import Host, within_address_limit
 from elbowroom._runtime import devices
 from elbowroom._runtime.guard import guard
 
@@ -79,7 +79,8 @@ class Venue:
 
     def _memory(self) -> tuple[int, int]:
         if self._host:
-            return self._host.memory()
+            total_bytes, available_bytes = self._host.memory()
+            return total_bytes, within_address_limit(available_bytes)
         return (machine := psutil.virtual_memory()).total, machine.available
 
 

@@ -147,6 +147,8 @@ class Worker:
                 self.allocations.end()
                 if read_digests and (changed := modes.changed_reads(call, read_digests)):
                     raise self._spoil_reads(call, changed)
+            if call.uses and not call.is_ours:
+                modes.check_nothing_is_lost(call, positional, named)
             if call.uses and result is not None:
                 if call.written_bytes and not call.is_trial:
                     modes.check_work_was_written(self.engine, call, result, seat.route)
@@ -154,6 +156,8 @@ class Worker:
                     result = traffic.unshared(result, call)
         finally:
             call.is_inside, ended_at = False, time.monotonic()
+            for use in call.uses:
+                use.view = None
             if call.reserved_bytes > self._cached_bytes and not call.uses:
                 self._cached_bytes = call.reserved_bytes
             try:

@@ -18,6 +18,16 @@ class _Counters(NamedTuple):
     group_seconds: float | None
 
 
+def within_address_limit(available_bytes: int) -> int:
+    """Return how much of that this process can still allocate under its `ulimit -v`."""
+    import resource  # Windows has none
+
+    limit_bytes = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit_bytes == resource.RLIM_INFINITY:
+        return available_bytes
+    return min(available_bytes, max(0, limit_bytes - psutil.Process().memory_info().vms))
+
+
 class Host:
     def __init__(self, now: float) -> None:
         self._limits = Limits()

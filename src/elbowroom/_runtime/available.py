@@ -17,7 +17,7 @@ from elbowroom._core.state import Gpu
 from elbowroom._cuda import driver_errors, free_memory, loaded_driver, probe, simulator
 from elbowroom._model.events import GpuReading
 from elbowroom._platform import native, paths
-from elbowroom._platform.host import Host
+from elbowroom._platform.host import Host, within_address_limit
 from elbowroom._runtime import devices, pools
 
 
@@ -31,7 +31,11 @@ def available(device: object = None) -> int:
     wanted = devices.parse(device)
     if not wanted.is_gpu:
         has_cgroups = sys.platform == "linux"
-        return Host(time.monotonic()).memory()[1] if has_cgroups else psutil.virtual_memory().available
+        return (
+            within_address_limit(Host(time.monotonic()).memory()[1])
+            if has_cgroups
+            else psutil.virtual_memory().available
+        )
     try:
         return _on_gpu(wanted.ordinal)
     except UserError as why:

@@ -8,7 +8,7 @@ import numbers
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor import frameworks
-from elbowroom._executor.arguments import Contents
+from elbowroom._executor.arguments import Access, Contents
 from elbowroom._executor.call import Call
 from elbowroom._executor.data.tiers import Route, host_buffer
 from elbowroom._executor.frameworks.base import is_integer
@@ -34,6 +34,40 @@ def read_digests(call: Call) -> list[tuple[Use, object]]:
 def changed_reads(call: Call, before: list[tuple[Use, object]]) -> list[Use]:
     after = dict(read_digests(call))
     return [use for use, digest in before if digests.settle(after[use]) != digests.settle(digest)]
+
+
+def check_nothing_is_lost(call: Call, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """Raise TypeError if the task changed something that was made for this call, and is dropped with it."""
+    for use in call.uses:
+        if use.mode is not Mode.READ and not use.record.layout.framework.still_views(use.view, use.array):
+            raise TypeError(
+                f"{call.name}() gave its tensor other memory or another order, which the handle cannot"
+                " follow; write the new values into it, with copy_()"
+            )
+    if _differs((call.positional, call.named), (positional, named), call.targets or {}, set()):
+        raise TypeError(
+            f"{call.name}() changed a list or dict that holds a handle's read, write or reduce, but it gets"
+            " only a copy of that; write into the arrays in place, and return anything else"
+        )
+
+
+def _differs(given: Any, lent: Any, targets: dict[int, Use], seen: set[int]) -> bool:
+    """Return whether the copy was changed. A task may pop an array from a dict, or replace one it reads."""
+    if type(given) is Access:
+        return (use := targets[id(given)]).mode is not Mode.READ and lent is not use.view
+    if given is lent or id(given) in seen:
+        return False
+    if type(given) is not type(lent) or not isinstance(given, list | tuple | dict):
+        return True
+    seen.add(id(given))
+    if isinstance(given, dict):
+        keys = [key for key, value in given.items() if key in lent or type(value) is not Access]
+        if set(keys) != lent.keys():
+            return True
+        return any(_differs(given[key], lent[key], targets, seen) for key in keys)
+    return len(given) != len(lent) or any(
+        _differs(*pair, targets, seen) for pair in zip(given, lent, strict=True)
+    )
 
 
 def check_work_was_written(engine: Engine, call: Call, result: Any, route: Route) -> None:

@@ -132,7 +132,7 @@ class Traffic:
                 framework.fill(array, use.identity)
             if route.gpu and (span := framework.span(array)):
                 route.gpu.attract(span[0], span[1], route.stream)
-            arrays[use] = (
+            arrays[use] = use.view = (
                 framework.for_reading(array) if use.mode is Mode.READ else framework.for_writing(array)
             )
         targets = call.targets or {}

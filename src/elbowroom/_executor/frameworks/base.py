@@ -97,6 +97,10 @@ class Framework:
         """A view, so that a task which reshapes it in place does not change the handle's."""
         return array.view()
 
+    def still_views(self, view: Any, array: Any) -> bool:
+        """Return whether what `for_writing` gave still shows the array's memory, in the same order."""
+        return True
+
     def for_reading(self, array: Any) -> Any:
         return self.for_writing(array)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from elbowroom._executor import native_hooks
@@ -16,6 +17,10 @@ class NumPy(Framework):
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, self.module.ndarray)
+
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        is_masked = any(hasattr(each, "_mask") for each in arrays)
+        return (self.module.ma if is_masked else self.module).concatenate(arrays)
 
     def packed(self, array: Any) -> Any:
         if array.dtype.hasobject or hasattr(array, "_mask"):

@@ -83,6 +83,9 @@ class Torch(Framework):
     def for_writing(self, array: Any) -> Any:
         return array.detach()
 
+    def still_views(self, view: Any, array: Any) -> bool:
+        return bool(view.data_ptr() == array.data_ptr() and view.is_contiguous())
+
     def read_digest(self, array: Any) -> object:
         return digests.version(array)
 

@@ -192,6 +192,13 @@ class Lane:
         task.reserved_bytes += growth_bytes
         self.reserved_bytes += growth_bytes
 
+    def unreserve(self, task: Task, size_bytes: int) -> None:
+        """Lower an admitted task's reservation to at most that."""
+        spare_bytes = max(0, task.reserved_bytes - size_bytes)
+        task.reserved_bytes -= spare_bytes
+        task.allowed_bytes = min(task.allowed_bytes, size_bytes)
+        self.reserved_bytes -= spare_bytes
+
     def release(self, task: Task) -> None:
         del self.admitted[task]
         if self.waits:  # the shim may have given up by itself

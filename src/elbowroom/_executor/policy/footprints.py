@@ -53,6 +53,11 @@ class Footprint:
             return self.known_bytes - min(self.known_bytes, int(self._most_bytes))
         return 0 if self.family.known else max(0, self.family.glimpsed_bytes - self._prior_bytes)
 
+    def drop_guess(self) -> bool:
+        """Stop guessing the size from the input's. Returns whether it is still unknown."""
+        self._prior_bytes = 0
+        return not self.family.known
+
     def glimpse(self, seen_bytes: int) -> None:
         self.family.glimpsed_bytes = max(self.family.glimpsed_bytes, seen_bytes)
 

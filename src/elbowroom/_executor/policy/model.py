@@ -78,6 +78,7 @@ class Use:
     identity: Any = None
     pinned: Version | None = None
     array: Any = None  # the one that it writes
+    view: Any = None  # what the task is given, while it runs
 
 
 @dataclass(eq=False, repr=False, slots=True)

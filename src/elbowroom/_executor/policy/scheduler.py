@@ -19,6 +19,7 @@ MOST_AHEAD = 3  # tasks whose data is fetched before there is a worker for them
 PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, after it last grew
 CONSUMER_SECONDS = 30.0  # for which a map waits for earlier results to be let go
 STALL_SECONDS = 1.0  # after which tasks are taken to be waiting for others, in some way that we cannot see
+IDLE_GUESS_SECONDS = 5.0  # without CPU use, after which a guessed size keeps no task from starting
 _WINDOW = 32
 _NOTABLE_GROWTH = 1 / 64  # of the capacity
 
@@ -228,11 +229,22 @@ class Scheduler:
             lane.width.tick(now, sum(map(len, (lane.ready, lane.staged, self._anywhere, self._urgent))))
         self._is_stalled = now - self.progress_at >= STALL_SECONDS
         if self._is_stalled:
+            for lane in self.lanes:
+                if now - lane.active_at >= IDLE_GUESS_SECONDS:
+                    self._drop_guesses(lane)
             for task in self._children:
                 if task.phase == "ready" and task.parent and task.parent.phase == "running":
                     task.is_forced, self.progress_at = True, now
                     self._hurry(task)
                     break
+
+    def _drop_guesses(self, lane: Lane) -> None:
+        """Count tasks of unknown size by what they are seen to use: idle ones may be waiting for the next."""
+        if not (queued := [queue[0] for queue in (lane.ready, self._anywhere) if queue]):
+            return
+        for task in (*lane.admitted, *queued):
+            if task.declared_bytes is None and task.footprint.drop_guess() and task in lane.admitted:
+                lane.unreserve(task, own_bytes(task))
 
     def _replace(self, record: Record, successor: Version | None) -> None:
         """In one step: `snapshot` looks without the lock, and would take a gap for an unfilled handle."""

@@ -12,17 +12,25 @@ import queue
 import sys
 import types
 import weakref
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from elbowroom._runtime.arguments import Arguments
+from elbowroom._runtime.oom import Verdict, classify
 from elbowroom._runtime.reachable import PLAIN, by_type, is_data, reachable
 from elbowroom._runtime.retry import digests, models
 
 _CONTAINERS = (list, tuple, dict, set, deque)
 _LONG, _SAMPLES = 64, 8
+# Each use of these begins afresh, wherever the file or iterator inside them stands.
+_RESTARTING = (
+    ("zipfile", "ZipFile"),
+    ("tarfile", "TarFile"),
+    ("numpy.lib.npyio", "NpzFile"),
+    ("torch.utils.data", "DataLoader"),
+)
 
 
 class Kind(Enum):
@@ -31,6 +39,8 @@ class Kind(Enum):
     ITERATOR = auto()
     FILE = auto()
     GRADIENT = auto()
+    SCHEDULER = auto()
+    UNREADABLE = auto()
 
 
 _SENTENCES = {
@@ -38,7 +48,10 @@ _SENTENCES = {
     Kind.CONTAINER: "changed what {} holds. Work on a copy, or return what was to be added",
     Kind.ITERATOR: "may have taken items from an iterator in {}. Pass a list or a DataLoader",
     Kind.FILE: "may have read or written a file in {}. Pass its path, and open it inside the function",
-    Kind.GRADIENT: "changed gradients that {} already had. Begin with zero_grad(set_to_none=True)",
+    Kind.GRADIENT: "added to gradients that {} already had. Unless they accumulate on purpose, begin the"
+    " function with zero_grad(); if they do, put all of those steps inside it",
+    Kind.UNREADABLE: "may have changed {}, which cannot be checked. If it has not, pass it through a closure",
+    Kind.SCHEDULER: "stepped a learning-rate scheduler in {}. Step it last, or outside the function",
 }
 
 
@@ -111,11 +124,23 @@ class _Walk:
         self._seen: set[int] = set()
 
     def add(self, source: int | str | None, root: object) -> None:
-        self._source, pending = source, [root]
+        """A value that cannot be read rules out a retry, but does not fail the call."""
+        self._source = source
+        try:
+            self._add(root)
+        except Exception as error:
+            if classify(error) is not Verdict.OTHER:
+                raise
+            self._check(Kind.UNREADABLE, digests.unknown)
+
+    def _add(self, root: object) -> None:
+        pending = [root]
         while pending:
             if type(value := pending.pop()) in PLAIN or id(value) in self._seen:
                 continue
-            if isinstance(value, _CONTAINERS):
+            if issubclass(type(value), UserList | UserDict):
+                pending.append(vars(value)["data"])
+            elif isinstance(value, _CONTAINERS):
                 pending += self._add_container(value)
             elif _is_stream(type(value)) or digests.digester(type(value)):
                 self._seen.add(id(value))
@@ -146,6 +171,8 @@ class _Walk:
 
     def _add_leaf(self, value: Any, *, is_held: bool) -> None:
         """`is_held` is true of what an object holds, and of the object itself."""
+        if value is sys.stdout or value is sys.stderr:
+            return
         if models.is_module(value):
             for tensor in self.models.add_module(value, self._seen):
                 self._add_leaf(tensor, is_held=True)
@@ -155,11 +182,17 @@ class _Walk:
             kind = Kind.FILE if isinstance(value, io.IOBase) else Kind.ITERATOR
             if not is_held or _is_input(value):
                 self._check(kind, functools.partial(_position, value, is_strict=not is_held))
+        elif isinstance(value, list | set | deque):
+            self._check(Kind.CONTAINER, functools.partial(_has_lost_items, value, len(value)))
+        elif models.is_instance(value, "torch.optim.lr_scheduler", "LRScheduler"):
+            self._check(Kind.SCHEDULER, lambda: getattr(value, "last_epoch", None))
         elif is_data(type(value)) and not isinstance(value, _CONTAINERS):
             self._add_attributes(value)
 
     def _add_array(self, array: Any, digest: Callable[[Any], object], *, is_held: bool) -> None:
         if models.is_tensor(array):
+            if models.is_lazy(array):
+                return
             if not self._is_nested and (read := self.models.add_tensor(array)):
                 self._check(Kind.GRADIENT, read)
             if (is_held or self._is_nested) and not array.is_inference():
@@ -185,20 +218,35 @@ def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> boo
     return (value := attributes.get(name)) is None or value is reference()
 
 
+def _has_lost_items(container: Collection[Any], count: int) -> bool:
+    """A list that an object holds may grow, as a log does. If it shrinks, it may have been work to do."""
+    return len(container) < count
+
+
+@by_type
+def _restarts(kind: type) -> bool:
+    return any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for module, name in _RESTARTING)
+
+
 @by_type
 def _is_stream(kind: type) -> bool:
     return issubclass(kind, Iterator | AsyncIterator | io.IOBase | queue.Queue | queue.SimpleQueue)
 
 
 def _is_leaf(value: object) -> bool:
-    return bool(digests.digester(kind := type(value))) or _is_stream(kind) or models.is_module(value)
+    return (
+        bool(digests.digester(kind := type(value)))
+        or _is_stream(kind)
+        or _restarts(kind)
+        or models.is_module(value)
+    )
 
 
 def _is_input(stream: Any) -> bool:
     """Of the streams that an object holds, a log is no part of the result."""
     if isinstance(stream, io.IOBase):
         return stream is not sys.stdin and not stream.closed and stream.readable() and not stream.writable()
-    return isinstance(stream, Iterator)
+    return True
 
 
 def _position(stream: Any, *, is_strict: bool) -> object:
@@ -207,7 +255,10 @@ def _position(stream: Any, *, is_strict: bool) -> object:
         with contextlib.suppress(OSError, ValueError):  # a pipe, a text file within a loop, or a closed one
             if stream.seekable():
                 return stream.tell()
-    elif isinstance(stream, queue.Queue | queue.SimpleQueue):
+    elif isinstance(stream, queue.Queue):
+        with stream.mutex:
+            return _outline(stream.queue, is_sampled=True)
+    elif isinstance(stream, queue.SimpleQueue):
         return stream.qsize()
     elif hasattr(type(stream), "__length_hint__"):
         return operator.length_hint(stream)

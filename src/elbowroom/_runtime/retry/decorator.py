@@ -144,7 +144,8 @@ class _Call:
         raise ValueError(
             f"items would be dropped: the caller of {self._subject.name}() steps through its data by"
             f" {name}={wanted}, but for lack of memory {shortfall}."
-            " Move the loop over the batches inside the decorated function."
+            " Move the loop over the batches inside the decorated function. If the integer argument that"
+            " changed is no position in the data, pass it as a float, or through a closure."
         ) from self._error
 
     def succeed(self, result: object) -> None:

@@ -59,6 +59,8 @@ def digester(kind: type) -> Callable[[Any], object] | None:
         ("numpy", "ndarray", _of_numpy),
         ("torch", "Tensor", _of_tensor),
         ("cupy", "ndarray", of_cupy),
+        ("pandas", "DataFrame", _of_table),
+        ("pandas", "Series", _of_table),
     ):
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return function
@@ -72,6 +74,8 @@ def digester(kind: type) -> Callable[[Any], object] | None:
 
 def recent(array: Any, digest: Callable[[Any], object]) -> object:
     """Return the array's digest, which for a large one may be remembered from an earlier call."""
+    if digest is _of_table and len(array) > _SAMPLES:
+        return remembered(array, (len(array), digest(array.iloc[:: len(array) // _SAMPLES])), digest)
     size_bytes = 0 if digest is _of_tensor and not is_dense(array) else getattr(array, "nbytes", 0)
     if size_bytes < _LARGE_BYTES or digest not in (_of_numpy, _of_tensor, of_cupy):
         return digest(array)
@@ -188,6 +192,17 @@ def of_cupy(array: Any) -> object:
 @functools.cache
 def _checksum_kernel() -> Any:
     return sys.modules["cupy"].RawKernel(_CHECKSUM, "checksum")
+
+
+def _of_table(table: Any) -> object:
+    """pandas changes a table by replacing its arrays as often as by writing to them."""
+    hash_rows = sys.modules["pandas"].util.hash_pandas_object
+    try:
+        rows = hash_rows(table, categorize=False)
+    except (TypeError, ValueError):  # its cells hold lists or the like
+        rows = hash_rows(table.map(repr), categorize=False)
+    names = tuple(table.columns) if table.ndim > 1 else table.name
+    return names, xxhash.xxh3_64_intdigest(rows.to_numpy())
 
 
 def _of_jax(array: Any) -> object:

@@ -15,11 +15,21 @@ _MOST_SAVED_ELEMENTS = 1 << 16  # of a buffer; batch normalisation has one for e
 
 
 def is_module(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return is_instance(value, "torch.nn", "Module")
 
 
 def is_tensor(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_instance(value, "torch", "Tensor")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Return whether it is of a class in a module that the program may not have imported."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+def is_lazy(tensor: object) -> bool:
+    """Return whether it belongs to a lazy module that has yet to see an input, and so has no values."""
+    return is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 class ModelState:

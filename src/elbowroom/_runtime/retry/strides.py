@@ -14,6 +14,7 @@ class Visit(NamedTuple):
 
     wanted: int
     offsets: dict[int | str, int]  # its integer arguments, by position or keyword
+    lengths: frozenset[int | None] = frozenset()  # of its other arguments
     ran_with: int = 0  # once it has returned
     returned_length: int | None = None
 
@@ -25,15 +26,17 @@ class Visit(NamedTuple):
 def visit(arguments: Arguments, wanted: int) -> Visit:
     """A call that is also told where its batch ends, or is handed just that batch, has no offsets."""
     offsets: dict[int | str, int] = {}
+    lengths = set()
     for key, value in arguments.items():
         if isinstance(value, int) or (hasattr(value, "__index__") and not isinstance(value, Sized)):
             offsets[key] = operator.index(value)
-        elif length_of(value) == wanted:
-            return Visit(wanted, {})
+        else:
+            lengths.add(length_of(value))
     others = list(offsets.values())
     if wanted in others:
         others.remove(wanted)
-    return Visit(wanted, {} if any(each + wanted in others for each in others) else offsets)
+    knows_its_end = wanted in lengths or any(each + wanted in others for each in others)
+    return Visit(wanted, {} if knows_its_end else offsets, frozenset(lengths))
 
 
 def length_of(value: object) -> int | None:
@@ -55,4 +58,4 @@ def has_fixed_stride(last: Visit | None, this: Visit) -> bool:
         return False
     if this.wanted in steps:
         return not (last.was_shrunk and last.returned_length == last.wanted)
-    return 1 in steps and last.returned_length == last.ran_with
+    return 1 in steps and last.returned_length == last.ran_with and last.ran_with not in last.lengths
