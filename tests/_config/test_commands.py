@@ -187,3 +187,11 @@ def test_any_command_can_be_described(argv):
         assert several_gpus(words) == (0, "")
         escaping_tool(words)
         own_gpus(words)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [("python - < a.py", "python"), ("exec > log; python a.py", "a.py"), ("exec 2>&1; sleep 1", "sleep")],
+)
+def test_a_job_is_not_named_after_the_shells_own_words(line, name):
+    assert short_name(["bash", "-c", line]) == name

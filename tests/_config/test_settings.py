@@ -86,6 +86,9 @@ def test_an_unreadable_file_is_not_passed_over(environ, tmp_path):
         ({"max_wait": "soon"}, {}, "^--max-wait: 'soon'"),
         ({}, {"ELBOWROOM_ALONE": "maybe"}, "^ELBOWROOM_ALONE: 'maybe'"),
         ({}, {"ELBOWROOM_CAPACITY": "50%"}, "^ELBOWROOM_CAPACITY: '50%'"),
+        ({}, {"ELBOWROOM_KEEP": "1w"}, "write it like 12h or 7d$"),
+        ({}, {"ELBOWROOM_KEEP": "7"}, "write 7h or 7d$"),
+        ({}, {"ELBOWROOM_KEEP": "9999d"}, "write 3650d$"),
         ({"num_gpus": -1}, {}, "^--num-gpus: '-1'"),
         (
             {"num_gpus": 3},

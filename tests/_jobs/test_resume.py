@@ -131,6 +131,25 @@ def test_what_counts_as_part_of_a_line(tmp_path, line, change, counts):
     assert (inputs_of(line, str(tmp_path), {"FOLDER": "sub", change: "1"}) != before) == counts
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        '. "$(dirname "$0")/common.sh"',
+        "source `dirname $0`/../sub/common.sh",
+        'source "${BASH_SOURCE%/*}/common.sh"',
+        'HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"\nsource "$HERE/common.sh"',
+        'cd "$(dirname "$0")"\n. ./common.sh',
+    ],
+)
+def test_a_script_that_is_sourced_from_beside_another_is_part_of_the_line(tmp_path, script):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/run.sh").write_text(script)
+    (tmp_path / "sub/common.sh").write_text("LR=1")
+    before = inputs_of("bash sub/run.sh", str(tmp_path), {})
+    (tmp_path / "sub/common.sh").write_text("LR=0.1")
+    assert inputs_of("bash sub/run.sh", str(tmp_path), {}) != before
+
+
 def test_records_that_know_only_a_lines_text_count_where_that_is_all_of_it(machine):
     def digest(text):
         return hashlib.sha256(text.encode()).hexdigest()[:32]

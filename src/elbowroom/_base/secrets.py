@@ -41,6 +41,8 @@ _FORMS = (
     r"""://[^\s/:@'"]*:([^\s/'"]+)@""",
     r"""://(?=[\w-]*\d)([\w-]{16,})@""",
     r"""\bcurl\b[^\n;|]{0,500}? (?:-u ?|--user[ =])['"]?[^\s:'"]*:([^\s'"]+)""",
+    r"""\bsshpass(?: -[^p\s]\S*)* -p ?('[^'\n]+'|"[^"\n]+"|[^\s'";|&]+)""",
+    r"""\b(?:mysql|mariadb)[\w-]* (?:[^\n;|&]{0,500}? )?-p('[^'\n]+'|"[^"\n]+"|[^\s'";|&]+)""",
     r"\bwandb login (?:--\w+ )*([\w-]{16,})",
     r"\b(hf_(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|A[KS]IA[A-Z0-9]{16}\b"
     r"|(?:sk|glpat|xox[abprs])-(?=[\w-]{0,40}[A-Za-z0-9]{16})[\w-]{20,}|(?<!-)eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)",
@@ -155,7 +157,7 @@ def _written_in(text: str) -> Iterator[_Written]:
     for form in _FORMS:
         for match in _pattern(form).finditer(text):
             if not _pattern(_REFERENCE).match(match[1]):
-                yield _Written(*match.span(1), match[1])
+                yield _Written(*match.span(1), match[1].strip("'\""))
     if _pattern(_CLUE).search(text):
         yield from _after_names(_OPTION, _is_secret_option, text)
     yield from _after_names(_VARIABLE, _is_secret_assignment, text)

@@ -59,24 +59,28 @@ def parse_size(text: str) -> Size:
     return size
 
 
-def parse_duration(text: str) -> float:
-    """Read `90s`, `10m`, `1h30m` or `never` as seconds."""
-    plain = _quantity(text, "duration", "90s, 10m, 1h30m or never")
+def parse_duration(text: str, *, of_days: bool = False) -> float:
+    """Read `90s`, `10m`, `1h30m` or `never` as seconds. With `of_days`, errors advise days instead."""
+    examples, limit = (
+        ("12h or 7d", "3650d") if of_days else ("90s, 10m, 1h30m or never", "never for no limit")
+    )
+    plain = _quantity(text, "duration", examples)
     if plain == "never":
         return math.inf
     if is_bare_number(plain):
         if float(plain) == 0:
             return 0.0
-        raise UserError(f"{shown(text)} is ambiguous without a unit; write {plain}s, {plain}m or {plain}h")
+        choices = f"{plain}h or {plain}d" if of_days else f"{plain}s, {plain}m or {plain}h"
+        raise UserError(f"{shown(text)} is ambiguous without a unit; write {choices}")
     part = rf"({_NUMBER}) ?([a-z]+) ?"
     parts = [(float(number), _SECONDS.get(unit, 0.0)) for number, unit in re.findall(part, plain)]
     units = [unit for _, unit in parts]
     # Units must descend: `1m30m` is a slip for something else.
     if not re.fullmatch(f"(?:{part})+", plain) or 0 in units or units != sorted(set(units), reverse=True):
-        raise UserError(f"{shown(text)} is not a duration; write it like 90s, 10m, 1h30m or never")
+        raise UserError(f"{shown(text)} is not a duration; write it like {examples}")
     seconds = sum(number * unit for number, unit in parts)
     if seconds > _MAX_SECONDS:
-        raise UserError(f"{shown(text)} is over ten years; write never for no limit")
+        raise UserError(f"{shown(text)} is over ten years; write {limit}")
     return seconds
 
 

@@ -49,7 +49,7 @@ def _parse_capacity(text: str) -> int:
 def _parse_keep(text: str) -> float:
     if text.strip().lower() == "never":
         raise UserError("'never' could mean never keep, or never remove; give a time, like 3650d")
-    if (seconds := parse_duration(text)) < 1:
+    if (seconds := parse_duration(text, of_days=True)) < 1:
         raise UserError(
             f"{shown(text)} would remove a job before anyone could see how it ended; give a time, like 7d"
         )

@@ -14,6 +14,7 @@ from elbowroom._config.shell.programs import Program, programs_of, split_options
 _MAX_NAME_CHARACTERS = 60
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _UNINFORMATIVE = ("env", "cd", "export", "set", "unset", "mkdir", "module", "for", "echo", "printf")
+_SHELL_WORDS = ("exec", "case", "esac", "function", "select", "shopt", "shift", "local", "alias")
 _STARTS_CONTAINER = ("run", "exec", "start", "restart", "up")
 _ESCAPING_VERBS = {
     "docker": _STARTS_CONTAINER,
@@ -29,7 +30,7 @@ _VALUED_BEFORE_VERB = (
     "--runtime -a --address -n --namespace -f --file -p --project-name --project-directory --profile "
     "--env-file --progress --kubeconfig --cluster --user -s --server --as"
 )
-_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|GPU|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
+_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|card|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
 _VLLM_SIZES = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
@@ -83,16 +84,25 @@ def family(argv: Sequence[str], which: Callable[[str], str | None], cwd: str) ->
 
 def short_name(argv: Sequence[str]) -> str:
     """Return what to call a command in messages, such as `train.py`."""
-    programs = programs_of(argv)
+    programs = [each for each in programs_of(argv) if each.name not in _SHELL_WORDS] or programs_of(argv)
     setup = [program for program in programs if program.name not in _UNINFORMATIVE]
     program = next(iter(_work(programs) or setup or programs[-1:]), Program())
     names = {
-        "script": os.path.basename(program.target),
+        "script": "" if program.target in ("-", "/dev/stdin") else os.path.basename(program.target),
         "module": program.target,
         "code": f"{program.name} -c",
     }
     name = names.get(program.kind) or program.name or "?"
     return "".join(character if character.isprintable() else "?" for character in name[:_MAX_NAME_CHARACTERS])
+
+
+def subcommand(line: str) -> str:
+    """Return a line's first positional argument if that is a plain word, as in `main.py train`."""
+    for program in _work(programs_of(line))[:1]:
+        positional = split_options(program.arguments, lambda _: True)[1]
+        if positional and re.fullmatch(r"[A-Za-z][A-Za-z_-]*", positional[0]):
+            return positional[0]
+    return ""
 
 
 def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) -> None:

@@ -20,6 +20,11 @@ _PRINTING = (
     "true type wc which"
 )
 _PREPARING = "chmod cp curl git ln mkdir module mv pip pip3 rm rsync tar tee unzip wait wget"
+_DELETING = "rm rmdir mv"
+_ON_FILES = f"{_DELETING} chmod cp find git gzip ln mkdir rsync tar touch unzip"
+_SET_FOR_EVERY_LINE = re.compile(
+    r"BASH\w*|CUDA_VISIBLE_DEVICES|E?UID|HOSTNAME|PIPESTATUS|PPID|PWD|RANDOM|SECONDS|NF"
+)
 _ASKING = re.compile(r"\S+ (?:--version|-V)|conda (?!run).*")
 _SCHEDULER_DIRECTIVE = re.compile(r"#(?:SBATCH|PBS|BSUB|\$)\s+-")
 _ARITHMETIC_ASSIGNMENT = re.compile(r"\(\(\s*(\w+)\s*=(?!=)")
@@ -103,6 +108,12 @@ class Dependencies:
         own = {Change("variable", name) for name in shell_state.variables_set(line)}
         used = {Change("variable", name) for name in shell_state.variables_read(line)}
         used.update(Change("function", command.argv[0]) for command in executed if command.argv)
+        if _handles_files_here(executed):
+            used.add(Change("directory", ""))
+        if any(self._is_unset(name) for kind, name in used - own if kind == "variable"):
+            used.update(
+                subject for subject in self._made if subject.kind == "source" and not _sources(executed)
+            )
         for command in executed:
             if _is_work(command):
                 break
@@ -113,6 +124,9 @@ class Dependencies:
                 own.add(_subject(change))
         needed = (self._to_repeat | (used & self._made.keys())) - own
         return min((self._made[subject] for subject in needed), default=None)
+
+    def _is_unset(self, variable: str) -> bool:
+        return variable not in self._environment and not _SET_FOR_EVERY_LINE.fullmatch(variable)
 
     def _parameter_of_script(self, line: str, executed: list[Command]) -> str | None:
         """Return a parameter that the line expands, and that a line above it or the script's name sets."""
@@ -133,12 +147,12 @@ class Dependencies:
         steps = [each for each in executed if not (_only_prints(each) or shell_state.changes_of(each))]
         if not steps:
             return None
-        name = commands.short_name(["bash", "-c", line])
+        name = f"{commands.short_name(['bash', '-c', line])} {commands.subcommand(line)}".rstrip()
         if self._foreground and self._foreground[0] != name:
             earlier, at = self._foreground
             return (
                 f"{name} would start before {earlier} on line {at} has ended, unlike in a script"
-                " (a `wait` line between them keeps the order)"
+                " (a `wait` line between them keeps the order, and a `&` lets them overlap)"
             )
         if not all(command.in_background for command in steps):
             self._foreground = name, number
@@ -184,6 +198,19 @@ def _subject(change: Change) -> Change:
 
 def _goes_up(change: Change) -> bool:
     return change.name.split(os.sep)[0] in ("..", "-")
+
+
+def _sources(executed: list[Command]) -> bool:
+    return any(change.kind == "source" for command in executed for change in shell_state.changes_of(command))
+
+
+def _handles_files_here(executed: list[Command]) -> bool:
+    """Return whether a line has no `cd`, and deletes files by relative paths or only handles such files."""
+    if any(change.kind == "directory" for each in executed for change in shell_state.changes_of(each)):
+        return False
+    programs = [each.argv for each in executed if each.argv and not _only_prints(each)]
+    names = (_ON_FILES if all(argv[0] in _ON_FILES.split() for argv in programs) else _DELETING).split()
+    return any(word[:1] not in "-/~" for name, *words in programs if name in names for word in words)
 
 
 def _only_prints(command: Command) -> bool:

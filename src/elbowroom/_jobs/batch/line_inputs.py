@@ -27,6 +27,7 @@ _NEVER_INPUTS = frozenset(
 _OF_AN_ALLOCATION = re.compile(r"TMPDIR$|SLURM(?!_ARRAY_TASK_ID)")
 _STARTUP_FILES = ("activate", "conda.sh", ".bashrc", ".bash_profile", ".profile")
 _SHELL_SHEBANG = re.compile(rf"#!.*[/ ](?:{'|'.join(SHELLS)})\s")
+_UNEXPANDED = re.compile(r"(?=.*[$`]).*(?:\$\w+|[)}`])")  # up to the end of its last expansion
 _LOOKED_UP = re.compile(r"""(?:\b(?:environ(?:\.get)?|getenv)\s*[\[(]\s*\\?["']|\bprintenv\s+)(\w+)""")
 
 
@@ -66,18 +67,21 @@ def inputs_of(command: str, directory: str, environ: Mapping[str, str]) -> list[
 def _files(command: str, directory: str, environ: Mapping[str, str]) -> Iterator[_Text]:
     """Yield the scripts that a command runs, and those that its shell scripts run."""
 
-    def resolve(word: str) -> str:
-        return os.path.expanduser(string.Template(word).safe_substitute(environ))
+    def resolve(word: str, start: str, beside: str) -> str:
+        """A folder that only running the script would show, as in `$(dirname "$0")`, is taken for its own."""
+        word = os.path.expanduser(string.Template(word).safe_substitute(environ))
+        match = _UNEXPANDED.match(word)
+        return beside + word[match.end() :] if match else os.path.join(start, word)
 
-    pending = [(directory, call) for call in _calls(command)]
+    pending = [(directory, directory, call) for call in _calls(command)]
     seen: set[str] = set()
     while pending and len(seen) < _MOST_FILES:
-        start, call = pending.pop(0)
-        folder = os.path.join(start, resolve(call.directory))
-        path = os.path.join(folder, resolve(call.path))
+        start, beside, call = pending.pop(0)
+        folder = resolve(call.directory, start, beside)
+        path = resolve(call.path, folder, beside)
         if path not in seen and (text := _read(path, by_shell=call.by_shell)):
             seen.add(path)
-            pending += [(folder, inner) for inner in text.calls]
+            pending += [(folder, os.path.dirname(path), inner) for inner in text.calls]
             yield text
 
 
