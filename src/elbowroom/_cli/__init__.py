@@ -15,7 +15,7 @@ from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown, suggestion
 
 _PORTABLE_VERBS = ("explain",)
-_ELSEWHERE = {  # what other queues call our verbs
+_SYNONYMS = {  # what other queues call our verbs
     word: verb
     for verb, words in {
         "run": "add submit",
@@ -43,7 +43,7 @@ class _Verbs(click.Group):
         if ctx.resilient_parsing and cmd_name not in self.list_commands(ctx):  # a shell is completing
             return None
         if cmd_name not in _verbs():
-            meant = _ELSEWHERE.get(cmd_name, cmd_name)
+            meant = _SYNONYMS.get(cmd_name, cmd_name)
             raise UserError(f"{shown(cmd_name)} is not a command; {suggestion(meant, _verbs())}")
         if sys.platform != "linux" and cmd_name not in _PORTABLE_VERBS:
             raise UserError("Elbowroom governs jobs on Linux only; use a Linux machine, container or WSL")
@@ -72,8 +72,8 @@ def _elbowroom(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def _mix_up(error: click.UsageError) -> str | None:
-    """A better account than click's, of a word that is right but in the wrong place."""
+def _misplaced_word(error: click.UsageError) -> str | None:
+    """Return a clearer message than Click's for a word that is valid but in the wrong place."""
     if error.ctx is None:
         return None
     if isinstance(error, click.NoSuchOption) and error.option_name.startswith("--"):
@@ -101,7 +101,7 @@ def _status() -> int:
         return refusal.status
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "elbowroom"
-        sentence = _mix_up(error) or " ".join(error.format_message().split())
+        sentence = _misplaced_word(error) or " ".join(error.format_message().split())
         stop = "" if sentence.endswith((".", "?", "?)")) else "."
         say(f"{sentence}{stop} See `{path} --help`.")
         return REFUSED
@@ -110,7 +110,7 @@ def _status() -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Else a socket of ours would become stdin or stdout. These close at `exec`, so no job sees them."""
+    """Open /dev/null on closed standard streams, or a socket would become one. No job inherits these."""
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
         pass
     os.close(descriptor)

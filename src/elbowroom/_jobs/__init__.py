@@ -1,1 +1,1 @@
-"""Starting jobs and keeping them: `run`, `batch` and the supervisor."""
+"""Submits, starts and supervises jobs, for `run` and `batch`."""

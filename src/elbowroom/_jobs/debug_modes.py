@@ -32,7 +32,7 @@ def check(options: Options, environ: Mapping[str, str]) -> None:
 def fit(
     path: str, argv: Sequence[str], environ: Mapping[str, str], options: Options, flight: str
 ) -> tuple[str, Sequence[str], Mapping[str, str]]:
-    """Returns the same three, as the job is to be started."""
+    """Return the path, arguments and environment with which the job is to start."""
     if options.debug:
         environ = {"PYTHONFAULTHANDLER": "1", **environ, "CUDA_LAUNCH_BLOCKING": "1"}
     if not options.sanitize:
@@ -41,7 +41,7 @@ def fit(
         os.makedirs(flight, mode=0o700, exist_ok=True)
     flags = {**_SANITIZER_OPTIONS, "--log-file": f"{flight}/{SANITIZER_LOG}".replace("%", "%%")}
     tool = _sanitizer(environ)
-    if _knows(tool, "--strip-paths", environ):  # from CUDA 12.8, which shows Python's frames too
+    if _has_flag(tool, "--strip-paths", environ):  # from CUDA 12.8, which shows Python's frames too
         flags["--strip-paths"] = "no"  # or the user's could not be told from a package's
     # Inside a pool's block, a stray access or one after a free would look legal. The helper sees to CuPy's.
     pools = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "_ELBOWROOM_NO_POOLS": "1"}
@@ -52,7 +52,7 @@ def fit(
     )
 
 
-def _knows(tool: str, flag: str, environ: Mapping[str, str]) -> bool:
+def _has_flag(tool: str, flag: str, environ: Mapping[str, str]) -> bool:
     try:
         usage = subprocess.run(
             [tool, "--help"], stdin=subprocess.DEVNULL, capture_output=True, env=environ, timeout=10

@@ -13,7 +13,7 @@ from elbowroom._base.suggestions import shown
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
-    """The first that can be executed or, failing that, the first that exists."""
+    """Return the first executable file of that name on PATH or, failing that, the first file."""
     if "/" in name:
         return name if os.path.exists(name) else None
     paths = [os.path.join(folder or ".", name) for folder in os.get_exec_path(environ)]
@@ -37,7 +37,7 @@ def locate(name: str, environ: Mapping[str, str]) -> str:
 
 
 def _lacks_its_interpreter(line: bytes) -> bool:
-    """To the kernel, the CR of a CRLF ending is a letter of the line's last word."""
+    """Return whether a #! line names a missing program. The kernel takes a CR for part of the last word."""
     if not (match := re.fullmatch(rb"#![ \t]*(/[^ \t\n\0]+)[ \t]*(.*)\n", line)):
         return False
     interpreter, argument = match.groups()

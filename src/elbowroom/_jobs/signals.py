@@ -1,4 +1,4 @@
-"""Signals as events that a loop can wait for, and a way to tell who else received one."""
+"""Queues signals for an event loop, and tells whether one was sent to the whole process group."""
 
 from __future__ import annotations
 
@@ -8,22 +8,26 @@ import signal
 import time
 from collections.abc import Iterable
 
+from elbowroom._base.errors import UserError
 from elbowroom._platform.procfs import SHELLS
 
 STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 ENDINGS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
 INTERRUPTS = ENDINGS - {signal.SIGHUP}  # of a batch, which outlives a hangup
-_OF_OUR_OWN = {signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_NEVER_CAUGHT = {signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
-CATCHABLE = frozenset(signal.valid_signals() - _OF_OUR_OWN - _IGNORED_BY_PYTHON)
+CATCHABLE = frozenset(signal.valid_signals() - _NEVER_CAUGHT - _IGNORED_BY_PYTHON)
 _FROM_A_TERMINAL = STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _STOP_AND_GO = STOPS | {signal.SIGCONT}
 _GROUP_SECONDS = 0.003  # the kernel signals the members of a group one after another
-_MOST_RELIEFS = 50  # a storm of signals must not keep us from the job
+_MOST_REPLACEMENTS = 50  # a storm of signals must not keep us from the job
 
 
 class Inbox:
-    """Also remembers the dispositions and the mask that we were started with, which a job must inherit."""
+    """Signals that have arrived, behind a descriptor that a loop can wait on.
+
+    It also keeps the dispositions and the mask that this process started with, which a job must inherit.
+    """
 
     def __init__(self) -> None:
         self.ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
@@ -48,11 +52,15 @@ class Inbox:
             return []
 
     def fork(self) -> int:
-        """The child has every signal blocked, until it calls `catch` or `hand_back`."""
+        """Fork. The child has every signal blocked until it calls `catch` or `restore`."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         pid = -1
         try:
             pid = os.fork()
+        except OSError as error:
+            raise UserError(
+                f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
+            ) from None
         finally:
             if pid:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -63,7 +71,7 @@ class Inbox:
                 os.close(descriptor)
         return pid
 
-    def hand_back(self) -> None:
+    def restore(self) -> None:
         for number in CATCHABLE | _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
@@ -95,11 +103,11 @@ class Witness:
         os.close(reader)
 
     def dismiss(self) -> None:
-        _put_down(self.pid, self._writer)
+        _kill(self.pid, self._writer)
         self.pid, self._writer = None, -1
 
     def sort(self, inbox: Inbox) -> list[tuple[int, bool]]:
-        """The signals that have arrived, each with whether it was sent to the group."""
+        """Return the signals that have arrived, each with whether it was sent to the group."""
         numbers = [number for number in inbox.take() if number != signal.SIGCHLD]
         if not numbers:
             return []
@@ -109,20 +117,20 @@ class Witness:
             time.sleep(_GROUP_SECONDS)
         seen: set[int] = set()
         # Only a new `cat` has nothing pending. The two overlap, so that no signal falls between them.
-        for _ in range(_MOST_RELIEFS):
+        for _ in range(_MOST_REPLACEMENTS):
             if not _pending(self.pid):
                 break
-            relieved, writer = self.pid, self._writer
+            old, writer = self.pid, self._writer
             self._start()
-            seen |= _pending(relieved) or set()
-            _put_down(relieved, writer)
+            seen |= _pending(old) or set()
+            _kill(old, writer)
             numbers += [number for number in inbox.take() if number != signal.SIGCHLD]
         if seen & _STOP_AND_GO:  # each of these wipes out a pending one of the other kind
             seen |= _STOP_AND_GO
         return [(number, number in seen) for number in numbers]
 
 
-def _put_down(pid: int | None, writer: int) -> None:
+def _kill(pid: int | None, writer: int) -> None:
     if pid:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
@@ -162,7 +170,7 @@ def stop_like(number: int | None) -> None:
 
 
 def pass_on_interrupt() -> None:
-    """A shell leaves its loop at Ctrl-C only if the command died of the signal. To it, that is 130 too."""
+    """Die of SIGINT if the parent is a shell, which leaves its loop at Ctrl-C only then. It reports 130."""
     with contextlib.suppress(OSError):
         if os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")) in SHELLS:
             signal.signal(signal.SIGINT, signal.SIG_DFL)

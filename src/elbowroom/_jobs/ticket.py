@@ -24,7 +24,7 @@ class Ticket(NamedTuple):
     limits: dict[str, list[int]]
 
     def assume(self) -> None:
-        """The governor's own hard limits, and its niceness, cannot be undone without root."""
+        """Apply it to this process, as far as the governor's own hard limits and niceness allow."""
         os.umask(self.umask)
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, 0, self.nice)
@@ -62,7 +62,7 @@ def read(places: Places, token: str) -> Ticket:
 
 @contextlib.contextmanager
 def issued(places: Places, ticket: Ticket) -> Iterator[str]:
-    """Yields its token, by which a governor also knows a submission that is sent twice."""
+    """Store a ticket and yield its token, by which a governor also recognises a repeated submission."""
     places.create()
     path = places.ticket(token := os.urandom(12).hex())
     try:

@@ -33,19 +33,14 @@ class Tree:
         self._mark = environ.get(JOB_VARIABLE)
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor = os.getpid()
-        try:
-            self.pid = inbox.fork()
-        except OSError as error:
-            raise UserError(
-                f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
-            ) from None
+        self.pid = inbox.fork()
         if self.pid:
             return
         status = REFUSED
         try:
             _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the one signal that we cannot pass on
             if os.getppid() == supervisor:
-                inbox.hand_back()
+                inbox.restore()
                 program.execute(path, argv, environ)
         except UserError as refusal:
             say(str(refusal))
@@ -56,7 +51,7 @@ class Tree:
             os._exit(status)
 
     def reap(self) -> bool:
-        """Whether we still have children."""
+        """Reap the children that have ended, and return whether any are left."""
         exits, has_children = [], True
         try:
             # First without reaping, since a zombie still has its name in /proc.
@@ -80,7 +75,7 @@ class Tree:
         return procfs.descendants(table, [os.getpid()], self._is_foreign)
 
     def _is_foreign(self, process: Stat) -> bool:
-        """We also adopt a governor that we restart, and the idle processes that its jobs leave."""
+        """Return whether a descendant is a restarted governor, or a process of another job."""
         if process.pid == self.pid and self.status is None:
             return False
         mark = procfs.variable(process.pid, JOB_VARIABLE) if self.is_child(process) else None
@@ -99,7 +94,7 @@ class Tree:
                 os.killpg(group, number)
 
     def signal_all(self, *numbers: int) -> list[Stat]:
-        """Returns the processes that were there."""
+        """Send signals to every process of the job, and return those processes."""
         found = self.members(procfs.table())
         for number in numbers:
             procfs.signal_all(found, number)

@@ -1,1 +1,1 @@
-"""Ray: it brings membership and transport, and each node's own governor decides for its GPUs."""
+"""Runs batches and tasks on Ray. Ray lists nodes and carries messages; each node's governor admits jobs."""

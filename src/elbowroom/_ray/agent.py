@@ -1,4 +1,4 @@
-"""A batch's actor on one node. It holds the leases, and leaves the jobs to a process that is free to fork."""
+"""A batch's actor on one node. It holds the leases, and starts a node runner, since it must not fork."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ class Agent:
     def __init__(self, brief: Brief) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._foreman = subprocess.Popen(
+            self._runner = subprocess.Popen(
                 [sys.executable, "-m", "elbowroom._ray.node_runner", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ray kills a dead worker's group, and the jobs need a gentler end
             )
-        self._line = Connection(ours.detach())
-        self._line.send(brief)
-        self._leases = Leases(self._foreman.pid)
+        self._connection = Connection(ours.detach())
+        self._connection.send(brief)
+        self._leases = Leases(self._runner.pid)
         self._busy: list[str] = []
         self._latest: tuple[int, Report | str] | None = None
 
     def turn(self, orders: Orders) -> Report | str:
-        """Returns text if this node is of no use to the batch."""
+        """Carry out orders, and return the report or else why this node cannot serve the batch."""
         if not self._latest or self._latest[0] != orders.number:
             self._latest = orders.number, self._pass_on(orders)
         return self._latest[1]
@@ -45,17 +45,17 @@ class Agent:
         orders.has_all_gpus = len(orders.gpus) == leases.total
         if leases.is_gathering(_GATHER_SECONDS):
             orders.candidates = [errand for errand in orders.candidates if not errand.num_gpus]
-        with contextlib.suppress(OSError):  # its last words are still to be read
-            self._line.send(orders)
+        with contextlib.suppress(OSError):  # if it has exited, its last answer is still to be read
+            self._connection.send(orders)
         try:
-            answer: Report | UserError = self._line.recv()
+            answer: Report | UserError = self._connection.recv()
         except (EOFError, OSError):
-            return f"the process that kept its jobs ended with status {self._foreman.wait()}"
+            return f"the process that kept its jobs ended with status {self._runner.wait()}"
         if isinstance(answer, UserError):
             return str(answer)
         self._busy = answer.busy_gpus
         return answer
 
     def close(self) -> None:
-        self._line.close()
-        self._foreman.wait()
+        self._connection.close()
+        self._runner.wait()

@@ -21,7 +21,7 @@ from elbowroom._ray.messages import Brief, Orders, Report
 
 _SURVEY_SECONDS = 1.0
 _CLOSING_SECONDS = 5.0
-_MOST_MISHAPS = 3  # in a row. Ray's memory monitor, for one, may kill an agent on a node that is sound
+_MOST_FAILURES = 3  # in a row. Ray's memory monitor, for one, may kill an agent on a node that is sound
 _Agent = ray.remote(num_cpus=0)(Agent)
 
 
@@ -48,14 +48,14 @@ class Fleet:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self.nodes: dict[str, Node] = {}  # by name
-        self.descriptor, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # readable after an answer
+        self.descriptor, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # readable after an answer
         self._names: dict[str, str] = {}  # by id
-        self._mishaps: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
         self._surveyed_at = -math.inf
         self.had_gpus = any(listed["Alive"] and listed["Resources"].get("GPU") for listed in ray.nodes())
 
     def recruit(self, *, without_gpus_too: bool) -> list[Node]:
-        """Returns those that are new."""
+        """Start an agent on each useful node that has none, and return those nodes."""
         if time.monotonic() - self._surveyed_at < _SURVEY_SECONDS:
             return []
         self._surveyed_at = time.monotonic()
@@ -63,7 +63,7 @@ class Fleet:
         for listed in ray.nodes():
             number, resources = listed["NodeID"], listed["Resources"]
             is_useful = resources.get("GPU") or (without_gpus_too and resources.get("CPU"))
-            is_wanted = listed["Alive"] and is_useful and self._mishaps[number] < _MOST_MISHAPS
+            is_wanted = listed["Alive"] and is_useful and self._failures[number] < _MOST_FAILURES
             if is_wanted and (name := self._name(listed)) not in self.nodes:
                 there = NodeAffinitySchedulingStrategy(number, soft=False)
                 agent = _Agent.options(scheduling_strategy=there).remote(self._brief)
@@ -85,11 +85,11 @@ class Fleet:
     def _call(self, node: Node) -> None:
         node.call = call = node.agent.turn.remote(node.sent).future()
         node.called_at = time.monotonic()
-        call.add_done_callback(self._ring)
+        call.add_done_callback(self._wake)
 
-    def _ring(self, _: object) -> None:
+    def _wake(self, _: object) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._bell, b"!")
+            os.write(self._wakeup, b"!")
 
     def answers(self) -> Iterator[tuple[Node, Report | Loss]]:
         with contextlib.suppress(BlockingIOError):
@@ -99,33 +99,33 @@ class Fleet:
                 continue
             answer = node.call.exception() or node.call.result()
             if isinstance(answer, Report):
-                self._mishaps[node.id], node.has_answered, node.call = 0, True, None
+                self._failures[node.id], node.has_answered, node.call = 0, True, None
                 yield node, answer
             elif not isinstance(answer, ray.exceptions.ActorUnavailableError):
-                yield node, self._dismiss(node, answer)
+                yield node, self._remove(node, answer)
             # It is for Ray to say when a node is dead. A hiccup of the network must not cost its jobs.
             elif time.monotonic() - node.called_at >= _SURVEY_SECONDS:
                 self._call(node)
 
     def dismiss_all(self) -> None:
-        """Ray would kill the agents outright, and each node would record its part of the batch as lost."""
+        """Close the agents. If Ray killed them, each node would record its part of the batch as lost."""
         calls = [node.agent.close.remote() for node in self.nodes.values() if node.has_answered]
         ray.wait(calls, num_returns=len(calls), timeout=_CLOSING_SECONDS)
 
-    def _dismiss(self, node: Node, cause: BaseException | str) -> Loss:
+    def _remove(self, node: Node, cause: BaseException | str) -> Loss:
         del self.nodes[node.name]
         ray.kill(node.agent)
         if isinstance(cause, str):
-            self._mishaps[node.id] = _MOST_MISHAPS
+            self._failures[node.id] = _MOST_FAILURES
             return Loss(cause, is_fault=True)
         if not any(listed["NodeID"] == node.id and listed["Alive"] for listed in ray.nodes()):
             return Loss("it has left the cluster", is_fault=False)
         if "No module named 'elbowroom" in str(cause):
-            self._mishaps[node.id] = _MOST_MISHAPS
+            self._failures[node.id] = _MOST_FAILURES
             return Loss(
                 "this release of Elbowroom is not installed beside its Ray; install it", is_fault=True
             )
-        self._mishaps[node.id] += 1
-        if self._mishaps[node.id] < _MOST_MISHAPS:
+        self._failures[node.id] += 1
+        if self._failures[node.id] < _MOST_FAILURES:
             return Loss("Ray's worker there has died", is_fault=False)
         return Loss(f"Ray cannot keep a worker there: {gist(cause)}", is_fault=True)

@@ -37,7 +37,7 @@ def require_ray() -> None:
 
 
 def confine() -> None:
-    """Any Ray that this process starts will listen on loopback alone, and call no other host."""
+    """Make any Ray that this process starts listen on loopback alone, and call no other host."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, Ray's only switch for that
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     from ray._private import node, ray_constants
@@ -49,7 +49,7 @@ def confine() -> None:
 
 @contextlib.contextmanager
 def connected(address: str, *, for_commands: bool = False) -> Iterator[None]:
-    """With `for_commands`, no Python object travels and no task asks for a core, so Ray can be small."""
+    """Join or start a cluster. `for_commands` keeps a local one small: a batch needs no cores or objects."""
     require_ray()
     with contextlib.ExitStack() as undo:
         if address == LOCAL:
@@ -100,7 +100,7 @@ def _start(undo: contextlib.ExitStack, *, for_commands: bool) -> None:
 def _join(address: str, *, for_commands: bool) -> None:
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or _latest_address()
-    _knock(address)
+    _check_address(address)
     import ray
 
     outcome: Future[object] = Future()
@@ -130,8 +130,8 @@ def _latest_address() -> str:
         raise UserError(f"no Ray cluster is running on this machine; {_FIX}") from None
 
 
-def _knock(address: str) -> None:
-    """Ray's head speaks gRPC, whose servers answer a greeting with their settings."""
+def _check_address(address: str) -> None:
+    """Refuse an address at which no gRPC server, such as Ray's head, answers an HTTP/2 greeting."""
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
     if not match or not 0 < int(match[3]) < 1 << 16:
         raise UserError(f"{shown(address)} is not a Ray address; give the head's HOST:PORT, auto or local")
@@ -152,7 +152,7 @@ def _knock(address: str) -> None:
 
 
 def gist(error: BaseException) -> str:
-    """Ray's errors run to many lines, and often end in a traceback from another process."""
+    """Return one line for an error of Ray's, which often ends in a traceback from another process."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception|UserError): ", line)]
+    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)]
     return (raised[-1] if raised else " ".join(lines))[:400].rstrip(".")

@@ -16,7 +16,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._executor import mapping
 from elbowroom._executor.options import Function, Options, Split, check_max_workers, read_size
 from elbowroom._ray import connection
-from elbowroom._ray.executor_pool import Pool, Task
+from elbowroom._ray.executor_pool import ActorPool, Task
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 class Submitter(concurrent.futures.Executor):
     """An executor with some options set. Shutting it down shuts down the executor."""
 
-    def __init__(self, pool: Pool, options: dict[str, Any], connection: contextlib.ExitStack) -> None:
+    def __init__(self, pool: ActorPool, options: dict[str, Any], connection: contextlib.ExitStack) -> None:
         self._pool, self._options, self._connection = pool, options, connection
 
     def options(
@@ -99,6 +99,6 @@ class Executor(Submitter):
             raise ValueError(
                 f"this process has joined a Ray cluster already; leave out the address {address!r}"
             )
-        super().__init__(Pool(max_workers, memory), {}, undo)
+        super().__init__(ActorPool(max_workers, memory), {}, undo)
         atexit.register(self.shutdown)  # after Ray's own, so it is called first
         undo.callback(atexit.unregister, self.shutdown)

@@ -12,7 +12,7 @@ import elbowroom
 _LONGEST_PAUSE_SECONDS = 0.05
 
 
-class Outpost:
+class ExecutorActor:
     def __init__(self, max_workers: int | None, memory: int | str | None, *, on_gpu: bool) -> None:
         if on_gpu:
             elbowroom.guard()
@@ -21,13 +21,13 @@ class Outpost:
         self._futures: dict[int, concurrent.futures.Future[Any]] = {}
 
     async def size_bytes(self) -> int:
-        """0 on a CPU, whose memory is not ours alone."""
+        """Return the memory budget, or 0 on a CPU, whose memory is not ours alone."""
         return self._executor.stats()["budget_bytes"] if self._on_gpu else 0
 
     async def begin(
         self, number: int, options: dict[str, Any], fn: Callable[..., Any], kwargs: dict[str, Any], *args: Any
     ) -> None:
-        """Returns once the task has been let in, which is the sign that there may be room for another."""
+        """Submit a task and return once it is admitted, which means that there may be room for another."""
         future = self._futures[number] = self._executor.options(**options).submit(fn, *args, **kwargs)
         pause_seconds = 0.0002
         while not (future.running() or future.done()):

@@ -1,4 +1,4 @@
-"""A failed job's flight record goes home with its outcome, so that `explain` works there."""
+"""Copies a failed job's flight record to the machine that submitted it, so that `explain` works there."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def pack(folder: str) -> dict[str, bytes]:
 
 
 def unpack(folder: str, files: dict[str, bytes], log_offset: int) -> None:
-    """`log_offset` is where this run begins in the log, which has the job's earlier runs too."""
+    """Write a record. `log_offset` is where this run begins in the log, which has earlier runs too."""
     with contextlib.suppress(OSError):
         shutil.rmtree(folder, ignore_errors=True)
         os.makedirs(folder, mode=0o700)
@@ -36,9 +36,9 @@ def unpack(folder: str, files: dict[str, bytes], log_offset: int) -> None:
 
 
 def wanted_bytes(folder: str) -> int:
-    """What a job that has just failed would have held, had its last request been met.
+    """Return what a job that has just failed would have held, had its last request been met.
 
-    One for more than the whole GPU fails at once, so no governor has heard of it.
+    A request for more than the whole GPU fails at once, so no governor has heard of it.
     """
     for call in notes.read(folder).calls[-1:]:
         if call.code == OUT_OF_MEMORY and time.time() - call.at < CLOSING_SECONDS:

@@ -21,32 +21,32 @@ Function = Callable[..., Any]
 _pickling = threading.local()
 
 
-class _Sealed:
+class _LazyFunction:
     def __init__(self, function: Function | None = None, pickled: bytes = b"") -> None:
         self.function, self._pickled = function, pickled
 
-    def open(self) -> Function:
+    def load(self) -> Function:
         self.function = self.function or ray.cloudpickle.loads(self._pickled)
         return self.function
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.function is None:
-            return _arrive, (self._pickled,)
+            return _unpickle, (self._pickled,)
         if getattr(_pickling, "is_under_way", False):  # a task that calls itself, or another such
-            return _Sealed, (), {"function": self.function}
+            return _LazyFunction, (), {"function": self.function}
         _pickling.is_under_way = True
         try:
-            return _arrive, (ray.cloudpickle.dumps(self.function),)
+            return _unpickle, (ray.cloudpickle.dumps(self.function),)
         finally:
             _pickling.is_under_way = False
 
 
-def _arrive(pickled: bytes) -> _Sealed:
-    """Ray unpickles the arguments next, and those may import a framework too."""
+def _unpickle(pickled: bytes) -> _LazyFunction:
+    """Load the shim in a worker now: Ray unpickles the arguments next, and those may import a framework."""
     if ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         with contextlib.suppress(UserError, OSError):  # said later, if this is the process that runs it
             load_shim()
-    return _Sealed(pickled=pickled)
+    return _LazyFunction(pickled=pickled)
 
 
 def governed(function: Function) -> Function:
@@ -55,19 +55,19 @@ def governed(function: Function) -> Function:
             f"{function!r} is not a function; in an actor or a Trainable class, keep Ray's own"
             " num_gpus, and call elbowroom.guard() first"
         )
-    sealed = _Sealed(function)
+    lazy = _LazyFunction(function)
     name = getattr(function, "__name__", type(function).__name__)
     family = f"{getattr(getattr(function, '__code__', None), 'co_filename', '')}:{name}"
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with admitted(name, family, (args, kwargs)):
-            return sealed.open()(*args, **kwargs)
+            return lazy.load()(*args, **kwargs)
 
     def generate(*args: Any, **kwargs: Any) -> Any:
         with admitted(name, family, (args, kwargs)):
-            return (yield from sealed.open()(*args, **kwargs))
+            return (yield from lazy.load()(*args, **kwargs))
 
-    # Not `functools.wraps`: the original, and its annotations and defaults, would travel unsealed.
+    # Not `functools.wraps`: the original, and its annotations and defaults, would travel with it.
     wrapper: Any = generate if inspect.isgeneratorfunction(function) else call
     wrapper.__name__, wrapper.__qualname__, wrapper.__doc__ = name, name, function.__doc__
     wrapper.__signature__ = inspect.Signature(

@@ -29,7 +29,7 @@ _RENEWAL_SECONDS = 10.0
 
 class Lease:
     def __init__(self, holder: str) -> None:
-        """Held from the start: on a busy node, the first call can take longer to arrive than it lingers."""
+        """Start with a holder: on a busy node, an unheld lease can end before the first `hold` arrives."""
         context = ray.get_runtime_context()
         self._gpu = str(context.get_accelerator_ids()["GPU"][0])
         self._holders = {holder}
@@ -69,7 +69,7 @@ class _Slot:
 
 
 class Leases:
-    """Those of one process on this node. GPUs have Ray's names, which suit CUDA_VISIBLE_DEVICES."""
+    """The leases of one process on this node. GPUs have Ray's names, which suit CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, holder: int) -> None:
         self._holder = processes.identity(holder) or ""
@@ -79,7 +79,7 @@ class Leases:
         self._slots: dict[int, _Slot] = {}
 
     def adjust(self, wanted: int, busy: Collection[str] = ()) -> list[str]:
-        """Hold or ask for that many, and keep the busy ones. Returns those that are held, without waiting."""
+        """Hold or ask for that many GPUs, keeping the busy ones. Return those held, without waiting."""
         self._slots = {number: slot for number, slot in self._slots.items() if self._renew(slot)}
         held = {number: slot.gpu for number, slot in self._slots.items() if slot.gpu}
         spare = [number for number in self._slots if held.get(number) not in busy]
@@ -92,12 +92,12 @@ class Leases:
         return sorted(held.values())
 
     def is_gathering(self, patience_seconds: float) -> bool:
-        """Whether a GPU may be just on its way. Jobs should not be piled on the others meanwhile."""
+        """Return whether a lease was asked for just now. Until it comes, jobs should not fill the others."""
         awaited = (slot for slot in self._slots.values() if not slot.gpu)
         return any(time.monotonic() - slot.asked_at < patience_seconds for slot in awaited)
 
     def _renew(self, slot: _Slot) -> bool:
-        """False if the lease has ended: it was just expiring, or Ray's memory monitor has killed it."""
+        """Renew a lease if that is due. Return False if it has expired, or Ray has killed it."""
         if slot.answer and slot.answer.done():
             slot.gpu, slot.answer = None if slot.answer.exception() else slot.answer.result(), None
             return slot.gpu is not None

@@ -1,4 +1,4 @@
-"""A job on a node has the submitter's variables, but for those that describe a machine."""
+"""The environment of a job on a node: the submitter's, except for variables that describe a machine."""
 
 from __future__ import annotations
 
@@ -6,29 +6,17 @@ from collections.abc import Mapping
 
 from elbowroom._platform import native
 
+# Prefixes of NAME=VALUE.
 _OF_A_MACHINE = (
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_", "ELBOWROOM_", "_ELBOWROOM_", "RAY_", "SLURM_"),
-    *(
-        "HOME=",
-        "USER=",
-        "LOGNAME=",
-        "HOSTNAME=",
-        "TMPDIR=",
-        "DISPLAY=",
-        "SSH_",
-        "XDG_",
-        "DBUS_",
-        "LD_PRELOAD=",
-    ),
+    "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER NVIDIA_ ELBOWROOM_ _ELBOWROOM_ RAY_ SLURM_ "
+    "HOME= USER= LOGNAME= HOSTNAME= TMPDIR= DISPLAY= SSH_ XDG_ DBUS_ LD_PRELOAD="
 )
-_SET_BY_RAY = (
-    *("RAY_", "SPT_NOENV=", "OMP_NUM_THREADS=", "PYTHONBREAKPOINT=", "PYTHONDONTWRITEBYTECODE="),
-    "PYTHONUNBUFFERED=",
-)
+_SET_BY_RAY = "RAY_ SPT_NOENV= OMP_NUM_THREADS= PYTHONBREAKPOINT= PYTHONDONTWRITEBYTECODE= PYTHONUNBUFFERED="
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 
 
-def _without(environ: Mapping[str, str], beginnings: tuple[str, ...]) -> dict[str, str]:
+def _without(environ: Mapping[str, str], prefixes: str) -> dict[str, str]:
+    beginnings = tuple(prefixes.split())
     return {name: value for name, value in environ.items() if not f"{name}=".startswith(beginnings)}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from elbowroom._base.errors import UserError
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB
 from elbowroom._cuda import driver_errors, probe
 from elbowroom._cuda.nvml import Gpus
 from elbowroom._model.events import GpuReading
@@ -16,20 +16,20 @@ SIMULATED_BYTES = 8 * GIB
 _LEAST_BYTES = 6 * GIB  # below this, the jobs' contexts alone take too much of the GPU
 
 
-class Venue(NamedTuple):
+class DemoGpu(NamedTuple):
     description: str
     free_bytes: int
     uuid: str | None = None  # of a real GPU
 
 
-def choose(environ: Mapping[str, str], *, simulate: bool) -> Venue:
+def choose(environ: Mapping[str, str], *, simulate: bool) -> DemoGpu:
     try:
         if simulate:
             raise UserError("ELBOWROOM_SIMULATE is set")
         gpu = _idle_gpu(environ)
     except UserError as why:
-        return Venue(f"a simulated GPU, because {why}", SIMULATED_BYTES)
-    return Venue(f"the real GPU {gpu.index} ({gpu.name})", gpu.free_bytes, gpu.uuid)
+        return DemoGpu(f"a simulated GPU, because {why}", SIMULATED_BYTES)
+    return DemoGpu(f"the real GPU {gpu.index} ({gpu.name})", gpu.free_bytes, gpu.uuid)
 
 
 def _idle_gpu(environ: Mapping[str, str]) -> GpuReading:
@@ -57,6 +57,6 @@ def _idle_gpu(environ: Mapping[str, str]) -> GpuReading:
 
 
 def _is_idle(gpu: GpuReading) -> bool:
-    """In a container, others may show only as memory that nobody listed is using."""
+    """Return whether nobody uses it. In a container, others may show only as unlisted memory."""
     unlisted_bytes = gpu.used_bytes - sum(entry.bytes or 0 for entry in gpu.listed)
     return all(entry.display for entry in gpu.listed) and unlisted_bytes <= gpu.total_bytes // 64

@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from elbowroom._base.sizes import size
-from elbowroom._cli.demo import choose_gpu as venues
-from elbowroom._cli.demo.choose_gpu import Venue
+from elbowroom._cli.demo.choose_gpu import DemoGpu, choose
 from elbowroom._config.settings import VARIABLES
 from elbowroom._cuda import simulator
 from elbowroom._jobs.batch.runner import SCRATCH_VARIABLE
@@ -26,19 +25,19 @@ _ELBOWROOM = (sys.executable, "-m", "elbowroom")
 
 
 def show(environ: Mapping[str, str], *, simulate: bool) -> int:
-    venue = venues.choose(environ, simulate=simulate)
-    sizes = [int(venue.free_bytes * share) >> 20 for share in (MODEL_SHARE, ACTIVATION_SHARE)]
+    gpu = choose(environ, simulate=simulate)
+    sizes = [int(gpu.free_bytes * share) >> 20 for share in (MODEL_SHARE, ACTIVATION_SHARE)]
     commands = [["training.py", *map(str, (seed, *sizes, STEPS))] for seed in range(1, JOBS + 1)]
-    _print(f"This demo uses {venue.description}. It has {size(venue.free_bytes)} free.")
+    _print(f"This demo uses {gpu.description}. It has {size(gpu.free_bytes)} free.")
     model, activations = (size(mib << 20) for mib in sizes)
     _print(f"{JOBS} jobs each hold {model}, and take {activations} more during each of {STEPS} steps.")
 
-    with _scratch(environ, venue) as (folder, job_environ):
+    with _scratch(environ, gpu) as (folder, job_environ):
         _print("\nWithout Elbowroom, all at once:")
-        without = _ungoverned(commands, folder, job_environ, venue)
+        without = _ungoverned(commands, folder, job_environ, gpu)
         _print("\nWith `elbowroom batch jobs.txt`, and no sizes declared:")
         governed = _governed(commands, folder, job_environ)
-    where = "the real GPU" if venue.uuid else "the simulated GPU"
+    where = "the real GPU" if gpu.uuid else "the simulated GPU"
     _print(
         f"\nRight results on {where}: {without} of {JOBS} without Elbowroom, {governed} of {JOBS} with it."
     )
@@ -50,34 +49,32 @@ def _print(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(environ: Mapping[str, str], venue: Venue) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder and a governor of the demo's own, so that it leaves nothing among the user's jobs."""
+def _scratch(environ: Mapping[str, str], gpu: DemoGpu) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yield a folder and an environment with a governor of their own, apart from the user's jobs."""
     with tempfile.TemporaryDirectory(prefix="elbowroom-demo-") as name:
         folder = Path(name)
         shutil.copy(Path(__file__).with_name("training.py"), folder)
         own = {
             key: value for key, value in native.without_shim(environ).items() if key not in VARIABLES.values()
         }
-        own |= {"ELBOWROOM_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": venue.uuid or "0"}
+        own |= {"ELBOWROOM_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": gpu.uuid or "0"}
         own[SCRATCH_VARIABLE] = "1"
-        if not venue.uuid:
-            own["ELBOWROOM_SIMULATE"] = f"1x{venue.free_bytes >> 20}M"
+        if not gpu.uuid:
+            own["ELBOWROOM_SIMULATE"] = f"1x{gpu.free_bytes >> 20}M"
         try:
             yield folder, own
         finally:
             subprocess.run([*_ELBOWROOM, "shutdown", "--force"], env=own, capture_output=True)
-            shutil.rmtree(
-                paths.find(own, () if venue.uuid else (venue.free_bytes,)).runtime, ignore_errors=True
-            )
+            shutil.rmtree(paths.find(own, () if gpu.uuid else (gpu.free_bytes,)).runtime, ignore_errors=True)
 
 
 def _is_right(command: list[str], output: str) -> bool:
     return output.strip() == str(int(command[1]) * STEPS * (STEPS + 1) // 2)
 
 
-def _ungoverned(commands: list[list[str]], folder: Path, environ: dict[str, str], venue: Venue) -> int:
-    if not venue.uuid:
-        environ = environ | simulator.environment([venue.free_bytes], folder)
+def _ungoverned(commands: list[list[str]], folder: Path, environ: dict[str, str], gpu: DemoGpu) -> int:
+    if not gpu.uuid:
+        environ = environ | simulator.environment([gpu.free_bytes], folder)
         native.prepend(environ, "LD_LIBRARY_PATH", str(simulator.libraries()))
     right, began = 0, time.monotonic()
     with contextlib.ExitStack() as stack:

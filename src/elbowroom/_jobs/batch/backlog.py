@@ -38,7 +38,7 @@ class Backlog:
         self._stages.append(_Stage())
 
     def release(self, *, is_idle: bool, survivors: Callable[[], Iterable[int]]) -> list[Entry]:
-        """The lines that may be submitted now. The batch `is_idle` if all that it has submitted has ended."""
+        """Remove and return the lines that may be submitted. `is_idle` says that no submitted job is left."""
         stages = self._stages
         while is_idle and self.is_waiting and not stages[0].entries:
             if stages[0].survivors and stages[0].survivors.intersection(survivors()):

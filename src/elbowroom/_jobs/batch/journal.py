@@ -72,7 +72,7 @@ class Journal:
         return [entry for entry, need in zip(entries, needs, strict=True) if need is not Need.NOTHING]
 
     def begin(self, lines: Iterable[Sequence[str]]) -> None:
-        """Without --resume the lines are wanted anew, so their earlier runs excuse nothing.
+        """Record lines as begun, so that their earlier runs stop counting. With --resume, those still count.
 
         Each line is its text and its command.
         """

@@ -17,7 +17,7 @@ class Remark(NamedTuple):
 
 
 def grouped(remarks: list[Remark]) -> list[str]:
-    """A bad flag, a broken driver or a habit of writing brings the same remark on every line."""
+    """Return one message for each distinct text. A bad flag or a broken driver affects every line alike."""
     places: dict[str, list[str]] = {}
     for place, text in remarks:
         places.setdefault(text, []).append(place)
@@ -28,7 +28,7 @@ def grouped(remarks: list[Remark]) -> list[str]:
 
 
 def refusal(faults: list[Remark], source: str, say: Callable[[str], None]) -> UserError:
-    """Of a whole file. Several faults are said first."""
+    """Return the error that refuses a whole file. If there are several faults, print those first."""
     lines = grouped(faults)
     if len(lines) == 1:
         return UserError(lines[0])
