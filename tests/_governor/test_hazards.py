@@ -74,7 +74,7 @@ def test_fifty_commands_at_once_get_one_governor(machine):
 def test_a_submission_that_is_sent_twice_is_taken_once(machine):
     twice = """from elbowroom._protocol.client import Client
 once = Client.ask
-Client.ask = lambda *a, **k: (a[1] in ("submit", "rerun") and once(*a, **k), once(*a, **k))[1]"""
+Client.ask = lambda *a, **k: (a[1].kind in ("submit", "rerun") and once(*a, **k), once(*a, **k))[1]"""
     variables = machine.customised("twice", twice)
     assert machine.detach("true", env=variables) == 1
     assert machine.detach_batch(["true one"], env=variables) == 2

@@ -10,6 +10,8 @@ import pytest
 from _flight.cases import explained
 from support.harness import ACTOR, AT_ONCE, acting, held_until, is_alive, until
 
+from elbowroom._protocol import requests
+
 IDLE = ("--idle-after", "0.5s")
 
 
@@ -188,10 +190,10 @@ def test_fifty_cycles_leave_a_busy_job_running(machine):
     job = machine.holder(100).tell("write:kept", "work:600")
     client = machine._client()
     for _ in range(50):
-        client.ask("park", job=1)
-        until(lambda: client.ask("whereabouts", job=1)["parked"])
-        client.ask("unpark", job=1)
-        until(lambda: not any(map(client.ask("whereabouts", job=1).get, ("parked", "in_motion"))))
+        client.ask(requests.Park(job=1))
+        until(lambda: client.ask(requests.GetParkState(job=1))["parked"])
+        client.ask(requests.Park(job=1, unpark=True))
+        until(lambda: not any(map(client.ask(requests.GetParkState(job=1)).get, ("parked", "in_motion"))))
     client.close()
     assert job.status is None and job.err.count("is being parked") == 50
 

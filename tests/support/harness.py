@@ -20,6 +20,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import driver_errors, simulator
 from elbowroom._platform import processes
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -237,7 +238,7 @@ class Machine:
         client = self._client()
         client.closing = True
         with contextlib.closing(client), contextlib.suppress(UserError):
-            return client.ask("status")["status"]
+            return client.ask(requests.Status())["status"]
         return {"governor_pid": None, "devices": [], "jobs": []}
 
     def job(self, number, state=None, because=""):

@@ -31,7 +31,7 @@ def ids(states: Collection[str]) -> Completer:
     def offer(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[CompletionItem]:
         """A key press starts no governor, and does not wait long for one."""
         from elbowroom._config import settings
-        from elbowroom._protocol import wire
+        from elbowroom._protocol import requests, wire
         from elbowroom._protocol.client import Client
 
         with contextlib.suppress(UserError):
@@ -39,7 +39,7 @@ def ids(states: Collection[str]) -> Completer:
             client.closing = True
             return [
                 _item(str(job["id"]), help=printable(f"{job['state']}: {job['label'] or job['name']}"))
-                for job in client.ask("records", timeout=2, most=wire.PAGE, quietly=True)["records"]
+                for job in client.ask(requests.ListJobs(most=wire.PAGE, quietly=True), timeout=2)
                 if job["state"] in states and str(job["id"]).startswith(begun)
             ]
         return []

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 
 from elbowroom._cli import options
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import ParkState
 
 _PAUSE_SECONDS = 0.05
 
 
-def until_still(ask: Callable[[], list[Message]]) -> list[Message]:
+def until_still(ask: Callable[[], list[ParkState]]) -> list[ParkState]:
     jobs = ask()
     while any(job["in_motion"] for job in jobs):
         time.sleep(_PAUSE_SECONDS)
@@ -20,11 +21,11 @@ def until_still(ask: Callable[[], list[Message]]) -> list[Message]:
     return jobs
 
 
-def move(kind: str, job: int) -> tuple[bool, Message]:
+def move(request: requests.Park) -> tuple[bool, ParkState]:
     """Whether the job was away before, and its whereabouts once it has stopped moving."""
     client = Client(*options.load({}))
-    first = client.ask(kind, job=job)
-    [last] = until_still(lambda: [client.ask("whereabouts", job=job)])
-    if last.get("has_lost_data") and not first.get("had_lost_data"):  # its process may have gone already
+    first = client.ask(request)
+    [last] = until_still(lambda: [client.ask(requests.GetParkState(job=request.job))])
+    if last["has_lost_data"] and not first["had_lost_data"]:  # its process may have gone already
         last["stranded"] = True
     return first["was_away"], last

@@ -7,7 +7,7 @@ import socket
 
 from elbowroom._platform import processes
 from elbowroom._protocol import wire
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import Notification
 
 _MOST_UNSENT_BYTES = 256 << 20  # more than any reply
 
@@ -22,7 +22,7 @@ class Peer:
         self.watches: set[int] = set()
         self._decoder = wire.Decoder()
 
-    def receive(self) -> list[Message]:
+    def receive(self) -> list[object]:
         try:
             data = self.connection.recv(1 << 20)
             self.gone |= not data
@@ -33,7 +33,7 @@ class Peer:
             self.gone = True
             return []
         if self._decoder.pending_bytes > wire.MOST_REQUEST_BYTES:
-            self.send("reply", refused=wire.TOO_LARGE)
+            self.send("reply", {"refused": wire.TOO_LARGE})
             self.flush()
             self.gone = True
         return messages
@@ -44,7 +44,10 @@ class Peer:
         poller.register(self.connection, select.POLLHUP)
         return bool(poller.poll(0))
 
-    def send(self, kind: str, **fields: object) -> None:
+    def notify(self, notification: Notification) -> None:
+        self.send(notification.kind, vars(notification))
+
+    def send(self, kind: str, fields: dict[str, object]) -> None:
         self.unsent += wire.encode({"kind": kind, **fields})
         self.gone |= len(self.unsent) > _MOST_UNSENT_BYTES  # it will connect again when it wakes
 

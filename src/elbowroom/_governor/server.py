@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import os
 import select
@@ -11,8 +10,7 @@ import socket
 import time
 
 from elbowroom._governor.connection import Peer
-from elbowroom._governor.handlers.dispatch import Requests
-from elbowroom._governor.handlers.submit import Reception
+from elbowroom._governor.handlers import dispatch
 from elbowroom._governor.observe.observer import Observer
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
@@ -31,7 +29,6 @@ CLOSING_SECONDS = 30.0
 _ROLL_CALL_SECONDS = 0.3  # a waiting call rings every 20 ms once it has missed its governor for 200 ms
 _REOPEN_SECONDS = 10.0
 _NAMED_JOBS = 10
-_log = logging.getLogger(__name__)
 
 
 def _bind(path: str, kind: int) -> socket.socket:
@@ -56,9 +53,8 @@ class Server:
         self._jobs = jobs = Jobs(brief, store, Observer(self._notify_socket))
         if any(job.gpus for job in jobs.state.running.values()):
             time.sleep(_ROLL_CALL_SECONDS)  # or a queued job would start ahead of a blocked one
-        notices = [store.notice, _lost_in_restart(ownership.find_deserted(jobs, watched=False))]
-        reception = Reception(jobs, simulated=bool(settings.simulated_gpus))
-        self._requests = Requests(jobs, reception, [notice for notice in notices if notice])
+        notices = [store.notice, _lost_in_restart(ownership.end_orphans(jobs, watched=False))]
+        jobs.notices += filter(None, notices)
         self._pruner = Pruner(places, store, settings.keep_seconds)
         self._listener = _bind(places.socket, socket.SOCK_STREAM)
         self._listener.listen(socket.SOMAXCONN)
@@ -86,9 +82,9 @@ class Server:
 
     def _is_done(self) -> bool:
         now = time.monotonic()
-        if self._requests.is_handing_over:
+        if self._jobs.is_handing_over:
             return True
-        if (since := self._requests.closing_since) is not None:
+        if (since := self._jobs.closing_since) is not None:
             return not self._jobs.kept or now - since > CLOSING_SECONDS
         if self._jobs.live or self._peers or self._jobs.observer.shared_pages:
             self._busy_at = now
@@ -112,7 +108,7 @@ class Server:
             due |= self._hear(self._peers[descriptor])
         if due or (watching and jobs.observer.free_memory_changed()):
             began = time.monotonic()
-            ownership.find_deserted(jobs)
+            ownership.end_orphans(jobs)
             if jobs.state.queue and not jobs.state.gpus and began >= self._reopen_at:
                 self._reopen_at = began + _REOPEN_SECONDS
                 jobs.observer.gpus.open()
@@ -153,13 +149,7 @@ class Server:
         """Whether anything has changed."""
         messages = peer.receive()
         for message in messages:
-            try:
-                peer.send("reply", **self._requests.answer(peer, message))
-            except (KeyError, TypeError, ValueError):
-                _log.exception("a request failed")
-                peer.send(
-                    "reply", refused=f"the governor could not take that; see {self._places.governor_log}"
-                )
+            peer.send("reply", dispatch.answer(self._jobs, peer, message))
         if peer.gone:
             del self._peers[peer.connection.fileno()]
             peer.connection.close()

@@ -14,6 +14,7 @@ from elbowroom._jobs.outcome import Remains
 from elbowroom._jobs.tree import Tree
 from elbowroom._platform import activity, procfs
 from elbowroom._platform.procfs import Stat
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 
 _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 1.0, 10.0
@@ -85,9 +86,8 @@ class Background:
         """With no answer, a process that waits for GPU memory cannot be told from one that polls."""
         if self._client.socket:
             with contextlib.suppress(UserError):
-                return GpuUse(
-                    **self._client.ask("background", BRIEF_SECONDS, job=self._job, notice=notice)["use"]
-                )
+                request = requests.Background(job=self._job, notice=notice)
+                return GpuUse(**self._client.ask(request, BRIEF_SECONDS))
         return GpuUse(is_waiting=True)
 
     def remains(self, signalled: Collection[int]) -> Remains:

@@ -13,14 +13,16 @@ from elbowroom._jobs import program, submission, ticket
 from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.source import Entry, Source, faults_in
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Submission, Submitted
 
 
-def submit(client: Client, jobs: Sequence[Message], file: str | None = None) -> Message:
+def submit(client: Client, jobs: list[Submission], file: str | None = None) -> Submitted:
     """A reply with refusals is raised as `Refused`, so that its ticket goes too."""
     with ticket.issued(client.places, ticket.of_this_process(client.environ)) as token:
-        reply = submission.submit(client, jobs, ticket=token, file=file)
+        capacity = client.settings.capacity_bytes
+        reply = client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, ticket=token, file=file))
         if reply["refusals"]:
             raise Refused(reply)
     for notice in reply["notices"]:
@@ -29,8 +31,8 @@ def submit(client: Client, jobs: Sequence[Message], file: str | None = None) -> 
 
 
 class Refused(UserError):
-    def __init__(self, reply: Message) -> None:
-        super().__init__(reply["refusals"][0][1])
+    def __init__(self, reply: Submitted) -> None:
+        super().__init__(reply["refusals"][0]["text"])
         self.reply = reply
 
 
@@ -48,7 +50,7 @@ def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> 
         raise UserError(settings.attribute(str(refusal))) from None
     for note in submission.notes(argv):
         say(note)
-    return int(reply["jobs"][0])
+    return reply["jobs"][0]
 
 
 def _stdin_is_an_unread_file() -> bool:
@@ -61,13 +63,13 @@ def _stdin_is_an_unread_file() -> bool:
 
 
 def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
-    origin = client.ask("origin", job=number)
+    origin = client.ask(requests.GetJob(job=number))
     stored = origin["ticket"] and ticket.read(client.places, origin["ticket"])
     inherited = stored or ticket.of_this_process(client.environ)
     with ticket.issued(client.places, inherited) as token:
-        reply = client.ask("rerun", job=number, ticket=token, allow_duplicate=allow_duplicate)
-    if lines := reply.get("lines_anew"):  # if this run of them fails, --resume must not go by the last
-        journal = Journal(client.places.shared, reply["directory"], inherited.environ, resume=False)
+        reply = client.ask(requests.Rerun(job=number, ticket=token, allow_duplicate=allow_duplicate))
+    if lines := reply["lines_anew"]:  # if this run of them fails, --resume must not go by the last
+        journal = Journal(client.places.shared, origin["directory"], inherited.environ, resume=False)
         try:
             journal.begin(lines)
         except UserError as refusal:
@@ -76,14 +78,14 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
         chosen, of = reply["count"]
         if not chosen:
             say(f"every job of {origin['title']} has finished since; nothing is run again.")
-            return int(reply["job"])
+            return reply["job"]
         which = f"all {count(of, 'job')}"
         if chosen < of:
             which = f"the {chosen} of {of} jobs that did not finish, or have to follow a `wait` anew,"
         say(f"batch {reply['job']} runs {which} from {origin['title']} again.")
     if not stored:
         say(f"{origin['title']} was not detached, so its environment was not kept; it gets this shell's.")
-    return int(reply["job"])
+    return reply["job"]
 
 
 def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, resume: bool) -> int | None:
@@ -114,12 +116,12 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
         ) from None
     for line in line_diagnostics.grouped(lot.notes):
         say(line)
-    return int(reply["jobs"][0])
+    return reply["jobs"][0]
 
 
 def _still_to_run(entries: list[Entry], client: Client, journal: Journal, directory: str) -> list[Entry]:
     texts = {entry.line.text for entry in entries}
-    for job, text, _ in client.ask("survivors", directory=directory)["survivors"]:
+    for job, text, _ in client.ask(requests.Survivors(directory=directory)):
         if text in texts:
             raise UserError(f"job {job} is still running one of these lines; wait for it, or cancel it")
     journal.read()

@@ -20,13 +20,12 @@ from elbowroom._config.options import Options
 from elbowroom._jobs import environment, program, signals, submission, ticket
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.batch.journal import Journal
-from elbowroom._jobs.environment import Machine
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
 from elbowroom._jobs.supervisor import Supervisor
-from elbowroom._protocol import daemon_config
+from elbowroom._protocol import daemon_config, requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Begun
 
 if TYPE_CHECKING:  # the core takes a third as long to import as all the rest
     from elbowroom._model.events import Spec
@@ -36,19 +35,19 @@ _PAUSE_SECONDS = 2.0
 
 
 def _stand_guard(client: Client) -> None:
-    client.claims = lambda: {"jobs": [], "as_supervisor": True, "as_watchdog": True}
+    client.claims = lambda: requests.Claim(jobs=[], as_watchdog=True)
     while not client.closing and os.path.isdir(client.places.state):
         client.news()
         if not client.closing:
             client.wait(None)
 
 
-def _ask_to_begin(client: Client, job: int, holdup: str | None) -> Message:
+def _ask_to_begin(client: Client, job: int, holdup: str | None) -> Begun | None:
     """A governor may have recorded the beginning and died, so we do not give up at its silence."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            return client.ask("begin", job=job, holdup=holdup)
+            return client.ask(requests.Begin(job=job, holdup=holdup))
         except Unanswered:
             if time.monotonic() > deadline or client.closing:
                 raise
@@ -62,11 +61,10 @@ def _keep(client: Client, job: int) -> None:
         log, holdup = forked_supervisor.open_log(places, job), None
     except UserError as refusal:
         log, holdup = -1, str(refusal)
-    reply = _ask_to_begin(client, job, holdup)
-    if not reply["go"]:
+    if not (reply := _ask_to_begin(client, job, holdup)):
         return
     spec = cast("Spec", SimpleNamespace(**reply["spec"]))
-    client.claims = lambda: {"jobs": [job], "as_supervisor": True}
+    client.claims = lambda: requests.Claim(jobs=[job])
     client.claim()
     supervisor = Supervisor(client, inbox, job, f"job {job} ({spec.label or spec.name})", attached=False)
     try:
@@ -75,7 +73,7 @@ def _keep(client: Client, job: int) -> None:
         forked_supervisor.write_to(log)
         inherited = ticket.read(places, spec.ticket or "")
         _enter(spec.directory)
-        machine, simulated = Machine(**reply["machine"]), client.settings.simulated_gpus
+        machine, simulated = reply["machine"], client.settings.simulated_gpus
         environ = environment.for_job(inherited.environ, job, list(reply["gpus"]), machine, places, simulated)
         argv = submission.argv_of_spec(spec)
         path = program.locate(argv[0], environ)

@@ -6,24 +6,17 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from elbowroom._cuda import simulator
 from elbowroom._platform import native
 from elbowroom._platform.paths import Places
+from elbowroom._protocol.schema import Machine
 
 # What to set so that a framework takes memory as it needs it, and the user's settings that forbid that.
 _GROW_ON_DEMAND = (
     ("XLA_PYTHON_CLIENT_PREALLOCATE", "false", ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")),
     ("TF_FORCE_GPU_ALLOW_GROWTH", "true", ()),
 )
-
-
-class Machine(NamedTuple):
-    """What the governor says of it."""
-
-    gpus: int
-    driver: str | None  # None where the shim is of no use
 
 
 def inherited() -> dict[str, str]:
@@ -49,7 +42,7 @@ def for_job(
     result[native.JOB_VARIABLE] = f"{job}:{places.notify_socket}"
     if home := result.get("ELBOWROOM_HOME"):  # a nested command must find it after a `cd`
         result["ELBOWROOM_HOME"] = os.path.abspath(os.path.expanduser(home))
-    if machine.gpus:
+    if machine["gpus"]:
         result["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if not gpus:
         return result
@@ -60,8 +53,8 @@ def for_job(
     if simulated:
         result |= simulator.environment(simulated, Path(places.runtime))
         native.prepend(result, "LD_LIBRARY_PATH", str(simulator.libraries(libraries)))
-    if machine.driver:
-        links = native.links(places.runtime, _driver_on_path(result) or machine.driver, libraries)
+    if machine["driver"]:
+        links = native.links(places.runtime, _driver_on_path(result) or machine["driver"], libraries)
         native.prepend(result, "LD_LIBRARY_PATH", links)
         result["_ELBOWROOM_FLIGHT"] = places.flight(job)
         # Last, and with the check off: a sanitizer's runtime insists on being loaded first.

@@ -16,8 +16,9 @@ from elbowroom._config.options import Options
 from elbowroom._flight import exit_record, secrets
 from elbowroom._platform import cgroup
 from elbowroom._platform.tails import read_tail
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Result
 
 _DIAGNOSED_BYTES = 1 << 20  # of the log's end, so that no job's end is held up for long
 
@@ -45,7 +46,7 @@ class Debrief:
         with contextlib.suppress(ValueError, IndexError):
             self._kills = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
 
-    def end(self, title: str, report: Message, *, has_log: bool) -> None:
+    def end(self, title: str, report: Result, *, has_log: bool) -> None:
         """Before the governor is told, so that whoever waits for the job finds its log complete."""
         try:
             secrets.trim_digests(self._folder, self._log)
@@ -84,20 +85,20 @@ class Debrief:
                     tail.write(os.fsencode(self._secrets.hide(os.fsdecode(data))))
         return length
 
-    def _diagnose(self, title: str, report: Message, found: exit_record.Ending) -> None:
+    def _diagnose(self, title: str, report: Result, found: exit_record.Ending) -> None:
         from elbowroom._flight import notes
 
         has_clues = (
             found.log_bytes or found.group_oom_kills or found.sanitized or any(notes.read(self._folder))
         )
-        if report["exit_code"] <= 128 and not has_clues:
+        if (report["exit_code"] or 0) <= 128 and not has_clues:
             return
         from elbowroom._diagnose.job import first_cause, record, sanitizer
         from elbowroom._diagnose.job.display import brief
 
         if self._client.socket:
             with contextlib.suppress(UserError):  # it looks, and so writes down the last moments
-                self._client.ask("status", timeout=BRIEF_SECONDS, most_lined_up=0)
+                self._client.ask(requests.Status(most_lined_up=0), BRIEF_SECONDS)
         command = self._secrets.hide(self._command)
         outcome = record.Outcome(report["state"], report["exit_code"], report["reason"], command)
         gathered = record.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES, self._secrets)

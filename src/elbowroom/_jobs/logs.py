@@ -8,8 +8,9 @@ from typing import BinaryIO
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import printable, say
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import LogIndex
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
 _CHUNK_BYTES = 1 << 16
@@ -52,7 +53,7 @@ def show(client: Client, number: int | None, out: BinaryIO, *, follow: bool) -> 
     pending: dict[int, str] = {}  # commands, by job
     while True:
         began = time.monotonic()
-        reply = client.ask("logs", job=number, above=above)
+        reply = client.ask(requests.Logs(job=number, above=above))
         asking_seconds = time.monotonic() - began
         number, live, running = reply["id"], set(reply["live"]), set(reply["running"])
         pending.update(reply["new"])
@@ -71,7 +72,7 @@ def show(client: Client, number: int | None, out: BinaryIO, *, follow: bool) -> 
         say(f"{reply['title']} {_why_none(reply, has_jobs=above > 0)}.")
 
 
-def _why_none(reply: Message, *, has_jobs: bool) -> str:
+def _why_none(reply: LogIndex, *, has_jobs: bool) -> str:
     if not reply["is_over"]:
         return "has not started yet; with -f, this waits for its output"
     if reply["is_batch"] and not has_jobs:

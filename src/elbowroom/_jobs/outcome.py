@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from elbowroom._base.messages import count
+from elbowroom._model.states import EndState
 from elbowroom._platform.activity import KEY_AGENTS
 from elbowroom._platform.procfs import Stat
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import ExitReport, Result
 
-SHUT_DOWN = "cancelled by `elbowroom shutdown --force`"
 TERMINATED = 128 + signal.SIGTERM
 FOLLOWING_SECONDS = 2.0  # a process that ends this soon after the command has ended with it
 _JUST_STARTED_SECONDS = 3.0
@@ -22,7 +22,7 @@ _LISTED_PROCESSES = 5
 class Verdict(NamedTuple):
     """On a job that did not end by itself."""
 
-    state: str
+    state: EndState
     reason: str
     exit_code: int | None = None  # in place of the job's own
 
@@ -57,7 +57,7 @@ def is_failure(ended: Exit, signalled: Collection[int], *, has_lasted: bool) -> 
     return ended.age_seconds < _JUST_STARTED_SECONDS and number not in _SENT_TO_HELPERS
 
 
-def judge(status: int, verdict: Verdict | None, signalled: Collection[int], remains: Remains) -> Message:
+def judge(status: int, verdict: Verdict | None, signalled: Collection[int], remains: Remains) -> Result:
     """`status` is negative after a death by signal. `signalled` has those that asked the job to end.
 
     A program may take such a signal and work on, as an interpreter's prompt does. So only its exit status
@@ -99,12 +99,12 @@ def background(processes: Sequence[Stat]) -> str:
     return f"{count(len(processes), 'background process', 'background processes')}: {listed}{more}"
 
 
-def unstarted(state: str, exit_code: int, reason: str) -> Message:
+def unstarted(state: EndState, exit_code: int, reason: str) -> ExitReport:
     """The report on a job whose program never ran."""
     return {"state": state, "exit_code": exit_code, "reason": reason, "ram_bytes": 0, "watched": False}
 
 
-def of_batch(interrupted_by: int | None, cancelled: str | None, *, all_is_well: bool) -> Message:
+def of_batch(interrupted_by: int | None, cancelled: str | None, *, all_is_well: bool) -> ExitReport:
     is_cancelled = interrupted_by or cancelled
     status = 128 + interrupted_by if interrupted_by else int(bool(cancelled) or not all_is_well)
     return unstarted("cancelled" if is_cancelled else "failed" if status else "finished", status, "")

@@ -5,9 +5,11 @@ from __future__ import annotations
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import signals
-from elbowroom._jobs.outcome import SHUT_DOWN, TERMINATED, Verdict, cancelled_by
+from elbowroom._jobs.outcome import TERMINATED, Verdict, cancelled_by
 from elbowroom._jobs.signals import Inbox
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
+from elbowroom._protocol.notifications import SHUT_DOWN, Closing, Notice, Over, Start, StateChanged
 
 
 def interrupted(number: int) -> Verdict:
@@ -18,7 +20,7 @@ def interrupted(number: int) -> Verdict:
 def await_second_turn(client: Client, inbox: Inbox, job: int, *, attached: bool) -> Verdict | None:
     """Queue the job again. Returns None once it may start, or else why it never will."""
     try:
-        client.ask("again", job=job)
+        client.ask(requests.Requeue(job=job))
     except UserError as refusal:
         return Verdict("cancelled", f"it could not be queued again: {refusal}", REFUSED)
     is_queued = False  # a "start" from before that is a new governor's greeting
@@ -31,12 +33,17 @@ def await_second_turn(client: Client, inbox: Inbox, job: int, *, attached: bool)
                 signals.stop_like(number)
         news = client.news()
         for position, message in enumerate(news):
-            is_queued |= message.get("state") == "queued"
-            if message["kind"] == "tell":
-                say(message["text"])
-            elif message["kind"] in ("over", "closing"):
-                reason, code = message.get("reason"), message.get("exit_code")
-                return Verdict("cancelled", reason or SHUT_DOWN, code or TERMINATED)
-            elif message["kind"] == "start" and is_queued:
-                client.put_back(news[position + 1 :])
-                return None
+            match message:
+                case StateChanged(state="queued"):
+                    is_queued = True
+                case Notice(text=text):
+                    say(text)
+                case Over(result=result):
+                    return Verdict(
+                        "cancelled", result["reason"] or SHUT_DOWN, result["exit_code"] or TERMINATED
+                    )
+                case Closing():
+                    return Verdict("cancelled", SHUT_DOWN, TERMINATED)
+                case Start() if is_queued:
+                    client.put_back(news[position + 1 :])
+                    return None

@@ -10,11 +10,12 @@ from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import gpu_names, say
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import environment, program, signals, submission
-from elbowroom._jobs.environment import Machine
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
 from elbowroom._jobs.supervisor import Supervisor
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
+from elbowroom._protocol.notifications import Closing, Notice, Over, Start, Unreachable
 
 
 class _Interrupted(Exception):
@@ -45,7 +46,7 @@ def _withdraw(client: Client, number: int) -> None:
     with contextlib.suppress(UserError, _Interrupted):
         if client.socket and (claims := client.claims()):
             reason = f"cancelled by {signal.Signals(number).name} before it began"
-            client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=claims["jobs"], reason=reason)
+            client.ask(requests.Withdraw(jobs=claims.jobs, reason=reason), BRIEF_SECONDS)
 
 
 def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
@@ -53,18 +54,18 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     description = submission.describe(argv, settings.options, environ, submission.redirected_streams())
     path = program.locate(argv[0], environ)
     jobs: list[int] = []
-    client.claims = lambda: {"jobs": jobs, "as_supervisor": True}
+    client.claims = lambda: requests.Claim(jobs=jobs)
     reply = submission.submit(client, [description])
-    for _, text in reply["refusals"]:
-        raise UserError(settings.attribute(text))
+    for refused in reply["refusals"]:
+        raise UserError(settings.attribute(refused["text"]))
     jobs += reply["jobs"]
     for notice in (*reply["notices"], *submission.notes(argv)):
         say(notice)
     title = f"job {jobs[0]} ({description['spec']['label'] or description['spec']['name']})"
-    machine, simulated = Machine(**reply["machine"]), settings.simulated_gpus
+    machine, simulated = reply["machine"], settings.simulated_gpus
 
     gpus, has_waited = _await_start(client, title)
-    if has_waited or (gpus and (machine.gpus > 1 or simulated)):
+    if has_waited or (gpus and (machine["gpus"] > 1 or simulated)):
         say(f"{title} starts on {gpu_names(list(gpus.values()), simulated=bool(simulated))}.")
     inbox.take()
     supervisor = Supervisor(client, inbox, jobs[0], title, attached=True)
@@ -86,19 +87,19 @@ def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
         client.wait(None)
         news = client.news()
         for position, message in enumerate(news):
-            kind = message["kind"]
-            if kind == "start":
-                client.put_back([each for each in news if each["kind"] == "closing"] + news[position + 1 :])
-                return message["gpus"], has_waited
-            if kind == "tell":
-                has_waited = True
-                say(message["text"])
-            elif kind == "unreachable":
-                say(f"{title} stays queued, but has no governor: {message['text']}")
-            elif kind == "over":
-                reason = message["reason"]
-                raise UserError(
-                    reason if message["state"] == "failed" else f"{title} will not start: {reason}", REFUSED
-                )
+            match message:
+                case Start(gpus=gpus):
+                    client.put_back(
+                        [*(each for each in news if isinstance(each, Closing)), *news[position + 1 :]]
+                    )
+                    return gpus, has_waited
+                case Notice(text=text):
+                    has_waited = True
+                    say(text)
+                case Unreachable(text=text):
+                    say(f"{title} stays queued, but has no governor: {text}")
+                case Over(result=result):
+                    prefix = "" if result["state"] == "failed" else f"{title} will not start: "
+                    raise UserError(f"{prefix}{result['reason']}", REFUSED)
         if client.closing and not client.socket:
             raise UserError(f"{title} will not start: the governor was shut down")

@@ -20,8 +20,9 @@ from elbowroom._config.options import Options
 from elbowroom._config.settings import own_keep_seconds
 from elbowroom._config.shell import background, commands
 from elbowroom._jobs import program
-from elbowroom._protocol.client import REPLY_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import requests
+from elbowroom._protocol.client import Client
+from elbowroom._protocol.schema import Submission, Submitted
 
 if TYPE_CHECKING:
     from elbowroom._model.events import Spec
@@ -67,7 +68,7 @@ def describe(
     environ: Mapping[str, str],
     streams: Sequence[object] = (),
     **spec: object,
-) -> Message:
+) -> Submission:
     """`command` is a line for bash, or an argument vector. `streams` are its inherited redirections."""
     commands.refuse_unreachable(command, options.num_gpus)
     if options.sanitize:
@@ -131,11 +132,14 @@ def notes(command: str | Sequence[str]) -> list[str]:
     return [_UNREADABLE] if commands.own_gpus(command).is_unreadable else []
 
 
-def submit(client: Client, jobs: Sequence[Message], batch: int | None = None, **more: object) -> Message:
-    capacity_bytes = client.settings.capacity_bytes
-    return client.ask("submit", REPLY_SECONDS, jobs=jobs, batch=batch, capacity_bytes=capacity_bytes, **more)
+def submit(
+    client: Client, jobs: list[Submission], batch: int | None = None, last_stage: int = 0
+) -> Submitted:
+    capacity = client.settings.capacity_bytes
+    return client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, batch=batch, last_stage=last_stage))
 
 
-def check(client: Client, jobs: Sequence[Message], batch: int | None) -> Message:
-    """The refusals that `submit` would bring."""
-    return client.ask("check", jobs=jobs, batch=batch, capacity_bytes=client.settings.capacity_bytes)
+def check(client: Client, jobs: list[Submission], batch: int | None) -> Submitted:
+    """Return the refusals that `submit` would bring."""
+    capacity = client.settings.capacity_bytes
+    return client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, batch=batch, check_only=True))

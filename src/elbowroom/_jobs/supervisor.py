@@ -19,13 +19,15 @@ from elbowroom._config.options import Options
 from elbowroom._jobs import debug_modes, environment, outcome, restart, signals, tmux
 from elbowroom._jobs.background import Background
 from elbowroom._jobs.failure_report import Debrief
-from elbowroom._jobs.outcome import SHUT_DOWN, Remains, Verdict
+from elbowroom._jobs.outcome import Remains, Verdict
 from elbowroom._jobs.signals import Inbox, Witness
 from elbowroom._jobs.tree import Tree
+from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import SHUT_DOWN
+from elbowroom._protocol.schema import ExitReport
 
-_AGAIN = Verdict("queued", "it is run again")
+_AGAIN = Verdict("failed", "it is run again")  # never reported
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
 _TERMINATED_SECONDS = 3.0  # between SIGTERM and SIGKILL, for what a killed command has left
 # Ctrl-C, a hangup and a closed pipe end a script, but not what it started with `&` or `nohup`.
@@ -86,13 +88,13 @@ class Supervisor:
         self.died_of_interrupt = status == -signal.SIGINT or self._verdict == restart.interrupted(
             signal.SIGINT
         )
-        report = outcome.judge(status, self._verdict, self._signalled, self._account_for_background())
-        report |= {"ram_bytes": Tree.largest_process_bytes(), "watched": watched}
+        result = outcome.judge(status, self._verdict, self._signalled, self._account_for_background())
+        report: ExitReport = {**result, "ram_bytes": Tree.largest_process_bytes(), "watched": watched}
         if report["state"] == "finished":
             on_success()
         self._debrief.end(self._title, report, has_log=not self._attached)
         self.report(report)
-        return int(report["exit_code"])
+        return report["exit_code"] or 0
 
     def _keep(
         self, path: str, argv: Sequence[str], environ: Mapping[str, str], timeout: float, *, may_restart: bool
@@ -217,23 +219,23 @@ class Supervisor:
 
     def _hear_governor(self) -> None:
         for message in self._client.news():
-            kind = message["kind"]
-            if kind == "tell":
-                say(message["text"])
-            elif kind == "start":  # from a new governor
-                self._mend_links()
-            elif kind == "state":
-                self._is_waiting = message["waiting"]
-            elif kind == "again" and not self._verdict:
-                # Killed outright: its last call is still waiting, and its neighbours with it.
-                self._verdict, self._kill_at = _AGAIN, 0.0
-            elif kind == "closing" and self._verdict in (None, _AGAIN):
-                self._end(Verdict("cancelled", SHUT_DOWN), signal.SIGTERM)
-            elif kind == "cancel" and self._verdict in (None, _AGAIN):
-                self._end(Verdict("cancelled", message["reason"]), signal.SIGTERM)
-            elif kind == "unreachable" and not self._warned:
-                self._warned, self._is_waiting = True, False
-                say(f"{self._title} runs on with no governor for now: {message['text']}")
+            match message:
+                case notifications.Notice(text=text):
+                    say(text)
+                case notifications.Start():  # from a new governor
+                    self._mend_links()
+                case notifications.StateChanged(waiting=waiting):
+                    self._is_waiting = waiting
+                case notifications.Restart() if not self._verdict:
+                    # Killed outright: its last call is still waiting, and its neighbours with it.
+                    self._verdict, self._kill_at = _AGAIN, 0.0
+                case notifications.Closing() if self._verdict in (None, _AGAIN):
+                    self._end(Verdict("cancelled", SHUT_DOWN), signal.SIGTERM)
+                case notifications.Terminate(reason=reason) if self._verdict in (None, _AGAIN):
+                    self._end(Verdict("cancelled", reason), signal.SIGTERM)
+                case notifications.Unreachable(text=text) if not self._warned:
+                    self._warned, self._is_waiting = True, False
+                    say(f"{self._title} runs on with no governor for now: {text}")
 
     def _end(self, verdict: Verdict, number: int) -> None:
         if self._verdict not in (None, _AGAIN):  # asked twice
@@ -274,7 +276,7 @@ class Supervisor:
         self._tree.reap()
         return True
 
-    def report(self, report: Message) -> None:
+    def report(self, report: ExitReport) -> None:
         """The file is for a governor that is not there to hear it."""
         path = self._client.places.exit_file(self._job)
         with contextlib.suppress(OSError):
@@ -282,11 +284,11 @@ class Supervisor:
                 json.dump(report, file)
             os.replace(f"{path}.new", path)
         with contextlib.suppress(UserError):
-            self._client.ask("ended", timeout=BRIEF_SECONDS, job=self._job, report=report)
+            self._client.ask(requests.Ended(job=self._job, report=report), BRIEF_SECONDS)
             self._client.closing = True  # so that `news` starts no governor
             for message in self._client.news():
-                if message["kind"] == "tell":
-                    say(message["text"])
+                if isinstance(message, notifications.Notice):
+                    say(message.text)
 
 
 def _let_go_of_descriptors() -> None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import Over
+from elbowroom._protocol.schema import Watched
 
 
-def outcomes(client: Client, numbers: Sequence[int], *, cancelling: bool = False) -> Iterator[Message]:
+def outcomes(client: Client, numbers: list[int], *, cancelling: bool = False) -> Iterator[Watched]:
     """Each as it ends. With no numbers, the latest job, or its batch."""
     while True:
-        watched = client.ask("watch", ids=numbers, may_be_inside=cancelling)["watched"]
+        watched = client.ask(requests.Watch(ids=numbers, may_be_inside=cancelling))
         yield from (each for each in watched if each["is_over"])
         if not (numbers := [each["id"] for each in watched if not each["is_over"]]):
             return
         line = client.socket
-        while client.socket is line and not any(each["kind"] == "over" for each in client.news()):
+        while client.socket is line and not any(isinstance(each, Over) for each in client.news()):
             if client.socket is line:
                 client.wait(None)
         if cancelling and client.socket is not line:  # the order may have died with its governor
-            client.ask("cancel", ids=numbers)
+            client.ask(requests.Cancel(ids=numbers))

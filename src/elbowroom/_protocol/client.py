@@ -7,14 +7,15 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 from elbowroom._base.errors import Unanswered, UserError
 from elbowroom._base.messages import say
 from elbowroom._config.settings import Settings
 from elbowroom._platform import paths, procfs
 from elbowroom._platform.paths import Places
-from elbowroom._protocol import autostart, wire
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import autostart, notifications, requests, wire
+from elbowroom._protocol.notifications import Closing, Notification, Over, Unreachable
 
 REPLY_SECONDS = 90.0  # a first submission waits for the driver to initialise
 BRIEF_SECONDS = 3.0  # for a reply that we can do without
@@ -30,12 +31,12 @@ class Client:
     def __init__(self, settings: Settings, environ: Mapping[str, str], where: Places | None = None) -> None:
         self.settings, self.environ = settings, environ
         self.places = where or paths.find(environ, settings.simulated_gpus)
-        self.claims: Callable[[], Message | None] = lambda: None
+        self.claims: Callable[[], requests.Claim | None] = lambda: None
         self.governor_pid: int | None = None
         self.closing = False  # the governor was told to leave
         self.socket: socket.socket | None = None
         self._decoder = wire.Decoder()
-        self._news: deque[Message] = deque()
+        self._news: deque[Notification] = deque()
         self._unanswered_claims = 0
         self._connected_at = self._retry_at = 0.0
         self._pause_seconds = 0.0
@@ -68,13 +69,13 @@ class Client:
             pass
         except OSError:
             self.close()
-        return not any(message["kind"] == "over" for message in self._news)
+        return not any(isinstance(message, Over) for message in self._news)
 
     def claim(self) -> None:
         """Say which jobs are ours. A supervisor has signals to pass on, so it does not wait for the reply."""
         if self.socket and (claims := self.claims()):
             try:
-                self._send({"kind": "keep", **claims})
+                self._send(claims)
                 self._unanswered_claims += 1
             except OSError:
                 self.close()
@@ -86,14 +87,17 @@ class Client:
                 self._retry_at = self._pause_seconds = 0.0
         self.socket = None
 
-    def ask(self, kind: str, timeout: float = REPLY_SECONDS, **fields: object) -> Message:
+    def ask(
+        self, request: requests.Request[requests.Reply], timeout: float = REPLY_SECONDS
+    ) -> requests.Reply:
         for _ in range(_ATTEMPTS):
             try:
                 if not self.socket:
                     self._reconnect()
-                reply = self._exchange({"kind": kind, **fields}, timeout)
+                reply = self._exchange(request, timeout)
                 if "refused" not in reply:
-                    return reply
+                    value = reply if isinstance(request, requests.Stable) else reply["value"]
+                    return cast("requests.Reply", value)
                 if not (reply.get("version", wire.VERSION) < wire.VERSION and self._relieve_governor()):
                     raise UserError(reply["refused"])
             except TimeoutError:
@@ -108,14 +112,14 @@ class Client:
 
     def _relieve_governor(self) -> bool:
         """Whether one of an earlier release leaves, so that ours can take its place."""
-        if self.closing or not self._exchange({"kind": "handover"}, REPLY_SECONDS).get("leaving"):
+        if self.closing or not self._exchange(requests.Handover(), REPLY_SECONDS).get("leaving"):
             return False
         while self.socket and _is_readable(self.socket, REPLY_SECONDS) and self.socket.recv(1 << 16):
             pass
         self.close()
         return True
 
-    def news(self) -> list[Message]:
+    def news(self) -> list[Notification]:
         """What has come unasked, without waiting. A governor that has died is replaced."""
         try:
             while self.socket and _is_readable(self.socket, 0):
@@ -127,7 +131,7 @@ class Client:
         news, self._news = list(self._news), deque()
         return news
 
-    def put_back(self, messages: list[Message]) -> None:
+    def put_back(self, messages: list[Notification]) -> None:
         self._news.extendleft(reversed(messages))
 
     def patience(self) -> float | None:
@@ -144,9 +148,7 @@ class Client:
             self._reconnect()
         except (OSError, UserError) as error:
             self.close()
-            self._news.append(
-                {"kind": "unreachable", "text": str(error) if isinstance(error, UserError) else self._failing}
-            )
+            self._news.append(Unreachable(text=str(error) if isinstance(error, UserError) else self._failing))
 
     def _reconnect(self) -> None:
         if not self.connect():
@@ -157,10 +159,11 @@ class Client:
                 raise ConnectionError
         self.claim()
 
-    def _send(self, message: Message) -> None:
+    def _send(self, request: requests.Request[Any]) -> None:
         if not self.socket:
             raise ConnectionError
-        if len(data := wire.encode({"version": wire.VERSION, **message})) > wire.MOST_REQUEST_BYTES:
+        data = wire.encode({"kind": request.kind, "version": wire.VERSION, **vars(request)})
+        if len(data) > wire.MOST_REQUEST_BYTES:
             raise UserError(wire.TOO_LARGE)
         self.socket.sendall(data, socket.MSG_NOSIGNAL)
 
@@ -174,8 +177,8 @@ class Client:
         found = procfs.stat(self.governor_pid or 0)
         return found is not None and found.state == "T"
 
-    def _exchange(self, message: Message, timeout: float) -> Message:
-        self._send(message)
+    def _exchange(self, request: requests.Request[Any], timeout: float) -> dict[str, Any]:
+        self._send(request)
         reply = None
         while reply is None:
             self._await_data(timeout)
@@ -184,22 +187,22 @@ class Client:
             say(notice)
         return reply
 
-    def _receive(self) -> Message | None:
+    def _receive(self) -> dict[str, Any] | None:
         """Queue the news, and return a reply if one came."""
         data = self.socket.recv(1 << 18) if self.socket else b""
         if not data:
             raise ConnectionError
         reply = None
         for message in self._decoder.feed(data):
-            self.closing |= message["kind"] == "closing"
-            if message["kind"] != "reply":
-                self._news.append(message)
+            if (kind := message.pop("kind")) != "reply":
+                self.closing |= kind == Closing.kind
+                self._news.append(notifications.BY_KIND.get(kind, Notification)(**message))
             elif not self._unanswered_claims:
                 reply = message
             else:
                 self._unanswered_claims -= 1
                 if "refused" in message:
-                    self._news.append({"kind": "unreachable", "text": message["refused"]})
+                    self._news.append(Unreachable(text=message["refused"]))
         return reply
 
     def wait(self, timeout: float | None, *others: int) -> list[int]:

@@ -14,9 +14,11 @@ from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.line_diagnostics import Remark
 from elbowroom._jobs.batch.source import Entry, Lot, Source, faults_in
-from elbowroom._jobs.outcome import SHUT_DOWN, of_batch, unstarted
+from elbowroom._jobs.outcome import of_batch, unstarted
 from elbowroom._jobs.signals import Inbox
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
+from elbowroom._protocol.notifications import SHUT_DOWN, Closing, Over, Terminate
 from elbowroom._ray import connection, variables
 from elbowroom._ray.dispatch import Dispatcher
 from elbowroom._ray.display import ClusterProgress
@@ -96,10 +98,8 @@ class _Batch:
         self._journal, self._progress, self._fleet = journal, progress, fleet
         self._books, self._dispatcher = Books(client), Dispatcher()
         self._campaign = Campaign(fleet, self._dispatcher, self._books, journal, progress)
-        self._id: int = client.ask("batch", name=source.name, directory=submission.current_directory())[
-            "batch"
-        ]
-        client.claims = lambda: {"jobs": [self._id, *self._campaign.errands], "as_supervisor": False}
+        self._id = client.ask(requests.NewBatch(name=source.name, directory=submission.current_directory()))
+        client.claims = lambda: requests.Claim(jobs=[self._id, *self._campaign.errands], as_supervisor=False)
         self._interrupted_by: int | None = None
         self._cancelled: str | None = None  # by another command
 
@@ -120,7 +120,7 @@ class _Batch:
         self._fleet.dismiss_all()
         report = of_batch(self._interrupted_by, self._cancelled, all_is_well=progress.all_is_well)
         self._books.close(self._id, report)
-        return int(report["exit_code"])
+        return report["exit_code"] or 0
 
     def _enrol(self, lot: Lot, *, all_or_none: bool) -> list[Remark]:
         """Returns what was refused."""
@@ -133,7 +133,7 @@ class _Batch:
             except UserError as refusal:
                 return faults + [Remark(entry.place, str(refusal)) for entry in entries]
             faults += faults_in(reply, entries, self._client.settings)
-            if not (refused := dict(reply["refusals"])):
+            if not (refused := {each["position"] for each in reply["refusals"]}):
                 self._accept(entries, reply["jobs"])
                 break
             if all_or_none:
@@ -174,15 +174,18 @@ class _Batch:
             for fault in self._enrol(_read(source), all_or_none=False):
                 self._progress.refuse(": ".join(fault))
         for message in self._client.news():
-            kind, job = message["kind"], message.get("job")
-            is_cancelled = kind == "cancel" or (kind == "over" and message["state"] == "cancelled")
-            if kind == "closing" or (kind == "cancel" and job == self._id):
-                self._cancelled = reason = message.get("reason", SHUT_DOWN)
-                source.close()
-                for each in [each for each in campaign.errands if not campaign.is_ending(each)]:
-                    campaign.cancel(each, reason)
-            elif is_cancelled and job in campaign.errands and not campaign.is_ending(job):
-                campaign.cancel(job, message["reason"])
+            match message:
+                case Closing() | Terminate(job=self._id):
+                    self._cancelled = reason = getattr(message, "reason", SHUT_DOWN)
+                    source.close()
+                    for each in [each for each in campaign.errands if not campaign.is_ending(each)]:
+                        campaign.cancel(each, reason)
+                case (
+                    Terminate(job=job, reason=why)
+                    | Over(job=job, result={"state": "cancelled", "reason": str(why)})
+                ):
+                    if job in campaign.errands and not campaign.is_ending(job):
+                        campaign.cancel(job, why)
         campaign.advance()
 
     def _interrupt(self, number: int) -> None:

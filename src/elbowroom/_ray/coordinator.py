@@ -9,12 +9,13 @@ from collections.abc import Callable
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.source import Entry
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import Notice, StateChanged
+from elbowroom._protocol.schema import Result
 from elbowroom._ray import node as site
 from elbowroom._ray.agent_pool import Fleet, Loss, Node
 from elbowroom._ray.dispatch import Dispatcher, Work
 from elbowroom._ray.display import ClusterProgress
-from elbowroom._ray.messages import Errand, Report
+from elbowroom._ray.messages import Declined, Errand, Finished, Output, Ready, Report
 from elbowroom._ray.records import Books
 from elbowroom._ui.progress import Row
 
@@ -68,22 +69,22 @@ class Campaign:
         self._fleet.send(node)
 
     def _hear(self, node: Node, report: Report) -> None:
-        for message in report.news:
-            if not (work := self._dispatcher.attempts.get(message["attempt"])):
+        for attempt, message in report.news:
+            if not (work := self._dispatcher.attempts.get(attempt)):
                 continue
-            match message["kind"]:
-                case "declined":
+            match message:
+                case Declined():
                     self._dispatcher.recall(work)
-                case "ready":
+                case Ready():
                     self._begin(work, node, message, simulated=report.is_simulated)
-                case "output":
-                    self._log(work.job, message["data"])
-                case "tell":
-                    self._progress.tell(work.job, f"on {node.name}, {message['text']}")
-                case "state" if work.gpus is not None:
-                    self._progress.rows[work.job].state = message["state"]
-                    self._books.note(work.job, state=message["state"].replace("queued", "blocked"))
-                case "over":
+                case Output(data):
+                    self._log(work.job, data)
+                case Notice(text=text):
+                    self._progress.tell(work.job, f"on {node.name}, {text}")
+                case StateChanged(state=state) if work.gpus is not None:
+                    self._progress.rows[work.job].state = state
+                    self._books.note(work.job, {"state": "blocked" if state == "queued" else state})
+                case Finished():
                     self._end(work, node, message)
         now = time.monotonic()
         if work := self._dispatcher.choose(node.name, report.verdicts, report.gpu_bytes, now):
@@ -91,8 +92,8 @@ class Campaign:
             self._dispatcher.place(work, node.name, now)
             node.orders.queue[work.attempt] = self.errands[work.job]
 
-    def _begin(self, work: Work, node: Node, message: Message, *, simulated: bool) -> None:
-        gpus = message["gpus"]
+    def _begin(self, work: Work, node: Node, message: Ready, *, simulated: bool) -> None:
+        gpus = message.gpus
         if not self._dispatcher.begin(work, tuple(gpus)):
             self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
             return
@@ -104,8 +105,8 @@ class Campaign:
         self._books.note_secrets(work.job)
         self._log(work.job, b"")
         self._progress.start_on(work.job, node.name, [*gpus.values()], time.monotonic(), simulated=simulated)
-        where = f"on {node.name}, as its job {message['id']}"
-        self._books.note(work.job, state="running", reason=where, gpus=gpus)
+        where = f"on {node.name}, as its job {message.job}"
+        self._books.note(work.job, {"state": "running", "reason": where, "gpus": gpus})
 
     def _withdraw(self, work: Work, reason: str) -> None:
         if work.node:
@@ -116,8 +117,8 @@ class Campaign:
         self._withdraw(work, reason)
         self._conclude(work, {"state": "failed", "exit_code": REFUSED, "reason": reason})
 
-    def _end(self, work: Work, node: Node, verdict: Message) -> None:
-        errand, footprint = self.errands[work.job], verdict["footprint"]
+    def _end(self, work: Work, node: Node, finished: Finished) -> None:
+        errand, verdict, footprint = self.errands[work.job], finished.result, finished.footprint
         if footprint and work.gpus is not None:
             self._books.learn(site.keys(errand.description, errand.num_gpus), footprint)
             gpu_bytes = self._dispatcher.nodes[node.name] or 0
@@ -127,8 +128,8 @@ class Campaign:
                     return
                 advice = "--resume runs it on a node with a larger GPU, as --restartable would have"
                 verdict = verdict | {"reason": f"{verdict['reason'] or 'out of memory'}; {advice}"}
-        if verdict["flight"]:
-            self._books.keep_flight(work.job, verdict["flight"], verdict["log_bytes"])
+        if finished.flight:
+            self._books.keep_flight(work.job, finished.flight, finished.log_bytes)
         if verdict["state"] != "lost" or not self._run_again(work, f"was lost on {node.name}"):
             self._conclude(work, verdict)
 
@@ -149,10 +150,10 @@ class Campaign:
         self._progress.put_back(work.job)
         self._progress.say(text)
         self._log(work.job, f"elbowroom: {text}\n".encode(errors="replace"))
-        self._books.note(work.job, state="queued", reason=None, gpus={})
+        self._books.note(work.job, {"state": "queued", "reason": None, "gpus": {}})
         return True
 
-    def _conclude(self, work: Work, verdict: Message) -> None:
+    def _conclude(self, work: Work, verdict: Result) -> None:
         del self.errands[work.job]
         on_success, now = self._on_success.pop(work.job, None), time.monotonic()
         self._dispatcher.remove(work, now)
@@ -181,7 +182,7 @@ class Campaign:
 
     def _explain_the_wait(self) -> None:
         for work in self._dispatcher.candidates()[:1]:
-            self._books.note(work.job, reason=(reason := self._dispatcher.reason(work)))
+            self._books.note(work.job, {"reason": (reason := self._dispatcher.reason(work))})
             if reason and time.monotonic() - work.since > _NOTICE_SECONDS:
                 self._progress.tell(work.job, f"{self.errands[work.job].title} is queued: {reason}.")
 

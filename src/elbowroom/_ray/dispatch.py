@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from elbowroom._core.capacity import FREE_OVERTAKES
 from elbowroom._core.queue.admission import LOOKAHEAD
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Fit
 
 MOST_RERUNS = 3  # as Ray allows a task: the job may be what kills the nodes
 SETTLE_SECONDS = 3.0  # a job that a node has not started in this long may go to another
 PATIENCE_SECONDS = 30.0  # then the first job takes a place in a node's queue, where others' jobs have theirs
 NO_NODE = "no node with a GPU is up; it goes on when one joins"
-_TOO_SMALL = {"obstacle": "its GPUs are too small"}
+_TOO_SMALL: Fit = {"obstacle": "its GPUs are too small"}
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Work:
     overtaken: int = 0
     reruns: int = 0
     was_welcome: bool = False  # some node could have run it
-    verdicts: dict[str, Message] = field(default_factory=dict)  # the latest, by node
+    verdicts: dict[str, Fit] = field(default_factory=dict)  # the latest, by node
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -120,7 +120,7 @@ class Dispatcher:
             return None
         return self.most_gpus - sum(other != node for other, _ in self._gpus_in_use())
 
-    def choose(self, node: str, verdicts: Mapping[int, Message], gpu_bytes: int, now: float) -> Work | None:
+    def choose(self, node: str, verdicts: Mapping[int, Fit], gpu_bytes: int, now: float) -> Work | None:
         """The job that this node should be given. Only one, since it changes the room for the others."""
         if gpu_bytes or (verdicts and self.nodes[node] is None):
             self.nodes[node] = gpu_bytes

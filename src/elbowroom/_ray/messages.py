@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elbowroom._config.options import Options
-from elbowroom._protocol.wire import Message
-
-Footprints = dict[str, list[Message]]  # by key, oldest first
+from elbowroom._protocol.notifications import Notice, StateChanged
+from elbowroom._protocol.requests import Footprints
+from elbowroom._protocol.schema import Fit, Result, Submission
 
 
 class Brief(NamedTuple):
@@ -24,7 +24,7 @@ class Errand(NamedTuple):
     title: str
     command: str
     options: Options
-    description: Message
+    description: Submission
     num_gpus: int
 
 
@@ -44,12 +44,32 @@ class Orders:
     has_all_gpus: bool = False  # and whether it has no others
 
 
+class Declined(NamedTuple): ...
+
+
+class Ready(NamedTuple):
+    job: int  # its id on the node
+    gpus: dict[str, int]
+
+
+class Output(NamedTuple):
+    data: bytes
+
+
+class Finished(NamedTuple):
+    result: Result
+    footprint: dict[str, Any] | None
+    log_bytes: int
+    flight: dict[str, bytes]
+
+
+News = Declined | Ready | StateChanged | Notice | Output | Finished
+
+
 @dataclass
 class Report:
-    """The news is "declined", "ready", "state", "tell", "output" and "over", each with its attempt."""
-
-    news: list[Message] = field(default_factory=list)
-    verdicts: dict[int, Message] = field(default_factory=dict)  # on the candidates, by job
+    news: list[tuple[int, News]] = field(default_factory=list)  # each with its attempt
+    verdicts: dict[int, Fit] = field(default_factory=dict)  # on the candidates, by job
     gpu_bytes: int = 0  # of its largest
     busy_gpus: list[str] = field(default_factory=list)
     is_simulated: bool = False

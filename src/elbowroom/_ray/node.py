@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from elbowroom._config import settings
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Submission
 
 
 class Site:
@@ -17,18 +18,18 @@ class Site:
     def identify(self, names: Sequence[str]) -> list[str]:
         if not self.uuids.keys() >= set(names):
             by_bus = self.client.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-            self.uuids |= self.client.ask("cluster", about="identify", names=names, by_bus=by_bus)["uuids"]
+            self.uuids |= self.client.ask(requests.IdentifyGpus(names=list(names), by_bus=by_bus))
         return [self.uuids[name] for name in names]
 
 
-def confined(description: Message, gpus: Sequence[str], count: int) -> Message:
+def confined(description: Submission, gpus: Sequence[str], count: int) -> Submission:
     """The job, for `count` of those GPUs. Duplicates are a matter for whoever submitted it."""
     spec = description["spec"] | {"allow_duplicate": True, "batch_jobs": None, "batch_gpus": None, "stage": 0}
     placement = description["placement"] | {"variable": ",".join(gpus), "num_gpus": count}
-    return description | {"spec": spec, "placement": placement}
+    return {"spec": spec, "placement": placement, "by_bus": description["by_bus"]}
 
 
-def keys(description: Message, count: int) -> tuple[str, str]:
+def keys(description: Submission, count: int) -> tuple[str, str]:
     """Under which a governor keeps the footprints of that command, and of its family."""
     spec = description["spec"]
     return f"{count}:command:{spec['exact_key']}", f"{count}:family:{spec['family_key']}"

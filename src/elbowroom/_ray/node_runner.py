@@ -17,19 +17,21 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 from elbowroom._base.errors import UserError
 from elbowroom._config.shell import background
 from elbowroom._jobs import environment, signals, submission
 from elbowroom._jobs.batch import forked_supervisor
-from elbowroom._jobs.environment import Machine
-from elbowroom._jobs.outcome import SHUT_DOWN, unstarted
+from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
 from elbowroom._model.events import Footprint
-from elbowroom._protocol.client import BRIEF_SECONDS, REPLY_SECONDS
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import notifications, requests
+from elbowroom._protocol.client import BRIEF_SECONDS
+from elbowroom._protocol.notifications import SHUT_DOWN
+from elbowroom._protocol.schema import Machine, Result
 from elbowroom._ray import flights, node, variables
-from elbowroom._ray.messages import Brief, Errand, Orders, Report
+from elbowroom._ray.messages import Brief, Declined, Errand, Finished, News, Orders, Output, Ready, Report
 
 _PAUSE_SECONDS = 0.25  # before a report that has no news
 _RETRY_SECONDS = 60.0
@@ -43,10 +45,10 @@ class _Job:
     attempt: int
     errand: Errand
     allowed: list[str]
-    known_runs: list[Message]  # of its command, as it was queued
+    known_runs: list[dict[str, Any]]  # of its command, as it was queued
     gpus: dict[str, int] | None = None  # once it is ready
     supervisor: int | None = None
-    verdict: Message | None = None
+    verdict: Result | None = None
     sent_bytes: int = 0
 
 
@@ -63,14 +65,14 @@ class Foreman:
         self._client = client = self._site.client
         self._environ = variables.combined(client.environ, brief.environ)
         self._jobs: dict[int, _Job] = {}  # by their ids here
-        self._news: list[Message] = []
-        self._machine = Machine(0, None)
+        self._news: list[tuple[int, News]] = []
+        self._machine = Machine(gpus=0, driver=None)
         self._trouble: str | None = None
         self._retry_at = 0.0
         self._inbox = Inbox()
         self._inbox.catch({signal.SIGCHLD})
-        self._id = client.ask("batch", name=brief.name, directory=brief.directory)["batch"]
-        client.claims = lambda: {"jobs": [self._id, *self._jobs], "as_supervisor": False}
+        self._id = client.ask(requests.NewBatch(name=brief.name, directory=brief.directory))
+        client.claims = lambda: requests.Claim(jobs=[self._id, *self._jobs], as_supervisor=False)
         submission.check(client, [], self._id)  # this tells the governor of ELBOWROOM_CAPACITY
 
     def turn(self, orders: Orders) -> Report:
@@ -104,27 +106,25 @@ class Foreman:
         except UserError as refusal:
             self._trouble, self._retry_at = str(refusal), time.monotonic() + _RETRY_SECONDS
 
-    def _ask(self, about: str, **fields: object) -> Message:
-        return self._client.ask("cluster", REPLY_SECONDS, about=about, **fields)
-
     def _look_for_room(self, orders: Orders, report: Report) -> None:
         gpus = self._site.identify(orders.gpus)
         for number, job in self._jobs.items():
             if job.gpus is None and job.errand.num_gpus and not set(gpus) <= set(job.allowed):
                 job.allowed = [*{*job.allowed, *gpus}]
-                self._ask("allow", job=number, gpus=gpus)
+                self._client.ask(requests.AllowGpus(job=number, gpus=gpus))
         asked = [node.confined(each.description, gpus, each.num_gpus) for each in orders.candidates]
-        reply = self._ask("room", jobs=asked, gpus=gpus, has_all=orders.has_all_gpus, batch=self._id)
+        request = requests.CheckFit(jobs=asked, gpus=gpus, has_all=orders.has_all_gpus, batch=self._id)
+        reply = self._client.ask(request)
         report.verdicts = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
         report.gpu_bytes = reply["gpu_bytes"]
 
     def _obey(self, orders: Orders) -> None:
         with self._sparing_the_jobs():
             if orders.footprints:
-                self._ask("teach", footprints=orders.footprints)
+                self._client.ask(requests.AddFootprints(footprints=orders.footprints))
         for attempt, errand in orders.queue.items():
             if not self._queue(attempt, errand, orders.gpus if errand.num_gpus else []):
-                self._news.append({"kind": "declined", "attempt": attempt})
+                self._news.append((attempt, Declined()))
         numbers = {job.attempt: number for number, job in self._jobs.items()}
         for attempt in orders.begin:
             if attempt in numbers and not self._jobs[numbers[attempt]].verdict:
@@ -137,7 +137,7 @@ class Foreman:
             if attempt in numbers:
                 del self._jobs[numbers[attempt]]
                 with self._sparing_the_jobs():
-                    self._client.ask("withdraw", jobs=[numbers[attempt]], reason=reason)
+                    self._client.ask(requests.Withdraw(jobs=[numbers[attempt]], reason=reason))
 
     def _queue(self, attempt: int, errand: Errand, names: list[str]) -> bool:
         with self._sparing_the_jobs():
@@ -145,7 +145,7 @@ class Foreman:
             description = node.confined(errand.description, gpus, errand.num_gpus)
             reply = submission.submit(self._client, [description], self._id)
             if not reply["refusals"]:
-                self._machine = Machine(**reply["machine"])
+                self._machine = reply["machine"]
                 self._jobs[reply["jobs"][0]] = _Job(attempt, errand, gpus, self._runs(errand))
                 return True
         return False
@@ -162,13 +162,13 @@ class Foreman:
                 client, self._inbox, number, errand.title, argv, environ, errand.options, lambda: None
             )
         except UserError as refusal:
-            job.verdict = unstarted("failed", refusal.status, str(refusal))
-            client.ask("ended", job=number, report=job.verdict)
+            job.verdict = report = unstarted("failed", refusal.status, str(refusal))
+            client.ask(requests.Ended(job=number, report=report))
 
-    def _runs(self, errand: Errand) -> list[Message]:
+    def _runs(self, errand: Errand) -> list[dict[str, Any]]:
         key = node.keys(errand.description, errand.num_gpus)[0]
         with self._sparing_the_jobs():
-            return list(self._ask("recall", keys=[key])["footprints"][key])
+            return self._client.ask(requests.GetFootprints(keys=[key]))[key]
         return []
 
     def _catch_up(self) -> None:
@@ -184,37 +184,36 @@ class Foreman:
                 job.supervisor, job.verdict = None, job.verdict or forked_supervisor.verdict_from(status)
         for number, job in list(self._jobs.items()):
             if self._forward_output(number, job) and job.verdict and not job.supervisor:
-                self._tell(job, "over", job.verdict | self._findings(number, job, job.verdict["state"]))
+                self._news.append((job.attempt, self._finished(number, job, job.verdict)))
                 del self._jobs[number]
 
-    def _findings(self, number: int, job: _Job, state: str) -> Message:
+    def _finished(self, number: int, job: _Job, result: Result) -> Finished:
         new = [run for run in self._runs(job.errand) if run not in job.known_runs]
-        findings: Message = {"footprint": new[-1] if new else None, "log_bytes": job.sent_bytes, "flight": {}}
-        if state == "failed":
-            findings["flight"] = flights.pack(folder := self._client.places.flight(number))
+        footprint, flight = new[-1] if new else None, {}
+        if result["state"] == "failed":
+            flight = flights.pack(folder := self._client.places.flight(number))
             if (wanted_bytes := flights.wanted_bytes(folder)) > (new[-1]["vram_bytes"] if new else 0):
-                findings["footprint"] = vars(Footprint(wanted_bytes, 0, complete=False))
-        return findings
+                footprint = vars(Footprint(wanted_bytes, 0, complete=False))
+        return Finished(result, footprint, job.sent_bytes, flight)
 
-    def _hear(self, message: Message) -> None:
-        kind = message["kind"]
-        if kind == "closing" or (kind == "cancel" and message["job"] == self._id):
-            self._trouble = f"its part of the batch was {message.get('reason', SHUT_DOWN)}"
-            self._retry_at = math.inf
-        if not (job := self._jobs.get(message.get("job", 0))):
+    def _hear(self, message: notifications.Notification) -> None:
+        match message:
+            case notifications.Closing() | notifications.Terminate(job=self._id):
+                self._trouble = f"its part of the batch was {getattr(message, 'reason', SHUT_DOWN)}"
+                self._retry_at = math.inf
+        if not (isinstance(message, notifications.AboutJob) and (job := self._jobs.get(message.job))):
             return
-        if kind == "start" and job.gpus is None:
-            job.gpus = message["gpus"]
-            self._tell(job, "ready", {"gpus": job.gpus, "id": message["job"]})
-        elif kind == "state":
-            self._tell(job, kind, message)
-        elif kind == "tell":
-            self._tell(job, kind, {"text": self._renumbered(message["text"])})
-        elif kind == "over":
-            job.verdict = message
-
-    def _tell(self, job: _Job, kind: str, fields: Message) -> None:
-        self._news.append({**fields, "kind": kind, "attempt": job.attempt})
+        match message:
+            case notifications.Start() if job.gpus is None:
+                job.gpus = message.gpus
+                self._news.append((job.attempt, Ready(message.job, message.gpus)))
+            case notifications.StateChanged():
+                self._news.append((job.attempt, message))
+            case notifications.Notice():
+                message.text = self._renumbered(message.text)
+                self._news.append((job.attempt, message))
+            case notifications.Over():
+                job.verdict = message.result
 
     def _renumbered(self, text: str) -> str:
         """The batch's own jobs go by the ids that its user knows."""
@@ -233,7 +232,7 @@ class Foreman:
             data = log.read(_OUTPUT_BYTES)
         if data:
             job.sent_bytes += len(data)
-            self._tell(job, "output", {"data": data})
+            self._news.append((job.attempt, Output(data)))
         return len(data) < _OUTPUT_BYTES
 
     def close(self) -> None:
@@ -243,12 +242,12 @@ class Foreman:
             os.kill(supervisor, signal.SIGTERM)
         with contextlib.suppress(UserError):
             queued = [number for number, job in self._jobs.items() if not job.supervisor]
-            self._client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=queued, reason="its batch has ended")
+            self._client.ask(requests.Withdraw(jobs=queued, reason="its batch has ended"), BRIEF_SECONDS)
         for supervisor in supervisors:
             os.waitpid(supervisor, 0)
         with contextlib.suppress(UserError):
             report = unstarted("cancelled", 1, "") if self._jobs else unstarted("finished", 0, "")
-            self._client.ask("ended", timeout=BRIEF_SECONDS, job=self._id, report=report)
+            self._client.ask(requests.Ended(job=self._id, report=report), BRIEF_SECONDS)
 
 
 def main() -> None:

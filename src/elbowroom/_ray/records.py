@@ -9,14 +9,16 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._flight import secrets
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.requests import Footprints
+from elbowroom._protocol.schema import RemoteState, Result, Submission, Submitted
 from elbowroom._ray import flights
-from elbowroom._ray.messages import Footprints
 
 
 class Books:
@@ -25,30 +27,28 @@ class Books:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._footprints: Footprints = {}
-        self._notes: dict[int, Message] = {}
+        self._notes: dict[int, RemoteState] = {}
 
-    def enrol(self, descriptions: list[Message], batch: int) -> Message:
-        specs = [description["spec"] for description in descriptions]
-        return self._client.ask("enrol", specs=specs, batch=batch)
+    def enrol(self, descriptions: list[Submission], batch: int) -> Submitted:
+        return self._client.ask(requests.AddRemote(jobs=descriptions, batch=batch))
 
-    def _tell(self, kind: str, **fields: object) -> None:
+    def _tell(self, request: requests.Request[None]) -> None:
         with contextlib.suppress(UserError):
-            self._client.ask(kind, timeout=BRIEF_SECONDS, **fields)
+            self._client.ask(request, BRIEF_SECONDS)
 
-    def note(self, job: int, **changes: object) -> None:
+    def note(self, job: int, changes: RemoteState) -> None:
         before = self._notes.get(job, {"state": "queued", "reason": None, "gpus": {}, "peak_bytes": None})
         if (note := before | changes) != before:
             self._notes[job] = note
-            self._tell("cluster", about="note", job=job, **note)
+            self._tell(requests.UpdateRemote(job=job, changes=note))
 
-    def close(self, number: int, verdict: Message) -> None:
+    def close(self, number: int, verdict: Result) -> None:
         """Of a job, or of the batch."""
         if verdict.get("peak_bytes") is not None:
-            self.note(number, peak_bytes=verdict["peak_bytes"])
+            self.note(number, {"peak_bytes": verdict["peak_bytes"]})
         self._notes.pop(number, None)
         secrets.trim_digests(self._client.places.flight(number), self._client.places.log(number))
-        report = {name: verdict[name] for name in ("state", "exit_code", "reason")}
-        self._tell("ended", job=number, report=report | {"ram_bytes": 0, "watched": False})
+        self._tell(requests.Ended(job=number, report={**verdict, "ram_bytes": 0, "watched": False}))
 
     def note_secrets(self, job: int) -> None:
         """Store what another shell's `top` needs to hide the batch's secrets in a job's log."""
@@ -71,13 +71,13 @@ class Books:
             log_offset = max(0, os.path.getsize(self._client.places.log(job)) - log_bytes)
             flights.unpack(self._client.places.flight(job), files, log_offset)
 
-    def learn(self, keys: tuple[str, str], footprint: Message) -> None:
+    def learn(self, keys: tuple[str, str], footprint: dict[str, Any]) -> None:
         """A run that did not finish says nothing of its family."""
         lessons = {key: [footprint] for key in keys[: 1 + footprint["complete"]]}
         self._recall(lessons)
         for key in lessons:
             self._footprints[key].append(footprint)
-        self._tell("cluster", about="teach", footprints=lessons)
+        self._tell(requests.AddFootprints(footprints=lessons))
 
     def lessons(self, keys: Iterable[str], taught: Counter[str]) -> Footprints:
         """Those that a node has not had. `taught` is its count for each key, and is brought up to date."""
@@ -90,5 +90,4 @@ class Books:
         if missing := [key for key in keys if key not in self._footprints]:
             self._footprints |= {key: [] for key in missing}
             with contextlib.suppress(UserError):
-                reply = self._client.ask("cluster", timeout=BRIEF_SECONDS, about="recall", keys=missing)
-                self._footprints |= reply["footprints"]
+                self._footprints |= self._client.ask(requests.GetFootprints(keys=missing), BRIEF_SECONDS)

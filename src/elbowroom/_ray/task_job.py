@@ -18,10 +18,10 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cuda import loaded_driver
 from elbowroom._jobs import environment, submission
-from elbowroom._jobs.environment import Machine
 from elbowroom._platform import native
+from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import ExitReport, Result, Submission
 from elbowroom._ray import node as site
 from elbowroom._ray.leases import SLIVER, Leases
 from elbowroom._runtime.guard import guard
@@ -53,7 +53,7 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
         except UserError as refusal:
             raise RuntimeError(f"{name} cannot run on {socket.gethostname()}: {refusal}") from None
         guard()
-        report = {"state": "failed", "exit_code": 1, "reason": None}
+        report: Result = {"state": "failed", "exit_code": 1, "reason": None}
         try:
             with _listening(client):
                 yield
@@ -64,11 +64,11 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
         finally:
             ram_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             with contextlib.suppress(UserError):
-                ending = report | {"ram_bytes": ram_bytes, "watched": client.socket is not None}
-                client.ask("ended", timeout=BRIEF_SECONDS, job=job, report=ending)
+                ending: ExitReport = {**report, "ram_bytes": ram_bytes, "watched": client.socket is not None}
+                client.ask(requests.Ended(job=job, report=ending), BRIEF_SECONDS)
 
 
-def _describe(client: Client, name: str, family: str, arguments: object) -> Message:
+def _describe(client: Client, name: str, family: str, arguments: object) -> Submission:
     options = client.settings.options._replace(devices=None, after=(), restartable=False)
     keys = {"family_key": _digest(family), "exact_key": _digest((family, outline(arguments)))}
     return submission.describe([name], options, client.environ, name=name, **keys)
@@ -99,7 +99,7 @@ def _has_own_gpus() -> bool:
     return any(each.get("GPU", 0) > 2 * SLIVER for each in shares) or bool(driver and driver.uuids())
 
 
-def _queue(node: site.Site, own: list[str], description: Message) -> int:
+def _queue(node: site.Site, own: list[str], description: Submission) -> int:
     """Returns once the job may run, with this process's variables set for it."""
     client, leases = node.client, None if _has_own_gpus() else Leases(os.getpid())
     notice_at = time.monotonic() + _NOTICE_SECONDS
@@ -111,17 +111,17 @@ def _queue(node: site.Site, own: list[str], description: Message) -> int:
             notice_at = float("inf")
             say(f"{description['spec']['name']} is queued: Ray has no whole GPU free on this node.")
     jobs: list[int] = []
-    client.claims = lambda: {"jobs": jobs, "as_supervisor": True}
+    client.claims = lambda: requests.Claim(jobs=jobs)
     reply = submission.submit(client, [site.confined(description, allowed, 1 if leases else len(own))])
-    for _, text in reply["refusals"]:
-        raise UserError(text)
+    for refused in reply["refusals"]:
+        raise UserError(refused["text"])
     jobs += reply["jobs"]
     while (gpus := _await_start(client)) is None:
         if leases and (lent := node.identify(leases.adjust(leases.total))) != allowed:
-            client.ask("cluster", about="allow", job=jobs[0], gpus=(allowed := lent))
+            client.ask(requests.AllowGpus(job=jobs[0], gpus=(allowed := lent)))
     if leases:
         leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in gpus])
-    machine, simulated = Machine(**reply["machine"]), client.settings.simulated_gpus
+    machine, simulated = reply["machine"], client.settings.simulated_gpus
     os.environ.update(environment.for_job(os.environ, jobs[0], gpus, machine, client.places, simulated))
     return jobs[0]
 
@@ -130,13 +130,16 @@ def _await_start(client: Client) -> list[str] | None:
     client.wait(_POLL_SECONDS)
     news = client.news()
     for position, message in enumerate(news):
-        if message["kind"] == "start":
-            client.put_back(news[position + 1 :])
-            return list(message["gpus"])
-        if message["kind"] == "tell":
-            say(message["text"])
-        elif message["kind"] in ("over", "closing"):
-            raise UserError(message.get("reason") or "the governor was shut down")
+        match message:
+            case notifications.Start():
+                client.put_back(news[position + 1 :])
+                return list(message.gpus)
+            case notifications.Notice():
+                say(message.text)
+            case notifications.Over(result={"reason": str(reason)}):
+                raise UserError(reason)
+            case notifications.Over() | notifications.Closing():
+                raise UserError("the governor was shut down")
     return None
 
 
@@ -149,9 +152,9 @@ def _listening(client: Client) -> Iterator[None]:
     def listen() -> None:
         while not client.wait(None, stop.fileno()):
             for message in client.news():
-                if message["kind"] == "tell":
-                    say(message["text"])
-                elif message["kind"] in ("cancel", "closing"):
+                if isinstance(message, notifications.Notice):
+                    say(message.text)
+                elif isinstance(message, notifications.Terminate | notifications.Closing):
                     # Not a signal: Ray would take a dead worker for an accident, and run the task again.
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(
                         ctypes.c_ulong(task), ctypes.py_object(Cancelled)

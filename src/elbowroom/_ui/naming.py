@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 
 from elbowroom._base.messages import printable
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import JobRecord
 
 _INTERPRETER = re.compile(r"^(\S*/)?python[\d.]* +(?=[^-\s])")
 
@@ -19,20 +19,20 @@ def one_line(text: str, most: int = 2000) -> str:
     return printable(" ".join(text[:most].split())) + "…" * (len(text) > most)
 
 
-def name(job: Message) -> str:
+def name(job: JobRecord) -> str:
     return one_line(job["label"] or job["name"], 60)
 
 
-def title(job: Message) -> str:
+def title(job: JobRecord) -> str:
     return f"job {job['id']} ({name(job)})"
 
 
-def short_command(job: Message) -> str:
+def short_command(job: JobRecord) -> str:
     """Without its interpreter, whose path would fill a narrow column and is the same for every job."""
     return one_line(_INTERPRETER.sub("", job["command"]))
 
 
-def captions(jobs: Sequence[Message]) -> dict[int, str]:
+def captions(jobs: Sequence[JobRecord]) -> dict[int, str]:
     """Each job's label; or its program, and the words that set it apart from that program's other jobs."""
     words = {job["id"]: short_command(job).split() for job in jobs if not job["label"]}
     shared: dict[str, set[str]] = {}
@@ -40,7 +40,7 @@ def captions(jobs: Sequence[Message]) -> dict[int, str]:
         if job["id"] in words:
             shared.setdefault(job["name"], set(words[job["id"]])).intersection_update(words[job["id"]])
 
-    def telling(job: Message) -> Iterator[str]:
+    def telling(job: JobRecord) -> Iterator[str]:
         own, common = words.get(job["id"], []), shared.get(job["name"], set())
         for word, following in itertools.zip_longest(own, own[1:]):
             is_its_flag = (

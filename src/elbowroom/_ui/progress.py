@@ -17,7 +17,7 @@ from elbowroom._base.messages import shortened
 from elbowroom._base.secrets import Secrets, hide
 from elbowroom._base.sizes import size
 from elbowroom._diagnose.job import display
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Result
 
 if TYPE_CHECKING:
     from elbowroom._ui.panel import Panel
@@ -146,7 +146,7 @@ class Progress:
         if not self._panel:
             self.say(f"{row.heading} starts on {row.where}: {shortened(row.command)}")
 
-    def end(self, job: int, verdict: Message, now: float) -> None:
+    def end(self, job: int, verdict: Result, now: float) -> None:
         row = self.rows[job]
         self._active.pop(job, None)
         row.state = verdict["state"]
@@ -156,7 +156,7 @@ class Progress:
         if row.started_at is None and row.state == "cancelled":
             return
         took = "" if row.started_at is None else f" after {messages.duration(now - row.started_at)}"
-        details = [row.ending, f"peak {size(verdict['peak_bytes'])}" if verdict.get("peak_bytes") else ""]
+        details = [row.ending, f"peak {size(peak)}" if (peak := verdict.get("peak_bytes")) else ""]
         remark = f" ({'; '.join(filter(None, details))})" if any(details) else ""
         done = f"[{self._ended.total()}/{self._total}]"
         self.say(f"{done} {row.heading} {row.state}{took}{remark}: {shortened(row.command)}")

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from elbowroom._base.messages import count, printable, tally
 from elbowroom._base.sizes import size
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import GpuEntry, JobEntry, StatusReply
 
 _ENDED_JOBS = 10
 QUEUED_JOBS = 30
@@ -37,7 +37,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def render(reply: Message, last_words: Callable[[int], list[str]]) -> str:
+def render(reply: StatusReply, last_words: Callable[[int], list[str]]) -> str:
     status, batches, fault = reply["status"], reply.get("batches", ()), reply["fault"]
     on_screen = sys.stdout and sys.stdout.isatty()
     console = Console(
@@ -61,7 +61,7 @@ def render(reply: Message, last_words: Callable[[int], list[str]]) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def _devices(devices: list[Message]) -> Table:
+def _devices(devices: list[GpuEntry]) -> Table:
     table = _table("GPU", "NAME", "FREE", "TOTAL", "NOT STARTED THROUGH ELBOWROOM")
     for device in devices:
         foreign = [
@@ -74,7 +74,7 @@ def _devices(devices: list[Message]) -> Table:
 
 
 def _jobs(
-    console: Console, jobs: list[Message], unlisted: int, last_words: Callable[[int], list[str]]
+    console: Console, jobs: list[JobEntry], unlisted: int, last_words: Callable[[int], list[str]]
 ) -> None:
     ended = [job["id"] for job in jobs if job["state"] not in ("queued", "running", "blocked", "parked")]
     queued = [job["id"] for job in jobs if job["state"] == "queued"]

@@ -6,6 +6,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.messages import ending, say
 from elbowroom._cli import ids, options
 from elbowroom._jobs import watching
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
 
@@ -19,6 +20,6 @@ def command(jobs: tuple[int, ...]) -> None:
     if not jobs:
         raise UserError("there is nothing to cancel; name a job or a batch by its id in `elbowroom status`")
     client, numbers = Client(*options.load({})), list(dict.fromkeys(jobs))
-    were_live = client.ask("cancel", ids=numbers)["were_live"]
+    were_live = client.ask(requests.Cancel(ids=numbers))
     for outcome in watching.outcomes(client, numbers, cancelling=True):
         say(ending(outcome) if outcome["id"] in were_live else f"{ending(outcome)} It had already ended.")

@@ -5,13 +5,14 @@ import click
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cli import ids, moves
+from elbowroom._protocol import requests
 
 
 @click.command("park", epilog="\b\nExample:\n  elbowroom park 12")
 @ids.argument("job", "ID", ids.LIVE)
 def command(job: int) -> None:
     """Pause a job, and move its GPU memory to host RAM until `unpark`."""
-    _, now = moves.move("park", job)
+    _, now = moves.move(requests.Park(job=job))
     if now["unparkable"] or not now["parked"]:
         why = now["unparkable"] or now["reason"] or "it was brought back meanwhile"
         raise UserError(f"{now['title']} cannot be parked: {why}")

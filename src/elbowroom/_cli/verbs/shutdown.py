@@ -5,19 +5,15 @@ import click
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count, say
 from elbowroom._cli import moves, options
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
 
 def _restore_the_parked(client: Client, *, force: bool) -> None:
     """Even for --force, so that a job can save its work as it ends."""
-    try:
-        for title in client.ask("summon")["paused"]:
-            say(f"{title} is no longer held parked.")
-        jobs = moves.until_still(lambda: client.ask("summon")["jobs"])
-    except UserError:
-        if not client.socket:
-            raise
-        return  # a governor of an earlier release, which parks nothing
+    for title in client.ask(requests.UnparkAll())["paused"]:
+        say(f"{title} is no longer held parked.")
+    jobs = moves.until_still(lambda: client.ask(requests.UnparkAll())["jobs"])
     if not force and (job := next((job for job in jobs if job["parked"]), None)):
         raise UserError(
             f"the governor is still needed by {job['title']}, which is parked ({job['reason']});"
@@ -36,7 +32,7 @@ def command(force: bool) -> None:
     client.closing = True
     try:
         _restore_the_parked(client, force=force)
-        cancelled = client.ask("shutdown", force=force)["cancelled"]
+        cancelled = client.ask(requests.Shutdown(force=force))["cancelled"]
     except UserError:
         if client.socket or client.connect():
             raise

@@ -13,13 +13,13 @@ from elbowroom._diagnose.job import record as flight
 from elbowroom._flight import exit_record, secrets
 from elbowroom._protocol import history
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import JobRecord
 
 _FAILED = ("failed", "lost")
 _SEARCHES = (1000, 100_000)  # the second only if none of the latest has failed
 
 
-def last_failed(client: Client) -> Message | None:
+def last_failed(client: Client) -> JobRecord | None:
     if not os.path.exists(client.places.store):  # no governor need be started to tell us so
         return None
     for most in _SEARCHES:
@@ -29,7 +29,7 @@ def last_failed(client: Client) -> Message | None:
     return None
 
 
-def named(client: Client, number: int) -> Message:
+def named(client: Client, number: int) -> JobRecord:
     """A batch stands for the last of its jobs to fail."""
     record, *members = history.family(client, number)
     if record["kind"] == "batch":
@@ -38,23 +38,23 @@ def named(client: Client, number: int) -> Message:
         raise UserError(f"no job of batch {number} has failed; `elbowroom status` lists them")
     if record["state"] not in (*_FAILED, "cancelled"):
         raise UserError(f"job {number} has not failed (its state is {record['state']}); name one that has")
-    return dict(record)
+    return record
 
 
-def _latest_failure(records: list[Message]) -> Message | None:
+def _latest_failure(records: list[JobRecord]) -> JobRecord | None:
     failures = [each for each in records if each["kind"] == "job" and each["state"] in _FAILED]
     return max(failures, key=lambda each: (each["ended_at"] or 0, each["id"]), default=None)
 
 
-def heading(record: Message) -> str:
+def heading(record: JobRecord) -> str:
     how = {"lost": "was found lost", "cancelled": "was cancelled"}.get(record["state"], "failed")
     when = f" at {evidence.clock(record['ended_at'])}" if record["ended_at"] else ""
     status = f", with exit status {record['exit_code']}" if record["exit_code"] else ""
     return f"Job {record['id']} ({record['label'] or record['name']}) {how}{when}{status}."
 
 
-def diagnose(client: Client, record: Message) -> Diagnosis:
-    directory = record["directory"]
+def diagnose(client: Client, record: JobRecord) -> Diagnosis:
+    directory: str | None = record["directory"]
     with contextlib.suppress(OSError):
         directory = None if directory == os.getcwd() else directory
     outcome = flight.Outcome(
@@ -68,7 +68,7 @@ def diagnose(client: Client, record: Message) -> Diagnosis:
     )
 
 
-def _unstarted(record: Message) -> Diagnosis:
+def _unstarted(record: JobRecord) -> Diagnosis:
     reason, fixes = (
         record["reason"] or "it was cancelled",
         [f"Queue it again: elbowroom rerun {record['id']}"],

@@ -3,48 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 
 from elbowroom._base.errors import UserError
 from elbowroom._core import estimates
 from elbowroom._core.queue import admission, validate
 from elbowroom._core.state import Job, State
-from elbowroom._cuda import driver_errors, probe
 from elbowroom._governor.connection import Peer
+from elbowroom._governor.handlers.submit import spec_of
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import Footprint, Spec
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import requests, schema
 
 _YOUNGEST = 1 << 62
 _NOT_LENT = "Ray has yet to lend it a GPU"
 
 
-def handle(jobs: Jobs, peer: Peer, message: Message) -> Message:
-    match message["about"]:
-        case "identify":
-            jobs.observer.gpus.open()
-            jobs.look()
-            return {"uuids": _identify(jobs.state, message["names"], by_bus=message["by_bus"])}
-        case "room":
-            return _room(jobs, message)
-        case "allow":
-            _allow(jobs, message["job"], message["gpus"])
-        case "recall":
-            return {"footprints": {key: list(map(vars, _history(jobs, key))) for key in message["keys"]}}
-        case "teach":
-            _teach(jobs, message["footprints"])
-        case "note":
-            _note(jobs, peer, message)
-        case about:
-            raise ValueError(about)
-    return {}
-
-
-def _identify(state: State, names: list[str], *, by_bus: bool) -> dict[str, str]:
+def identify_gpus(jobs: Jobs, peer: Peer, request: requests.IdentifyGpus) -> dict[str, str]:
     """Ray names GPUs as CUDA_VISIBLE_DEVICES does."""
-    order = state.gpus if by_bus or len(state.gpus) < 2 else _cuda_order()
-    ordered = [state.gpus[uuid] for uuid in order if uuid in state.gpus]
+    jobs.observer.gpus.open()
+    jobs.look()
+    state, names = jobs.state, request.names
+    if not request.by_bus and len(state.gpus) > 1 and (fault := jobs.driver.check()):
+        raise UserError(f"the GPU cannot be used: {fault}")
+    ordered = [state.gpus[uuid] for uuid in jobs.driver.order(by_bus=request.by_bus) if uuid in state.gpus]
     found = {name: gpu.uuid for name in names for gpu in validate.visible_gpus(ordered, name)}
     if missing := [name for name in names if name not in found]:
         raise UserError(
@@ -54,25 +36,16 @@ def _identify(state: State, names: list[str], *, by_bus: bool) -> dict[str, str]
     return found
 
 
-@functools.cache
-def _cuda_order() -> tuple[str, ...]:
-    found = probe.probe()
-    if not found.order:
-        raise UserError(f"the GPU cannot be used: {found.fault or driver_errors.of_cuda(found.code)}")
-    return found.order
-
-
-def _room(jobs: Jobs, message: Message) -> Message:
-    """What would become of each job, were it alone submitted now. Nothing is recorded."""
+def check_fit(jobs: Jobs, peer: Peer, request: requests.CheckFit) -> schema.Fits:
     jobs.look()
     state = jobs.state
-    lent, has_all = message["gpus"], message["has_all"]
+    lent, has_all = request.gpus, request.has_all
     sizes = [gpu.size_bytes for uuid, gpu in state.gpus.items() if uuid in lent or not has_all]
     known, verdicts = dict(state.history), []
-    for description in message["jobs"]:
-        verdict = _verdict(jobs, description, lent, message["batch"])
+    for description in request.jobs:
+        verdict = _verdict(jobs, description, lent, request.batch)
         # Those that Ray has yet to lend may do better.
-        if not has_all and "refusal" not in (hope := _verdict(jobs, description, None, message["batch"])):
+        if not has_all and "refusal" not in (hope := _verdict(jobs, description, None, request.batch)):
             most_bytes = max((state.gpus[uuid].size_bytes for uuid in lent), default=0)
             if "refusal" in verdict or most_bytes < min(hope["may_take_bytes"], max(sizes, default=0)):
                 verdict = hope | {"obstacle": _NOT_LENT, "may_queue": False}
@@ -83,10 +56,10 @@ def _room(jobs: Jobs, message: Message) -> Message:
     return {"verdicts": verdicts, "gpu_bytes": max(sizes, default=0)}
 
 
-def _verdict(jobs: Jobs, description: Message, gpus: list[str] | None, batch: int) -> Message:
+def _verdict(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, batch: int) -> schema.Fit:
     state = jobs.state
-    spec = Spec(**{**description["spec"], "after": (), "batch": batch})
-    placement = {**description["placement"], "variable": None if gpus is None else ",".join(gpus)}
+    spec = dataclasses.replace(spec_of(description), after=(), batch=batch)
+    placement = description["placement"] | {"variable": None if gpus is None else ",".join(gpus)}
     try:
         spec = validate.resolve(state, spec, cuda_order=list(state.gpus), **placement)
     except UserError as refusal:
@@ -109,21 +82,24 @@ def _may_take(state: State, job: Job) -> int:
     return max([estimate.bytes, *(run.vram_bytes for run in family)])
 
 
-def _allow(jobs: Jobs, number: int, gpus: list[str]) -> None:
-    """Ray has lent more GPUs since the job was queued."""
-    if job := jobs.state.queue.get(number):
-        known = (gpu for uuid, gpu in jobs.state.gpus.items() if uuid in gpus)
+def allow_gpus(jobs: Jobs, peer: Peer, request: requests.AllowGpus) -> None:
+    if job := jobs.state.queue.get(request.job):
+        known = (gpu for uuid, gpu in jobs.state.gpus.items() if uuid in request.gpus)
         large = (gpu.uuid for gpu in known if gpu.total_bytes >= job.spec.vram_bytes)
         allowed = tuple(dict.fromkeys([*job.spec.allowed, *large]))
-        job.spec = jobs.live[number].record.spec = dataclasses.replace(job.spec, allowed=allowed)
+        job.spec = jobs.live[job.id].record.spec = dataclasses.replace(job.spec, allowed=allowed)
 
 
 def _history(jobs: Jobs, key: str) -> tuple[Footprint, ...]:
     return jobs.store.history(Spec("", "", exact_key=key))[key]
 
 
-def _teach(jobs: Jobs, lessons: dict[str, list[Message]]) -> None:
-    for key, runs in lessons.items():
+def get_footprints(jobs: Jobs, peer: Peer, request: requests.GetFootprints) -> requests.Footprints:
+    return {key: list(map(vars, _history(jobs, key))) for key in request.keys}
+
+
+def add_footprints(jobs: Jobs, peer: Peer, request: requests.AddFootprints) -> None:
+    for key, runs in request.footprints.items():
         known = _history(jobs, key)
         for footprint in (Footprint(**run) for run in runs):
             if footprint not in known:
@@ -132,11 +108,9 @@ def _teach(jobs: Jobs, lessons: dict[str, list[Message]]) -> None:
             jobs.state.history[key] = _history(jobs, key)
 
 
-def _note(jobs: Jobs, peer: Peer, note: Message) -> None:
-    """How one of those jobs stands."""
-    if (live := jobs.live.get(note["job"])) and live.record.holder == peer.identity:
+def update_remote(jobs: Jobs, peer: Peer, request: requests.UpdateRemote) -> None:
+    if (live := jobs.live.get(request.job)) and live.record.holder == peer.identity:
         record = live.record
-        record.state, record.reason = note["state"], note["reason"]
-        record.gpus, record.peak_bytes = note["gpus"], note["peak_bytes"]
+        vars(record).update(request.changes)
         record.started_at = None if record.state == "queued" else record.started_at or time.time()
         jobs.store.save(record)

@@ -6,19 +6,22 @@ import heapq
 from collections import Counter
 
 from elbowroom._core.state import Gpu
-from elbowroom._governor.handlers.status import private_entry
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.handlers.status import gpu_entry, job_record
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
-from elbowroom._protocol.wire import Message
+from elbowroom._model.states import JobState
+from elbowroom._protocol import requests, schema
 
 QUEUED_JOBS = 100
 _COMMAND_CHARACTERS = 2000
 _DAY_SECONDS = 24 * 3600.0
 
 
-def overview(jobs: Jobs, request: Message) -> Message:
+def overview(jobs: Jobs, peer: Peer, request: requests.Overview) -> schema.OverviewReply:
     """The jobs come in the order in which they matter: started, failed, queued, and the rest."""
-    if request.get("measure"):  # for the next time
+    jobs.look()
+    if request.measure:
         for shared_page in jobs.observer.shared_pages.values():
             shared_page.ask_for_cache_sizes()
     live = [each.record for each in jobs.live.values() if each.record.kind != "batch"]
@@ -32,32 +35,23 @@ def overview(jobs: Jobs, request: Message) -> Message:
     failed = {record.id: record for record in jobs.store.failures(since)}
     others = [record for record in ended if record.id not in failed]
 
-    counts = Counter(job["state"] for job in started) + Counter(queued=len(queued))
-    return {
-        "devices": [_device(jobs, gpu) for gpu in jobs.state.gpus.values()],
+    counts: Counter[JobState] = Counter(job["state"] for job in started)
+    counts["queued"] += len(queued)
+    found: schema.Overview = {
+        "devices": [_gpu_usage(jobs, gpu) for gpu in jobs.state.gpus.values()],
         "jobs": started + [_job(jobs, record) for record in (*failed.values(), *next_up, *others)],
         "counts": counts + Counter(jobs.store.outcomes(since)),
         "since": since,
     }
+    return {"overview": found, "fault": jobs.driver.fault}
 
 
-def _job(jobs: Jobs, record: Record) -> Message:
-    job = jobs.state.running.get(record.id)
-    entry = private_entry(jobs, record)
-    return entry | {
-        "command": entry["command"][:_COMMAND_CHARACTERS],
-        "name": record.spec.name,
-        "directory": record.spec.directory,
-        "batch": record.spec.batch,
-        "held_bytes": sum(job.held.values()) if job else None,
-        "is_paused": bool(job and job.paused),
-        "submitted_at": record.submitted_at,
-        "started_at": record.submitted_at if record.kind == "guest" else record.started_at,
-        "ended_at": record.ended_at,
-    }
+def _job(jobs: Jobs, record: Record) -> schema.OverviewJob:
+    full = job_record(jobs, record)
+    return {**full, "command": full["command"][:_COMMAND_CHARACTERS], "last_words": ""}
 
 
-def _device(jobs: Jobs, gpu: Gpu) -> Message:
+def _gpu_usage(jobs: Jobs, gpu: Gpu) -> schema.GpuUsage:
     held: Counter[int] = Counter()
     cached: Counter[int] = Counter()
     for key, process in jobs.state.processes.items():  # the jobs' own totals count nested ones twice
@@ -67,10 +61,7 @@ def _device(jobs: Jobs, gpu: Gpu) -> Message:
             min(own_bytes, shared_page.cached_bytes().get(gpu.uuid, 0)) if shared_page else 0
         )
     return {
-        "index": gpu.reading.index,
-        "name": gpu.reading.name,
-        "total_bytes": gpu.total_bytes or None,
-        "free_bytes": gpu.free_bytes if gpu.total_bytes else None,
+        **gpu_entry(gpu),
         "jobs": [
             {"id": number, "bytes": held[number], "cached_bytes": cached[number]} for number in sorted(+held)
         ],
@@ -78,11 +69,12 @@ def _device(jobs: Jobs, gpu: Gpu) -> Message:
     }
 
 
-def _foreign(gpu: Gpu) -> list[Message]:
+def _foreign(gpu: Gpu) -> list[schema.ForeignUsage]:
     """What lies beyond a set capacity is no part of the GPU, so the ballast that fills it is left out."""
     found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in gpu.foreign.items()]
     unlisted = [(None, None, gpu.unlisted_bytes)] if gpu.unlisted_bytes > gpu.noise_bytes else []
-    shares, gone_bytes = [], gpu.gone_bytes
+    shares: list[schema.ForeignUsage] = []
+    gone_bytes = gpu.gone_bytes
     for pid, user, count in sorted([*found, *unlisted], key=lambda share: -(share[2] or 0)):
         if count and gone_bytes:
             count, gone_bytes = max(0, count - gone_bytes), max(0, gone_bytes - count)

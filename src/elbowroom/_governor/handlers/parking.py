@@ -6,36 +6,45 @@ from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
 from elbowroom._core.state import NEVER, Job, State
 from elbowroom._core.step import step
+from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import Motive, ParkAsked, Place, UnparkAsked
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import requests, schema
 
 
-def handle(jobs: Jobs, kind: str, number: int) -> Message:
+def park(jobs: Jobs, peer: Peer, request: requests.Park) -> schema.ParkChange:
     jobs.look()
-    if kind == "whereabouts" and number not in jobs.state.running and (record := jobs.store.get(number)):
-        # Only a lost restore, or a deadlock, sends a running job back to the queue.
-        is_lost = record.state == "queued" or reasons.STRANDED.rstrip(".") in (record.reason or "")
-        gone = {"parked": False, "in_motion": False, "unparkable": "it has ended", "stranded": is_lost}
-        return {"title": f"job {number}", "reason": record.reason, **gone}
-    job = _running(jobs, number)
-    was_away = job.paused or any(
-        process.reading.place != Place.RESIDENT for process in jobs.state.members(job)
-    )
+    job = _running(jobs, request.job)
+    was_away = job.paused or any(each.reading.place != Place.RESIDENT for each in jobs.state.members(job))
     had_lost_data = job.failure == reasons.STRANDED
-    if kind != "whereabouts":
-        step(jobs.state, ParkAsked(number) if kind == "park" else UnparkAsked(number))
-        jobs.look()
-    return _whereabouts(jobs.state, job) | {"was_away": was_away, "had_lost_data": had_lost_data}
-
-
-def summon_all(jobs: Jobs) -> Message:
+    step(jobs.state, UnparkAsked(job.id) if request.unpark else ParkAsked(job.id))
     jobs.look()
-    paused = [reasons.title(job) for job in jobs.state.running.values() if job.paused]
+    return {"was_away": was_away, "had_lost_data": had_lost_data}
+
+
+def get_park_state(jobs: Jobs, peer: Peer, request: requests.GetParkState) -> schema.ParkState:
+    jobs.look()
+    if request.job in jobs.state.running or not (record := jobs.store.get(request.job)):
+        return _park_state(jobs.state, _running(jobs, request.job))
+    return {
+        "title": f"job {record.id}",
+        "reason": record.reason,
+        "unparkable": "it has ended",
+        "parked": False,
+        # Only a failed restore, or a deadlock, sends a running job back to the queue.
+        "stranded": record.state == "queued" or reasons.STRANDED.rstrip(".") in (record.reason or ""),
+        "has_lost_data": False,
+        "in_motion": False,
+    }
+
+
+def unpark_all(jobs: Jobs, peer: Peer, request: requests.UnparkAll) -> schema.Unparked:
+    jobs.look()
+    paused = [str(reasons.title(job)) for job in jobs.state.running.values() if job.paused]
     for number in jobs.state.running:
         step(jobs.state, UnparkAsked(number))
     jobs.look()
-    return {"paused": paused, "jobs": [_whereabouts(jobs.state, job) for job in jobs.state.running.values()]}
+    return {"paused": paused, "jobs": [_park_state(jobs.state, job) for job in jobs.state.running.values()]}
 
 
 def _running(jobs: Jobs, number: int) -> Job:
@@ -53,13 +62,13 @@ def _running(jobs: Jobs, number: int) -> Job:
     raise UserError(f"job {number} is not running (its state is {record.state})")
 
 
-def _whereabouts(state: State, job: Job) -> Message:
+def _park_state(state: State, job: Job) -> schema.ParkState:
     members = state.members(job)
     parked = [process for process in members if process.reading.place == Place.PARKED]
     has_lost_data = job.failure == reasons.STRANDED
     has_died_of_it = has_lost_data and not members  # the job itself ends later
     return {
-        "title": reasons.title(job),
+        "title": str(reasons.title(job)),
         "reason": job.reason,
         "unparkable": job.unparkable,
         "parked": bool(parked) or job.paused,

@@ -1,72 +1,85 @@
-"""What `status --json` prints. Its keys are public."""
+"""Handles `status`, and the requests for jobs' records."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import os
+from typing import cast
 
 from elbowroom._core.pressure.parkability import gpus_of
 from elbowroom._core.state import Gpu
+from elbowroom._governor.connection import Peer
 from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
-from elbowroom._protocol.wire import PAGE, Message
+from elbowroom._model.states import LiveState
+from elbowroom._protocol import requests, schema
+from elbowroom._protocol.wire import PAGE
 
 _COMMAND_CHARACTERS = 128 << 10
 _ENDED_BATCHES = 3
 
 
-def snapshot(jobs: Jobs, most_lined_up: int | None = None) -> Message:
-    """A table has no use for the thousands that stand in the lineup."""
+def status(jobs: Jobs, peer: Peer, request: requests.Status) -> schema.StatusReply:
+    jobs.offer_capacity(request.capacity_bytes)
+    jobs.look()
+    snapshot = _snapshot(jobs, most := request.most_lined_up)
+    if request.as_text:
+        return {"text": _as_text(snapshot)}
+    reply: schema.StatusReply = {"status": snapshot, "fault": jobs.driver.fault}
+    if most is not None:
+        reply |= {"batches": _batches(jobs), "unlisted": max(0, len(jobs.live) - len(jobs.minded) - most)}
+    return reply
+
+
+def get_job(jobs: Jobs, peer: Peer, request: requests.GetJob) -> schema.JobRecord:
+    return job_record(jobs, control.find(jobs, request.job))
+
+
+def list_jobs(jobs: Jobs, peer: Peer, request: requests.ListJobs) -> list[schema.JobRecord]:
+    found = jobs.store.latest(min(request.most, PAGE), request.below, request.batch)
+    return [job_record(jobs, record) for record in found]
+
+
+def _snapshot(jobs: Jobs, most_lined_up: int | None) -> schema.Snapshot:
     lined_up = (each for number, each in jobs.live.items() if number not in jobs.minded)
     shown = (*jobs.minded.values(), *itertools.islice(lined_up, most_lined_up))
     live = [each.record for each in shown if each.record.kind != "batch"]
     records = {record.id: record for record in jobs.store.ended_jobs() + live}
     return {
         "governor_pid": os.getpid(),
-        "devices": [_device(gpu) for gpu in jobs.state.gpus.values()],
-        "jobs": [entry(jobs, records[number]) for number in sorted(records)],
+        "devices": [gpu_entry(gpu) for gpu in jobs.state.gpus.values()],
+        "jobs": [_entry(jobs, records[number]) for number in sorted(records)],
     }
 
 
-def as_text(status: Message) -> str:
+def _as_text(snapshot: schema.Snapshot) -> str:
     """JSON with a line for each GPU and job. `indent` would take ten times as long."""
-    text = json.dumps(status)
+    text = json.dumps(snapshot)
     for opening in ('{"index": ', '{"id": '):  # no string has these, since its quotes are escaped
         text = text.replace(f", {opening}", f",\n {opening}").replace(f"[{opening}", f"[\n {opening}")
     return text
 
 
-def batches(jobs: Jobs) -> list[Message]:
+def _batches(jobs: Jobs) -> list[schema.Tally]:
     """The live ones and the latest that ended, each with how its jobs stand."""
     live = [each.record for each in jobs.minded.values() if each.record.kind == "batch"]
     found = []
     for record in sorted(jobs.store.ended_batches(_ENDED_BATCHES) + live, key=lambda record: record.id):
         states = jobs.store.states(record.id)
-        states.update((number, job.state) for number, job in jobs.state.running.items() if number in states)
+        states.update(
+            (number, cast("LiveState", job.state))
+            for number, job in jobs.state.running.items()
+            if number in states
+        )
         if states or record.ended_at is None:  # one that was refused has none
-            found.append({"title": control.title(record), **control.summarise(states)})
+            found.append(control.tally(record, states))
     return found
 
 
-def records(jobs: Jobs, request: Message) -> list[Message]:
-    """One `job`, or a page of the latest, oldest first. `archive` asks for these."""
-    if "job" in request:
-        found = [control.find(jobs, request["job"])]
-    else:
-        found = jobs.store.latest(min(request["most"], PAGE), request.get("below"), request.get("batch"))
-    return [
-        private_entry(jobs, record)
-        | {name: getattr(record, name) for name in ("kind", "submitted_at", "started_at", "ended_at")}
-        | {name: getattr(record.spec, name) for name in ("name", "directory", "batch", "parent", "service")}
-        | {"remote": record.spec.remote}
-        for record in found
-    ]
-
-
-def _device(gpu: Gpu) -> Message:
+def gpu_entry(gpu: Gpu) -> schema.GpuEntry:
     reading = gpu.reading
     return {
         "index": reading.index,
@@ -81,25 +94,36 @@ def _device(gpu: Gpu) -> Message:
     }
 
 
-def private_entry(jobs: Jobs, record: Record) -> Message:
-    """Return the entry, plus what `secrets.of_job` needs, which must never be shown."""
-    spec = record.spec
-    is_needed = spec.shown_command != "" and record.state != "queued"
-    true_command = spec.command[:_COMMAND_CHARACTERS] if is_needed else None
-    return entry(jobs, record) | {"true_command": true_command, "ticket": spec.ticket}
+def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
+    spec, job = record.spec, jobs.state.running.get(record.id)
+    may_have_secrets = spec.shown_command != "" and record.state != "queued"
+    return {
+        **_entry(jobs, record),
+        "kind": record.kind,
+        "title": record.title,
+        "name": spec.name,
+        "directory": spec.directory,
+        "batch": spec.batch,
+        "parent": spec.parent,
+        "service": spec.service,
+        "remote": spec.remote,
+        "held_bytes": sum(job.held.values()) if job else None,
+        "is_paused": bool(job and job.paused),
+        "submitted_at": record.submitted_at,
+        "started_at": record.submitted_at if record.kind == "guest" else record.started_at,
+        "ended_at": record.ended_at,
+        "true_command": spec.command[:_COMMAND_CHARACTERS] if may_have_secrets else None,
+        "ticket": spec.ticket,
+    }
 
 
-def entry(jobs: Jobs, record: Record) -> Message:
-    state, reason, devices, peak_bytes = (
-        record.state,
-        record.reason,
-        [*record.gpus.values()],
-        record.peak_bytes,
-    )
+def _entry(jobs: Jobs, record: Record) -> schema.JobEntry:
+    state, reason, peak_bytes = record.state, record.reason, record.peak_bytes
+    devices = list(record.gpus.values())
     if record.id in jobs.lineup:
         reason = jobs.reason(record.id)
     elif job := jobs.state.job(record.id):
-        state, reason = job.state, job.reason or record.reason
+        state, reason = cast("LiveState", job.state), job.reason or record.reason
         if job.gpus or job.uses_gpu:
             peak_bytes = job.peak_bytes
         if record.kind == "guest":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import Counter, deque
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._core.queue.pending import Lineup
@@ -14,11 +14,12 @@ from elbowroom._core.step import step
 from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.observe.dependencies import Dependencies
+from elbowroom._governor.observe.driver import DriverStatus
 from elbowroom._governor.observe.observer import Observer
 from elbowroom._governor.observe.peer_waiters import Placards
 from elbowroom._governor.queue import standalone
 from elbowroom._governor.queue.launcher import Launcher
-from elbowroom._governor.queue.live import Live, over
+from elbowroom._governor.queue.live import Live
 from elbowroom._governor.queue.recorder import Recorder
 from elbowroom._governor.queue.store import Record, Store
 from elbowroom._model.events import (
@@ -37,10 +38,14 @@ from elbowroom._model.events import (
     Submitted,
     Tell,
 )
+from elbowroom._model.states import LiveState
 from elbowroom._platform import processes
+from elbowroom._protocol import notifications
 from elbowroom._protocol.daemon_config import Brief
+from elbowroom._protocol.schema import Result
 
 _STOPS_SECONDS = 0.25
+FORGOTTEN = Result(state="lost", reason="its record is gone", exit_code=None)
 LEFT_THE_QUEUE = "its command ended while it was queued"
 
 
@@ -57,6 +62,10 @@ class Jobs:
     def __init__(self, brief: Brief, store: Store, observer: Observer) -> None:
         self.places, self.store, self.observer = brief.places, store, observer
         self.state = State(capacity_bytes=brief.settings.capacity_bytes)
+        self.driver = DriverStatus(self.state, observer.gpus, simulated=bool(brief.settings.simulated_gpus))
+        self.notices: list[str] = []  # for the next command that has a user
+        self.closing_since: float | None = None
+        self.is_handing_over = False
         self.lineup, self.launcher = Lineup(), Launcher(brief)
         self.live: dict[int, Live] = {}  # batches too
         # All of those but the many that stand in the lineup with no process of their own.
@@ -160,8 +169,13 @@ class Jobs:
         self._release()
         for record in records:
             if peer and record.spec.after and record.id in self.lineup:
-                title = f"job {record.id} ({record.spec.label or record.spec.name})"
-                peer.send("tell", job=record.id, text=f"{title} is queued: {self.reason(record.id)}.")
+                text = f"{record.title} is queued: {self.reason(record.id)}."
+                peer.notify(notifications.Notice(job=record.id, text=text))
+
+    def offer_capacity(self, capacity_bytes: int | None) -> None:
+        """Take a command's ELBOWROOM_CAPACITY, unless there are jobs that were admitted under another."""
+        if not (self.state.running or self.state.queue):
+            self.state.capacity_bytes = capacity_bytes
 
     def _release(self) -> None:
         self.state.now = now = time.monotonic()
@@ -220,7 +234,7 @@ class Jobs:
         record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
         self.store.save(record)
         step(self.state, Submitted(number, record.spec, self.store.history(record.spec)))
-        live.send("state", state="queued", waiting=True)
+        live.notify(notifications.StateChanged(job=number, state="queued", waiting=True))
 
     def end(
         self,
@@ -258,7 +272,7 @@ class Jobs:
             self.observer.trees.fell(number)
         for peer in {live.holder, live.batch, *self.watchers.pop(number, ())}:
             if peer:
-                peer.send("over", job=number, **over(record))
+                peer.notify(notifications.Over(job=number, result=record.result()))
         self._strike_off(record)
 
     def _strike_off(self, record: Record) -> None:
@@ -275,8 +289,13 @@ class Jobs:
             if not self.members[batch]:
                 del self.members[batch]
                 self._end_if_done(batch)
+                # A batch that was lost earlier is over only now, with its last job.
                 for peer in () if batch in self.live else self.watchers.pop(batch, ()):
-                    peer.send("over", job=batch)  # it was lost earlier, and its last job has now ended
+                    peer.notify(notifications.Over(job=batch, result=self.result(batch)))
+
+    def result(self, number: int) -> Result:
+        """Return how a job or a batch ended."""
+        return record.result() if (record := self.store.get(number)) else FORGOTTEN
 
     def _end_if_done(self, batch: int) -> None:
         """An attached batch reports its own end, since it may have more lines to come."""
@@ -314,7 +333,11 @@ class Jobs:
                 continue
             if (now_shown := (job.state, job.blocked or job.at_gate or job.away)) != live.shown:
                 live.shown = now_shown
-                live.send("state", state=job.state, waiting=now_shown[1])
+                live.notify(
+                    notifications.StateChanged(
+                        job=job.id, state=cast("LiveState", job.state), waiting=now_shown[1]
+                    )
+                )
             if job.peak_bytes > live.saved_peak_bytes * 1.05:
                 live.record.peak_bytes = live.saved_peak_bytes = job.peak_bytes
                 self.store.save(live.record)
@@ -331,7 +354,7 @@ class Jobs:
                 case Park(process) | Restore(process) if process in self.observer.shared_pages:
                     self.observer.shared_pages[process].order(park=isinstance(action, Park))
                 case Restart(number):
-                    self.live[number].send("again")
+                    self.live[number].notify(notifications.Restart(job=number))
                 case Start(number, gpus):
                     self._start(self.live[number], gpus)
                 case GiveUp(number, text):
@@ -343,7 +366,7 @@ class Jobs:
 
     def _tell(self, live: Live, text: str) -> None:
         """A waiting process whose stderr is another, such as a notebook's cell, says it there too."""
-        live.send("tell", text=text)
+        live.notify(notifications.Notice(job=live.record.id, text=text))
         supervisors = processes.stderr_of(live.holder.pid) if live.holder else None
         for key, process in self.state.processes.items():
             is_waiting = process.reading.job == live.record.id and process.reading.requests
@@ -367,7 +390,7 @@ class Jobs:
             self.store.save(record)
             self.plant(live)
             self._recorder.begin(record)
-            live.send("start", gpus=record.gpus)
+            live.notify(notifications.Start(job=record.id, gpus=record.gpus))
         else:
             self.launcher.launch(record.id)
 

@@ -9,6 +9,7 @@ import time
 from elbowroom._governor.connection import Peer
 from elbowroom._platform import procfs
 from elbowroom._protocol.daemon_config import Brief
+from elbowroom._protocol.notifications import Closing
 
 _LONGEST_REST_SECONDS = 60.0
 _WATCHDOG_SECONDS = 5.0  # between tries to start one
@@ -71,7 +72,7 @@ class Launcher:
 
     def post_watchdog(self, *, is_needed: bool) -> None:
         if self.watchdog and not is_needed:
-            self.watchdog.send("closing")
+            self.watchdog.notify(Closing())
             self.watchdog = None
         elif is_needed and not self.watchdog and time.monotonic() >= self._watchdog_due:
             self._watchdog_due = time.monotonic() + _WATCHDOG_SECONDS
@@ -80,6 +81,6 @@ class Launcher:
 
     def greet_watchdog(self, peer: Peer) -> None:
         if self.watchdog:
-            peer.send("closing")
+            peer.notify(Closing())
         else:
             self.watchdog, self._watchdog_coming, self._watchdog_due = peer, None, 0.0

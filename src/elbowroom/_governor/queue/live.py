@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.store import Record
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import AboutJob
 
 
 @dataclass(slots=True)
@@ -21,16 +21,7 @@ class Live:
     standalone: SharedPage | None = None
     cancelled: str | None = None  # the reason, while its holder is ending it
 
-    def send(self, kind: str, **fields: object) -> None:
+    def notify(self, notification: AboutJob) -> None:
         for peer in {self.holder, self.batch}:
             if peer:
-                peer.send(kind, job=self.record.id, **fields)
-
-
-def over(record: Record) -> Message:
-    return {
-        "state": record.state,
-        "reason": record.reason,
-        "exit_code": record.exit_code,
-        "peak_bytes": record.peak_bytes,
-    }
+                peer.notify(notification)

@@ -7,26 +7,26 @@ import json
 import os
 import signal
 
+import msgspec
+
 from elbowroom._governor.connection import Peer
-from elbowroom._governor.queue.jobs import LEFT_THE_QUEUE, Jobs
-from elbowroom._governor.queue.live import Live, over
+from elbowroom._governor.queue.jobs import FORGOTTEN, LEFT_THE_QUEUE, Jobs
+from elbowroom._governor.queue.live import Live
 from elbowroom._platform import processes
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol import notifications
+from elbowroom._protocol.schema import ExitReport
 
 RESTARTED = "the machine restarted"
-_FORGOTTEN = {"state": "lost", "reason": "its record is gone", "exit_code": None, "peak_bytes": None}
 
 
-def keep(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) -> None:
+def claim(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) -> None:
     """A command says which jobs are its own, and is told again where each stands."""
     for number in numbers:
         if live := jobs.live.get(number):
             _attend(jobs, live, peer, as_supervisor=as_supervisor)
             continue
-        record = jobs.store.get(number)
-        peer.send("over", job=number, **(over(record) if record else _FORGOTTEN))
-        if not record:
-            jobs.store.skip_ids([number])
+        peer.notify(notifications.Over(job=number, result=jobs.result(number)))
+        jobs.store.skip_ids([number])  # in case it is from a store that has been lost
     known = set(numbers)
     for number, live in list((jobs.minded if as_supervisor else jobs.live).items()):
         if live.record.holder != peer.identity or number in known:
@@ -49,11 +49,11 @@ def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_supervisor: bool) -> None:
     if batch and batch.record.holder == peer.identity:
         live.batch = peer
     if peer not in (live.holder, live.batch):  # its number is from a store that has been lost
-        peer.send("over", job=record.id, **_FORGOTTEN)
+        peer.notify(notifications.Over(job=record.id, result=FORGOTTEN))
     elif record.started_at is not None and record.kind == "job":
-        peer.send("start", job=record.id, gpus=record.gpus)
+        peer.notify(notifications.Start(job=record.id, gpus=record.gpus))
     if live.cancelled and peer is live.holder:
-        peer.send("cancel", job=record.id, reason=live.cancelled)
+        peer.notify(notifications.Terminate(job=record.id, reason=live.cancelled))
 
 
 def is_held_by(jobs: Jobs, number: int, peer: Peer) -> bool:
@@ -80,7 +80,7 @@ def unattended(jobs: Jobs) -> list[Live]:
     ]
 
 
-def find_deserted(jobs: Jobs, *, watched: bool = True) -> list[int]:
+def end_orphans(jobs: Jobs, *, watched: bool = True) -> list[int]:
     """End what nobody answers for any more. Returns the jobs that a restart of the machine has cost."""
     candidates = unattended(jobs)
     dead = {name for name in {live.record.holder for live in candidates} if not processes.pid_of(name)}
@@ -120,15 +120,15 @@ def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
     jobs.end(number, "lost", None, _gone(live.record.holder, killed))
 
 
-def _exit_file(jobs: Jobs, number: int) -> Message | None:
+def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
     try:
         with open(jobs.places.exit_file(number)) as file:
-            return dict(json.load(file))
-    except (OSError, ValueError):
+            return msgspec.convert(json.load(file), ExitReport)
+    except (OSError, ValueError, msgspec.ValidationError):
         return None
 
 
-def conclude(jobs: Jobs, number: int, report: Message, *, watched: bool = True) -> None:
+def conclude(jobs: Jobs, number: int, report: ExitReport, *, watched: bool = True) -> None:
     """Take a supervisor's word for how its job ended."""
     if number in jobs.state.running:
         jobs.look()  # the shared pages outlive their processes, and have the final peak

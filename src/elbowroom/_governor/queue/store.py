@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._model.events import Footprint, Spec
+from elbowroom._model.states import JobKind, JobState
+from elbowroom._protocol.schema import Result
 
 # One script for each version. A script that has been released is never edited.
 MIGRATIONS = (
@@ -72,8 +74,8 @@ class Record:
     spec: Spec
     holder: str
     id: int = 0
-    kind: str = "job"
-    state: str = "queued"
+    kind: JobKind = "job"
+    state: JobState = "queued"
     reason: str | None = None
     gpus: dict[str, int] = dataclasses.field(default_factory=dict)
     peak_bytes: int | None = None
@@ -81,6 +83,15 @@ class Record:
     submitted_at: float = dataclasses.field(default_factory=time.time)
     started_at: float | None = None
     ended_at: float | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{'batch' if self.kind == 'batch' else 'job'} {self.id} ({self.spec.label or self.spec.name})"
+
+    def result(self) -> Result:
+        """Return how it ended. One that is no longer live, but has no end on record, counts as lost."""
+        state = self.state if self.state in ("finished", "failed", "cancelled") else "lost"
+        return Result(state=state, reason=self.reason, exit_code=self.exit_code, peak_bytes=self.peak_bytes)
 
     @property
     def has_log(self) -> bool:
@@ -318,7 +329,7 @@ class Store:
         """Return the jobs with a higher id that `rerun` queued, oldest first."""
         return self._select("""id > ? AND spec GLOB '*"rerun_of": [1-9]*' ORDER BY id""", above)
 
-    def states(self, batch: int) -> dict[int, str]:
+    def states(self, batch: int) -> dict[int, JobState]:
         """Of a batch's jobs."""
         found = dict(
             sorted(map(tuple, self._database.execute("SELECT id, state FROM jobs WHERE batch = ?", (batch,))))
@@ -354,7 +365,7 @@ class Store:
     def ended_batches(self, most: int) -> list[Record]:
         return self._select("kind = 'batch' AND ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
 
-    def outcomes(self, since: float) -> dict[str, int]:
+    def outcomes(self, since: float) -> dict[JobState, int]:
         query = "SELECT state, count(*) FROM jobs WHERE ended_at >= ? AND kind = 'job' GROUP BY state"
         return dict(self._database.execute(query, (since,)))
 

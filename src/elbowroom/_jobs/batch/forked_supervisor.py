@@ -16,8 +16,9 @@ from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import Inbox
 from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._platform.paths import Places
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Result
 
 
 def open_log(places: Places, job: int) -> int:
@@ -68,7 +69,7 @@ def fork_supervisor(
         write_to(log)
         client.close()
         own = Client(client.settings, client.environ)
-        own.claims = lambda: {"jobs": [job], "as_supervisor": True}
+        own.claims = lambda: requests.Claim(jobs=[job])
         supervisor = Supervisor(own, inbox, job, title, attached=False)
         if own.join():
             try:
@@ -95,7 +96,7 @@ def reap(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(status) if found else None
 
 
-def verdict_from(status: int) -> Message:
+def verdict_from(status: int) -> Result:
     """From a supervisor's own exit status, when no governor has told us more."""
     if status < 0:
         return {"state": "lost", "exit_code": None, "reason": "its supervisor was killed"}

@@ -20,11 +20,12 @@ from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.line_diagnostics import Remark
 from elbowroom._jobs.batch.line_inputs import inputs_of
 from elbowroom._jobs.batch.source import Entry, Lot, Source, faults_in
-from elbowroom._jobs.environment import Machine
-from elbowroom._jobs.outcome import SHUT_DOWN, of_batch, unstarted
+from elbowroom._jobs.outcome import of_batch, unstarted
 from elbowroom._jobs.signals import Inbox
+from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.notifications import SHUT_DOWN
+from elbowroom._protocol.schema import ExitReport, Machine, Result, Submitted
 from elbowroom._ui.progress import Progress, Row
 
 SCRATCH_VARIABLE = "_ELBOWROOM_SCRATCH"  # set by the demo, whose logs do not outlast it
@@ -33,7 +34,7 @@ SCRATCH_VARIABLE = "_ELBOWROOM_SCRATCH"  # set by the demo, whose logs do not ou
 class _Survivor(NamedTuple):
     """A line that a killed batch left running."""
 
-    text: str
+    text: str | None
     fingerprint: str
 
 
@@ -53,15 +54,15 @@ class Batch:
         logs = None if SCRATCH_VARIABLE in environ else os.path.dirname(self._client.places.log(0))
         self._progress = Progress(logs, simulated=bool(settings.simulated_gpus), may_draw=not source.is_typed)
         self._id: int | None = None
-        self._machine = Machine(0, None)
+        self._machine = Machine(gpus=0, driver=None)
         self._entries: dict[int, Entry] = {}  # of the jobs that have not ended
         self._supervisors: dict[int, int] = {}  # pids, by job
-        self._verdicts: dict[int, Message] = {}  # on jobs whose supervisors have yet to be reaped
+        self._verdicts: dict[int, Result] = {}  # on jobs whose supervisors have yet to be reaped
         self._interrupted_by: int | None = None
         self._cancelled: str | None = None  # by another command
 
-    def _claims(self) -> Message:
-        return {"jobs": [*([self._id] if self._id else []), *self._entries], "as_supervisor": False}
+    def _claims(self) -> requests.Claim:
+        return requests.Claim(jobs=[*([self._id] if self._id else []), *self._entries], as_supervisor=False)
 
     def run(self) -> int:
         program.locate("bash", self._environ)
@@ -76,7 +77,7 @@ class Batch:
             # In this order, a job that finishes meanwhile is seen in one or the other.
             self._survivors = self._ask_for_survivors()
             self._journal.read()
-        self._id = self._client.ask("batch", name=self._source.name, directory=self._directory)["batch"]
+        self._id = self._client.ask(requests.NewBatch(name=self._source.name, directory=self._directory))
         self._inbox.catch(signals.INTERRUPTS - self._inbox.ignored | {signal.SIGCHLD, signal.SIGCONT})
         if whole and (faults := self._submit_whole(whole)):
             self._report(self._id, unstarted("failed", REFUSED, ": ".join(faults[0])))
@@ -90,7 +91,7 @@ class Batch:
         self._report(self._id, report)
         if self._interrupted_by == signal.SIGINT:
             signals.pass_on_interrupt()
-        return int(report["exit_code"])
+        return report["exit_code"] or 0
 
     def _turn_down(self, faults: list[Remark]) -> None:
         for fault in faults:
@@ -147,8 +148,8 @@ class Batch:
             self._progress.say(line)
 
     def _ask_for_survivors(self) -> dict[int, _Survivor]:
-        survivors = self._client.ask("survivors", directory=self._directory)["survivors"]
-        return {job: _Survivor(*rest) for job, *rest in survivors}
+        survivors = self._client.ask(requests.Survivors(directory=self._directory))
+        return {job: _Survivor(text, fingerprint) for job, text, fingerprint in survivors}
 
     def _release(self) -> list[Entry]:
         try:
@@ -170,7 +171,7 @@ class Batch:
                     Remark(entry.place, str(refusal)) for entry in entries[: 1 if all_or_none else None]
                 ]
             faults += faults_in(reply, entries, self._settings)
-            refused = dict(reply["refusals"])
+            refused = {each["position"] for each in reply["refusals"]}
             if not refused:
                 self._accept(entries, reply)
             if all_or_none or not refused:
@@ -178,8 +179,8 @@ class Batch:
             entries = [entry for position, entry in enumerate(entries) if position not in refused]
         return faults
 
-    def _accept(self, entries: list[Entry], reply: Message) -> None:
-        self._machine = Machine(**reply["machine"])
+    def _accept(self, entries: list[Entry], reply: Submitted) -> None:
+        self._machine = reply["machine"]
         for job, entry in zip(reply["jobs"], entries, strict=True):
             self._entries[job] = entry
             spec, log = entry.description["spec"], self._client.places.log(job)
@@ -225,24 +226,25 @@ class Batch:
             self._cancel_the_rest(self._cancelled)
         self._turn_down(self._submit(self._release(), all_or_none=False))
 
-    def _hear(self, message: Message) -> None:
-        kind, job = message["kind"], message.get("job", 0)
-        if kind == "unreachable":
-            self._progress.say(f"no job can start until there is a governor: {message['text']}")
-        if kind == "cancel" and job == self._id:
-            self._cancelled = message["reason"]
-        if job not in self._entries:
-            return
-        if kind == "start" and job not in self._supervisors and not (self._client.closing or self._cancelled):
-            self._start(job, message["gpus"])
-        elif kind == "tell":
-            self._progress.tell(job, message["text"])
-        elif kind == "state":
-            self._progress.rows[job].state = message["state"]
-        elif kind == "over" and job in self._supervisors:
-            self._verdicts[job] = message
-        elif kind == "over":
-            self._conclude(job, message)
+    def _hear(self, message: notifications.Notification) -> None:
+        match message:
+            case notifications.Unreachable(text=text):
+                self._progress.say(f"no job can start until there is a governor: {text}")
+            case notifications.Terminate(job=self._id, reason=reason):
+                self._cancelled = reason
+            case notifications.AboutJob(job=job) if job not in self._entries:
+                pass
+            case notifications.Start(job=job, gpus=gpus):
+                if job not in self._supervisors and not (self._client.closing or self._cancelled):
+                    self._start(job, gpus)
+            case notifications.Notice(job=job, text=text):
+                self._progress.tell(job, text)
+            case notifications.StateChanged(job=job, state=state):
+                self._progress.rows[job].state = state
+            case notifications.Over(job=job, result=result) if job in self._supervisors:
+                self._verdicts[job] = result
+            case notifications.Over(job=job, result=result):
+                self._conclude(job, result)
 
     def _start(self, job: int, gpus: dict[str, int]) -> None:
         entry, client = self._entries[job], self._client
@@ -266,7 +268,7 @@ class Batch:
         else:
             self._progress.start(job, list(gpus.values()), time.monotonic())
 
-    def _conclude(self, job: int, verdict: Message) -> None:
+    def _conclude(self, job: int, verdict: Result) -> None:
         del self._entries[job]
         self._supervisors.pop(job, None)
         self._progress.end(job, verdict, time.monotonic())
@@ -286,10 +288,10 @@ class Batch:
         self._backlog = Backlog()
         if queued := [job for job in self._entries if job not in self._supervisors]:
             with contextlib.suppress(UserError):
-                self._client.ask("withdraw", timeout=BRIEF_SECONDS, jobs=queued, reason=reason)
+                self._client.ask(requests.Withdraw(jobs=queued, reason=reason), BRIEF_SECONDS)
             for job in queued:
                 self._conclude(job, {"state": "cancelled", "exit_code": None, "reason": reason})
 
-    def _report(self, number: int, report: Message) -> None:
+    def _report(self, number: int, report: ExitReport) -> None:
         with contextlib.suppress(UserError):
-            self._client.ask("ended", timeout=BRIEF_SECONDS, job=number, report=report)
+            self._client.ask(requests.Ended(job=number, report=report), BRIEF_SECONDS)

@@ -7,7 +7,7 @@ import select
 import stat
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
@@ -16,7 +16,8 @@ from elbowroom._config.options import Options, check, with_values
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import submission
 from elbowroom._jobs.batch.line_diagnostics import Remark
-from elbowroom._protocol.wire import MOST_COMMAND_CHARACTERS, MOST_JOBS, Message
+from elbowroom._protocol.schema import Submission, Submitted
+from elbowroom._protocol.wire import MOST_COMMAND_CHARACTERS, MOST_JOBS
 
 _READ_AHEAD = 10_000  # lines from a pipe that have not ended
 _READ_AHEAD_CHARACTERS = MOST_COMMAND_CHARACTERS // 2
@@ -28,7 +29,7 @@ class Entry(NamedTuple):
     place: str  # the file and the line
     line: Line
     options: Options
-    description: Message
+    description: Submission
 
     @property
     def stage(self) -> int:
@@ -46,16 +47,18 @@ class Lot(NamedTuple):
         return [entry for stage in self.stages for entry in stage]
 
 
-def faults_in(reply: Message, entries: list[Entry], settings: Settings) -> list[Remark]:
+def faults_in(reply: Submitted, entries: list[Entry], settings: Settings) -> list[Remark]:
     """What a governor refused of those entries."""
-    refused = ((entries[position], text) for position, text in reply["refusals"])
+    refused = ((entries[each["position"]], each["text"]) for each in reply["refusals"])
     return [Remark(entry.place, settings.attribute(text, entry.line.values)) for entry, text in refused]
 
 
 class Source:
     """A regular file is read whole, so that it can be checked before anything starts. A pipe cannot be."""
 
-    def __init__(self, path: str, settings: Settings, environ: Mapping[str, str], limits: Message) -> None:
+    def __init__(
+        self, path: str, settings: Settings, environ: Mapping[str, str], limits: Mapping[str, Any]
+    ) -> None:
         self.name = "stdin" if path == "-" else path
         self._settings, self._environ, self._limits = settings, environ, limits
         self._reader = Reader(environ)

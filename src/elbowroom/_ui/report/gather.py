@@ -11,9 +11,9 @@ from elbowroom._base.errors import UserError
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import explain_job
 from elbowroom._flight import timeline
-from elbowroom._protocol import history
+from elbowroom._protocol import history, requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import JobRecord
 from elbowroom._ui import naming
 from elbowroom._ui.report.runs import Run, is_lasting, latest_stretch, run_of
 
@@ -53,14 +53,14 @@ def gather(client: Client, number: int | None) -> Findings:
             raise UserError(f"batch {number} has no jobs to report on; leave the id out for the latest ones")
     now = time.time()
 
-    def read(job: Message) -> Run:
+    def read(job: JobRecord) -> Run:
         return run_of(job, timeline.read(client.places.flight(job["id"])), now)
 
     runs = list(map(read, jobs))
     framing = [run for run in runs if not is_lasting(run.job)] or runs
     start = min(run.job["submitted_at"] for run in framing)
     end = max(start + 0.1, *(run.end for run in framing))
-    ours = {job[key] for job in jobs for key in ("id", "parent")}
+    ours = {number for job in jobs for number in (job["id"], job["parent"])}
     others = [
         read(job)
         for job in recent
@@ -75,19 +75,19 @@ def gather(client: Client, number: int | None) -> Findings:
         runs,
         others,
         {job["id"]: explain_job.diagnose(client, job) for job in failures},
-        {gpu["index"]: gpu["name"] for gpu in client.ask("overview")["overview"]["devices"]},
+        {gpu["index"]: gpu["name"] for gpu in client.ask(requests.Overview())["overview"]["devices"]},
         os.uname().nodename,
         bool(client.settings.simulated_gpus),
     )
 
 
-def _latest(client: Client, most: int) -> tuple[list[Message], bool]:
+def _latest(client: Client, most: int) -> tuple[list[JobRecord], bool]:
     """The jobs among so many records, and whether those are all."""
     records = history.latest(client, most)
     return [record for record in records if record["kind"] != "batch"], len(records) < most
 
 
-def _latest_stretch(client: Client) -> tuple[list[Message], list[Message]]:
+def _latest_stretch(client: Client) -> tuple[list[JobRecord], list[JobRecord]]:
     most = LATEST_RECORDS
     while True:
         recent, is_all = _latest(client, most)

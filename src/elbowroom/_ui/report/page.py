@@ -49,7 +49,7 @@ def render(findings: Findings) -> str:
     lanes = sorted(notable[:MOST_LANES], key=lambda run: run.job["id"])
     events = [event for run in runs for event in _events(run)]
     longest = sorted(events, key=lambda event: (event.kind == "blocked", -(event.seconds or 0)))[:MOST_EVENTS]
-    states = Counter(run.job["state"] for run in runs)
+    states: Counter[str] = Counter(run.job["state"] for run in runs)
     return _template().render(
         findings=findings,
         axis=axis,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elbowroom._flight.timeline import Rescue, Sample, Timeline
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import JobRecord
 
 QUIET_SECONDS = 3600.0
 
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    job: Message
+    job: JobRecord
     end: float  # now, if it is live
     spans: Sequence[Span]
     samples: Sequence[Sample]
@@ -45,12 +45,12 @@ class Run:
         return [span for span in self.spans if span.state in ("blocked", "parked")]
 
 
-def is_lasting(job: Message) -> bool:
+def is_lasting(job: JobRecord) -> bool:
     """A service or a notebook's kernel may live for weeks, and is no part of the work that has an end."""
     return bool(job["service"] or job["kind"] == "guest")
 
 
-def latest_stretch(jobs: Sequence[Message], now: float) -> list[Message]:
+def latest_stretch(jobs: Sequence[JobRecord], now: float) -> list[JobRecord]:
     """Those since the queue last stood empty for an hour. `jobs` are oldest first."""
     start, busy_until = 0.0, -math.inf
     for job in [job for job in jobs if not is_lasting(job)] or jobs:
@@ -64,7 +64,7 @@ def latest_stretch(jobs: Sequence[Message], now: float) -> list[Message]:
     ]
 
 
-def run_of(job: Message, timeline: Timeline, now: float) -> Run:
+def run_of(job: JobRecord, timeline: Timeline, now: float) -> Run:
     submitted_at = job["submitted_at"]
     if timeline.began and not math.isclose(
         timeline.began.submitted_at, submitted_at, rel_tol=0, abs_tol=0.01

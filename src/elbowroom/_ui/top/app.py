@@ -17,7 +17,7 @@ from textual.screen import Screen
 from textual.widgets import Footer
 
 from elbowroom._base.errors import UserError
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import Overview, OverviewJob, OverviewReply
 from elbowroom._ui import naming
 from elbowroom._ui.top import gpus, palette, rows
 from elbowroom._ui.top.feed import Feed
@@ -30,7 +30,7 @@ _NO_LOG = "There is no log. A job has one once it has started, if it came from `
 
 @dataclass
 class _Heard(message.Message):
-    reply: Message | None
+    reply: OverviewReply | None
     trouble: str | None = None
 
 
@@ -44,7 +44,7 @@ class Board(Screen[None]):
         Binding("q", "app.quit", "Quit"),
     ]
 
-    def __init__(self, feed: Feed, first: Message) -> None:
+    def __init__(self, feed: Feed, first: OverviewReply) -> None:
         super().__init__()
         self._feed, self._reply = feed, first
         self._heard_at, self._trouble = time.time(), ""
@@ -54,9 +54,8 @@ class Board(Screen[None]):
         self._above, self._list, self._below = Lines(), JobList(), Lines()
 
     @property
-    def overview(self) -> Message:
-        overview: Message = self._reply["overview"]
-        return overview
+    def overview(self) -> Overview:
+        return self._reply["overview"]
 
     def compose(self) -> ComposeResult:
         yield from (self._above, self._list, self._below, Footer())
@@ -137,10 +136,10 @@ class Board(Screen[None]):
             lines[most - 1].append(" …")
         return lines[:most]
 
-    def _job(self, number: int | None) -> Message | None:
+    def _job(self, number: int | None) -> OverviewJob | None:
         return next((job for job in self.overview["jobs"] if job["id"] == number), None)
 
-    def _target(self) -> Message | None:
+    def _target(self) -> OverviewJob | None:
         """The job that a key acts on. The cursor stays with it from now on."""
         if job := self._job(self._list.chosen):
             self._list.hold()
@@ -150,7 +149,7 @@ class Board(Screen[None]):
         self._note, self._note_until = note, time.monotonic() + _NOTE_SECONDS
         self._draw()
 
-    def _do(self, verb: str, job: Message) -> None:
+    def _do(self, verb: str, job: OverviewJob) -> None:
         async def run() -> None:
             said = await self._feed.verb(verb, str(job["id"]), width=self.size.width)
             self._tell(" ".join(said.split()))
@@ -216,7 +215,7 @@ class Top(App[None]):
     Question Static { width: 64; max-width: 100%; padding: 1 2; border: round $error; background: $surface; }
     """
 
-    def __init__(self, feed: Feed, first: Message) -> None:
+    def __init__(self, feed: Feed, first: OverviewReply) -> None:
         super().__init__()
         self.board = Board(feed, first)
 

@@ -13,8 +13,9 @@ from elbowroom._base.messages import printable
 from elbowroom._diagnose.job.display import gist
 from elbowroom._flight import secrets
 from elbowroom._platform.tails import read_tail
+from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import OverviewJob, OverviewReply
 
 LOG_BYTES = 64 << 10
 _ANSWER_SECONDS = 10.0
@@ -28,13 +29,13 @@ class Feed:
         self._client = client
         self.is_simulated = bool(client.settings.simulated_gpus)
         self._last_words: dict[int, str] = {}
-        self._jobs: dict[int, Message] = {}
+        self._jobs: dict[int, OverviewJob] = {}
 
-    def overview(self) -> Message:
+    def overview(self) -> OverviewReply:
         reply = (
             self._ask_again()
             if self._client.socket or self._client.closing
-            else self._client.ask("overview", measure=True)
+            else self._client.ask(requests.Overview(measure=True))
         )
         self._jobs = {job["id"]: job for job in reply["overview"]["jobs"]}
         known, self._last_words = self._last_words, {}
@@ -45,17 +46,17 @@ class Feed:
                 job["last_words"] = self._last_words[number] = words
         return reply
 
-    def _ask_again(self) -> Message:
+    def _ask_again(self) -> OverviewReply:
         """A governor that has crashed is replaced, but `shutdown` is not undone. That removes the socket."""
         client = self._client
         client.closing = True
         try:
-            return client.ask("overview", measure=True, timeout=_ANSWER_SECONDS)
+            return client.ask(requests.Overview(measure=True), timeout=_ANSWER_SECONDS)
         except UserError:
             if client.socket or not os.path.exists(client.places.socket):
                 raise
         client.closing = False
-        return client.ask("overview", measure=True, timeout=_ANSWER_SECONDS)
+        return client.ask(requests.Overview(measure=True), timeout=_ANSWER_SECONDS)
 
     async def verb(self, *words: str, width: int) -> str:
         """What the command says. Being a process of its own, it is seen through even if `top` is left."""

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from elbowroom._base.sizes import size
 from elbowroom._core.state import GIB
-from elbowroom._protocol.wire import Message
+from elbowroom._protocol.schema import ForeignUsage, GpuUsage
 from elbowroom._ui.naming import one_line
 from elbowroom._ui.top.palette import Palette
 
@@ -37,14 +37,14 @@ def cells(sizes: Sequence[int], width: int) -> list[int]:
 
 
 def draw(
-    devices: Sequence[Message],
+    devices: Sequence[GpuUsage],
     names: Mapping[int, str],
     colours: Mapping[int, str],
     palette: Palette,
     width: int,
     most_lines: int,
 ) -> list[Text]:
-    def bar(device: Message, length: int) -> Text:
+    def bar(device: GpuUsage, length: int) -> Text:
         return _bar(_parts(device, names, colours, palette), max(1, length))
 
     lines = []
@@ -76,21 +76,21 @@ def spread(left: Text, right: Text, width: int) -> Text:
     return Text.assemble(left, " ", right)
 
 
-def _free(device: Message, palette: Palette, *, brief: bool = False) -> Text:
+def _free(device: GpuUsage, palette: Palette, *, brief: bool = False) -> Text:
     if not device["total_bytes"]:
         return Text("size unknown", palette.faint)
     rest = "G free" if brief else f" of {device['total_bytes'] / GIB:.1f} GiB free"
-    return Text.assemble((f"{device['free_bytes'] / GIB:.1f}", "bold"), (rest, palette.faint))
+    return Text.assemble((f"{(device['free_bytes'] or 0) / GIB:.1f}", "bold"), (rest, palette.faint))
 
 
-def _whose(foreign: Message) -> str:
+def _whose(foreign: ForeignUsage) -> str:
     if foreign["pid"] is None:
         return "unlisted"
     return f"pid {foreign['pid']}" + (f" ({one_line(foreign['user'])})" if foreign["user"] else "")
 
 
 def _parts(
-    device: Message, names: Mapping[int, str], colours: Mapping[int, str], palette: Palette
+    device: GpuUsage, names: Mapping[int, str], colours: Mapping[int, str], palette: Palette
 ) -> list[_Part]:
     parts = []
     for job in device["jobs"]:
@@ -121,7 +121,7 @@ def _bar(parts: Sequence[_Part], width: int) -> Text:
     return bar
 
 
-def _key(devices: Sequence[Message], palette: Palette, width: int) -> Text:
+def _key(devices: Sequence[GpuUsage], palette: Palette, width: int) -> Text:
     jobs = [job for device in devices for job in device["jobs"]]
     foreign = [each for device in devices for each in device["foreign"]]
     cached_bytes = sum(job["cached_bytes"] for job in jobs)

@@ -10,12 +10,13 @@ from rich.text import Text
 
 from elbowroom._base.messages import gpu_names, printable
 from elbowroom._base.sizes import size
-from elbowroom._protocol.wire import Message
+from elbowroom._model.states import JobState
+from elbowroom._protocol.schema import Overview, OverviewJob
 from elbowroom._ui import naming
 from elbowroom._ui.top.palette import Palette
 
-_LIVE = ("running", "blocked", "parked", "queued")
-_ENDED = ("failed", "lost", "finished", "cancelled")
+_LIVE: Sequence[JobState] = ("running", "blocked", "parked", "queued")
+_ENDED: Sequence[JobState] = ("failed", "lost", "finished", "cancelled")
 _NARROW = 72  # below this, the peak gives way to the command
 
 
@@ -24,8 +25,8 @@ class Line(NamedTuple):
     text: Text
 
 
-def counts(overview: Message, palette: Palette, now: float, width: int) -> Text:
-    def some(states: Sequence[str]) -> list[Text]:
+def counts(overview: Overview, palette: Palette, now: float, width: int) -> Text:
+    def some(states: Sequence[JobState]) -> list[Text]:
         return [
             Text.assemble((f"{number:,}", "bold"), f" {state}", style=palette.states.get(state, ""))
             for state in states
@@ -39,7 +40,7 @@ def counts(overview: Message, palette: Palette, now: float, width: int) -> Text:
 
 
 def table(
-    overview: Message, colours: Mapping[int, str], palette: Palette, now: float, width: int
+    overview: Overview, colours: Mapping[int, str], palette: Palette, now: float, width: int
 ) -> tuple[Text, list[Line]]:
     """Its heading, and its lines."""
     jobs = overview["jobs"]
@@ -86,28 +87,25 @@ def table(
     return heading, lines
 
 
-def _time(job: Message, now: float) -> str:
+def _time(job: OverviewJob, now: float) -> str:
     """In the queue while it is there, and then since its start."""
     if job["started_at"] is None:
         return naming.span(now - job["submitted_at"]) if job["state"] == "queued" else ""
     return naming.span((job["ended_at"] or now) - job["started_at"])
 
 
-def _why(job: Message) -> str:
+def _why(job: OverviewJob) -> str:
     status = f"exit status {job['exit_code']}" if job["exit_code"] and job["state"] == "failed" else ""
     return naming.one_line("; ".join(filter(None, [status, job["reason"] or job.get("last_words")])))
 
 
-def _facts(job: Message, now: float) -> str:
-    times = [
-        f"{what} {naming.moment(job[key], now)}"
-        for what, key in (("queued", "submitted_at"), ("started", "started_at"), ("ended", "ended_at"))
-        if job[key]
-    ]
+def _facts(job: OverviewJob, now: float) -> str:
+    moments = {"queued": job["submitted_at"], "started": job["started_at"], "ended": job["ended_at"]}
+    times = [f"{what} {naming.moment(at, now)}" for what, at in moments.items() if at]
     return ", ".join([*times, *[f"batch {job['batch']}"] * bool(job["batch"])])
 
 
-def details(job: Message, palette: Palette, now: float, width: int) -> tuple[Text, Text]:
+def details(job: OverviewJob, palette: Palette, now: float, width: int) -> tuple[Text, Text]:
     """A rule that names the job, and what its row had no room for."""
     rule = Text.assemble("── ", (naming.title(job), "bold"), f" {_facts(job, now)} ", style=palette.faint)
     rule.append("─" * (width - rule.cell_len), palette.free)
@@ -115,7 +113,7 @@ def details(job: Message, palette: Palette, now: float, width: int) -> tuple[Tex
     return rule, Text("\n").join(filter(None, [why, Text(naming.one_line(job["command"]))]))
 
 
-def story(job: Message, now: float, width: int) -> str:
+def story(job: OverviewJob, now: float, width: int) -> str:
     facts = {
         "State": job["state"],
         "Why": _why(job),

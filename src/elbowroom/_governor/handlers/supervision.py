@@ -1,0 +1,94 @@
+"""Handles the requests of the processes that own jobs: supervisors, batches and the watchdog."""
+
+from __future__ import annotations
+
+import time
+
+from elbowroom._core.state import Job
+from elbowroom._governor.connection import Peer
+from elbowroom._governor.queue import ownership
+from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._model.events import Motive, Place
+from elbowroom._protocol import notifications, requests, schema
+
+_IN_BACKGROUND = "its command has ended, and its background processes have not"
+
+
+def claim(jobs: Jobs, peer: Peer, request: requests.Claim) -> None:
+    if request.as_watchdog:
+        jobs.launcher.greet_watchdog(peer)
+    ownership.claim(jobs, peer, request.jobs, as_supervisor=request.as_supervisor)
+    if jobs.closing_since is not None:
+        peer.notify(notifications.Closing())
+
+
+def begin(jobs: Jobs, peer: Peer, request: requests.Begin) -> schema.Begun | None:
+    if not (live := jobs.live.get(request.job)):
+        return None
+    record, holdup = live.record, request.holdup
+    if record.gpus and (fault := jobs.driver.check()):
+        holdup = f"the GPU cannot be used: {fault}"
+    if record.holder == peer.identity:
+        live.holder = peer
+    elif not jobs.launcher.expects(record.id, peer.pid):
+        return None
+    elif holdup:
+        jobs.put_back(record.id, holdup)
+        return None
+    elif not jobs.begin(live, peer):
+        return None
+    return {"spec": vars(record.spec), "gpus": record.gpus, "machine": jobs.driver.machine()}
+
+
+def ended(jobs: Jobs, peer: Peer, request: requests.Ended) -> None:
+    if ownership.is_held_by(jobs, request.job, peer):
+        ownership.conclude(jobs, request.job, request.report)
+    elif request.job not in jobs.live:
+        ownership.discard_exit_file(jobs, request.job)
+
+
+def withdraw(jobs: Jobs, peer: Peer, request: requests.Withdraw) -> None:
+    with jobs.store.together():
+        for number in request.jobs:
+            if ownership.is_held_by(jobs, number, peer):
+                jobs.end(number, "cancelled", None, request.reason, watched=False)
+
+
+def requeue(jobs: Jobs, peer: Peer, request: requests.Requeue) -> None:
+    if ownership.is_held_by(jobs, request.job, peer):
+        jobs.queue_again(request.job)
+
+
+def background(jobs: Jobs, peer: Peer, request: requests.Background) -> schema.GpuActivity:
+    """Pass the notice on to the job's batch, and return how the job's processes use the GPU."""
+    jobs.look()
+    if not (job := jobs.state.running.get(request.job)):
+        return {}
+    live = jobs.live[job.id]
+    if request.notice:
+        live.record.reason = _IN_BACKGROUND
+        jobs.store.save(live.record)
+        if live.batch:
+            live.batch.notify(notifications.Notice(job=job.id, text=request.notice))
+    return {
+        "is_waiting": job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id),
+        "idle_seconds": time.monotonic() - max(job.worked_at, job.grew_at, job.since),
+        "has_used_gpu": job.peak_bytes > 0,
+    }
+
+
+def _waits_for_gpu(jobs: Jobs, job: Job) -> bool:
+    """A process that was parked for being idle has a request as soon as it wants the GPU again."""
+    return any(
+        each.reading.requests or (each.reading.place != Place.RESIDENT and each.motive != Motive.IDLE)
+        for each in jobs.state.members(job)
+    )
+
+
+def _waits_for_a_job(jobs: Jobs, number: int) -> bool:
+    """Return whether one of its processes is an `elbowroom run`, `batch` or `wait` with a job under way."""
+    specs = (live.record.spec for live in jobs.live.values())
+    watchers = (peer for peers in jobs.watchers.values() for peer in peers)
+    return any(spec.parent == number and not spec.service for spec in specs) or any(
+        jobs.observer.trees.job_of(peer.pid) == number for peer in watchers
+    )
