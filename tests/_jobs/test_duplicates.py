@@ -61,3 +61,30 @@ def test_a_file_is_not_dropped_from_a_detached_jobs_stdin(machine):
     machine.shell("elbowroom run --detach cat < in").is_refused("stdin", "bash -c 'COMMAND < FILE'")
     loop = machine.shell("while read n; do elbowroom run --detach echo $n; done < in").succeeds()
     assert loop.out == "1\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("elbowroom run --detach cat <<EOF\ntext\nEOF", "stdin"),
+        ("elbowroom run --detach cat <<< text", "stdin"),
+        ("printf text | elbowroom run --detach cat", "stdin"),
+        ("elbowroom run --detach cat <(echo text)", "/dev/fd/"),
+    ],
+)
+def test_no_other_input_is_dropped_from_a_detached_job(machine, line, message):
+    machine.shell(line).is_refused(message, "bash -c")
+
+
+def test_a_pipe_whose_writer_has_yet_to_write_is_input_too(machine):
+    writer = "until [ -e refused ]; do sleep 0.1; done"
+    command = machine.shell(f"({writer}) | elbowroom run --detach cat").says(
+        "cannot read this command's stdin"
+    )
+    machine.touch("refused")
+    assert command.end().status == 125
+
+
+def test_an_idle_pipe_is_no_input(machine):
+    machine.elbowroom("run", "--detach", "bash", "-c", "cat /dev/fd/7 7< /dev/null").succeeds()
+    machine.shell("seq 2 | while read n; do elbowroom run --detach echo $n < /dev/null; done").succeeds()

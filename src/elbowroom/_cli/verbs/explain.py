@@ -1,12 +1,9 @@
 from __future__ import annotations
 
-import contextlib
 import io
 import json
 import os
-import select
 import shutil
-import stat
 import sys
 from dataclasses import asdict
 
@@ -14,11 +11,10 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
-from elbowroom._cli import completion
+from elbowroom._cli import completion, stdin
 from elbowroom._config.options import parse_id
 
 _NARROWEST = 40
-_PATIENCE_SECONDS = 2.0
 _NO_LOG = "name one, as in `elbowroom explain train.log`, or pipe it in"
 
 
@@ -47,41 +43,13 @@ def command(file: str | None, job: str | None, as_json: bool) -> None:
     """
     if job is not None and file is not None:
         raise UserError("--job takes the place of a log; give one or the other")
-    if job is not None or (file is None and not _has_input()):
+    if job is not None or (file is None and not stdin.has_log()):
         text = _of_job(None if job is None else parse_id(job), as_json)
     else:
         text = _of_log(file, as_json)
     if isinstance(sys.stdout, io.TextIOWrapper):  # buffered, so that `main` is the one to meet a closed pipe
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=False, write_through=False)
     print(text)
-
-
-def _has_input() -> bool:
-    """Under cron, ssh and the like, stdin is a pipe with nothing in it, which may never be closed."""
-    if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):
-        return False
-    try:
-        if sys.platform == "linux" and not (
-            select.select([0], [], [], _PATIENCE_SECONDS)[0] or _is_in_pipeline()
-        ):
-            return bool(select.select([0], [], [], 0)[0])  # its writer may have ended as we looked
-        return not isinstance(sys.stdin.buffer, io.BufferedReader) or bool(sys.stdin.buffer.peek(1))
-    except OSError:
-        return False
-
-
-def _is_in_pipeline() -> bool:
-    """Whether a sibling of ours may yet write to our stdin."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        for sibling in psutil.Process(os.getppid()).children():
-            with contextlib.suppress(OSError):
-                if sibling.pid != os.getpid() and os.path.samefile(
-                    f"/proc/{sibling.pid}/fd/1", "/proc/self/fd/0"
-                ):
-                    return True
-    return False
 
 
 def _width() -> int:

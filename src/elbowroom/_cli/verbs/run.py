@@ -33,8 +33,9 @@ def command(argv: tuple[str, ...], detach: bool, **flags: str | bool | None) -> 
     if not argv:
         raise UserError("there is no command to run; write it last, as in `elbowroom run -- python train.py`")
     if detach:
-        from elbowroom._cli import output
+        from elbowroom._cli import output, stdin
         from elbowroom._jobs.detach import run as submit
 
+        stdin.refuse_input_to_detached(argv)
         return output.line(submit(argv, *options.load(flags)))
     return run(argv, *options.load(flags))
