@@ -38,18 +38,18 @@ def test_each_library_in_its_own_words(cause, log):
             "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 12.00 GiB total capacity; 8.00 GiB"
             " already allocated; 100.00 MiB free; 3.00 GiB cached)",
             "fragmentation",
-            "3 GiB unused",
+            "3.0 GiB unused",
         ),
         (
             "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 24.00 GiB total capacity; 5.00 GiB"
             " already allocated; 18.00 GiB free; 6.00 GiB allowed; 5.00 GiB reserved in total by PyTorch)",
             "capacity",
-            "limited itself to 6 GiB",
+            "limited itself to 6.0 GiB",
         ),
         (  # in a container, the one process listed is the program itself
             logs.torch_2("1 GiB", "24 GiB", "0.5 GiB", LISTED.format("23.5 GiB"), "22.8 GiB", "0.1 GiB"),
             "capacity",
-            "22.80 GiB",
+            "22.8 GiB",
         ),
         (
             logs.torch_2(
@@ -66,32 +66,32 @@ def test_each_library_in_its_own_words(cause, log):
         (  # some drivers say that a process holds nothing
             logs.torch_2("1 GiB", "24 GiB", "0.5 GiB", OWN.format("0 bytes"), "22.8 GiB", "0.1 GiB"),
             "capacity",
-            "22.80 GiB",
+            "22.8 GiB",
         ),
         (  # what the process itself holds outside its pool is not someone else's
             logs.torch_2("1 GiB", "24 GiB", "0.5 GiB", OWN.format("23.5 GiB"), "10 GiB", "0.1 GiB"),
             "capacity",
-            "10 GiB",
+            "10.0 GiB",
         ),
         (
             "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated     :"
             " 7.00 GiB\nRequested               : 2.00 GiB\nDevice limit            : 8.00 GiB\n"
             "Free (according to CUDA): 0 bytes",
             "capacity",
-            "asked for 2 GiB",
+            "asked for 2.0 GiB",
         ),
         (
             "ERROR: Out of GPU memory trying to allocate 1.000 GiB\nEffective GPU memory usage: 99.00%"
             " (15.840 GiB/16.000 GiB)\nMemory pool usage: 2.000 GiB (2.100 GiB reserved)",
             "other-process",
-            "13.74 GiB",
+            "13.7 GiB",
         ),
         ("Out of memory allocating 512 bytes (allocated so far: 0 bytes).", "other-process", "Possible"),
         (
             "W a.cc:1] Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB\n"
             "Limit: 8589934592\nInUse: 2147483648\nMaxInUse: 8000000000\nOOM when allocating tensor",
             "fragmentation",
-            "2 GiB of its pool's 8 GiB",
+            "2.0 GiB of its pool's 8.0 GiB",
         ),
         (
             "Created device /device:GPU:0 with 90 MB memory\nOOM when allocating tensor",

@@ -80,7 +80,7 @@ def tool(machine):
     ],
 )
 def test_each_kind_of_error_is_told_apart(record, words):
-    assert words in sanitizer.diagnose(report(record, errors=1)).summary
+    assert words in sanitizer.diagnose(report(record, errors=1)).worded().summary
 
 
 @pytest.mark.parametrize(

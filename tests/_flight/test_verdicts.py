@@ -103,7 +103,7 @@ def test_a_record_of_the_first_format_still_opens():
     record = read(FROZEN)
     assert {type(entry) for entry in record.timeline.entries} == set(timeline.Entry.__args__)
     assert [len(kind) for kind in notes.read(str(FROZEN))] == [3, 1, 1]
-    assert None not in record.ending and record.log.cause == "device-assert"
+    assert None not in record.ending and record.log.cause is Cause.ASSERT
     found = first_cause.judge(record)
     assert (found.cause, found.location.line) == ("device-assert", 8)
 

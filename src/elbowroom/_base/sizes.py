@@ -1,4 +1,4 @@
-"""Sizes in words. It imports nothing, so that a view need not load the core for it."""
+"""Formats a number of bytes, as native/shim/report.c does."""
 
 MIB = 1 << 20
 GIB = 1 << 30

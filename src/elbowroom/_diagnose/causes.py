@@ -75,11 +75,19 @@ HEADLINES = {
     Cause.UNKNOWN: "the log does not show the cause",
 }
 
+MAY_BE_EARLIER = "Unless launches were synchronous, the fault may lie before the line given."
+
 SMALLER = "Use a smaller batch, sequence, image or model, or a narrower type such as bfloat16."
 FREE_UNLISTED = "Ask for less, or close what `nvidia-smi` shows on that GPU outside any container."
 RUN_IN_TURN = "Run one after the other, with a file in place of any pipe between them."
 WHO_ELSE = "See who holds the GPU's memory with `nvidia-smi`, and end any leftover process of your own."
-_SYNCHRONOUS = "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised at its true line."
+RUN_SANITIZER = "Run it under `compute-sanitizer`, which names the kernel and the address."
+RESTART_PROCESS = "Restart the process or notebook kernel: until then, every CUDA call fails."
+_RUN_TO_WAIT, _RUN_TO_RECLAIM = USE_ELBOWROOM = (
+    "Start it with `elbowroom run -- COMMAND`, which waits for memory instead of failing.",
+    "Start it with `elbowroom run -- COMMAND`, which empties PyTorch's and CuPy's caches and retries.",
+)
+RUN_SYNCHRONOUSLY = "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised at its true line."
 _KERNEL_LOG = "Read the kernel's log from that time: `journalctl -k | elbowroom explain -`."
 
 FIXES: dict[Cause, tuple[str, ...]] = {
@@ -94,11 +102,11 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.OTHER_PROCESS: (
         WHO_ELSE,
-        "Start it with `elbowroom run -- COMMAND`, which waits for memory instead of failing.",
+        _RUN_TO_WAIT,
         "Choose an emptier GPU with CUDA_VISIBLE_DEVICES.",
     ),
     Cause.LIBRARY_MEMORY: (
-        "Start it with `elbowroom run -- COMMAND`, which empties PyTorch's and CuPy's caches and retries.",
+        _RUN_TO_RECLAIM,
         "Leave room outside the framework's pool: empty its cache before the call, or set"
         " TF_FORCE_GPU_ALLOW_GROWTH=true or XLA_PYTHON_CLIENT_PREALLOCATE=false.",
         WHO_ELSE,
@@ -122,15 +130,15 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.ASSERT: (
         "Check that every index is in range: labels against classes, token ids against the embedding.",
-        _SYNCHRONOUS,
+        RUN_SYNCHRONOUSLY,
         "Run the same batch on the CPU, where the message names the bad value.",
-        "Restart the process or notebook kernel: until then, every CUDA call fails.",
+        RESTART_PROCESS,
     ),
     Cause.ILLEGAL_ACCESS: (
-        _SYNCHRONOUS,
-        "Run it under `compute-sanitizer`, which names the kernel and the address.",
+        RUN_SYNCHRONOUSLY,
+        RUN_SANITIZER,
         "Check what custom kernels are given: device, type, layout, and sizes beyond 2**31 elements.",
-        "Restart the process or notebook kernel: until then, every CUDA call fails.",
+        RESTART_PROCESS,
     ),
     Cause.LAUNCH: (
         "Check the launch's sizes: no dimension of 0 (an empty input), at most 1,024 threads in a block,"
@@ -196,7 +204,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.NOT_GPU: (),
     Cause.UNKNOWN: (
         "Explain the whole log, with stderr and every rank: the first error matters most.",
-        _SYNCHRONOUS,
+        RUN_SYNCHRONOUSLY,
         _KERNEL_LOG,
     ),
 }

@@ -1,8 +1,12 @@
-"""What `explain` answers. The fields are those of its JSON."""
+"""What `explain` answers, and the codes from which that answer is worded."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from elbowroom._diagnose.causes import HEADLINES, Cause
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why a program failed. `str()` gives the text that `elbowroom explain` prints."""
+    """Why a program failed. The fields are those of `elbowroom explain --json`, and `str()` is its text."""
 
     cause: str
     summary: str
@@ -31,3 +35,35 @@ class Diagnosis:
         from elbowroom._diagnose.display import render
 
         return render(self)
+
+
+class Confidence(IntEnum):
+    UNKNOWN = 0
+    POSSIBLE = 1
+    LIKELY = 2
+    CERTAIN = 3
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """A diagnosis before its summary is worded. Code that weighs one cause against another uses this."""
+
+    cause: Cause
+    confidence: Confidence
+    details: Sequence[str]  # the sentences of the summary, after the first
+    evidence: Sequence[Evidence]
+    fixes: Sequence[str]
+    location: Location | None = None
+    headline: str | None = None  # in place of the cause's own
+
+    @property
+    def is_certain(self) -> bool:
+        return self.confidence is Confidence.CERTAIN
+
+    def at_most_likely(self) -> Conclusion:
+        return replace(self, confidence=min(self.confidence, Confidence.LIKELY))
+
+    def worded(self) -> Diagnosis:
+        first = f"{self.confidence.name.capitalize()}: {self.headline or HEADLINES[self.cause]}."
+        summary = " ".join(filter(None, [first, *self.details]))
+        return Diagnosis(self.cause.value, summary, [*self.evidence], [*self.fixes], self.location)

@@ -1,16 +1,25 @@
-"""A diagnosis, on one screen."""
+"""A diagnosis as text for a terminal."""
 
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 
 from elbowroom._diagnose.diagnosis import Diagnosis
 
 WIDTH = 100
 
 
-def render(diagnosis: Diagnosis, width: int = WIDTH) -> str:
+class Command(str):
+    """A fix that ends in a command line. It is never wrapped, so that it can be copied."""
+
+
+def render(diagnosis: Diagnosis, width: int = WIDTH, labels: Sequence[str] | None = None) -> str:
+    """Return the text. `labels` stand before the pieces of evidence, in place of their line numbers."""
+
     def item(label: str, text: str) -> str:
+        if isinstance(text, Command):
+            return label + text
         return textwrap.fill(
             text,
             width,
@@ -20,19 +29,12 @@ def render(diagnosis: Diagnosis, width: int = WIDTH) -> str:
             break_on_hyphens=False,
         )
 
-    lines = [item("Cause: ", diagnosis.cause), item(" " * 7, diagnosis.summary)]
+    lines = [f"Cause: {diagnosis.cause}", item(" " * 7, diagnosis.summary)]
     if diagnosis.location:
         lines.append(f"Where: {diagnosis.location.file}:{diagnosis.location.line}")
     if diagnosis.evidence:
         digits = max(len(str(each.line)) for each in diagnosis.evidence)
-        lines += [
-            "",
-            "Evidence:",
-            *(item(f"  line {each.line:>{digits}}: ", each.text) for each in diagnosis.evidence),
-        ]
-    lines += [
-        "",
-        "What to do:",
-        *(item(f"  {number}. ", fix) for number, fix in enumerate(diagnosis.fixes, 1)),
-    ]
-    return "\n".join(lines)
+        labels = labels or [f"  line {each.line:>{digits}}: " for each in diagnosis.evidence]
+        lines += ["", "Evidence:", *map(item, labels, (each.text for each in diagnosis.evidence))]
+    fixes = [item(f"  {number}. ", fix) for number, fix in enumerate(diagnosis.fixes, 1)]
+    return "\n".join([*lines, "", "What to do:", *fixes])

@@ -1,4 +1,4 @@
-"""The stages in order, for a stream, a text or an exception."""
+"""Diagnoses a log: runs the stages of its analysis on a file, a text or an exception."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from elbowroom._base.secrets import Secrets
-from elbowroom._diagnose.diagnosis import Diagnosis
+from elbowroom._diagnose.diagnosis import Conclusion, Diagnosis
 from elbowroom._diagnose.log import findings, first_cause, notebooks, render, streams, unmatched_lines
 from elbowroom._diagnose.log.phrase_search import PhraseSearch
 from elbowroom._diagnose.log.prefilter import Prefilter
@@ -24,33 +24,39 @@ def explain(text_or_exception: str | bytes | BaseException, /) -> Diagnosis:
     The result has `cause`, `summary`, `evidence`, `fixes` and `location`, as `elbowroom explain --json` has,
     and prints as that command's text. It keeps no reference to the exception, so none to its tensors.
     """
-    log, secrets = text_or_exception, Secrets.of(os.environ)
+    log = text_or_exception
     if isinstance(log, BaseException):
         heading = "" if log.__traceback__ else "Traceback (most recent call last):\n"
         log = heading + "".join(traceback.format_exception(log))
     if isinstance(log, str):
-        step = streams.CHUNK_BYTES
-        chunks = (log[at : at + step].encode(errors="replace") for at in range(0, len(log), step))
-        return _diagnose(chunks, secrets)
+        return conclude_text(log).worded()
     if isinstance(log, bytes):
-        return explain_file(io.BytesIO(log), secrets)
+        return conclude_file(io.BytesIO(log), Secrets.of(os.environ)).worded()
     raise TypeError(
         f"explain() takes a log's text or bytes, or an exception, not {type(log).__name__};"
         " for a file, pass its contents"
     )
 
 
-def explain_file(file: io.BufferedIOBase, secrets: Secrets) -> Diagnosis:
+def conclude_text(log: str) -> Conclusion:
+    step = streams.CHUNK_BYTES
+    chunks = (log[at : at + step].encode(errors="replace") for at in range(0, len(log), step))
+    return _conclude(chunks, Secrets.of(os.environ))
+
+
+def conclude_file(file: io.BufferedIOBase, secrets: Secrets) -> Conclusion:
     source = streams.Source(file)
-    diagnosis = _diagnose(source, secrets)
+    found = _conclude(source, secrets)
     if source.damaged:
-        return replace(
-            diagnosis, summary=f"{diagnosis.summary} The archive is damaged, and was read in part."
-        )
-    return diagnosis
+        return replace(found, details=[*found.details, "The archive is damaged, and was read in part."])
+    return found
 
 
-def _diagnose(chunks: Iterable[bytes], secrets: Secrets) -> Diagnosis:
+def explain_file(file: io.BufferedIOBase, secrets: Secrets) -> Diagnosis:
+    return conclude_file(file, secrets).worded()
+
+
+def _conclude(chunks: Iterable[bytes], secrets: Secrets) -> Conclusion:
     head, chunks = streams.peek(chunks)
     if notebooks.is_notebook(head):
         chunks = notebooks.outputs(chunks)

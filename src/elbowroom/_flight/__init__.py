@@ -1,1 +1,1 @@
-"""Each job's flight record, and the diagnosis that is made from it."""
+"""The files of each job's flight record."""

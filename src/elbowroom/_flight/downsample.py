@@ -1,4 +1,4 @@
-"""Makes a long timeline short, keeping its start, its peaks, and its last moments in full."""
+"""Downsamples a long timeline, keeping its start, its peaks, and its last moments in full."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _PEAKS: dict[type, tuple[Callable[[Any], int], ...]] = {
 }
 
 
-def thin(entries: Sequence[Entry], most_bytes: int) -> list[Entry]:
+def downsample(entries: Sequence[Entry], most_bytes: int) -> list[Entry]:
+    """Return entries that encode to at most `most_bytes`. A quarter of that is kept for the latest."""
     sizes = {id(entry): len(encode([entry])) for entry in entries}
     split, recent_bytes = len(entries), 0
     while split and (recent_bytes := recent_bytes + sizes[id(entries[split - 1])]) <= most_bytes // 4:
@@ -34,7 +35,7 @@ def thin(entries: Sequence[Entry], most_bytes: int) -> list[Entry]:
         excess = sum(sizes.get(id(entry)) or len(encode([entry])) for entry in kept) / most_bytes
         if excess <= 1:
             return kept
-        if spans == 1:  # so many GPUs or places that even one entry of each is too much
+        if spans == 1:  # there are so many series that even one entry of each is too much
             return [kept[0], *entries[split:]]
         spans = max(1, int(spans / max(excess, 1.5)))
 

@@ -1,4 +1,4 @@
-"""What a supervisor knows of a job that failed, and the governor does not."""
+"""The supervisor's part of a failed job's flight record: what the governor cannot see."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ SANITIZER_LOG = "sanitizer.log"
 class Ending(NamedTuple):
     at: float | None = None
     pid: int | None = None  # of the job's first process
-    flags: str = ""  # those of `run` that would place it as it was placed
-    synchronous: bool = False  # its launches were
+    flags: str = ""  # the flags of `run` that would place it in the same way
+    synchronous: bool = False  # it ran with CUDA_LAUNCH_BLOCKING=1
     sanitized: bool = False
     group_oom_kills: int | None = None  # while it ran, in its cgroup
     machine_oom_kills: int | None = None  # while it ran, anywhere
@@ -30,7 +30,7 @@ def write(folder: str, ending: Ending) -> None:
 
 
 def read(folder: str) -> Ending:
-    """What is missing or damaged has its default."""
+    """Return the stored record. A field that is missing or damaged has its default."""
     try:
         with open(f"{folder}/{FILE}", "rb") as file:
             stored = dict(json.loads(file.read(1 << 16)))

@@ -1,4 +1,4 @@
-"""What a job's own processes wrote as they failed. native/shim/flight.c and the helper write them."""
+"""Reads the notes that a job's processes write as they fail, from the shim and its Python helper."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Signal(NamedTuple):
     pid: int
     at: float
     number: int
-    sender: int  # 0 if the process brought it on itself
+    sender: int  # the pid that sent it; 0 if the process caused it itself
     stacks: str
 
 
@@ -44,7 +44,7 @@ class Raised(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """Each kind oldest first."""
+    """Each list is oldest first."""
 
     calls: list[Call]
     signals: list[Signal]
@@ -52,7 +52,7 @@ class Notes(NamedTuple):
 
 
 def read(folder: str) -> Notes:
-    """A note that is torn is passed over."""
+    """Return the notes in a flight record. One that is incomplete is skipped."""
     notes = Notes([], [], [])
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):

@@ -1,4 +1,4 @@
-"""How a later command comes to know a job's secrets, although an attached job's environment is not stored."""
+"""Lets a later command hide a job's secrets, although an attached job's environment is not stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the governor saw of one job. docs/failures.md describes the file.
+"""The timeline: what the governor observed of one job. docs/failures.md describes the file.
 
 Times are seconds since 1970. A reading is written when it changes, so each holds until the next of its kind.
 """
@@ -19,7 +19,7 @@ _MOST_READ_BYTES = 4 << 20  # many times what is ever written
 
 class Began(NamedTuple):
     at: float
-    submitted_at: float  # tells it from a job that had its number in a store since lost
+    submitted_at: float  # tells it from a job that had the same id in an earlier, lost store
     boot: str
 
 
@@ -70,7 +70,7 @@ class Ram(NamedTuple):
 
 
 class OomKills(NamedTuple):
-    """The machine's count of them has risen."""
+    """The machine's count of OOM kills has risen."""
 
     at: float
     total: int
@@ -92,12 +92,12 @@ class Denial(NamedTuple):
     others_bytes: int
     usable_bytes: int
     why: str | None  # None if it would have failed alone too
-    code: str | None = None  # a `FailureCode`, where the reason has one
+    code: str | None = None  # the name of that reason's `Code`; release 0.1.0 wrote none
 
 
 class Ended(NamedTuple):
     at: float
-    boot: str  # another than it began in, if the machine restarted under it
+    boot: str  # differs from `Began.boot` if the machine restarted meanwhile
 
 
 Entry = Began | Sample | Neighbours | Change | Rescue | Health | Ram | OomKills | Xid | Denial | Ended
@@ -132,7 +132,7 @@ class Timeline:
 
 
 def read(folder: str) -> Timeline:
-    """A line that is torn, or is of a later release's kind, is passed over."""
+    """Return the timeline. A line that is incomplete, or of an unknown kind, is skipped."""
     try:
         with open(f"{folder}/{FILE}", "rb") as file:
             lines = file.read(_MOST_READ_BYTES).splitlines()
@@ -142,7 +142,7 @@ def read(folder: str) -> Timeline:
 
 
 def encode(entries: Iterable[Entry]) -> bytes:
-    """Each line has its break in front, so that one which was torn cannot spoil the next."""
+    """Return the entries as lines. Each begins with its newline, so a torn one cannot spoil the next."""
     rows = ([_NAMES[type(entry)], round(entry.at, 3), *entry[1:]] for entry in entries)
     return "".join("\n" + json.dumps(row, separators=(",", ":")) for row in rows).encode()
 

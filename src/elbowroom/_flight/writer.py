@@ -1,4 +1,4 @@
-"""Appends to timelines, and keeps each within its bound. What a full disk will not take is dropped."""
+"""Appends to timelines, and keeps each under a size limit. On a full disk, entries are dropped."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from elbowroom._flight import timeline
-from elbowroom._flight.downsample import thin
+from elbowroom._flight.downsample import downsample
 from elbowroom._flight.timeline import Began, Entry
 
 MOST_BYTES = 256 << 10
@@ -20,11 +20,11 @@ SYNC_SECONDS = 3.0
 class Writer:
     def __init__(self) -> None:
         self._unsynced: set[str] = set()
-        self._news = threading.Event()
+        self._has_unsynced = threading.Event()
         threading.Thread(target=self._keep_syncing, name="flight-sync", daemon=True).start()
 
     def begin(self, folder: str, began: Began) -> None:
-        """A job that is taken over, or run again, goes on with the record that it has."""
+        """Start a job's timeline. One that is adopted or run again continues the timeline that it has."""
         if earlier := timeline.read(folder).began:
             if earlier.submitted_at == began.submitted_at:
                 return
@@ -40,19 +40,19 @@ class Writer:
                 file.write(timeline.encode(entries))
                 is_full = file.tell() > MOST_BYTES
             self._unsynced.add(folder)
-            self._news.set()
+            self._has_unsynced.set()
             if is_full:
-                _replace(path, timeline.encode(thin(timeline.read(folder).entries, MOST_BYTES // 2)))
+                _replace(path, timeline.encode(downsample(timeline.read(folder).entries, MOST_BYTES // 2)))
 
     def finish(self, folder: str) -> None:
-        """The record of a job that has ended is not worth a wait for the disk."""
+        """Stop syncing the record of a job that has ended."""
         self._unsynced.discard(folder)
 
     def _keep_syncing(self) -> None:
-        """On a thread, since a busy disk can take seconds."""
-        while self._news.wait():
+        """Sync changed records every few seconds. It runs on a thread, since a busy disk can take seconds."""
+        while self._has_unsynced.wait():
             time.sleep(SYNC_SECONDS)
-            self._news.clear()
+            self._has_unsynced.clear()
             for folder in self._unsynced.copy():
                 self._unsynced.discard(folder)
                 with contextlib.suppress(OSError):  # the job's own notes too

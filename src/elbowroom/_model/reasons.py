@@ -195,6 +195,13 @@ class Code(Enum):
     CANNOT_START = "{job} cannot start: {why}"
     QUEUE_TIMED_OUT = "{job} gave up after --max-wait: {why}"
     CALL_FAILED = "it {failure.first_line}"
+    DATA_LOST = "it lost its GPU data, since it could not be brought back after it was parked"
+    AFTER_FAILED = "it was to follow {kind} {id} (--after), whose state is {state}"
+    TIMED_OUT = "timed out after {timeout} of running (--timeout)"
+    KILLED = "killed by {signal}"
+    CANCELLED_BY = "cancelled by {what}"
+    MACHINE_RESTARTED = "the machine restarted"
+    TEXT = "{text}"  # one that nothing decides by, such as the text of an error
 
 
 class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons itself
@@ -202,7 +209,7 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
 
     def __new__(cls, code: Code, /, **fields: Any) -> Reason:
         words = {name: _Words(_in_words(name, value)) for name, value in fields.items()}
-        return super().__new__(cls, code.value.format_map(defaultdict(_Words, words)))
+        return super().__new__(cls, fields.get("text") or code.value.format_map(defaultdict(_Words, words)))
 
     def __getnewargs_ex__(self) -> Any:
         return (self.code,), self.fields
@@ -220,8 +227,14 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
         return f"Reason({self.code.name}, {self.fields})"
 
     def __str__(self) -> str:
-        words = {name: _Words(_in_words(name, value)) for name, value in self.fields.items()}
-        return self.code.value.format_map(defaultdict(_Words, words))
+        return str.__str__(self)
+
+    def mentions(self, code: Code) -> bool:
+        """Return whether this reason, or one inside it, has the code."""
+        inner = [
+            item for each in self.fields.values() for item in (each if isinstance(each, list) else [each])
+        ]
+        return self.code is code or any(each.mentions(code) for each in inner if isinstance(each, Reason))
 
     def map(self, change: Callable[[Reason], Reason]) -> Reason:
         """Return a copy in which `change` has been applied to this reason and to each one inside it."""
@@ -237,6 +250,13 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
         """Raises KeyError if the code is missing or unknown."""
         fields = {name: _each(value, Reason.from_json, dict) for name, value in stored.items()}
         return Reason(Code[fields.pop("code")], **fields)
+
+
+def cancellation(reason: Reason | None) -> str:
+    """Return the words that follow "was" for a job that was cancelled."""
+    if reason is None:
+        return "cancelled"
+    return str(reason) if reason.code is Code.CANCELLED_BY else f"cancelled: {reason}"
 
 
 def _each(value: Any, change: Callable[[Any], Any], kind: type = Reason) -> Any:

@@ -1,9 +1,8 @@
-"""A job's diagnosis: the few lines with which it ends, and the whole of it."""
+"""A job's diagnosis as text: in brief as the job ends, and in full for `explain`."""
 
 from __future__ import annotations
 
 import re
-import textwrap
 from typing import TYPE_CHECKING
 
 from elbowroom._base.messages import printable, shortened
@@ -21,7 +20,7 @@ _BRIEF = re.compile(r"^elbowroom: job \d+ .*? failed: ([a-z-]+(?: at .*)?)\.\n  
 
 
 def brief(title: str, job: int, diagnosis: Diagnosis) -> str:
-    """No line is wrapped, so a command can be copied."""
+    """Return the lines with which a failed job ends. None is wrapped, so that a command can be copied."""
     where = f" at {diagnosis.location.file}:{diagnosis.location.line}" if diagnosis.location else ""
     quotes = [each.text for each in diagnosis.evidence[:_BRIEF_EVIDENCE]]
     lines = [
@@ -51,24 +50,7 @@ def last_words(log: str, secrets: Secrets = NO_SECRETS) -> list[str]:
 
 
 def whole(heading: str, diagnosis: Diagnosis, width: int) -> str:
-    def item(label: str, text: str) -> str:
-        if "elbowroom run " in text and " -- " in text:
-            return label + text
-        indents = {"initial_indent": label, "subsequent_indent": " " * len(label)}
-        return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+    from elbowroom._diagnose.display import render
 
-    lines = [heading, "", f"Cause: {diagnosis.cause}", item(" " * 7, diagnosis.summary)]
-    if diagnosis.location:
-        lines.append(f"Where: {diagnosis.location.file}:{diagnosis.location.line}")
-    if diagnosis.evidence:
-        lines += ["", "Evidence:"]
-        lines += [
-            item("  - ", f"log line {each.line}: " * bool(each.line) + each.text)
-            for each in diagnosis.evidence
-        ]
-    lines += [
-        "",
-        "What to do:",
-        *(item(f"  {number}. ", fix) for number, fix in enumerate(diagnosis.fixes, 1)),
-    ]
-    return printable("\n".join(lines))
+    labels = ["  - " + f"log line {each.line}: " * bool(each.line) for each in diagnosis.evidence]
+    return printable(f"{heading}\n\n{render(diagnosis, width, labels)}")

@@ -1,4 +1,4 @@
-"""A flight record's contents as evidence, and the making of a diagnosis from such."""
+"""Words the contents of a flight record as evidence."""
 
 from __future__ import annotations
 
@@ -6,43 +6,35 @@ import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from elbowroom._base.messages import duration
 from elbowroom._base.secrets import HIDDEN
 from elbowroom._base.sizes import size
-from elbowroom._diagnose.causes import FIXES, HEADLINES, Cause
-from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
+from elbowroom._diagnose.causes import FIXES, Cause
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Evidence, Location
+from elbowroom._diagnose.display import Command
 from elbowroom._diagnose.job.record import CLOSING_SECONDS, Flight
 from elbowroom._flight.notes import Call
 from elbowroom._flight.timeline import Health, Neighbours, Ram, Xid
 
 NO_LINE = 0  # of evidence that is not from the log
-CERTAIN, LIKELY, POSSIBLE = SURENESS = ("Certain", "Likely", "Possible")
 
 
-def stated(
+def conclusion(
     cause: Cause,
-    sureness: str,
+    confidence: Confidence,
     says: str,
     facts: Iterable[str] = (),
     fixes: Iterable[str] | None = None,
     location: Location | None = None,
-) -> Diagnosis:
-    summary = f"{sureness}: {HEADLINES[cause]}. {says}".strip()
-    return Diagnosis(
-        cause.value, summary, evidence(facts), [*(FIXES[cause] if fixes is None else fixes)], location
-    )
+) -> Conclusion:
+    """Return a conclusion whose evidence is not from the log. Its fixes are by default the cause's own."""
+    fixes = FIXES[cause] if fixes is None else fixes
+    return Conclusion(cause, confidence, [says], unnumbered(facts), [*fixes], location)
 
 
-def evidence(facts: Iterable[str]) -> list[Evidence]:
+def unnumbered(facts: Iterable[str]) -> list[Evidence]:
     return [Evidence(NO_LINE, fact) for fact in facts]
-
-
-def at_most(sureness: str, diagnosis: Diagnosis) -> Diagnosis:
-    said, _, rest = diagnosis.summary.partition(":")
-    is_surer = said in SURENESS[: SURENESS.index(sureness)]
-    return replace(diagnosis, summary=f"{sureness}:{rest}") if is_surer else diagnosis
 
 
 def of_call(call: Call) -> str:
@@ -52,9 +44,9 @@ def of_call(call: Call) -> str:
     return f"{call.name or 'A driver call'}{wanted}{by}{where} returned {call.error or f'error {call.code}'}."
 
 
-def place_of(call: Call, told: Diagnosis | None) -> Location | None:
-    """The shim has only the file's name. A traceback may have its path."""
-    known = told.location if told else None
+def location_of(call: Call, reported: Conclusion | None) -> Location | None:
+    """Return the line that made the call. The shim has only the file's name; a traceback may add its path."""
+    known = reported.location if reported else None
     if not (match := re.fullmatch(r"(.+):(\d{1,9})", call.where)):
         return known
     is_same = known is not None and known.file.endswith(f"/{match[1]}")
@@ -79,7 +71,7 @@ def of_ram(flight: Flight) -> Iterator[str]:
         )
 
 
-def closing_xids(flight: Flight) -> list[Xid]:
+def xids_near_end(flight: Flight) -> list[Xid]:
     xids = [each for each in flight.timeline.of(Xid) if each.at >= flight.ended_at - CLOSING_SECONDS]
     return list({(each.gpu, each.code): each for each in xids}.values())
 
@@ -89,9 +81,9 @@ def of_xid(xid: Xid) -> str:
 
 
 def circumstances(flight: Flight) -> Iterator[str]:
-    """What may bear on any failure, the most telling first."""
+    """Yield the facts that may bear on any failure, the most important first."""
     timeline = flight.timeline
-    yield from map(of_xid, closing_xids(flight))
+    yield from map(of_xid, xids_near_end(flight))
     for call in flight.notes.calls[:1]:
         earlier = duration(max(0, flight.ended_at - call.at))
         yield f"The first call to fail, {earlier} before the end: {of_call(call)}"
@@ -121,8 +113,8 @@ def clock(at: float) -> str:
         return "an unknown time"
 
 
-def rerun(flight: Flight, switch: str) -> str:
-    """The command that runs the job again with that switch."""
+def rerun(flight: Flight, purpose: str, flag: str) -> Command:
+    """Return a fix with the command that runs the job again with the flag."""
     command, directory = flight.outcome.command, flight.outcome.directory
     try:
         words = shlex.split(command)
@@ -130,6 +122,6 @@ def rerun(flight: Flight, switch: str) -> str:
         words = []
     if not words or "=" in words[0] or shlex.join(words) != command:  # a line that needs its shell
         command = shlex.join(["bash", "-c", command])
-    parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", switch, flight.ending.flags]
+    parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", flag, flight.ending.flags]
     reminder = f" # first put back what {HIDDEN} hides" * (HIDDEN in command)
-    return " ".join([*filter(None, parts), "--", command]) + reminder
+    return Command(" ".join([f"{purpose}:", *filter(None, parts), "--", command]) + reminder)

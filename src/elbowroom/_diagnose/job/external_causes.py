@@ -1,4 +1,4 @@
-"""Jobs that were ended from outside, crashed, or went down with the machine."""
+"""Diagnoses jobs that were ended from outside, crashed, or went down with the machine."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import re
 import signal
 
 from elbowroom._diagnose.causes import FIXES, Cause
-from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.explain import explain
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence
+from elbowroom._diagnose.explain import conclude_text
 from elbowroom._diagnose.job import evidence
-from elbowroom._diagnose.job.evidence import CERTAIN, LIKELY
 from elbowroom._diagnose.job.record import Flight
 from elbowroom._flight.notes import Signal
 from elbowroom._flight.timeline import OomKills
+from elbowroom._model.reasons import Code, cancellation
 
-CRASHES = {
+_CRASHES = {
     signal.SIGSEGV: "It touched memory that was not its own, or overflowed its stack.",
     signal.SIGABRT: "It aborted; its last output may say why.",
     signal.SIGBUS: "It touched a mapping with nothing behind it: a full /dev/shm, or a file cut short.",
@@ -31,67 +31,73 @@ _LIMITS = {
 _KILL_SECONDS = 15.0  # the governor reads the kernel's count every few seconds
 
 
-def restarted(flight: Flight) -> Diagnosis | None:
+def restarted(flight: Flight) -> Conclusion | None:
     began, ended = flight.timeline.began, flight.timeline.ended
     has_new_boot = began and ended and began.boot != ended.boot
-    if not (flight.was_lost and (has_new_boot or flight.outcome.reason == "the machine restarted")):
+    if not (flight.was_lost and (has_new_boot or flight.code is Code.MACHINE_RESTARTED)):
         return None
     says = "Whether that was planned, a crash or a loss of power, the record cannot tell."
-    seen = ["It began in an earlier boot of this machine.", *_last_heard(flight)]
-    return evidence.stated(Cause.RESTARTED, CERTAIN, says, seen)
+    facts = ["It began in an earlier boot of this machine.", *_last_readings(flight)]
+    return evidence.conclusion(Cause.RESTARTED, Confidence.CERTAIN, says, facts)
 
 
-def _last_heard(flight: Flight) -> list[str]:
-    heard = [f"It was last heard of at {evidence.clock(flight.ended_at)}."] if flight.ended_at else []
-    return [*heard, *evidence.of_ram(flight)]
+def _last_readings(flight: Flight) -> list[str]:
+    last = [f"It was last heard of at {evidence.clock(flight.ended_at)}."] if flight.ended_at else []
+    return [*last, *evidence.of_ram(flight)]
 
 
-def ended_by_us(flight: Flight) -> Diagnosis | None:
-    state, reason = flight.outcome.state, flight.outcome.reason or "cancelled"
-    if reason.startswith("timed out"):
+def ended_by_elbowroom(flight: Flight) -> Conclusion | None:
+    if flight.code is Code.TIMED_OUT:
         fixes = ["Give it a longer --timeout, or none; if it should have ended by then, see where it hangs."]
-        return evidence.stated(Cause.KILLED, CERTAIN, f"It {reason}.", fixes=fixes)
-    if state != "cancelled":
+        return evidence.conclusion(Cause.KILLED, Confidence.CERTAIN, f"It {flight.reason}.", fixes=fixes)
+    if flight.outcome.state != "cancelled":
         return None
-    says = f"It was {reason}." if reason.startswith("cancelled") else f"It was cancelled: {reason}."
-    return evidence.stated(Cause.KILLED, CERTAIN, says, fixes=["If that was not meant, run it again."])
-
-
-def lost(flight: Flight) -> Diagnosis | None:
-    if not flight.was_lost:
-        return None
-    says = "The Elbowroom process that answered for it was killed."
-    seen = [evidence.of_exit(flight), *_last_heard(flight)]
-    return out_of_ram(flight) or evidence.stated(
-        Cause.KILLED, CERTAIN if flight.timeline.began else LIKELY, says, seen
+    says = f"It was {cancellation(flight.reason)}."
+    return evidence.conclusion(
+        Cause.KILLED, Confidence.CERTAIN, says, fixes=["If that was not meant, run it again."]
     )
 
 
-def out_of_ram(flight: Flight) -> Diagnosis | None:
-    """For a job of which some process was killed: whether the kernel's counts show who did it."""
+def lost(flight: Flight) -> Conclusion | None:
+    if not flight.was_lost:
+        return None
+    says = "Its supervisor, the Elbowroom process that ran it, was killed."
+    facts = [evidence.of_exit(flight), *_last_readings(flight)]
+    return out_of_ram(flight) or evidence.conclusion(
+        Cause.KILLED, Confidence.CERTAIN if flight.timeline.began else Confidence.LIKELY, says, facts
+    )
+
+
+def out_of_ram(flight: Flight) -> Conclusion | None:
+    """Diagnose a job of which a process was killed, if the kernel's count of OOM kills rose at its end."""
     ending, rises = flight.ending, flight.timeline.of(OomKills)
     if ending.group_oom_kills == 0:
         return None
-    is_unseen = bool(ending.machine_oom_kills) and (not rises or rises[-1].total != ending.oom_kills_total)
-    if not (is_unseen or (rises and rises[-1].at >= flight.ended_at - _KILL_SECONDS)):
+    is_unrecorded = bool(ending.machine_oom_kills) and (
+        not rises or rises[-1].total != ending.oom_kills_total
+    )
+    if not (is_unrecorded or (rises and rises[-1].at >= flight.ended_at - _KILL_SECONDS)):
         return None
     where = "in its cgroup" if ending.group_oom_kills else "on this machine"
-    count = f"The kernel's count of processes killed for want of RAM {where} rose as it ended."
+    count = f"The kernel's count of processes killed for lack of RAM {where} rose as it ended."
     is_sure = ending.group_oom_kills and flight.signal == signal.SIGKILL
-    says = "The kernel's OOM killer struck."
-    return evidence.stated(
-        Cause.HOST_MEMORY, CERTAIN if is_sure else LIKELY, says, [count, *evidence.of_ram(flight)]
+    says = "The kernel's OOM killer ended one of its processes."
+    return evidence.conclusion(
+        Cause.HOST_MEMORY,
+        Confidence.CERTAIN if is_sure else Confidence.LIKELY,
+        says,
+        [count, *evidence.of_ram(flight)],
     )
 
 
-def killed(flight: Flight) -> Diagnosis | None:
-    """By a signal that is no crash."""
+def killed(flight: Flight) -> Conclusion | None:
+    """Diagnose a job that was ended by a signal other than a crash's."""
     number = flight.signal
-    if number is None or number in CRASHES:
+    if number is None or number in _CRASHES:
         return None
     if not flight.died_of_signal and number not in (signal.SIGKILL, signal.SIGTERM, signal.SIGPIPE):
         return None  # a program may exit with any status
-    seen = [evidence.of_exit(flight)]
+    facts = [evidence.of_exit(flight)]
     says, fixes = (
         "Elbowroom did not send it.",
         [_LIMITS[number]] if number in _LIMITS else [*FIXES[Cause.KILLED][1:]],
@@ -99,50 +105,50 @@ def killed(flight: Flight) -> Diagnosis | None:
     if number == signal.SIGKILL:
         if found := out_of_ram(flight):
             return found
-        seen += evidence.of_ram(flight)
+        facts += evidence.of_ram(flight)
         if flight.ending.machine_oom_kills is None:
             fixes = [*FIXES[Cause.KILLED]]
         else:
             says = "Neither Elbowroom nor the kernel's OOM killer did it."
             fixes += ["See whether a person, systemd-oomd or earlyoom did it: `journalctl --since -1h`."]
-    return evidence.stated(Cause.KILLED, CERTAIN if flight.died_of_signal else LIKELY, says, seen, fixes)
+    return evidence.conclusion(
+        Cause.KILLED, Confidence.CERTAIN if flight.died_of_signal else Confidence.LIKELY, says, facts, fixes
+    )
 
 
-def crashed(flight: Flight, note: Signal | None) -> Diagnosis | None:
-    number = next((each for each in CRASHES if each == (note.number if note else flight.signal)), None)
+def crashed(flight: Flight, note: Signal | None) -> Conclusion | None:
+    number = next((each for each in _CRASHES if each == (note.number if note else flight.signal)), None)
     if number is None:
         return None
     is_the_end = number == flight.signal
-    seen = [
+    facts = [
         evidence.of_exit(flight)
         if is_the_end or not note
         else f"Its process {note.pid} died of {number.name}."
     ]
-    sureness = CERTAIN if is_the_end and (note or flight.died_of_signal) else LIKELY
+    confidence = Confidence.CERTAIN if is_the_end and (note or flight.died_of_signal) else Confidence.LIKELY
     stack = _current_stack(note.stacks) if note else ""
-    location = explain(f"Fatal Python error: Aborted\n\n{stack}").location if stack else None
+    location = conclude_text(f"Fatal Python error: Aborted\n\n{stack}").location if stack else None
     if frames := re.findall(r'File "(?:.*/)?(.*)", line (\d+) in (.*)', stack):
         calls = ", called from ".join(f"{name} ({file}:{line})" for file, line, name in frames[:3])
-        seen.append(f"Python was in {calls}.")
+        facts.append(f"Python was in {calls}.")
     if note and note.sender:
         says = f"Process {note.sender} sent it {number.name}."
-        return evidence.stated(Cause.KILLED, sureness, says, seen, FIXES[Cause.KILLED][1:], location)
+        return evidence.conclusion(Cause.KILLED, confidence, says, facts, FIXES[Cause.KILLED][1:], location)
     fixes = [
         *FIXES[Cause.CRASHED][1:],
         "Run it under `gdb`, whose `bt` names the library."
         if stack or flight.ending.synchronous
-        else f"If it is in Python, see the line: {evidence.rerun(flight, '--debug')}",
+        else evidence.rerun(flight, "If it is in Python, see the line", "--debug"),
     ]
-    location = location or (
-        flight.log.location if flight.log and flight.log.cause == Cause.CRASHED.value else None
-    )
-    return evidence.stated(
-        Cause.CRASHED, sureness, CRASHES[number], seen, fixes if stack else fixes[::-1], location
+    location = location or (flight.log.location if flight.log and flight.log.cause is Cause.CRASHED else None)
+    return evidence.conclusion(
+        Cause.CRASHED, confidence, _CRASHES[number], facts, fixes if stack else fixes[::-1], location
     )
 
 
 def _current_stack(stacks: str) -> str:
-    """A thread that Python does not know has none. If it runs a backward pass, its caller is waiting."""
+    """Return the crashed thread's Python stack. An autograd thread has none, so its caller's stands in."""
     threads = stacks.split("\n\n")
     current = [each for each in threads if each.startswith("Current thread") and "File " in each]
     return next(iter(current or [each for each in threads if "/autograd/" in each]), "")

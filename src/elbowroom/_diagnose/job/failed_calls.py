@@ -1,4 +1,4 @@
-"""From a driver call that failed to its cause."""
+"""Finds the cause of a driver call that failed."""
 
 from __future__ import annotations
 
@@ -7,47 +7,60 @@ from dataclasses import replace
 
 from elbowroom._base.sizes import size
 from elbowroom._diagnose.causes import FIXES, FREE_UNLISTED, RUN_IN_TURN, WHO_ELSE, Cause
-from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.explain import explain
-from elbowroom._diagnose.job import evidence as facts
-from elbowroom._diagnose.job.evidence import CERTAIN, LIKELY
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence
+from elbowroom._diagnose.explain import conclude_text
+from elbowroom._diagnose.job import evidence
 from elbowroom._diagnose.job.record import Flight
 from elbowroom._flight.notes import Call, Raised
 from elbowroom._flight.timeline import Denial
+from elbowroom._model import released_reasons
+from elbowroom._model.reasons import Code
 
 OUT_OF_MEMORY = 2
-MOMENT_SECONDS = 10.0  # from a fatal error to the end of its process, which has a context to tear down
+_TEARDOWN_SECONDS = 10.0  # from a fatal error to the end of its process, which has a context to tear down
 _LIBRARIES = re.compile(r"cu[A-Z]\w+|MAGMA|NCCL")
 _LEAST_GROWTH_BYTES = 64 << 20  # less may be noise in NVML's figure
 _LEAST_SHARE = 0.02  # of the GPU: a neighbour with less is not why it is full
-_FIXES_BY_CODE = {
-    "unlisted": [FREE_UNLISTED],
-    "dependency": [RUN_IN_TURN, "Or have the holder free its GPU memory before it waits."],
+WAIT_LONGER = "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
+_RUN_ALONE = "Run it again with --alone, so that it has the GPU to itself."
+# By the governor's reason for letting the call fail.
+_FIXES = {
+    Code.WAIT_TIMED_OUT: [WAIT_LONGER, WHO_ELSE],
+    Code.BESIDE_SERVICE: ["Stop the service, or run it on another GPU."],
+    Code.BESIDE_UNLISTED: [FREE_UNLISTED],
+    Code.HOLDER_WAITS: [RUN_IN_TURN, "Or have the holder free its GPU memory before it waits."],
+    Code.DEADLOCK: [
+        _RUN_ALONE,
+        "If it can safely start over, add --restartable: a deadlock then runs it again alone.",
+    ],
 }
 
 
-def diagnose(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
-    """`told` is of what the program said of it, which may be more precise."""
+def diagnose(flight: Flight, call: Call, reported: Conclusion | None) -> Conclusion:
+    """`reported` is the diagnosis of what the program printed about the call, which may be more precise."""
     if call.code == OUT_OF_MEMORY:
-        found = _shortage(flight, call, told)
+        found = _shortage(flight, call, reported)
     else:
-        found = replace(explain(f"{call.name} failed with {call.error}"), evidence=[])
-        found = told if told and told.cause == found.cause and told.summary.startswith(CERTAIN) else found
-    evidence = [*facts.evidence([facts.of_call(call)]), *(told.evidence[:2] if told else found.evidence)]
-    evidence += [each for each in found.evidence if each not in evidence]
-    return replace(found, evidence=evidence, location=facts.place_of(call, told))
+        found = replace(conclude_text(f"{call.name} failed with {call.error}"), evidence=[])
+        found = reported if reported and reported.cause == found.cause and reported.is_certain else found
+    facts = [
+        *evidence.unnumbered([evidence.of_call(call)]),
+        *(reported.evidence[:2] if reported else found.evidence),
+    ]
+    facts += [each for each in found.evidence if each not in facts]
+    return replace(found, evidence=facts, location=evidence.location_of(call, reported))
 
 
 def last_before(flight: Flight, at: float, pid: int | None = None) -> Call | None:
-    """The failure in the moments before then, unless the job was seen to go on after it."""
+    """Return the call that failed just before that time, unless the job was seen to go on after it."""
     for call in reversed(flight.notes.calls):
-        if pid in (None, call.pid) and 0 <= at - call.at <= MOMENT_SECONDS:
+        if pid in (None, call.pid) and 0 <= at - call.at <= _TEARDOWN_SECONDS:
             return None if _grew_after(flight, call.at) else call
     return None
 
 
 def is_raised_by(call: Call, raised: Raised) -> bool:
-    """Whether the line that made the call is in the traceback."""
+    """Return whether the line that made the call is in the traceback."""
     name, _, line = call.where.rpartition(":")
     return (
         bool(name)
@@ -56,7 +69,7 @@ def is_raised_by(call: Call, raised: Raised) -> bool:
 
 
 def _grew_after(flight: Flight, at: float) -> bool:
-    """Only after a denial is it sure that the samples were up to date at that time."""
+    """Return whether its memory grew afterwards. The samples are known to be current only after a denial."""
     if not _denial(flight, at):
         return False
     held: dict[str, int] = {}
@@ -69,16 +82,16 @@ def _grew_after(flight: Flight, at: float) -> bool:
 
 
 def _denial(flight: Flight, at: float) -> Denial | None:
-    near = [each for each in flight.timeline.of(Denial) if abs(each.at - at) <= MOMENT_SECONDS]
+    near = [each for each in flight.timeline.of(Denial) if abs(each.at - at) <= _TEARDOWN_SECONDS]
     return min(near, key=lambda each: abs(each.at - at), default=None)
 
 
-def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
+def _shortage(flight: Flight, call: Call, reported: Conclusion | None) -> Conclusion:
     wanted = call.wanted_bytes
     if wanted > call.total_bytes:
         says = f"One request, for {size(wanted)}, is more than the whole GPU's {size(call.total_bytes)}."
         fixes = ["Check the shapes in that call.", *FIXES[Cause.CAPACITY][::2]]
-        return facts.stated(Cause.CAPACITY, CERTAIN, says, fixes=fixes)
+        return evidence.conclusion(Cause.CAPACITY, Confidence.CERTAIN, says, fixes=fixes)
     denial = _denial(flight, call.at)
     own, total = (denial.own_bytes, denial.usable_bytes) if denial else (call.own_bytes, call.total_bytes)
     says = f"It asked for {size(wanted) if wanted else 'more'} while holding {size(own)} of {size(total)}"
@@ -86,26 +99,22 @@ def _shortage(flight: Flight, call: Call, told: Diagnosis | None) -> Diagnosis:
     if denial and not is_too_big and denial.others_bytes > _LEAST_SHARE * total:
         says = f"{says}. Others held {size(denial.others_bytes)}."
         why = [f"It {' '.join(denial.why.split())}"] if denial.why else []
-        fixes = _FIXES_BY_CODE.get(denial.code or "") or _remedies(denial.why or "")
-        return facts.stated(Cause.OTHER_PROCESS, CERTAIN if why else LIKELY, says, why, fixes)
-    if told and told.cause == Cause.FRAGMENTATION.value:  # only the pool knows what it holds unused
-        return told
-    sureness = CERTAIN if denial or is_too_big else LIKELY
-    if _LIBRARIES.fullmatch(call.library) or (told and told.cause == Cause.LIBRARY_MEMORY.value):
+        fixes = _FIXES.get(_code_of(denial), [_RUN_ALONE, *FIXES[Cause.OTHER_PROCESS]])
+        return evidence.conclusion(
+            Cause.OTHER_PROCESS, Confidence.CERTAIN if why else Confidence.LIKELY, says, why, fixes
+        )
+    if reported and reported.cause is Cause.FRAGMENTATION:  # only the pool knows what it holds unused
+        return reported
+    confidence = Confidence.CERTAIN if denial or is_too_big else Confidence.LIKELY
+    if _LIBRARIES.fullmatch(call.library) or (reported and reported.cause is Cause.LIBRARY_MEMORY):
         says = f"{says}, and emptying its caches did not make room."
-        return facts.stated(Cause.LIBRARY_MEMORY, sureness, says, fixes=FIXES[Cause.CAPACITY])
+        return evidence.conclusion(Cause.LIBRARY_MEMORY, confidence, says, fixes=FIXES[Cause.CAPACITY])
     alone = ", so it would not fit even with the GPU to itself" * is_too_big
-    return facts.stated(Cause.CAPACITY, sureness, f"{says}{alone}.")
+    return evidence.conclusion(Cause.CAPACITY, confidence, f"{says}{alone}.")
 
 
-def _remedies(why: str) -> list[str]:
-    """By the governor's reason for letting the call fail. A job that it judged is governed already."""
-    alone = "Run it again with --alone, so that it has the GPU to itself."
-    if "after --max-wait" in why:
-        longer = "Run it again with a longer --max-wait, or with none, so that it waits until there is room."
-        return [longer, WHO_ELSE]
-    if "beside a service" in why:
-        return ["Stop the service, or run it on another GPU."]
-    if "in a deadlock" in why:
-        return [alone, "If it can safely start over, add --restartable: a deadlock then runs it again alone."]
-    return [alone, *FIXES[Cause.OTHER_PROCESS]]
+def _code_of(denial: Denial) -> Code:
+    if denial.code is None:
+        return released_reasons.parse(denial.why or "").code
+    names = {"unlisted": "BESIDE_UNLISTED", "dependency": "HOLDER_WAITS"}  # TRANSITIONAL
+    return Code.__members__.get(names.get(denial.code, denial.code), Code.TEXT)

@@ -1,217 +1,200 @@
-"""Why a job failed: which of the things in its flight record came first, and how sure that is."""
+"""Decides which event in a job's flight record is the cause of its failure, and how sure that is."""
 
 from __future__ import annotations
 
 import signal
 from dataclasses import replace
 
-from elbowroom._core.reasons import STRANDED
-from elbowroom._diagnose.causes import BRINGS_ABOUT, GPU_MEMORY, STICKY, Cause
-from elbowroom._diagnose.diagnosis import Diagnosis, Evidence
-from elbowroom._diagnose.explain import explain
-from elbowroom._diagnose.job import evidence as facts
-from elbowroom._diagnose.job import external_causes, failed_calls, sanitizer
-from elbowroom._diagnose.job.evidence import CERTAIN, LIKELY
+from elbowroom._diagnose import causes
+from elbowroom._diagnose.causes import BRINGS_ABOUT, FIXES, GPU_MEMORY, STICKY, Cause
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Diagnosis
+from elbowroom._diagnose.explain import conclude_text
+from elbowroom._diagnose.job import evidence, external_causes, failed_calls, sanitizer
 from elbowroom._diagnose.job.record import Flight
 from elbowroom._flight.notes import Raised
+from elbowroom._model.reasons import Code
 
 _MOST_EVIDENCE = 6
 _MOST_FIXES = 4
-_MOST_RAISED = 8
-_ORDINARY = (Cause.NOT_GPU.value, Cause.UNKNOWN.value)
-_ECHOES = (*_ORDINARY, Cause.COLLECTIVE.value, Cause.CRASHED.value, Cause.KILLED.value)
-# Advice for a log, of which a job has had the benefit or gets a better form.
-_SUPERSEDED = (
-    "`elbowroom run -- COMMAND`",
-    "CUDA_LAUNCH_BLOCKING",
-    "compute-sanitizer`",
-    "--debug",
-    "--sanitize",
-)
-_LATE = " Kernels report their errors late, so the fault may lie before the line given."
-_ASYNCHRONOUS = "Unless launches were synchronous, the fault may lie before the line given."
+_MOST_EXCEPTIONS = 8
+_UNREMARKABLE = (Cause.NOT_GPU, Cause.UNKNOWN)
+_SYMPTOMS = (*_UNREMARKABLE, Cause.COLLECTIVE, Cause.CRASHED, Cause.KILLED)  # these may hide another cause
+_LATE = "Kernels report their errors late, so the fault may lie before the line given."
 
 
 def judge(flight: Flight) -> Diagnosis:
-    if flight.log and Cause(flight.log.cause) in GPU_MEMORY and flight.notes.calls:
-        # The shim's line on a shortage that the job survived is no evidence. Its notes have the same.
+    if flight.log and flight.log.cause in GPU_MEMORY and flight.notes.calls:
+        # The shim prints a line for a shortage that the job survives too. Its notes tell the two apart.
         is_ours = all(each.text.startswith("elbowroom: ") for each in flight.log.evidence)
         flight = flight._replace(log=None) if is_ours else flight
     found = (
         external_causes.restarted(flight)
         or sanitizer.diagnose(flight.sanitizer)
-        or _lost_context(flight)
-        or external_causes.ended_by_us(flight)
+        or _by_sticky_error(flight)
+        or external_causes.ended_by_elbowroom(flight)
         or external_causes.lost(flight)
-        or _stranded(flight)
+        or _by_governor(flight)
         or (flight.signal == signal.SIGKILL and external_causes.killed(flight))
-        or _by_last_words(flight)
+        or _by_first_death(flight)
+        or _by_log_or_exit(flight)
         or _unknown(flight)
     )
-    found = _with_advice(flight, _by_the_machine(flight, found))
+    found = _with_job_advice(flight, _by_kernel_events(flight, found))
     shown = [each.text for each in found.evidence]
-    more = [fact for fact in facts.circumstances(flight) if not any(map(fact.endswith, shown))]
-    evidence = [*found.evidence, *facts.evidence(more)][:_MOST_EVIDENCE]
-    return replace(found, evidence=evidence, fixes=found.fixes[:_MOST_FIXES])
+    more = [fact for fact in evidence.circumstances(flight) if not any(map(fact.endswith, shown))]
+    facts = [*found.evidence, *evidence.unnumbered(more)][:_MOST_EVIDENCE]
+    return replace(found, evidence=facts, fixes=found.fixes[:_MOST_FIXES]).worded()
 
 
 def is_news(flight: Flight, diagnosis: Diagnosis) -> bool:
-    """Whether it adds to what the job's user has seen, or has brought about."""
-    if diagnosis.cause != Cause.KILLED.value:
-        return diagnosis.cause not in _ORDINARY
-    return not (external_causes.ended_by_us(flight) or flight.signal in (signal.SIGINT, signal.SIGPIPE))
-
-
-def _of_process(flight: Flight, pid: int, found: Diagnosis) -> Diagnosis:
-    """A job may outlive any process but its first."""
-    return found if pid == flight.ending.pid else facts.at_most(LIKELY, found)
-
-
-def _told(raised: Raised) -> Diagnosis:
-    told = explain(raised.traceback)
-    return replace(told, evidence=[Evidence(facts.NO_LINE, each.text) for each in told.evidence])
-
-
-def _lost_context(flight: Flight) -> Diagnosis | None:
-    call = next((each for each in flight.closing(flight.notes.calls) if each.is_sticky), None)
-    if call is None:
-        return None
-    told = next((_told(each) for each in flight.notes.raised if each.pid == call.pid), None)
-    if flight.log and Cause(flight.log.cause) in STICKY:  # it has the kernel's own message too
-        told = replace(flight.log, location=told.location) if told else flight.log
-    return _of_process(flight, call.pid, failed_calls.diagnose(flight, call, told))
-
-
-def _stranded(flight: Flight) -> Diagnosis | None:
-    if STRANDED.rstrip(".") not in (flight.outcome.reason or ""):
-        return None
-    fixes = ["Run it again. With --restartable, that happens by itself."]
-    return facts.stated(Cause.OTHER_PROCESS, LIKELY, f"It {STRANDED}", fixes=fixes)
-
-
-def _by_last_words(flight: Flight) -> Diagnosis | None:
-    """Of several processes that failed, the first whose error is not a mere answer to another's."""
-    raised = flight.closing(flight.notes.raised)[:_MOST_RAISED]
-    deaths = [(each.at, each.pid, _by_exception(flight, each)) for each in raised]
-    for note in (signals := flight.closing(flight.notes.signals)):
-        if crash := external_causes.crashed(flight, note):
-            deaths.append((note.at, note.pid, _before_crash(flight, note.at, note.pid, crash)))
-    if flight.signal not in [note.number for note in signals] and (
-        crash := external_causes.crashed(flight, None)
-    ):
-        crash = _before_crash(flight, flight.ended_at, None, crash)
-        deaths.append((flight.ended_at, flight.ending.pid or 0, crash))
-    if deaths:
-        _, pid, found = min(deaths, key=lambda each: (each[2].cause == Cause.COLLECTIVE.value, each[0]))
-        is_outdone = found.cause == Cause.UNKNOWN.value and flight.log and flight.log.cause not in _ECHOES
-        if not is_outdone:
-            return found if found.cause == Cause.CRASHED.value else _of_process(flight, pid, found)
-    log = flight.log
-    if log and log.cause not in _ECHOES and not log.summary.startswith(facts.POSSIBLE):
-        call = failed_calls.last_before(flight, flight.ended_at)
-        is_shortage = call and call.code == failed_calls.OUT_OF_MEMORY and Cause(log.cause) in GPU_MEMORY
-        return failed_calls.diagnose(flight, call, log) if call and is_shortage else log
-    return external_causes.killed(flight) or _by_call(flight, flight.ended_at, None) or _by_log(flight)
-
-
-def _by_exception(flight: Flight, raised: Raised) -> Diagnosis:
-    told = _told(raised)
-    own = [call for call in flight.notes.calls if call.pid == raised.pid]
-    if own and own[-1].code == failed_calls.OUT_OF_MEMORY and Cause(told.cause) in GPU_MEMORY:
-        return failed_calls.diagnose(flight, own[-1], told)
-    call = failed_calls.last_before(flight, raised.at, raised.pid)
-    if (
-        call
-        and failed_calls.is_raised_by(call, raised)
-        and (told.cause in _ORDINARY or not told.summary.startswith(CERTAIN))
-    ):
-        return failed_calls.diagnose(flight, call, told)
-    return told
-
-
-def _before_crash(flight: Flight, at: float, pid: int | None, crash: Diagnosis) -> Diagnosis:
-    """Some libraries answer an error by aborting."""
-    found = _by_call(flight, at, pid)
-    if (
-        not found
-        and flight.log
-        and flight.log.cause not in _ECHOES
-        and flight.log.summary.startswith(CERTAIN)
-    ):
-        found = flight.log
-    if not found or crash.cause != Cause.CRASHED.value:
-        return crash
-    evidence = [*found.evidence[:2], *crash.evidence]
-    return replace(found, evidence=evidence, location=found.location or crash.location)
-
-
-def _by_call(flight: Flight, at: float, pid: int | None) -> Diagnosis | None:
-    call = failed_calls.last_before(flight, at, pid)
-    found = call and failed_calls.diagnose(flight, call, None)
-    return facts.at_most(LIKELY, found) if found and found.cause not in _ORDINARY else None
-
-
-def _by_log(flight: Flight) -> Diagnosis | None:
-    if flight.log and flight.log.cause != Cause.UNKNOWN.value:
-        return flight.log
-    if not flight.timeline.began and flight.outcome.reason:  # it never started, and we said why
-        told = explain(f"elbowroom: {flight.outcome.reason}")
-        if told.cause not in _ORDINARY:
-            return replace(told, evidence=facts.evidence([facts.of_exit(flight)]))
-    return None
-
-
-def _unknown(flight: Flight) -> Diagnosis:
-    says = "No driver call failed near its end, and no signal ended it."
-    if failed_calls.last_before(flight, flight.ended_at) or flight.died_of_signal:
-        says = "What failed is not an error that Elbowroom knows."
-    seen = facts.evidence([facts.of_exit(flight)])
-    fix = "Read the end of its log."
-    if flight.log:
-        seen += flight.log.evidence
-    elif flight.ending.log_bytes is None:
-        fix = "Elbowroom does not hold its output. If you have that, run `elbowroom explain FILE` on it."
-    return Diagnosis(
-        Cause.UNKNOWN.value, f"Unknown: its record does not show the cause. {says}", seen, [fix], None
+    """Return whether the diagnosis is worth printing: not if the user has seen the cause, or is the cause."""
+    if (cause := Cause(diagnosis.cause)) is not Cause.KILLED:
+        return cause not in _UNREMARKABLE
+    return not (
+        external_causes.ended_by_elbowroom(flight) or flight.signal in (signal.SIGINT, signal.SIGPIPE)
     )
 
 
-def _by_the_machine(flight: Flight, found: Diagnosis) -> Diagnosis:
-    """The driver and the kernel may know what lay behind it."""
-    cause = Cause(found.cause)
-    if cause in (Cause.KILLED, Cause.UNKNOWN) and flight.outcome.state == "failed" and not flight.signal:
-        is_ours = flight.ending.group_oom_kills or cause is Cause.KILLED
-        if (
-            is_ours
-            and not external_causes.ended_by_us(flight)
-            and (shortage := external_causes.out_of_ram(flight))
-        ):
-            return replace(shortage, evidence=[*shortage.evidence, *found.evidence])
-    if cause not in {*BRINGS_ABOUT[Cause.HARDWARE], Cause.UNKNOWN, Cause.CRASHED, Cause.COLLECTIVE}:
+def _of_process(flight: Flight, pid: int, found: Conclusion) -> Conclusion:
+    """Lower the confidence unless the error was in the job's first process. It may outlive any other."""
+    return found if pid == flight.ending.pid else found.at_most_likely()
+
+
+def _of_traceback(raised: Raised) -> Conclusion:
+    found = conclude_text(raised.traceback)
+    return replace(found, evidence=evidence.unnumbered(each.text for each in found.evidence))
+
+
+def _by_sticky_error(flight: Flight) -> Conclusion | None:
+    call = next((each for each in flight.near_end(flight.notes.calls) if each.is_sticky), None)
+    if call is None:
+        return None
+    reported = next((_of_traceback(each) for each in flight.notes.raised if each.pid == call.pid), None)
+    if flight.log and flight.log.cause in STICKY:  # the log has the kernel's own message too
+        reported = replace(flight.log, location=reported.location) if reported else flight.log
+    return _of_process(flight, call.pid, failed_calls.diagnose(flight, call, reported))
+
+
+def _by_governor(flight: Flight) -> Conclusion | None:
+    """Diagnose a job that lost its data while parked, or that gave up waiting for room in the queue."""
+    if (reason := flight.reason) is None:
+        return None
+    if reason.code is Code.DATA_LOST:
+        says = "It lost its GPU data, since it could not be restored after it was parked."
+        fixes = ["Run it again. With --restartable, that happens by itself."]
+        return evidence.conclusion(Cause.OTHER_PROCESS, Confidence.LIKELY, says, fixes=fixes)
+    if reason.code is Code.QUEUE_TIMED_OUT and reason.mentions(Code.NO_ROOM):
+        fixes = [failed_calls.WAIT_LONGER, *FIXES[Cause.OTHER_PROCESS]]
+        facts = [evidence.of_exit(flight)]
+        return evidence.conclusion(Cause.OTHER_PROCESS, Confidence.CERTAIN, "", facts, fixes)
+    return None
+
+
+def _by_first_death(flight: Flight) -> Conclusion | None:
+    """Diagnose the first process to crash or raise, passing over those that only lost contact with it."""
+    raised = flight.near_end(flight.notes.raised)[:_MOST_EXCEPTIONS]
+    deaths = [(each.at, each.pid, _by_exception(flight, each)) for each in raised]
+    for note in (signals := flight.near_end(flight.notes.signals)):
+        if crash := external_causes.crashed(flight, note):
+            deaths.append((note.at, note.pid, _before_crash(flight, note.at, note.pid, crash)))
+    is_noted = flight.signal in [note.number for note in signals]
+    if not is_noted and (crash := external_causes.crashed(flight, None)):
+        crash = _before_crash(flight, flight.ended_at, None, crash)
+        deaths.append((flight.ended_at, flight.ending.pid or 0, crash))
+    if not deaths:
+        return None
+    _, pid, found = min(deaths, key=lambda each: (each[2].cause is Cause.COLLECTIVE, each[0]))
+    if found.cause is Cause.UNKNOWN and _log_cause(flight):
+        return None
+    return found if found.cause is Cause.CRASHED else _of_process(flight, pid, found)
+
+
+def _log_cause(flight: Flight) -> Conclusion | None:
+    """Return the diagnosis of the job's log, unless it shows only a symptom."""
+    return flight.log if flight.log and flight.log.cause not in _SYMPTOMS else None
+
+
+def _by_log_or_exit(flight: Flight) -> Conclusion | None:
+    if (log := _log_cause(flight)) and log.confidence is not Confidence.POSSIBLE:
+        call = failed_calls.last_before(flight, flight.ended_at)
+        is_shortage = call and call.code == failed_calls.OUT_OF_MEMORY and log.cause in GPU_MEMORY
+        return failed_calls.diagnose(flight, call, log) if call and is_shortage else log
+    log = flight.log if flight.log and flight.log.cause is not Cause.UNKNOWN else None
+    return external_causes.killed(flight) or _by_call(flight, flight.ended_at, None) or log
+
+
+def _by_exception(flight: Flight, raised: Raised) -> Conclusion:
+    reported = _of_traceback(raised)
+    own = [call for call in flight.notes.calls if call.pid == raised.pid]
+    if own and own[-1].code == failed_calls.OUT_OF_MEMORY and reported.cause in GPU_MEMORY:
+        return failed_calls.diagnose(flight, own[-1], reported)
+    call = failed_calls.last_before(flight, raised.at, raised.pid)
+    is_unclear = reported.cause in _UNREMARKABLE or not reported.is_certain
+    if call and is_unclear and failed_calls.is_raised_by(call, raised):
+        return failed_calls.diagnose(flight, call, reported)
+    return reported
+
+
+def _before_crash(flight: Flight, at: float, pid: int | None, crash: Conclusion) -> Conclusion:
+    """Return the error that came just before a crash, or else the crash. Some libraries abort on an error."""
+    log = _log_cause(flight)
+    found = _by_call(flight, at, pid) or (log if log and log.is_certain else None)
+    if not found or crash.cause is not Cause.CRASHED:
+        return crash
+    facts = [*found.evidence[:2], *crash.evidence]
+    return replace(found, evidence=facts, location=found.location or crash.location)
+
+
+def _by_call(flight: Flight, at: float, pid: int | None) -> Conclusion | None:
+    call = failed_calls.last_before(flight, at, pid)
+    found = call and failed_calls.diagnose(flight, call, None)
+    return found.at_most_likely() if found and found.cause not in _UNREMARKABLE else None
+
+
+def _unknown(flight: Flight) -> Conclusion:
+    says = "No driver call failed near its end, and no signal ended it."
+    if failed_calls.last_before(flight, flight.ended_at) or flight.died_of_signal:
+        says = "What failed is not an error that Elbowroom knows."
+    facts = evidence.unnumbered([evidence.of_exit(flight)])
+    fix = "Read the end of its log."
+    if flight.log:
+        facts += flight.log.evidence
+    elif flight.ending.log_bytes is None:
+        fix = "Elbowroom does not hold its output. If you have that, run `elbowroom explain FILE` on it."
+    headline = "its record does not show the cause"
+    return Conclusion(Cause.UNKNOWN, Confidence.UNKNOWN, [says], facts, [fix], headline=headline)
+
+
+def _by_kernel_events(flight: Flight, found: Conclusion) -> Conclusion:
+    """Return the OOM kill or the hardware fault that lies behind what was found, or else what was found."""
+    is_killed = found.cause is Cause.KILLED and not external_causes.ended_by_elbowroom(flight)
+    may_be_oom_kill = is_killed or (found.cause is Cause.UNKNOWN and flight.ending.group_oom_kills)
+    has_exited = flight.outcome.state == "failed" and not flight.signal
+    if may_be_oom_kill and has_exited and (shortage := external_causes.out_of_ram(flight)):
+        return replace(shortage, evidence=[*shortage.evidence, *found.evidence])
+    if found.cause not in {*BRINGS_ABOUT[Cause.HARDWARE], Cause.UNKNOWN, Cause.CRASHED, Cause.COLLECTIVE}:
         return found
-    for xid in facts.closing_xids(flight):
-        told = explain(f"NVRM: Xid (PCI:0000:00:00): {xid.code}, on GPU {xid.gpu}")
-        if told.cause == Cause.HARDWARE.value and told.summary.startswith(CERTAIN):
-            evidence = [*facts.evidence([facts.of_xid(xid)]), *found.evidence]
-            return replace(facts.at_most(LIKELY, told), evidence=evidence, location=found.location)
+    for xid in evidence.xids_near_end(flight):
+        fault = conclude_text(f"NVRM: Xid (PCI:0000:00:00): {xid.code}, on GPU {xid.gpu}")
+        if fault.cause is Cause.HARDWARE and fault.is_certain:
+            facts = [*evidence.unnumbered([evidence.of_xid(xid)]), *found.evidence]
+            return replace(fault.at_most_likely(), evidence=facts, location=found.location)
     return found
 
 
-def _with_advice(flight: Flight, found: Diagnosis) -> Diagnosis:
-    cause, ending = Cause(found.cause), flight.ending
+def _with_job_advice(flight: Flight, found: Conclusion) -> Conclusion:
+    """Replace the advice that is meant for a bare log with commands that run this job again."""
+    cause, ending = found.cause, flight.ending
     is_asynchronous = cause in STICKY and cause is not Cause.HARDWARE
-    fixes = [
-        fix
-        for fix in found.fixes
-        if not any(words in fix for words in _SUPERSEDED[: None if is_asynchronous else 1])
-        and not fix.startswith("Restart the process")
-    ]
-    summary = found.summary.replace(f" {_ASYNCHRONOUS}", "")
+    dropped = {*causes.USE_ELBOWROOM, causes.RESTART_PROCESS}
+    if is_asynchronous:
+        dropped |= {causes.RUN_SYNCHRONOUSLY, causes.RUN_SANITIZER}
+    fixes = [fix for fix in found.fixes if fix not in dropped]
+    details = [each for each in found.details if each != causes.MAY_BE_EARLIER]
     if is_asynchronous and not (ending.synchronous or ending.sanitized):
-        summary += _LATE if found.location else ""
-        fixes.insert(0, f"Find the true line: {facts.rerun(flight, '--debug')}")
+        details += [_LATE] if found.location else []
+        fixes.insert(0, evidence.rerun(flight, "Find the true line", "--debug"))
     if cause is Cause.ILLEGAL_ACCESS and not ending.sanitized:
-        fixes.insert(
-            not ending.synchronous, f"Find the kernel and the address: {facts.rerun(flight, '--sanitize')}"
-        )
-    return replace(found, summary=summary, fixes=fixes)
+        fix = evidence.rerun(flight, "Find the kernel and the address", "--sanitize")
+        fixes.insert(0 if ending.synchronous else 1, fix)
+    return replace(found, details=details, fixes=fixes)

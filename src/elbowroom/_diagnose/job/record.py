@@ -1,4 +1,4 @@
-"""All that is known of one job that has ended, gathered from its folder and its log."""
+"""Reads all that is known of a job that has ended: its flight record and its log."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from elbowroom._base.secrets import NO_SECRETS, Secrets
-from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.explain import explain_file
+from elbowroom._diagnose.diagnosis import Conclusion
+from elbowroom._diagnose.explain import conclude_file
 from elbowroom._diagnose.log.streams import Unreadable
 from elbowroom._flight import exit_record as ending
 from elbowroom._flight import notes, timeline
 from elbowroom._flight.exit_record import Ending
 from elbowroom._flight.notes import Call, Notes, Raised, Signal
 from elbowroom._flight.timeline import Timeline
+from elbowroom._model import released_reasons
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform.tails import read_tail
 
 CLOSING_SECONDS = 60.0  # a launcher may take this long to end after one of its workers has
@@ -26,7 +28,7 @@ _Note = TypeVar("_Note", Call, Signal, Raised)
 
 
 class Outcome(NamedTuple):
-    """As `status` has it."""
+    """How the job ended, as the governor has stored it."""
 
     state: str
     exit_code: int | None
@@ -40,12 +42,12 @@ class Flight(NamedTuple):
     ending: Ending
     timeline: Timeline
     notes: Notes
-    log: Diagnosis | None = None  # of its output, where we hold that
+    log: Conclusion | None = None  # of its output, where we hold that
     sanitizer: str = ""  # that tool's report
 
     @property
     def ended_at(self) -> float:
-        """For a job that was lost, when it was last heard of."""
+        """When it ended. For a job that was lost, the time of its last entry or note."""
         if self.ending.at is not None:
             return self.ending.at
         seen = [
@@ -59,16 +61,24 @@ class Flight(NamedTuple):
 
     @property
     def signal(self) -> signal.Signals | None:
-        """The one that ended it, or that a shell's exit status stands for."""
+        """The signal that ended it, or that a shell's exit status stands for."""
         number = (self.outcome.exit_code or 0) - 128
         return next((each for each in signal.Signals if each == number), None)
 
     @property
-    def died_of_signal(self) -> bool:
-        return (self.outcome.reason or "").startswith("killed by ")
+    def reason(self) -> Reason | None:  # TRANSITIONAL
+        return released_reasons.parse(self.outcome.reason) if self.outcome.reason else None
 
-    def closing(self, notes: Iterable[_Note]) -> list[_Note]:
-        """Without those of the processes that it long outlived."""
+    @property
+    def code(self) -> Code | None:
+        return self.reason.code if self.reason else None
+
+    @property
+    def died_of_signal(self) -> bool:
+        return self.code is Code.KILLED
+
+    def near_end(self, notes: Iterable[_Note]) -> list[_Note]:
+        """Return the notes, without those of the processes that the job long outlived."""
         since = self.ended_at - CLOSING_SECONDS
         return [note for note in notes if note.pid == self.ending.pid or note.at >= since]
 
@@ -82,11 +92,11 @@ def gather(
     secrets: Secrets = NO_SECRETS,
 ) -> Flight:
     """With `most_log_bytes`, only that much of the log's end is read."""
-    told = _explained(log, secrets, found.log_bytes, most_log_bytes)
-    told = told or _explained(f"{folder}/{ending.LOG_TAIL}", secrets)
+    of_log = _diagnose_log(log, secrets, found.log_bytes, most_log_bytes)
+    of_log = of_log or _diagnose_log(f"{folder}/{ending.LOG_TAIL}", secrets)
     noted = notes.read(folder)
     noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
-    return Flight(outcome, found, timeline.read(folder), noted, told, sanitizer_report(folder))
+    return Flight(outcome, found, timeline.read(folder), noted, of_log, sanitizer_report(folder))
 
 
 def sanitizer_report(folder: str) -> str:
@@ -97,14 +107,14 @@ def sanitizer_report(folder: str) -> str:
         return ""
 
 
-def _explained(
+def _diagnose_log(
     path: str, secrets: Secrets, end: int | None = None, most_bytes: int | None = None
-) -> Diagnosis | None:
+) -> Conclusion | None:
     with contextlib.suppress(OSError, Unreadable):
         end = os.path.getsize(path) if end is None else end
         if most_bytes is None and end > _MOST_READ_BYTES:
             with open(path, "rb") as file:
-                return explain_file(file, secrets)
+                return conclude_file(file, secrets)
         data = read_tail(path, most_bytes or end, end).data
-        return explain_file(io.BytesIO(data), secrets) if data else None
+        return conclude_file(io.BytesIO(data), secrets) if data else None
     return None

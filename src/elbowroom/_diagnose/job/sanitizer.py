@@ -1,4 +1,4 @@
-"""A report of compute-sanitizer's memcheck, in a few lines."""
+"""Summarises a report of compute-sanitizer's memcheck."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from elbowroom._base.messages import count
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.diagnosis import Diagnosis, Location
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Location
 from elbowroom._diagnose.job import evidence
 
 _PREFIX = "========="
@@ -60,8 +60,8 @@ _KINDS = (
 )
 
 
-def diagnose(report: str) -> Diagnosis | None:
-    """None if it has no memory error."""
+def diagnose(report: str) -> Conclusion | None:
+    """Return None if the report has no memory error."""
     faults = [record for record in _records(report) if _FAULT.match(record)]
     if not faults:
         return None
@@ -70,16 +70,18 @@ def diagnose(report: str) -> Diagnosis | None:
     errors = count(int(total[1]) if total else len(faults), "error")
     says = f"compute-sanitizer found {errors}; the first is {first.says}."
     examples = {_heading(fault): fault for fault in reversed(faults)}
-    seen = [
+    facts = [
         f"{heading}{f', at least {times} times' * (times > 1)}: {_details(examples[heading])}"
         for heading, times in list(Counter(map(_heading, faults)).items())[:_MOST_KINDS]
     ]
     fixes = dict.fromkeys(_kind(fault).fix for fault in faults)
-    return evidence.stated(Cause.ILLEGAL_ACCESS, evidence.CERTAIN, says, seen, fixes, _location(faults[0]))
+    return evidence.conclusion(
+        Cause.ILLEGAL_ACCESS, Confidence.CERTAIN, says, facts, fixes, _location(faults[0])
+    )
 
 
 def remark(report: str) -> str:
-    """What there is to say of a report with no memory error."""
+    """Return one line on a report that has no memory error."""
     if "ERROR SUMMARY: 0 errors" in report and "Error:" not in report:
         return "compute-sanitizer found no errors."
     records = [
@@ -93,7 +95,7 @@ def remark(report: str) -> str:
 
 
 def _records(report: str) -> list[str]:
-    """Each is a line, with the indented ones below it."""
+    """Split the report into records: each is a line with the indented lines below it."""
     lines = [line[len(_PREFIX) + 1 :] for line in report.splitlines() if line.startswith(_PREFIX)]
     return [record.rstrip() for record in re.split(r"\n(?=\S)", "\n".join(lines)) if record.strip()]
 
@@ -117,7 +119,7 @@ def _details(fault: str) -> str:
 
 
 def _location(fault: str) -> Location | None:
-    """The tool shows Python's frames from version 2025.1."""
+    """Return the innermost Python frame that is not a library's. The tool shows them from version 2025.1."""
     for _, file, line in _PYTHON_FRAME.findall(fault):
         if not _LIBRARY_FILE.search(file):
             return Location(file, int(line))

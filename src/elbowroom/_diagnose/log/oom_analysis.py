@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
+from elbowroom._base.sizes import GIB, size
 from elbowroom._diagnose.causes import WHO_ELSE, Cause
 from elbowroom._diagnose.log.oom_sizes import OomSizes
 from elbowroom._diagnose.patterns.model import Meaning, Weight
 
-GIB = 1 << 30
 # What a process may hold outside its pool: a context, kernels, library handles. A desktop hides in it too.
 _OVERHEAD_BYTES = 2 * GIB
 _LESS_THAN_ANY_GPU = GIB // 2
 _LEAST_SHARE = 0.1  # of the GPU. A neighbour with less is not why it is full
 _EXPANDABLE = "For PyTorch 2.1 or later, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-
-
-def size(count: int) -> str:
-    for unit, name in ((GIB, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
-        if count >= unit:
-            return f"{count / unit:.2f}".removesuffix(".00") + f" {name}"
-    return f"{count} bytes"
 
 
 def of_message(sizes: OomSizes) -> Meaning | None:

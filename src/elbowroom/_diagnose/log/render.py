@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from elbowroom._base.secrets import Secrets
-from elbowroom._diagnose.causes import FIXES, HEADLINES, STICKY, Cause
-from elbowroom._diagnose.diagnosis import Diagnosis, Evidence, Location
+from elbowroom._diagnose.causes import FIXES, MAY_BE_EARLIER, STICKY, USE_ELBOWROOM, Cause
+from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Evidence, Location
 from elbowroom._diagnose.log.findings import Finding
 from elbowroom._diagnose.log.first_cause import FirstCause
 from elbowroom._diagnose.log.tracebacks import Tracebacks
@@ -15,39 +15,40 @@ MOST_EVIDENCE = 4
 MOST_FIXES = 4
 LONGEST_QUOTE = 480  # PyTorch's figures end within this
 _MOST_TRIED = 50
-_SURENESS = {Weight.STATED: "Certain", Weight.VAGUE: "Possible", Weight.ECHO: "Possible"}
+_CONFIDENCE = {
+    Weight.STATED: Confidence.CERTAIN,
+    Weight.VAGUE: Confidence.POSSIBLE,
+    Weight.ECHO: Confidence.POSSIBLE,
+}
 
 
 def describe(
     transcript: Transcript, tracebacks: Tracebacks, chosen: FirstCause | None, secrets: Secrets
-) -> Diagnosis:
+) -> Conclusion:
     if chosen is None:
         why = "It has no error that Elbowroom recognises." if transcript.lines else "It is empty."
-        summary = f"Unknown: {HEADLINES[Cause.UNKNOWN]}. {why}"
-        return Diagnosis(Cause.UNKNOWN.value, summary, [], list(FIXES[Cause.UNKNOWN][::2]), None)
+        return Conclusion(Cause.UNKNOWN, Confidence.UNKNOWN, [why], [], FIXES[Cause.UNKNOWN][::2])
     first = chosen.finding
     location = _location(transcript, tracebacks, chosen)
-    sentences = [f"{_sureness(first)}: {HEADLINES[first.cause]}.", first.meaning.says]
-    sentences += _remarks(transcript, chosen, location)
+    details = [first.meaning.says, *_remarks(transcript, chosen, location)]
     fixes = list(dict.fromkeys(filter(None, (first.meaning.fix, *FIXES[first.cause]))))
     if any(line.text.startswith("elbowroom: job ") for line in transcript.lines):
-        fixes = [fix for fix in fixes if "`elbowroom run -- COMMAND`" not in fix]  # it was
+        fixes = [fix for fix in fixes if fix not in USE_ELBOWROOM]
     if not fixes:
         fixes = [FIXES[Cause.UNKNOWN][0] if first.weight is Weight.HARMLESS else "Fix the error shown."]
-    summary = " ".join(filter(None, sentences))
     evidence = _evidence(transcript, chosen, secrets)
-    return Diagnosis(first.cause.value, summary, evidence, fixes[:MOST_FIXES], location)
+    return Conclusion(first.cause, _confidence(first), details, evidence, fixes[:MOST_FIXES], location)
 
 
-def _sureness(found: Finding) -> str:
+def _confidence(found: Finding) -> Confidence:
     if found.cause is Cause.UNKNOWN:
-        return "Unknown"
+        return Confidence.UNKNOWN
     if not found.phrase and found.cause is not Cause.NOT_GPU:  # a reading of the program's own words
-        return "Possible"
+        return Confidence.POSSIBLE
     # An ordinary exception or a timeout is plainly what it is, though it may not have come first.
     if found.weight is Weight.VAGUE and found.cause in (Cause.NOT_GPU, Cause.COLLECTIVE):
-        return "Likely"
-    return _SURENESS.get(found.weight, "Likely")
+        return Confidence.LIKELY
+    return _CONFIDENCE.get(found.weight, Confidence.LIKELY)
 
 
 def _remarks(transcript: Transcript, chosen: FirstCause, location: Location | None) -> list[str]:
@@ -59,7 +60,7 @@ def _remarks(transcript: Transcript, chosen: FirstCause, location: Location | No
     if first.phrase and (count := _repeats(transcript, first)) > 1:
         remarks.append(f"The message appears {'' if transcript.is_whole else 'at least '}{count:,} times.")
     if location and first.cause in STICKY:
-        remarks.append("Unless launches were synchronous, the fault may lie before the line given.")
+        remarks.append(MAY_BE_EARLIER)
     if earlier := [found for found in chosen.survived if found.weight <= Weight.VAGUE]:
         number = transcript.lines[transcript.index_at(earlier[0].start)].number
         remarks.append(f"Work went on after an earlier error, at line {number}.")
