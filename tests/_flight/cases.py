@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.harness import AT_ONCE
 
-FAKES = Path(__file__).parents[1] / "guard/programs"
+FAKES = Path(__file__).parents[1] / "_runtime/programs"
 PREAMBLE = "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
 
 
