@@ -7,7 +7,7 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 
 # Python edits take effect at once, except helper.py, which is compiled into the shim.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt src/elbowroom/_injected/helper.py $(shell find native)
+BUILD_INPUTS := pyproject.toml requirements.lock CMakeLists.txt src/elbowroom/_injected/helper.py $(shell find native)
 
 # A real GPU is used by one test at a time.
 PARALLEL ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),,--numprocesses auto --maxprocesses 4 --dist loadfile)
@@ -15,7 +15,7 @@ PARALLEL ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),,--numprocesses auto --maxp
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python3.10 python)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 10))
 
-.PHONY: demo test simulate crashes lint install
+.PHONY: demo test test-fast gpu-check simulate crashes lint lock install
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -25,6 +25,15 @@ demo: $(RUNNABLE)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
+
+test-fast: $(INSTALLED)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow and not gpu" $(TESTS)
+
+# It uses the Python that has your GPU frameworks, in which Elbowroom must be installed: pip install '.[test]'
+GPU_TESTS := $(or $(PYTHON),python3) -m pytest --require-gpu tests/gpu tests/contract tests/_ray/test_real_gpu.py
+gpu-check:
+	$(GPU_TESTS) -m "gpu and xdist_group" --numprocesses 5 --dist loadgroup; shared=$$?; \
+	$(GPU_TESTS) -m "gpu and not xdist_group" && exit $$shared
 
 simulate: $(INSTALLED)
 	cd tests && $(abspath $(BIN))/python -m _core.simulation $(SEEDS)
@@ -36,16 +45,22 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	git ls-files '*.c' '*.h' '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
+
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.10 --no-header --no-annotate \
+	  --quiet --output-file requirements.lock
 
 # The demo does without the tests' packages, which take a gigabyte.
-$(INSTALLED): EXTRAS := [dev]
+$(INSTALLED): EXTRAS ?= [dev]
 $(RUNNABLE): EXTRAS :=
 $(RUNNABLE) $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
 	@printf '#include <stdio.h>\nint main(void) { return 0; }\n' | $(CC) -xc - -o $(VENV)/.probe || { \
 	  echo "Elbowroom needs a working C compiler, and '$(CC)' is not one." \
 	    "Install one (on Debian or Ubuntu: apt install gcc libc6-dev), or set CC." >&2; exit 1; }
 	@rm -f $(VENV)/.probe
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock --editable '.$(EXTRAS)'
 	@touch $(RUNNABLE) $@
 
 # Debian's Python comes without ensurepip. There, any pip on the machine can put one into the environment.

@@ -8,6 +8,17 @@ import pytest
 pytest_plugins = ["support.harness"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, without a real GPU")
+
+
+def pytest_itemcollected(item):
+    if "machine" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+    if item.path.parent.name == "released":
+        item.add_marker(pytest.mark.released)
+
+
 def pytest_configure():
     """After `&` or `nohup` these are ignored. The commands under test would inherit that, but no handler."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -32,8 +43,10 @@ def why_no_real_gpu():
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have made their choice
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and (cause := why_no_real_gpu()):
+        if config.getoption("--require-gpu"):
+            raise pytest.UsageError(f"these tests need a real NVIDIA GPU: {cause}")
         for item in marked:
             item.add_marker(pytest.mark.skip(reason=f"needs a real NVIDIA GPU: {cause}"))

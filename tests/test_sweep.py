@@ -1,14 +1,10 @@
 """The sweep benchmark's arithmetic and presentation, on invented figures."""
 
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import pytest
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "benchmarks"))
-
 import chart
+import pytest
 from sweeps import launchers, tables
 from sweeps.results import Outcome, Report, Run
 from sweeps.workloads import WORKLOADS, Training

@@ -3,13 +3,8 @@
 import contextlib
 import fcntl
 import os
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
-
 from harness import Gpu, Stage
 
 pytest.register_assert_rewrite("gpu.gpu_harness")
@@ -17,16 +12,16 @@ pytest.register_assert_rewrite("gpu.gpu_harness")
 
 @pytest.fixture(scope="session")
 def open_stage(tmp_path_factory):
-    """Opens a stage on the real GPU, for one scenario at a time even among pytest-xdist's workers."""
+    """Opens a stage on the real GPU. Unless it `shares` the GPU, no other is open in any worker."""
     gpu = Gpu()
     shared = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         shared = shared.parent
 
     @contextlib.contextmanager
-    def opened():
+    def opened(*, shares=False):
         with open(shared / "gpu.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_SH if shares else fcntl.LOCK_EX)
             with Stage(gpu) as stage:
                 yield stage
 
@@ -34,8 +29,9 @@ def open_stage(tmp_path_factory):
 
 
 @pytest.fixture
-def stage(open_stage):
-    with open_stage() as stage:
+def stage(open_stage, request):
+    """A test in an `xdist_group` shares the GPU: `make gpu-check` runs those groups side by side."""
+    with open_stage(shares=bool(request.node.get_closest_marker("xdist_group"))) as stage:
         yield stage
 
 

@@ -108,7 +108,7 @@ def failures(open_stage):
 
 @pytest.fixture(scope="module")
 def sanitized(open_stage):
-    with open_stage() as stage:
+    with open_stage(shares=True) as stage:
         records = play(stage, [(case, "--sanitize") for case in ("sound", *SANITIZED)])
     if "Device not supported" in records["sound", "--sanitize"].story:
         pytest.skip("compute-sanitizer does not support this device")
@@ -155,6 +155,7 @@ def test_the_record_of_a_killed_job_has_its_memory_and_temperature(failures):
 
 @needs_sanitizer
 @pytest.mark.parametrize("case", SANITIZED)
+@pytest.mark.xdist_group("sanitizer")
 def test_the_sanitizers_findings_are_summed_up(sanitized, case):
     record = sanitized[case, "--sanitize"]
     print(record.story)
@@ -165,6 +166,7 @@ def test_the_sanitizers_findings_are_summed_up(sanitized, case):
 
 
 @needs_sanitizer
+@pytest.mark.xdist_group("sanitizer")
 def test_the_sanitizer_passes_a_sound_program(sanitized):
     record = sanitized["sound", "--sanitize"]
     print(record.story)

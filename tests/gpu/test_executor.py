@@ -82,6 +82,7 @@ def test_check(answers, library, check):
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.xdist_group("examples")
 def test_the_tiled_examples_are_right_on_four_times_the_budget(stage, library):
     require(library)
     flags = ("--library", library, "--memory", "256M")

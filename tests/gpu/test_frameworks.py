@@ -17,7 +17,7 @@ each_kind = each_of(KINDS)
 
 @pytest.fixture(scope="module")
 def with_room(open_stage):
-    with open_stage() as stage:
+    with open_stage(shares=True) as stage:
         troupe, usage = Troupe(stage), Usage(stage.gpu)
         with repeating(usage.sample, 0.004):
             troupe.warm_up()
@@ -48,11 +48,13 @@ def under_ballast(open_stage):
 
 
 @each_kind
+@pytest.mark.xdist_group("frameworks")
 def test_runs_with_the_right_result(with_room, name):
     with_room.assert_finished(name)
 
 
 @each_kind
+@pytest.mark.xdist_group("frameworks")
 def test_reported_peak_is_within_5_percent_of_nvml(with_room, name, capsys):
     record = with_room.records[name]
     reported_bytes, nvml_bytes = record.job.get("peak_bytes"), record.nvml_peak_bytes

@@ -24,7 +24,7 @@ def command(stage, *words):
 @pytest.fixture(scope="module")
 def parked_when_idle(open_stage):
     """A job that wants the GPU to itself has them all parked. Then each goes on."""
-    with open_stage() as stage:
+    with open_stage(shares=True) as stage:
         stage.environment["ELBOWROOM_IDLE_AFTER"] = "1s"
         troupe = Troupe(stage, WOKEN)
         troupe.warm_up()
@@ -41,6 +41,7 @@ def parked_when_idle(open_stage):
 
 
 @each_of(WOKEN)
+@pytest.mark.xdist_group("frameworks")
 def test_an_idle_program_is_parked_and_comes_back_at_its_next_call(parked_when_idle, name):
     parked_when_idle.assert_finished(name)
     record = parked_when_idle.records[name]
@@ -50,7 +51,7 @@ def test_an_idle_program_is_parked_and_comes_back_at_its_next_call(parked_when_i
 
 @pytest.fixture(scope="module")
 def parked_by_hand(open_stage):
-    with open_stage() as stage:
+    with open_stage(shares=True) as stage:
         kinds = {name: Kind("torch", "ramp_after.py", (name,)) for name in (*TIES, "profiler")}
         troupe = Troupe(stage, kinds)
         troupe.warm_up()
@@ -64,11 +65,13 @@ def parked_by_hand(open_stage):
 
 
 @pytest.mark.parametrize("name", TIES)
+@pytest.mark.xdist_group("unparkable")
 def test_what_the_driver_cannot_checkpoint_is_never_tried(parked_by_hand, name):
     parked_by_hand.assert_finished(name)
     assert TIES[name] in parked_by_hand.answers[name].partition("cannot be parked")[2]
 
 
+@pytest.mark.xdist_group("unparkable")
 def test_a_program_that_is_being_profiled_comes_to_no_harm(parked_by_hand):
     print(parked_by_hand.answers["profiler"])
     parked_by_hand.assert_finished("profiler")
@@ -98,6 +101,7 @@ def test_a_deadlock_is_broken_and_a_parked_program_can_exit(stage):
     assert younger.finish() == 0
 
 
+@pytest.mark.xdist_group("cycles")
 def test_fifty_cycles_leave_a_trainings_losses_bit_identical(stage, capsys):
     program = [sys.executable, PROGRAMS / "deterministic.py"]
     job = stage.run("training", program)

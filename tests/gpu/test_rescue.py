@@ -264,6 +264,8 @@ def test_fails_unguarded(with_room, record_of, name):
     assert record.place, "it failed before its turn"
     crashed = "ended without saying" in record.failure
     assert crashed or {"free_bytes", "error"} <= record.outcome.keys()
+    said = record.stderr if crashed else record.outcome["error"]
+    assert re.search(r"(?i)out.of.memory|alloc_failed|internal_error|not_initialized|find an engine", said)
 
 
 @pytest.mark.parametrize("mode", BOTH)
@@ -321,6 +323,7 @@ def start_idle(stage, when):
     return program, json.loads(program.expect("outcome", START_TIMEOUT_S))
 
 
+@pytest.mark.xdist_group("unparkable")
 def test_guarded_process_is_a_job_to_a_running_governor(stage):
     stage.await_state(stage.run("host", ["cat"]), "running")
     standalone, outcome = start_idle(stage, "early")
@@ -337,6 +340,7 @@ def test_guarded_process_is_a_job_to_a_running_governor(stage):
     assert standalone.finish() == 0
 
 
+@pytest.mark.xdist_group("unparkable")
 def test_guard_called_too_late_says_so(stage):
     program, outcome = start_idle(stage, "late")
     assert (outcome["returned"], outcome["in_front"], outcome["granted"]) == (False, False, True)
