@@ -1,4 +1,4 @@
-"""The governor's process. `spawn` reads its stdout until that closes: any text there is a refusal."""
+"""The governor's process. `autostart` reads its stdout until that closes; any text there is an error."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from elbowroom._protocol import daemon_config
 _PREDECESSOR_SECONDS = 10.0
 
 
-def _become_the_only_one(places: Places) -> None:
+def _lock_runtime_folder(places: Places) -> None:
     # The lock is on the folder itself, which also keeps systemd-tmpfiles from ageing it away.
     folder = os.open(places.runtime, os.O_RDONLY)
     deadline = time.monotonic() + _PREDECESSOR_SECONDS
@@ -45,19 +45,19 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.set_threshold(50_000)  # or each long reply would set off a pass over the whole queue
     logging.basicConfig(format="%(asctime)s %(message)s")
-    # The processes that we start inherit stdout. With the pipe, they would keep `spawn` reading.
+    # The processes that we start inherit stdout. With the pipe, they would keep `autostart` reading.
     to_starter = os.dup(1)
     os.dup2(2, 1)
     given = daemon_config.decode(sys.argv[1])
     try:
-        _become_the_only_one(given.places)
+        _lock_runtime_folder(given.places)
         server = Server(given)
     except UserError as refusal:
         os.write(to_starter, os.fsencode(str(refusal)))
         return
     os.close(to_starter)
     server.serve()
-    os._exit(0)  # `shutdown` takes its socket's closing for our end, so let the kernel do that
+    os._exit(0)  # `shutdown` waits for its socket to close, so that must not happen before we have exited
 
 
 if __name__ == "__main__":

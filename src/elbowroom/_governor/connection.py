@@ -1,4 +1,4 @@
-"""A command that is connected to us. It may be stopped, so nothing here waits for it."""
+"""The governor's end of a command's connection. The command may be stopped, so nothing here blocks."""
 
 from __future__ import annotations
 
@@ -58,4 +58,4 @@ class Peer:
         except BlockingIOError:
             pass
         except OSError:
-            self.unsent.clear()  # what it said before it went is still to be read
+            self.unsent.clear()  # it has gone, but its last requests are still to be read

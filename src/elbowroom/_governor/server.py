@@ -1,4 +1,4 @@
-"""The governor's loop: hear commands, look at the machine as often as is useful, and leave when idle."""
+"""The governor's loop: answer requests, poll the machine as often as is useful, and exit when idle."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from elbowroom._model.events import Motive
 from elbowroom._protocol import wire
 from elbowroom._protocol.daemon_config import Brief
 
-WATCH_SECONDS = 0.005  # between cheap looks at free memory, while a call waits for some
-BRISK_SECONDS = 0.1
-CALM_SECONDS = 1.0  # the shim rings for a governor that has not looked for 1.5 s
+WATCH_SECONDS = 0.005  # between readings of free memory alone, while a call waits for some
+FAST_POLL_SECONDS = 0.1
+SLOW_POLL_SECONDS = 1.0  # the shim notifies a governor that has not polled for 1.5 s
 YOUNG_SECONDS = 30.0  # for this long a working process loads modules, which only NVML sees
 IDLE_SECONDS = float(os.environ.get("_ELBOWROOM_IDLE_SECONDS", 60))
 CLOSING_SECONDS = 30.0
-_ROLL_CALL_SECONDS = 0.3  # a waiting call rings every 20 ms once it has missed its governor for 200 ms
+_RECONNECT_SECONDS = 0.3  # a waiting call that has had no governor for 200 ms tries every 20 ms
 _REOPEN_SECONDS = 10.0
 _NAMED_JOBS = 10
 
@@ -52,7 +52,7 @@ class Server:
         self._notify_socket = _bind(places.notify_socket, socket.SOCK_DGRAM)
         self._jobs = jobs = Jobs(brief, store, Observer(self._notify_socket))
         if any(job.gpus for job in jobs.state.running.values()):
-            time.sleep(_ROLL_CALL_SECONDS)  # or a queued job would start ahead of a blocked one
+            time.sleep(_RECONNECT_SECONDS)  # or a queued job would start ahead of a blocked one
         notices = [store.notice, _lost_in_restart(ownership.end_orphans(jobs, watched=False))]
         jobs.notices += filter(None, notices)
         self._pruner = Pruner(places, store, settings.keep_seconds)
@@ -61,20 +61,20 @@ class Server:
         self._inode = os.stat(places.socket).st_ino
         self._peers: dict[int, Peer] = {}
         self._busy_at = time.monotonic()
-        self._parted_at = -math.inf
-        self._look_at = self._reopen_at = 0.0
+        self._disconnected_at = -math.inf
+        self._poll_at = self._reopen_at = 0.0
         jobs.look()
 
     def serve(self) -> None:
         while self._is_reachable() and not self._is_done():
-            self._turn()
+            self._run_once()
         if self._is_reachable():
             os.unlink(self._places.socket)
             os.unlink(self._places.notify_socket)
         self._jobs.store.close()
 
     def _is_reachable(self) -> bool:
-        """If our folder has been cleaned away, the supervisors will start a successor that can be found."""
+        """Return whether our socket is still there. If it was deleted, the supervisors start a successor."""
         try:
             return os.stat(self._places.socket).st_ino == self._inode
         except OSError:
@@ -90,22 +90,22 @@ class Server:
             self._busy_at = now
         return now - self._busy_at > IDLE_SECONDS
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         jobs = self._jobs
         watching = any(gpu.blocked for gpu in jobs.state.gpus.values())
-        poller = select.poll()
-        poller.register(self._listener, select.POLLIN)
-        poller.register(self._notify_socket, select.POLLIN)
+        sockets = select.poll()
+        sockets.register(self._listener, select.POLLIN)
+        sockets.register(self._notify_socket, select.POLLIN)
         for descriptor, peer in self._peers.items():
-            poller.register(descriptor, select.POLLIN | (select.POLLOUT if peer.unsent else 0))
-        wait_seconds = max(0.0, self._look_at - time.monotonic())
-        ready = dict(poller.poll(1000 * (min(wait_seconds, WATCH_SECONDS) if watching else wait_seconds)))
+            sockets.register(descriptor, select.POLLIN | (select.POLLOUT if peer.unsent else 0))
+        wait_seconds = max(0.0, self._poll_at - time.monotonic())
+        ready = dict(sockets.poll(1000 * (min(wait_seconds, WATCH_SECONDS) if watching else wait_seconds)))
 
         if self._listener.fileno() in ready:
             self._accept()
-        due = self._notify_socket.fileno() in ready or time.monotonic() >= self._look_at
+        due = self._notify_socket.fileno() in ready or time.monotonic() >= self._poll_at
         for descriptor in ready.keys() & self._peers.keys():
-            due |= self._hear(self._peers[descriptor])
+            due |= self._serve_client(self._peers[descriptor])
         if due or (watching and jobs.observer.free_memory_changed()):
             began = time.monotonic()
             ownership.end_orphans(jobs)
@@ -115,18 +115,18 @@ class Server:
             jobs.look()
             now = time.monotonic()
             # A long queue takes a while to go through, and must not cost a whole core.
-            self._look_at = now + min(CALM_SECONDS, max(self._interval(now), 10 * (now - began)))
+            self._poll_at = now + min(SLOW_POLL_SECONDS, max(self._interval(now), 10 * (now - began)))
         for peer in self._peers.values():
             peer.flush()
         self._pruner.prune_if_due()
 
     def _interval(self, now: float) -> float:
         state = self._jobs.state
-        if now - self._parted_at < 1 and ownership.unattended(self._jobs):
+        if now - self._disconnected_at < 1 and ownership.unattended(self._jobs):
             return WATCH_SECONDS  # a dying process closes its socket a moment before it is dead
         if any(now - process.fitted_at < 0.5 for process in state.processes.values()):
-            return WATCH_SECONDS  # a restore waits only for the flags to have gone up
-        lively = any(
+            return WATCH_SECONDS  # a restore waits only until other processes have seen `blocked`
+        is_changing = any(
             process.reading.requests
             or process.is_moving
             or process.motive == Motive.SUMMONED
@@ -134,7 +134,11 @@ class Server:
             or (now - process.seen_at < YOUNG_SECONDS and now - process.worked_at < 0.5)
             for process in state.processes.values()
         )
-        return BRISK_SECONDS if lively or state.queue or self._jobs.launcher.holdup else CALM_SECONDS
+        return (
+            FAST_POLL_SECONDS
+            if is_changing or state.queue or self._jobs.launcher.holdup
+            else SLOW_POLL_SECONDS
+        )
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -145,8 +149,8 @@ class Server:
                 else:
                     self._peers[connection.fileno()] = Peer(connection, pid)
 
-    def _hear(self, peer: Peer) -> bool:
-        """Whether anything has changed."""
+    def _serve_client(self, peer: Peer) -> bool:
+        """Answer its requests, and return whether a poll is due."""
         messages = peer.receive()
         for message in messages:
             peer.send("reply", dispatch.answer(self._jobs, peer, message))
@@ -154,7 +158,7 @@ class Server:
             del self._peers[peer.connection.fileno()]
             peer.connection.close()
             ownership.part_with(self._jobs, peer)
-            self._parted_at = time.monotonic()
+            self._disconnected_at = time.monotonic()
         return bool(messages) or (peer.gone and bool(ownership.unattended(self._jobs)))
 
 

@@ -1,4 +1,4 @@
-"""Starts a governor that owes nothing to the command, terminal or job that happened to need it."""
+"""Starts a governor, independent of the command, terminal or job that needs it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from elbowroom._platform import native
 from elbowroom._platform.paths import Places
 from elbowroom._protocol.daemon_config import Brief
 
-_TURN_SECONDS = 15.0
+_LOCK_SECONDS = 15.0
 _START_SECONDS = 60.0
 _LOG_BYTES = 1 << 20
 
@@ -31,16 +31,16 @@ def start(
     try:
         with open(f"{places.runtime}/starting", "w") as lock:
             # Every supervisor finds out at once that a governor has died, and one successor is enough.
-            deadline = time.monotonic() + _TURN_SECONDS
+            deadline = time.monotonic() + _LOCK_SECONDS
             while (
                 not (connected := connect()) and not _try_lock(lock.fileno()) and time.monotonic() < deadline
             ):
                 time.sleep(0.02)
             if not (connected or connect()):
                 native.pin(places)
-                complaint = _launch(places, settings, environ)
-                if not connect() and complaint:
-                    raise Unanswered(complaint)
+                failure = _launch(places, settings, environ)
+                if not connect() and failure:
+                    raise Unanswered(failure)
     except OSError as error:
         raise Unanswered(
             f"cannot start the governor: {error}; check that ELBOWROOM_HOME can be written"
@@ -56,7 +56,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _launch(places: Places, settings: Settings, environ: Mapping[str, str]) -> str:
-    """Returns once it listens, with nothing; or has given up, with the reason."""
+    """Run a governor until it listens or gives up. Return the reason if it gives up."""
     with contextlib.suppress(OSError):
         if os.path.getsize(places.governor_log) > _LOG_BYTES:
             os.replace(places.governor_log, places.governor_log + ".old")

@@ -1,4 +1,4 @@
-"""A command's line to the governor."""
+"""A command's connection to the governor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ BRIEF_SECONDS = 3.0  # for a reply that we can do without
 _ATTEMPTS = 3
 _STOPPED_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 5.0  # between tries to start a governor; the whole queue stands still meanwhile
-_LASTING_SECONDS = 1.0  # a governor that served for this long was not one that dies as it starts
+_LASTING_SECONDS = 1.0  # a governor that lived this long is not in a crash loop
 
 
 class Client:
@@ -43,7 +43,7 @@ class Client:
         self._failing = f"the governor keeps failing; see {self.places.governor_log}"
 
     def connect(self) -> bool:
-        """To a governor that is already there."""
+        """Connect to a running governor, and return whether there is one."""
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(REPLY_SECONDS)
         try:
@@ -59,8 +59,8 @@ class Client:
         return True
 
     def join(self) -> bool:
-        """Make our claims now. False if the governor says that the job is over already."""
-        self._revive()
+        """Connect, and wait for the reply to our claim. Return False if the job is over already."""
+        self._restart_governor()
         try:
             while self.socket and self._unanswered_claims:
                 self._await_data(REPLY_SECONDS)
@@ -72,7 +72,7 @@ class Client:
         return not any(isinstance(message, Over) for message in self._news)
 
     def claim(self) -> None:
-        """Say which jobs are ours. A supervisor has signals to pass on, so it does not wait for the reply."""
+        """Tell the governor which jobs are ours. It does not wait: a supervisor has signals to pass on."""
         if self.socket and (claims := self.claims()):
             try:
                 self._send(claims)
@@ -90,6 +90,7 @@ class Client:
     def ask(
         self, request: requests.Request[requests.Reply], timeout: float = REPLY_SECONDS
     ) -> requests.Reply:
+        """Return the reply, or raise the refusal. A governor that dies meanwhile is replaced."""
         for _ in range(_ATTEMPTS):
             try:
                 if not self.socket:
@@ -98,7 +99,7 @@ class Client:
                 if "refused" not in reply:
                     value = reply if isinstance(request, requests.Stable) else reply["value"]
                     return cast("requests.Reply", value)
-                if not (reply.get("version", wire.VERSION) < wire.VERSION and self._relieve_governor()):
+                if not (reply.get("version", wire.VERSION) < wire.VERSION and self._replace_old_governor()):
                     raise UserError(reply["refused"])
             except TimeoutError:
                 self.close()
@@ -110,8 +111,8 @@ class Client:
                 self.close()
         raise Unanswered(self._failing)
 
-    def _relieve_governor(self) -> bool:
-        """Whether one of an earlier release leaves, so that ours can take its place."""
+    def _replace_old_governor(self) -> bool:
+        """Ask a governor of an earlier release to exit, and return whether it has."""
         if self.closing or not self._exchange(requests.Handover(), REPLY_SECONDS).get("leaving"):
             return False
         while self.socket and _is_readable(self.socket, REPLY_SECONDS) and self.socket.recv(1 << 16):
@@ -120,27 +121,21 @@ class Client:
         return True
 
     def news(self) -> list[Notification]:
-        """What has come unasked, without waiting. A governor that has died is replaced."""
+        """Return the notifications that have come, without waiting. A dead governor is replaced."""
         try:
             while self.socket and _is_readable(self.socket, 0):
                 self._receive()
         except OSError:
             self.close()
         if not (self.socket or self.closing) and time.monotonic() >= self._retry_at:
-            self._revive()
+            self._restart_governor()
         news, self._news = list(self._news), deque()
         return news
 
     def put_back(self, messages: list[Notification]) -> None:
         self._news.extendleft(reversed(messages))
 
-    def patience(self) -> float | None:
-        """How long a caller that watches the socket may wait before it calls `news` again."""
-        if self._news:
-            return 0.0
-        return None if self.socket or self.closing else max(0.0, self._retry_at - time.monotonic())
-
-    def _revive(self) -> None:
+    def _restart_governor(self) -> None:
         now = time.monotonic()
         self._pause_seconds = min(max(2 * self._pause_seconds, 0.25), _LONGEST_PAUSE_SECONDS)
         self._retry_at = now + self._pause_seconds
@@ -188,7 +183,7 @@ class Client:
         return reply
 
     def _receive(self) -> dict[str, Any] | None:
-        """Queue the news, and return a reply if one came."""
+        """Read once. Queue the notifications, and return a reply if one came."""
         data = self.socket.recv(1 << 18) if self.socket else b""
         if not data:
             raise ConnectionError
@@ -206,11 +201,15 @@ class Client:
         return reply
 
     def wait(self, timeout: float | None, *others: int) -> list[int]:
-        """Sleep until there may be news, or one of `others` can be read. Returns those that can."""
+        """Sleep until `news` is due, or one of `others` can be read. Return those that can."""
         poller = select.poll()
         for each in (*others, *([self.socket.fileno()] if self.socket else [])):
             poller.register(each, select.POLLIN)
-        limits = [limit for limit in (timeout, self.patience()) if limit is not None]
+        limits = [] if timeout is None else [timeout]
+        if self._news:
+            limits.append(0.0)
+        elif not (self.socket or self.closing):
+            limits.append(self._retry_at - time.monotonic())  # then `news` starts another governor
         ready = poller.poll(max(0.0, min(*limits, 86400.0)) * 1000 if limits else None)
         return [descriptor for descriptor, _ in ready if descriptor in others]
 

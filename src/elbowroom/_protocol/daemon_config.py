@@ -27,7 +27,7 @@ class Brief(NamedTuple):
 
 
 def decode(text: str) -> Brief:
-    """After an upgrade, the writer may be of an earlier release."""
+    """Parse what `encode` wrote, in this release or an earlier one."""
     fields = json.loads(text)
     settings = Settings(
         Options(), fields["capacity_bytes"], tuple(fields["simulated_gpus"]), {}, fields["keep_seconds"]

@@ -1,4 +1,4 @@
-"""What `top` shows. It is private, and its size does not grow with the queue."""
+"""Handles `top`'s request. The size of the reply does not grow with the queue."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DAY_SECONDS = 24 * 3600.0
 
 
 def overview(jobs: Jobs, peer: Peer, request: requests.Overview) -> schema.OverviewReply:
-    """The jobs come in the order in which they matter: started, failed, queued, and the rest."""
+    """Return the GPUs, and the jobs in this order: started, failed, queued, and the rest."""
     jobs.look()
     if request.measure:
         for shared_page in jobs.observer.shared_pages.values():
@@ -70,7 +70,7 @@ def _gpu_usage(jobs: Jobs, gpu: Gpu) -> schema.GpuUsage:
 
 
 def _foreign(gpu: Gpu) -> list[schema.ForeignUsage]:
-    """What lies beyond a set capacity is no part of the GPU, so the ballast that fills it is left out."""
+    """Return the foreign processes, without the memory that lies above ELBOWROOM_CAPACITY."""
     found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in gpu.foreign.items()]
     unlisted = [(None, None, gpu.unlisted_bytes)] if gpu.unlisted_bytes > gpu.noise_bytes else []
     shares: list[schema.ForeignUsage] = []

@@ -45,15 +45,15 @@ class Dependencies:
         siblings = dependencies.quiet_siblings(state)
         if not (idle or foreign or siblings):
             return
-        agents = self._agents(state)
+        commands = self._waiting_commands(state)
         members: dict[int, set[int]] = defaultdict(set)
         for process in state.processes.values():  # a standalone process has no tree
             members[process.reading.job].add(process.reading.pid)
-        nearby = blocking.in_sessions_of({*agents, *foreign}.union(*members.values()))
+        nearby = blocking.in_sessions_of({*commands, *foreign}.union(*members.values()))
         for pid in nearby:
             if number := self._trees.job_of(pid):
                 members[number].add(pid)
-        owners = {pid: {number} for number, pids in members.items() for pid in pids} | agents
+        owners = {pid: {number} for number, pids in members.items() for pid in pids} | commands
         snapshot = blocking.Snapshot(nearby)
 
         for pid in foreign:
@@ -64,8 +64,8 @@ class Dependencies:
         for job in idle:
             yield from _between_jobs(state, snapshot, job, members[job.id], owners)
 
-    def _agents(self, state: State) -> dict[int, set[int]]:
-        """Return, by pid, the jobs that a process stands for: it is their `run`, `batch` or `wait`."""
+    def _waiting_commands(self, state: State) -> dict[int, set[int]]:
+        """Return, by pid, the jobs that each `run`, `batch` or `wait` command is waiting for."""
         found: dict[int, set[int]] = defaultdict(set)
         for job in (*state.running.values(), *state.queue.values()):
             live = self._live[job.id]
@@ -86,7 +86,7 @@ def _within_job(state: State, snapshot: blocking.Snapshot, holder: ProcessReadin
 def _between_jobs(
     state: State, snapshot: blocking.Snapshot, job: Job, pids: set[int], owners: Mapping[int, set[int]]
 ) -> Iterator[Dependency]:
-    """`pids` are the job's processes, and `owners` has the jobs that each process is in or stands for."""
+    """Yield what the job's processes, `pids`, wait for. `owners` has the jobs that belong to each pid."""
     others = {pid for pid, numbers in owners.items() if numbers != {job.id}}
     certain = {number for pid in _blocked_on(snapshot, pids - others, others) for number in owners[pid]}
     adjacent = pids.union(snapshot.pipe_peers(pids), *map(snapshot.children, pids))

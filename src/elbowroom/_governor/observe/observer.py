@@ -1,4 +1,4 @@
-"""The governor's eyes and hands: the shared pages, NVML and the host, read as one observation."""
+"""Reads the shared pages, NVML and the host as one observation, and writes to the shared pages."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from elbowroom._model.events import HostReading, Observed, ProcessReading
 from elbowroom._platform import process_trees
 from elbowroom._platform.host import Host
 
-_MOST_RINGS = 1024  # at a time, so that a flood cannot keep us from answering
+_MOST_DATAGRAMS = 1024  # at a time, so that a flood cannot keep us from answering
 _HOST_SECONDS = 0.05
 
 
@@ -38,9 +38,9 @@ class Observer:
     def free_memory_changed(self) -> bool:
         return self.gpus.free_bytes() != self._free_bytes
 
-    def observe(self, welcome: Callable[[SharedPage], int | None]) -> Observed:
-        """`welcome` gives a standalone process its job's number, or None to leave it foreign."""
-        self._answer_the_door(welcome)
+    def observe(self, adopt: Callable[[SharedPage], int | None]) -> Observed:
+        """Read the machine. `adopt` returns a standalone process's job id, or None to leave it foreign."""
+        self._receive_pages(adopt)
         now = time.monotonic()
         if now - self._memory_at >= _HOST_SECONDS:
             self._memory, self._memory_at = self._host.memory(), now
@@ -70,7 +70,7 @@ class Observer:
         return reading
 
     def post(self, state: State) -> None:
-        """Leave each process what it needs to know until our next look, or if there is none."""
+        """Write each process's ceilings, and which GPUs are blocked, to its shared page."""
         blocked = {gpu.uuid for gpu in state.gpus.values() if gpu.blocked}
         for key, shared_page in self.shared_pages.items():
             process = state.processes[key]
@@ -82,8 +82,8 @@ class Observer:
             shared_page.post(state.now, blocked, ceilings)
             shared_page.note(process.motive, process.implicit)
 
-    def _answer_the_door(self, welcome: Callable[[SharedPage], int | None]) -> None:
-        for _ in range(_MOST_RINGS):
+    def _receive_pages(self, adopt: Callable[[SharedPage], int | None]) -> None:
+        for _ in range(_MOST_DATAGRAMS):
             try:
                 _, extras, _, _ = self._notify_socket.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
             except BlockingIOError:
@@ -91,10 +91,10 @@ class Observer:
             parts = {kind: data for _, kind, data in extras}
             pid, uid, _ = struct.unpack("iII", parts[socket.SCM_CREDENTIALS])
             for (descriptor,) in struct.iter_unpack("i", parts.get(socket.SCM_RIGHTS, b"")):
-                if uid != os.geteuid() or not self._admit(descriptor, pid, welcome):
+                if uid != os.geteuid() or not self._map_page(descriptor, pid, adopt):
                     os.close(descriptor)
 
-    def _admit(self, descriptor: int, pid: int, welcome: Callable[[SharedPage], int | None]) -> bool:
+    def _map_page(self, descriptor: int, pid: int, adopt: Callable[[SharedPage], int | None]) -> bool:
         inode = os.fstat(descriptor).st_ino
         if inode in self._by_inode:
             return False
@@ -102,7 +102,7 @@ class Observer:
             shared_page = SharedPage(descriptor, next(self._keys), pid, process_trees.ancestors(pid))
         except (OSError, ValueError):
             return False
-        if not (job := shared_page.job or self.trees.job_of(pid) or welcome(shared_page)):
+        if not (job := shared_page.job or self.trees.job_of(pid) or adopt(shared_page)):
             return False
         shared_page.job = job
         self.shared_pages[shared_page.key], self._by_inode[inode] = shared_page, shared_page.key

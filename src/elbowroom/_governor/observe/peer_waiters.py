@@ -1,6 +1,6 @@
-"""The one thing that governors tell each other: that a process has long been waiting, and for how much.
+"""Tells other users' governors which of our processes have long waited for memory, and reads theirs.
 
-A placard is a file that anyone can read. It counts only if it is fresh, and is the process's owner's.
+Each such process has a file that anyone can read. It counts only if it is fresh, and its owner's.
 """
 
 from __future__ import annotations
@@ -23,28 +23,28 @@ def _paths(pid: int) -> list[str]:
 
 class Placards:
     def __init__(self) -> None:
-        self._shown: set[int] = set()
+        self._published: set[int] = set()
         self._seen: Needs = {}
         self._renew_at = 0.0
 
     def exchange(self, ours: Needs, foreign_pids: Iterable[int]) -> Needs:
-        """Theirs matter only while we have some to show."""
+        """Publish our needs, and return those of the foreign processes, which matter only if we have any."""
         pids = {pid for pid, _ in ours}
-        for path in (path for pid in self._shown - pids for path in _paths(pid)):
+        for path in (path for pid in self._published - pids for path in _paths(pid)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-        self._shown = pids
+        self._published = pids
         if not ours:
             self._seen = {}
         elif time.monotonic() >= self._renew_at:
             self._renew_at = time.monotonic() + _RENEW_SECONDS
             for (pid, gpu), need_bytes in ours.items():
-                _show(pid, f"{gpu} {need_bytes}")
+                _write(pid, f"{gpu} {need_bytes}")
             self._seen = {(pid, gpu): need for pid in foreign_pids for gpu, need in _read(pid)}
         return self._seen
 
 
-def _show(pid: int, text: str) -> None:
+def _write(pid: int, text: str) -> None:
     for path in _paths(pid):
         draft = f"{path}.{os.urandom(8).hex()}"
         try:

@@ -54,7 +54,7 @@ class Ages:
         return list(keeps.values()) if updates and self._write(now, *updates) else []
 
     def _own_keep_seconds(self, number: int) -> float | None:
-        """A batch has that of its jobs, which were all submitted with it."""
+        """Return the submitter's ELBOWROOM_KEEP. A batch has that of its first job."""
         try:
             record = next(iter(self._store.members(number, 0, 1)), None) or self._store.get(number)
         except sqlite3.DatabaseError:  # a garbled record must not stop the governor

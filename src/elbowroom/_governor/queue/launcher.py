@@ -1,4 +1,4 @@
-"""Starts the supervisors of detached jobs, and the watchdog that stands in for them while those jobs wait."""
+"""Starts the supervisors of detached jobs, and the watchdog that runs while those jobs are queued."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from elbowroom._platform import procfs
 from elbowroom._protocol.daemon_config import Brief
 from elbowroom._protocol.notifications import Closing
 
-_LONGEST_REST_SECONDS = 60.0
+_LONGEST_BACKOFF_SECONDS = 60.0
 _WATCHDOG_SECONDS = 5.0  # between tries to start one
 
 
@@ -19,11 +19,11 @@ class Launcher:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._children: list[subprocess.Popen[bytes]] = []
-        self._coming: dict[int, subprocess.Popen[bytes] | None] = {}  # supervisors that have yet to report
-        self._rest_seconds = self._rest_until = self._watchdog_due = 0.0
+        self._starting: dict[int, subprocess.Popen[bytes] | None] = {}  # supervisors that have yet to report
+        self._backoff_seconds = self._retry_at = self._watchdog_due = 0.0
         self.holdup: str | None = None  # why no detached job can start
         self.watchdog: Peer | None = None
-        self._watchdog_coming: subprocess.Popen[bytes] | None = None
+        self._watchdog_starting: subprocess.Popen[bytes] | None = None
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes] | None:
         command = [sys.executable, "-m", procfs.SUPERVISOR_MODULE, self._brief.encode(), *arguments]
@@ -35,40 +35,40 @@ class Launcher:
         return child
 
     def launch(self, job: int) -> None:
-        self._coming[job] = self._spawn(str(job))
+        self._starting[job] = self._spawn(str(job))
 
     def expects(self, job: int, pid: int) -> bool:
-        supervisor = self._coming.get(job)
+        supervisor = self._starting.get(job)
         return supervisor is not None and supervisor.pid == pid
 
     def has_begun(self, job: int) -> None:
-        del self._coming[job]
-        self.holdup, self._rest_seconds = None, 0.0
+        del self._starting[job]
+        self.holdup, self._backoff_seconds = None, 0.0
 
     def recall(self, job: int) -> None:
-        """Its supervisor runs nothing before it has reported, so it can simply be killed."""
-        if supervisor := self._coming.pop(job, None):
+        """Kill the job's supervisor if it has not reported yet. Until then it runs nothing."""
+        if supervisor := self._starting.pop(job, None):
             supervisor.kill()
 
     def reap(self) -> list[int]:
-        """Returns the jobs whose supervisors ended before they reported."""
+        """Return the jobs whose supervisors ended before they reported."""
         self._children = [child for child in self._children if child.poll() is None]
         return [
             job
-            for job, supervisor in self._coming.items()
+            for job, supervisor in self._starting.items()
             if supervisor is None or supervisor.returncode is not None
         ]
 
     @property
     def is_resting(self) -> bool:
-        return time.monotonic() < self._rest_until
+        return time.monotonic() < self._retry_at
 
     def rest(self, holdup: str) -> None:
-        """What kept one job from starting would fail a whole night's, so all stay queued until it passes."""
+        """Start no detached job for a while, since whatever kept one from starting would fail them all."""
         self.holdup = holdup
         if not self.is_resting:
-            self._rest_seconds = min(2 * self._rest_seconds or 0.25, _LONGEST_REST_SECONDS)
-            self._rest_until = time.monotonic() + self._rest_seconds
+            self._backoff_seconds = min(2 * self._backoff_seconds or 0.25, _LONGEST_BACKOFF_SECONDS)
+            self._retry_at = time.monotonic() + self._backoff_seconds
 
     def post_watchdog(self, *, is_needed: bool) -> None:
         if self.watchdog and not is_needed:
@@ -76,11 +76,11 @@ class Launcher:
             self.watchdog = None
         elif is_needed and not self.watchdog and time.monotonic() >= self._watchdog_due:
             self._watchdog_due = time.monotonic() + _WATCHDOG_SECONDS
-            if self._watchdog_coming not in self._children:
-                self._watchdog_coming = self._spawn()
+            if self._watchdog_starting not in self._children:
+                self._watchdog_starting = self._spawn()
 
     def greet_watchdog(self, peer: Peer) -> None:
         if self.watchdog:
             peer.notify(Closing())
         else:
-            self.watchdog, self._watchdog_coming, self._watchdog_due = peer, None, 0.0
+            self.watchdog, self._watchdog_starting, self._watchdog_due = peer, None, 0.0

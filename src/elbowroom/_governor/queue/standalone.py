@@ -18,7 +18,7 @@ from elbowroom._platform import processes
 
 
 def record_of(pid: int) -> Record | None:
-    """None if it has gone, or is in a container whose processes we cannot see."""
+    """Return a new record for the process, or None if it has gone or is hidden in a container."""
     try:
         process = psutil.Process(pid)
         argv = process.cmdline()
@@ -48,7 +48,7 @@ def _environ(process: psutil.Process) -> dict[str, str]:
 
 
 def _options(environ: dict[str, str]) -> Options:
-    """From the settings files, and the variables that it was started with."""
+    """Return the options from the settings files and from the variables that it was started with."""
     try:
         return settings.load({}, environ).options
     except UserError:
