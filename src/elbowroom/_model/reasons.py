@@ -13,6 +13,7 @@ from typing import Any
 
 from elbowroom._base.sizes import size
 
+CODE_KEY = "reason_code"  # marks a JSON object as a reason
 _FAILS = "so its request for {request} fails as out of memory.\n  {holders}."
 _FREES = "It goes on only if {job} frees memory or ends"
 _LIMIT = "--max-wait limits such waits"
@@ -28,6 +29,7 @@ class Code(Enum):
 
     # Who and what
     JOB = "job {id} ({name})"
+    BATCH = "batch {id} ({name})"
     NODE_JOB = "the node's job {id} ({name})"
     STOPPED_JOB = "{job}, which is stopped,"
     PROCESS = "pid {pid}{job: of %s}"
@@ -196,10 +198,15 @@ class Code(Enum):
     QUEUE_TIMED_OUT = "{job} gave up after --max-wait: {why}"
     CALL_FAILED = "it {failure.first_line}"
     DATA_LOST = "it lost its GPU data, since it could not be brought back after it was parked"
-    AFTER_FAILED = "it was to follow {kind} {id} (--after), whose state is {state}"
+    AFTER_FAILED = "it was to follow {kind} {id}, which {outcome}"
     TIMED_OUT = "timed out after {timeout} of running (--timeout)"
     KILLED = "killed by {signal}"
     CANCELLED_BY = "cancelled by {what}"
+    LEFT_QUEUE = "its command ended while it was queued"
+    GOVERNOR_DIED = "the governor died as it was submitted"
+    OWNER_KILLED = "its {owner} was killed"
+    RECORD_GONE = "its record is gone"
+    IN_BACKGROUND = "its command has ended, and its background processes have not"
     MACHINE_RESTARTED = "the machine restarted"
     TEXT = "{text}"  # one that nothing decides by, such as the text of an error
 
@@ -243,13 +250,20 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: _each(value, Reason.to_json) for name, value in self.fields.items()}
-        return {"code": self.code.name, **fields}
+        return {CODE_KEY: self.code.name, **fields}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Reason:
-        """Raises KeyError if the code is missing or unknown."""
         fields = {name: _each(value, Reason.from_json, dict) for name, value in stored.items()}
-        return Reason(Code[fields.pop("code")], **fields)
+        return Reason(Code.__members__.get(fields.pop(CODE_KEY), Code.TEXT), **fields)
+
+
+def job_title(number: int, label: str | None, name: str) -> Reason:
+    return Reason(Code.JOB, id=number, name=label or name)
+
+
+def from_text(text: str) -> Reason:
+    return Reason(Code.TEXT, text=text)
 
 
 def cancellation(reason: Reason | None) -> str:

@@ -116,5 +116,4 @@ def _shortage(flight: Flight, call: Call, reported: Conclusion | None) -> Conclu
 def _code_of(denial: Denial) -> Code:
     if denial.code is None:
         return released_reasons.parse(denial.why or "").code
-    names = {"unlisted": "BESIDE_UNLISTED", "dependency": "HOLDER_WAITS"}  # TRANSITIONAL
-    return Code.__members__.get(names.get(denial.code, denial.code), Code.TEXT)
+    return Code.__members__.get(denial.code, Code.TEXT)

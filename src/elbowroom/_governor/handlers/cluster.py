@@ -13,6 +13,7 @@ from elbowroom._governor.connection import Peer
 from elbowroom._governor.handlers.submit import spec_of
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import Footprint, Spec
+from elbowroom._model.reasons import from_text
 from elbowroom._protocol import requests, schema
 
 _YOUNGEST = 1 << 62
@@ -68,8 +69,8 @@ def _verdict(jobs: Jobs, description: schema.Submission, gpus: list[str] | None,
     job = Job(_YOUNGEST, spec, state.now)
     placed = admission.place(state, job, [other for other in state.queue.values() if other.waits_for])
     if isinstance(placed, admission.Obstacle) and placed.for_good:
-        return {"refusal": placed.text}
-    obstacle = placed.text if isinstance(placed, admission.Obstacle) else None
+        return {"refusal": str(placed.reason)}
+    obstacle = str(placed.reason) if isinstance(placed, admission.Obstacle) else None
     return {"obstacle": obstacle, "may_queue": True, "may_take_bytes": _may_take(state, job)}
 
 
@@ -112,5 +113,6 @@ def update_remote(jobs: Jobs, peer: Peer, request: requests.UpdateRemote) -> Non
     if (live := jobs.live.get(request.job)) and live.record.holder == peer.identity:
         record = live.record
         vars(record).update(request.changes)
+        record.reason = from_text(record.reason) if record.reason else None  # TRANSITIONAL
         record.started_at = None if record.state == "queued" else record.started_at or time.time()
         jobs.store.save(record)

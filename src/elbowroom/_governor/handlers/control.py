@@ -11,12 +11,13 @@ from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.live import Live
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._model.states import JobState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications, requests, schema
 from elbowroom._protocol.wire import PAGE
 
-CANCELLED = "cancelled by `elbowroom cancel`"
+CANCELLED = Reason(Code.CANCELLED_BY, what="`elbowroom cancel`")
 _NAMED_FAILURES = 8
 
 
@@ -97,7 +98,7 @@ def _watched(jobs: Jobs, record: Record) -> schema.Watched:
 def tally(record: Record, states: dict[int, JobState] | None) -> schema.Tally:
     failures = [number for number, state in (states or {}).items() if state in ("failed", "lost")]
     counts = None if states is None else Counter(states.values())
-    return {"title": record.title, "tally": counts, "failures": failures[:_NAMED_FAILURES]}
+    return {"title": str(record.title), "tally": counts, "failures": failures[:_NAMED_FAILURES]}
 
 
 def _latest(jobs: Jobs) -> Record:

@@ -9,6 +9,7 @@ from elbowroom._core.step import step
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import Motive, ParkAsked, Place, UnparkAsked
+from elbowroom._model.reasons import Code
 from elbowroom._protocol import requests, schema
 
 
@@ -16,7 +17,7 @@ def park(jobs: Jobs, peer: Peer, request: requests.Park) -> schema.ParkChange:
     jobs.look()
     job = _running(jobs, request.job)
     was_away = job.paused or any(each.reading.place != Place.RESIDENT for each in jobs.state.members(job))
-    had_lost_data = job.failure == reasons.STRANDED
+    had_lost_data = job.has_lost_data
     step(jobs.state, UnparkAsked(job.id) if request.unpark else ParkAsked(job.id))
     jobs.look()
     return {"was_away": was_away, "had_lost_data": had_lost_data}
@@ -26,13 +27,14 @@ def get_park_state(jobs: Jobs, peer: Peer, request: requests.GetParkState) -> sc
     jobs.look()
     if request.job in jobs.state.running or not (record := jobs.store.get(request.job)):
         return _park_state(jobs.state, _running(jobs, request.job))
+    is_lost = record.reason is not None and record.reason.code is Code.DATA_LOST
     return {
-        "title": f"job {record.id}",
-        "reason": record.reason,
+        "title": str(record.title),
+        "reason": record.reason and str(record.reason),
         "unparkable": "it has ended",
         "parked": False,
         # Only a failed restore, or a deadlock, sends a running job back to the queue.
-        "stranded": record.state == "queued" or reasons.STRANDED.rstrip(".") in (record.reason or ""),
+        "stranded": record.state == "queued" or is_lost,
         "has_lost_data": False,
         "in_motion": False,
     }
@@ -65,12 +67,12 @@ def _running(jobs: Jobs, number: int) -> Job:
 def _park_state(state: State, job: Job) -> schema.ParkState:
     members = state.members(job)
     parked = [process for process in members if process.reading.place == Place.PARKED]
-    has_lost_data = job.failure == reasons.STRANDED
+    has_lost_data = job.has_lost_data
     has_died_of_it = has_lost_data and not members  # the job itself ends later
     return {
         "title": str(reasons.title(job)),
-        "reason": job.reason,
-        "unparkable": job.unparkable,
+        "reason": job.reason and str(job.reason),
+        "unparkable": job.unparkable and str(job.unparkable),
         "parked": bool(parked) or job.paused,
         "stranded": has_died_of_it or any(process.reading.place == Place.STRANDED for process in members),
         "has_lost_data": has_lost_data,

@@ -8,6 +8,7 @@ import time
 from elbowroom._base.errors import UserError
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._model import released_reasons
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications, requests, schema
 
@@ -36,5 +37,5 @@ def shut_down(jobs: Jobs, peer: Peer, request: requests.Shutdown) -> schema.Stop
     with jobs.store.together(for_good=True):
         for number, live in reversed(kept.items()):
             if live.record.kind == "job" and live.record.started_at is None:
-                jobs.end(number, "cancelled", None, notifications.SHUT_DOWN)
+                jobs.end(number, "cancelled", None, released_reasons.parse(notifications.SHUT_DOWN))
     return {"cancelled": count}

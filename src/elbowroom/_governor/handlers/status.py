@@ -100,7 +100,7 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
     return {
         **_entry(jobs, record),
         "kind": record.kind,
-        "title": record.title,
+        "title": str(record.title),
         "name": spec.name,
         "directory": spec.directory,
         "batch": spec.batch,
@@ -136,7 +136,7 @@ def _entry(jobs: Jobs, record: Record) -> schema.JobEntry:
         "label": label,
         "command": command[:_COMMAND_CHARACTERS],
         "state": state,
-        "reason": reason,
+        "reason": reason and str(reason),
         "devices": devices,
         "peak_bytes": peak_bytes,
         "exit_code": record.exit_code,

@@ -8,10 +8,10 @@ from elbowroom._core.state import Job
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._model import released_reasons
 from elbowroom._model.events import Motive, Place
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._protocol import notifications, requests, schema
-
-_IN_BACKGROUND = "its command has ended, and its background processes have not"
 
 
 def claim(jobs: Jobs, peer: Peer, request: requests.Claim) -> None:
@@ -51,7 +51,7 @@ def withdraw(jobs: Jobs, peer: Peer, request: requests.Withdraw) -> None:
     with jobs.store.together():
         for number in request.jobs:
             if ownership.is_held_by(jobs, number, peer):
-                jobs.end(number, "cancelled", None, request.reason, watched=False)
+                jobs.end(number, "cancelled", None, released_reasons.parse(request.reason), watched=False)
 
 
 def requeue(jobs: Jobs, peer: Peer, request: requests.Requeue) -> None:
@@ -66,7 +66,7 @@ def background(jobs: Jobs, peer: Peer, request: requests.Background) -> schema.G
         return {}
     live = jobs.live[job.id]
     if request.notice:
-        live.record.reason = _IN_BACKGROUND
+        live.record.reason = Reason(Code.IN_BACKGROUND)
         jobs.store.save(live.record)
         if live.batch:
             live.batch.notify(notifications.Notice(job=job.id, text=request.notice))

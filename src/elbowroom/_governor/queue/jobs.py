@@ -38,6 +38,7 @@ from elbowroom._model.events import (
     Submitted,
     Tell,
 )
+from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.states import LiveState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
@@ -45,15 +46,14 @@ from elbowroom._protocol.daemon_config import Brief
 from elbowroom._protocol.schema import Result
 
 _STOPS_SECONDS = 0.25
-FORGOTTEN = Result(state="lost", reason="its record is gone", exit_code=None)
-LEFT_THE_QUEUE = "its command ended while it was queued"
+FORGOTTEN = Result(state="lost", reason=Reason(Code.RECORD_GONE), exit_code=None)
 
 
 class _Ending(NamedTuple):
     number: int
     outcome: Outcome
     exit_code: int | None
-    reason: str | None
+    reason: Reason | None
     ram_bytes: int = 0
     watched: bool = True
 
@@ -169,7 +169,7 @@ class Jobs:
         self._release()
         for record in records:
             if peer and record.spec.after and record.id in self.lineup:
-                text = f"{record.title} is queued: {self.reason(record.id)}."
+                text = Reason(Code.QUEUED, job=record.title, why=self.reason(record.id))
                 peer.notify(notifications.Notice(job=record.id, text=text))
 
     def offer_capacity(self, capacity_bytes: int | None) -> None:
@@ -184,13 +184,13 @@ class Jobs:
             spec = live.record.spec
             step(self.state, Submitted(number, spec, self.store.history(spec), waited_seconds))
 
-    def reason(self, number: int) -> str:
+    def reason(self, number: int) -> Reason:
         """Why a job stands in the lineup."""
         spec = self.live[number].record.spec
         return (
             self.lineup.reason(number)
-            or (self.launcher.holdup if spec.ticket else None)
-            or ("older jobs go first" if spec.batch is None else "older jobs of its batch go first")
+            or (from_text(self.launcher.holdup) if spec.ticket and self.launcher.holdup else None)
+            or Reason(Code.OLDER_JOBS if spec.batch is None else Code.OLDER_IN_BATCH)
         )
 
     def begin(self, live: Live, supervisor: Peer) -> bool:
@@ -241,7 +241,7 @@ class Jobs:
         number: int,
         outcome: Outcome,
         exit_code: int | None,
-        reason: str | None,
+        reason: Reason | None,
         ram_bytes: int = 0,
         watched: bool = True,
     ) -> None:
@@ -262,7 +262,7 @@ class Jobs:
         if job and record.gpus and record.started_at is not None:
             record.peak_bytes = job.peak_bytes or (0 if watched and outcome != "lost" else None)
         if job and job.failure and outcome == "failed" and not reason:
-            reason = "it " + job.failure.splitlines()[0].rstrip(".")
+            reason = Reason(Code.DATA_LOST if job.has_lost_data else Code.CALL_FAILED, failure=job.failure)
         self._act(step(self.state, Ended(number, outcome, ram_bytes, watched)))
         record.state, record.exit_code, record.reason = outcome, exit_code, reason
         record.ended_at = time.time()
@@ -364,7 +364,7 @@ class Jobs:
                 case Learn(key, footprint):
                     self.store.learn(key, footprint)
 
-    def _tell(self, live: Live, text: str) -> None:
+    def _tell(self, live: Live, text: Reason) -> None:
         """A waiting process whose stderr is another, such as a notebook's cell, says it there too."""
         live.notify(notifications.Notice(job=live.record.id, text=text))
         supervisors = processes.stderr_of(live.holder.pid) if live.holder else None
@@ -375,12 +375,12 @@ class Jobs:
                 and key in self.observer.shared_pages
                 and (live.standalone or supervisors != processes.stderr_of(process.reading.pid))
             ):
-                self.observer.shared_pages[key].tell(text)
+                self.observer.shared_pages[key].tell(str(text))
 
     def _start(self, live: Live, gpus: tuple[str, ...]) -> None:
         record = live.record
         if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
-            self.end(record.id, "cancelled", None, LEFT_THE_QUEUE)  # since we last read its socket
+            self.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))  # since we last read its socket
             return
         self.lineup.dequeue(record.id)
         record.gpus = {uuid: self.state.gpus[uuid].reading.index for uuid in gpus}
@@ -395,6 +395,7 @@ class Jobs:
             self.launcher.launch(record.id)
 
 
-def _in_vain(earlier: Record) -> str:
+def _in_vain(earlier: Record) -> Reason:
     how = {"failed": "failed", "lost": "was lost"}.get(earlier.state, "was cancelled")
-    return f"it was to follow {'batch' if earlier.kind == 'batch' else 'job'} {earlier.id}, which {how}"
+    kind = "batch" if earlier.kind == "batch" else "job"
+    return Reason(Code.AFTER_FAILED, kind=kind, id=earlier.id, outcome=how)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.store import Record
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol.notifications import AboutJob
 
 
@@ -19,7 +20,7 @@ class Live:
     saved_peak_bytes: int = 0
     has_tree: bool = False
     standalone: SharedPage | None = None
-    cancelled: str | None = None  # the reason, while its holder is ending it
+    cancelled: Reason | None = None  # the reason, while its holder is ending it
 
     def notify(self, notification: AboutJob) -> None:
         for peer in {self.holder, self.batch}:

@@ -10,13 +10,13 @@ import signal
 import msgspec
 
 from elbowroom._governor.connection import Peer
-from elbowroom._governor.queue.jobs import FORGOTTEN, LEFT_THE_QUEUE, Jobs
+from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
 from elbowroom._governor.queue.live import Live
+from elbowroom._model import released_reasons
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
 from elbowroom._protocol.schema import ExitReport
-
-RESTARTED = "the machine restarted"
 
 
 def claim(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) -> None:
@@ -34,7 +34,7 @@ def claim(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) ->
         if live.record.spec.batch and live.record.started_at is not None:
             _end_without_supervisor(jobs, live, watched=False)  # it had one that never reached us
         else:  # the command never heard that it was accepted, and will submit it again
-            jobs.end(number, "cancelled", None, "the governor died as it was submitted")
+            jobs.end(number, "cancelled", None, Reason(Code.GOVERNOR_DIED))
 
 
 def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_supervisor: bool) -> None:
@@ -95,18 +95,20 @@ def end_orphans(jobs: Jobs, *, watched: bool = True) -> list[int]:
             if record.holder not in dead or record.id not in jobs.live:
                 continue
             if record.kind == "batch" or (record.spec.remote and record.started_at is not None):
-                jobs.end(record.id, "lost", None, _gone(record.holder, "its command was killed"))
+                jobs.end(record.id, "lost", None, _gone(record.holder, "command"))
             elif live.has_tree or os.path.exists(jobs.places.exit_file(record.id)):
                 _end_without_supervisor(jobs, live, watched=watched)
             else:
-                jobs.end(record.id, "cancelled", None, LEFT_THE_QUEUE)
-    return sorted(
-        live.record.id for live in deserted if (live.record.kind, live.record.reason) == ("job", RESTARTED)
+                jobs.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))
+    ended = (live.record for live in deserted if live.record.kind == "job")
+    return sorted(each.id for each in ended if each.reason and each.reason.code is Code.MACHINE_RESTARTED)
+
+
+def _gone(holder: str, owner: str) -> Reason:
+    """Return why a job's owner has gone. `owner` is the word for that process."""
+    return Reason(
+        Code.OWNER_KILLED if processes.is_of_this_boot(holder) else Code.MACHINE_RESTARTED, owner=owner
     )
-
-
-def _gone(holder: str, otherwise: str) -> str:
-    return otherwise if processes.is_of_this_boot(holder) else RESTARTED
 
 
 def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
@@ -116,8 +118,8 @@ def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
         return
     members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.notify_socket}")
     processes.signal_all(members, signal.SIGKILL)
-    killed = "its supervisor was killed" if live.record.has_log else "its `elbowroom run` was killed"
-    jobs.end(number, "lost", None, _gone(live.record.holder, killed))
+    owner = "supervisor" if live.record.has_log else "`elbowroom run`"
+    jobs.end(number, "lost", None, _gone(live.record.holder, owner))
 
 
 def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
@@ -133,7 +135,8 @@ def conclude(jobs: Jobs, number: int, report: ExitReport, *, watched: bool = Tru
     if number in jobs.state.running:
         jobs.look()  # the shared pages outlive their processes, and have the final peak
     watched = watched and report["watched"]
-    jobs.end(number, report["state"], report["exit_code"], report["reason"], report["ram_bytes"], watched)
+    reason = released_reasons.parse(report["reason"]) if report["reason"] else None  # TRANSITIONAL
+    jobs.end(number, report["state"], report["exit_code"], reason, report["ram_bytes"], watched)
     jobs.store.once_saved(lambda: discard_exit_file(jobs, number))
 
 

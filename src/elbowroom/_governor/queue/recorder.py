@@ -185,7 +185,7 @@ def _follow(
     current = (job.state, job.waits_for if job.blocked else "") if job else ("queued", "")
     if has_changed := current != flight.state:
         flight.state = current
-        reason = job.reason[:_LONGEST_REASON] if job and job.reason and job.state != "running" else None
+        reason = str(job.reason)[:_LONGEST_REASON] if job and job.reason and job.state != "running" else None
         flight.due.append(Change(now, current[0], reason))
     if job is None:
         return
@@ -216,9 +216,9 @@ def _sample(job: Job, gpu: Gpu, shares: dict[Job, int], now: float) -> Sample:
 
 
 def _note_company(own: Job, gpu: Gpu, shares: dict[Job, int], flight: _Flight, now: float) -> None:
-    named = {reasons.title(job): held for job, held in shares.items() if job is not own}
+    named = {str(reasons.title(job)): held for job, held in shares.items() if job is not own}
     if not gpu.has_only_ballast:
-        named |= {reasons.stranger(foreign): foreign.bytes for foreign in gpu.foreign.values()}
+        named |= {str(reasons.foreign_process(foreign)): foreign.bytes for foreign in gpu.foreign.values()}
     largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
     if frozenset(largest) != flight.company.get(gpu.uuid, frozenset()):
         flight.company[gpu.uuid] = frozenset(largest)
@@ -239,6 +239,10 @@ def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[
             if job and gpu and request.slot == action.slot and request.kind != Kind.ASK:
                 own_bytes = job.held.get(gpu.uuid, 0)
                 others_bytes = max(0, gpu.size_bytes - gpu.free_bytes - own_bytes)
-                why = job.failure and job.failure[:_LONGEST_REASON]
+                why = (
+                    (str(job.failure)[:_LONGEST_REASON], job.failure.code.name)
+                    if job.failure
+                    else (None, None)
+                )
                 figures = request.bytes, own_bytes, others_bytes, gpu.size_bytes
-                yield job.id, Denial(now, gpu.reading.index, *figures, why, job.failure_code)
+                yield job.id, Denial(now, gpu.reading.index, *figures, *why)

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 
 from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
+from elbowroom._model import released_reasons
 from elbowroom._model.events import Footprint, Spec
+from elbowroom._model.reasons import Code, Reason, job_title
 from elbowroom._model.states import JobKind, JobState
 from elbowroom._protocol.schema import Result
 
@@ -60,12 +62,13 @@ MIGRATIONS = (
     """
     ALTER TABLE jobs ADD COLUMN aged_from REAL;     -- the uptime count when it was first seen to have ended
     ALTER TABLE jobs ADD COLUMN keep_seconds REAL;  -- set with it; NULL unless it has a time of its own
+    ALTER TABLE jobs ADD COLUMN reason_json TEXT;   -- the code and fields from which `reason` was worded
     CREATE INDEX jobs_by_age ON jobs (aged_from, ended_at) WHERE ended_at IS NOT NULL;
     CREATE TABLE uptime (boot TEXT NOT NULL, boot_seconds REAL NOT NULL, count_seconds REAL NOT NULL);
     """,
 )
 ENDED_JOBS = 100  # how many `status` lists
-_CHANGING = ("holder", "state", "reason", "peak_bytes", "exit_code", "started_at", "ended_at")
+_CHANGING = ("holder", "state", "peak_bytes", "exit_code", "started_at", "ended_at")
 _log = logging.getLogger(__name__)
 
 
@@ -76,7 +79,7 @@ class Record:
     id: int = 0
     kind: JobKind = "job"
     state: JobState = "queued"
-    reason: str | None = None
+    reason: Reason | None = None
     gpus: dict[str, int] = dataclasses.field(default_factory=dict)
     peak_bytes: int | None = None
     exit_code: int | None = None
@@ -85,8 +88,9 @@ class Record:
     ended_at: float | None = None
 
     @property
-    def title(self) -> str:
-        return f"{'batch' if self.kind == 'batch' else 'job'} {self.id} ({self.spec.label or self.spec.name})"
+    def title(self) -> Reason:
+        title = job_title(self.id, self.spec.label, self.spec.name)
+        return Reason(Code.BATCH, **title.fields) if self.kind == "batch" else title
 
     def result(self) -> Result:
         """Return how it ended. One that is no longer live, but has no end on record, counts as lost."""
@@ -99,7 +103,16 @@ class Record:
 
 
 _SPEC_FIELDS = [field.name for field in dataclasses.fields(Spec)]
-_PLAIN_FIELDS = [field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "gpus")]
+_PLAIN_FIELDS = [
+    field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "gpus", "reason")
+]
+
+
+def _reason(row: sqlite3.Row) -> Reason | None:
+    """Return the row's reason. It keeps the words that it had when it was stored."""
+    if row["reason_json"]:
+        return Reason.from_json(json.loads(row["reason_json"]) | {"text": row["reason"]})
+    return released_reasons.parse(row["reason"]) if row["reason"] else None
 
 
 def _record(row: sqlite3.Row) -> Record:
@@ -107,7 +120,8 @@ def _record(row: sqlite3.Row) -> Record:
         stored = json.loads(row["spec"])
         stored |= {"allowed": tuple(stored["allowed"]), "after": tuple(stored.get("after", ()))}
         spec = Spec(**{name: stored[name] for name in _SPEC_FIELDS if name in stored})
-        return Record(spec, gpus=json.loads(row["cards"]), **{name: row[name] for name in _PLAIN_FIELDS})
+        plain = {name: row[name] for name in _PLAIN_FIELDS}
+        return Record(spec, gpus=json.loads(row["cards"]), reason=_reason(row), **plain)
     except (KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
 
@@ -122,8 +136,8 @@ def _batch_of(spec: str) -> int | None:
 def _update(record: Record) -> tuple[str, tuple[object, ...]]:
     values = {name: getattr(record, name) for name in _CHANGING}
     values |= {"cards": json.dumps(record.gpus), "spec": json.dumps(vars(record.spec))}
-    if record.reason:
-        values["reason"] = record.reason.encode(errors="replace").decode()
+    values["reason"] = record.reason and str(record.reason).encode(errors="replace").decode()
+    values["reason_json"] = record.reason and json.dumps(record.reason.to_json())
     assignments = ", ".join(f"{name} = ?" for name in values)
     return f"UPDATE jobs SET {assignments} WHERE id = ?", (*values.values(), record.id)
 
