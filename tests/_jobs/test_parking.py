@@ -45,7 +45,7 @@ def test_a_deadlock_parks_the_younger_and_both_finish_with_their_data(machine):
     older, younger = deadlock(machine)
     older.prints("read old")
     assert "job 2 (actor.py) is being parked so that job 1 (actor.py) can go on" in younger.says("parked").err
-    machine.job(2, "parked", "to come back into")
+    machine.job(2, "parked", "to restore its data")
     assert machine.peek()["devices"][0]["foreign"] == []
     older.succeeds()
     assert "read young" in younger.succeeds().out
@@ -131,7 +131,7 @@ def test_an_idle_holder_makes_way_and_comes_back_at_its_next_call(machine, flags
     notebook = machine.holder(700, *IDLE).tell("write:kept")
     job = machine.actor("need:600", "-", flags=flags).prints("took")
     machine.job(1, "parked", "next CUDA call")
-    notebook.tell("read").says("to come back into")
+    notebook.tell("read").says("to restore its data")
     job.succeeds()
     assert "read kept" in notebook.prints("read").out
     machine.job(1, "running")
@@ -311,7 +311,7 @@ def test_a_signal_that_ends_the_neighbour_too_leaves_time_to_come_back(machine):
     neighbour = machine.holder(700)
     job.tell("say:calling", "read").prints("calling")
     os.kill(job.pid, signal.SIGTERM)
-    job.says("to come back into")
+    job.says("to restore its data")
     neighbour.succeeds()
     job.prints("read kept")
 

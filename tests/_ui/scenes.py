@@ -5,7 +5,7 @@ import time
 from collections import Counter
 
 from elbowroom._flight.timeline import Change, Sample, Timeline
-from elbowroom._ui.report.gather import Findings
+from elbowroom._ui.report.gather import ReportData
 from elbowroom._ui.report.runs import run_of
 
 GIB = 1 << 30
@@ -118,7 +118,7 @@ def holds(at, gibibytes, gpu=0, foreign=0):
 
 
 def findings(runs, others=(), diagnoses=None):
-    return Findings(
+    return ReportData(
         None, DUSK, max(each.end for each in runs), runs, others, diagnoses or {}, {}, "box", False
     )
 

@@ -65,7 +65,7 @@ def test_a_job_keeps_its_colour_and_a_new_one_takes_a_free_one():
 def test_one_small_screen_says_who_waits_and_why():
     text = shown(busy(1))
     assert "2 running  1 blocked  1 parked  3 queued  │  1 failed  5 finished" in text
-    assert "7.0 of 80.0 GiB free" in text
+    assert "7.0 GiB of 80.0 GiB free" in text
     for why in ("waiting for 9.0 GiB on GPU 0", "in host RAM until", "exit status 1", "GPU 0 has no room"):
         assert text.count(f"└ {why}") == 1
     assert all(f"--seed {number}" in text for number in (20, 22, 100, 101))

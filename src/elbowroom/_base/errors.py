@@ -1,4 +1,4 @@
-"""The one way in which Elbowroom turns a request down."""
+"""The errors that are reported to users, and their exit statuses."""
 
 TIMED_OUT = 124
 REFUSED = 125
@@ -7,7 +7,7 @@ NOT_FOUND = 127
 
 
 class UserError(Exception):
-    """An error for the user to mend. Its text is one line that names the cause and the fix.
+    """An error for the user to fix. Its text is one line that names the cause and the fix.
 
     `options` has the field names, such as "num_gpus", of the job options that it is about. A command adds
     where those were set, if not by a flag.

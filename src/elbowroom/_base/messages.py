@@ -1,4 +1,4 @@
-"""Our own words go to stderr, and never get in a job's way."""
+"""Prints Elbowroom's messages, and formats the pieces that they share."""
 
 import contextlib
 import signal
@@ -10,11 +10,12 @@ from elbowroom._base.secrets import hide
 
 
 def printable(text: str) -> str:
-    """Commands and paths may hold control characters, which must not reach the terminal."""
+    """Return the text with its control characters escaped, so that none reaches the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def say(text: str) -> None:
+    """Print a message to stderr, without secrets. It never raises, and never stops the process."""
     # With SIGTTOU blocked, a write from the background goes through even under `stty tostop`.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU]) if sys.platform != "win32" else None
     with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, hung up, or never open
@@ -36,7 +37,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def tally(batch: Mapping[str, Any]) -> str:
-    """How the jobs of a batch stand."""
+    """Return how many of a batch's jobs are in each state, and the ids of the first that failed."""
     counts, named = batch["tally"], batch["failures"]
     order = ("finished", "failed", "lost", "cancelled", "running", "blocked", "parked", "queued")
     text = ", ".join(f"{counts[state]} {state}" for state in order if counts.get(state)) or "no jobs"
@@ -67,6 +68,6 @@ def gpu_names(indices: list[int], *, simulated: bool) -> str:
 
 
 def shortened(text: str, most: int = 160) -> str:
-    """Lines of a sweep differ at their ends, so the middle goes."""
+    """Return the text on one line and without secrets. A long one loses its middle: sweeps differ at ends."""
     text = " ".join(hide(text).split())
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

@@ -1,4 +1,4 @@
-"""Help with quoting people's input back to them."""
+"""Quotes a user's input in a message, and suggests what a misspelt name may have meant."""
 
 from collections.abc import Collection
 
@@ -8,13 +8,13 @@ _SHOWN_CHARACTERS = 40
 
 
 def shown(value: object) -> str:
-    """A value as it appears in a message: quoted, short, printable and on one line."""
+    """Return a value as it appears in a message: quoted, short, printable and on one line."""
     text = hide(str(value))  # first, since a secret that has been cut is not recognised
     return repr(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
 
 
 def field_name(key: str) -> str:
-    """`Max-Wait` and `--max-wait` both mean the field `max_wait`."""
+    """Return the field's name: `Max-Wait` and `--max-wait` both mean `max_wait`."""
     return key.lower().lstrip("-").replace("-", "_")
 
 
@@ -25,7 +25,7 @@ def nearest(word: str, known: Collection[str], likeness: float = 0.6) -> str | N
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """What to write instead of a name that is not among the known ones."""
+    """Return what to write instead of a name that is not among the known ones."""
     spellings = [field.replace("_", "-") for field in known]
     meant = nearest(name.replace("_", "-"), spellings)
     return f"did you mean {meant}?" if meant else f"use one of {', '.join(spellings)}"

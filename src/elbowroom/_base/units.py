@@ -1,4 +1,4 @@
-"""Sizes, durations and lists of GPUs."""
+"""Parses sizes, durations and lists of GPUs."""
 
 import math
 import re
@@ -75,7 +75,7 @@ def parse_duration(text: str, *, of_days: bool = False) -> float:
     part = rf"({_NUMBER}) ?([a-z]+) ?"
     parts = [(float(number), _SECONDS.get(unit, 0.0)) for number, unit in re.findall(part, plain)]
     units = [unit for _, unit in parts]
-    # Units must descend: `1m30m` is a slip for something else.
+    # Units must descend: `1m30m` is a typo for something else.
     if not re.fullmatch(f"(?:{part})+", plain) or 0 in units or units != sorted(set(units), reverse=True):
         raise UserError(f"{shown(text)} is not a duration; write it like {examples}")
     seconds = sum(number * unit for number, unit in parts)
@@ -112,7 +112,7 @@ def parse_devices(text: str) -> tuple[int, ...]:
 
 
 def _quantity(text: str, kind: str, examples: str) -> str:
-    """Even out case and spacing, and refuse the slips that sizes and durations have in common."""
+    """Normalise case and spacing, and refuse the mistakes that sizes and durations have in common."""
     if len(text) > _MAX_CHARACTERS:
         raise UserError(f"{shown(text)} is too long to be a {kind}; write it like {examples}")
     plain = " ".join(text.lower().split())

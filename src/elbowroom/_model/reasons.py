@@ -30,7 +30,6 @@ class Code(Enum):
     # Who and what
     JOB = "job {id} ({name})"
     BATCH = "batch {id} ({name})"
-    NODE_JOB = "the node's job {id} ({name})"
     STOPPED_JOB = "{job}, which is stopped,"
     PROCESS = "pid {pid}{job: of %s}"
     SAME_JOB_PROCESS = "pid {pid} (in the same job)"
@@ -39,17 +38,17 @@ class Code(Enum):
     UNGOVERNED_PROCESS = "pid {pid} (not started through elbowroom)"
     OTHER_USER_PROCESS = "pid {pid} (another user's: {user})"
     UNKNOWN_PROCESS = "pid {pid} (perhaps another user's)"
-    UNLISTED_MEMORY = "something that NVML does not list"
+    UNLISTED_MEMORY = "a process that NVML does not list"
     GPU = "GPU {gpu}"
     HOST_RAM = "host RAM"
     ALLOCATION = "{wanted_bytes} on GPU {gpu}{where: at %s}"
     SIZELESS_CALL = "memory on GPU {gpu}{where: at %s}"
-    RESTORE = "{request} to come back into"
+    RESTORE = "{request} to restore its data"
     HOLDS = "{holder} holds {held_bytes}"
     MORE_HOLD = "{count} more hold {held_bytes}"
     RESERVED = "{reserved_bytes} is kept for those that may still grow"
-    ENDING_HOLDER = "a process that is ending holds it"
-    RESERVED_FOR_ANOTHER = "it is kept for another job"
+    ENDING_HOLDER = "a process that is exiting still holds that memory"
+    RESERVED_FOR_ANOTHER = "that memory is reserved for another job"
 
     # What a job is told
     NOTICE = "{job} {event}"
@@ -59,8 +58,8 @@ class Code(Enum):
     PARKING = "{process} is being parked {why}.\n  Its {held_bytes} goes to host RAM. {outlook}."
     RESTORING = "{process} is coming back to GPU {gpu}."
     SIZED_ITSELF = (
-        "{job} failed on a GPU that others were using. It sizes itself by free memory rather than"
-        " wait for more: if memory was the cause, run it with --alone or --vram."
+        "{job} failed on a GPU that others were using. That program takes the memory that is free when it"
+        " starts, and does not wait for more. If memory was the cause, run it with --alone or --vram."
     )
 
     # Why a job is queued, or may not use its GPU yet
@@ -85,12 +84,12 @@ class Code(Enum):
     LEARNED_SIZE = "it took {need_bytes} before"
     FAMILY_SIZE = "runs of the same program took about {need_bytes} (--vram overrides that)"
     UNKNOWN_SIZE = "a job of unknown size starts with {need_bytes} (--vram overrides that)"
-    CLEARED_FOR_PRIORITY = "{what} is being cleared for {job}, which has a higher priority"
-    CLEARED_FOR_OLDER = "{what} is being cleared for {job}, which has waited longer"
-    NO_RAM = "it needs {need_bytes} of host RAM, and {available_bytes} is to be had"
+    CLEARED_FOR_PRIORITY = "{what} is reserved for {job}, which has a higher priority"
+    CLEARED_FOR_OLDER = "{what} is reserved for {job}, which has waited longer"
+    NO_RAM = "it needs {need_bytes} of host RAM, and {available_bytes} is available"
     CPU_BUSY = "all {cores} CPU cores are busy"
     PAUSED = "it is parked until `elbowroom unpark {id}`"
-    SIZES_UNKNOWN = "the jobs before it on GPU {gpu} are still showing their size"
+    SIZES_UNKNOWN = "waiting to see how much memory earlier jobs use on GPU {gpu}{jobs:: %s}"
     WAITING = "waiting for {request}: {holders}"
     WITH_OUTLOOK = "{why}. {outlook}"
 
@@ -111,14 +110,14 @@ class Code(Enum):
         "It goes on only if the unlisted memory is freed. If that stays idle for {seconds} s, the call fails"
     )
     UNTIL_MARGIN = (
-        "A restore that finds no room loses its data, so it also waits for a margin:"
-        " until others on the GPU free memory or, as a rule, have been idle for a minute"
+        "A restore that runs out of memory loses its data, so it also waits for a margin. It goes on when"
+        " others on the GPU free memory, or usually once they have been idle for a minute"
     )
 
     # Why a process is parked, where it is, and when it is restored
     FOR_WAITER = "so that {waiter} can go on"
     FOR_IDLENESS = "as it is idle and {waiter} needs the room"
-    FOR_LONG_WAIT = "as it has waited long, and others can use its room meanwhile"
+    FOR_LONG_WAIT = "so that others can use its memory while it waits"
     FOR_PARK_COMMAND = "by `elbowroom park`"
     BACK_ON_UNPARK = "`elbowroom unpark {id}` brings it back"
     BACK_ON_NEXT_CALL = "It comes back at its next CUDA call, once there is room"
@@ -127,7 +126,7 @@ class Code(Enum):
     MOVING_IN = "{pid:pid %s: }coming back to the GPU"
     PARKED_UNTIL_UNPARK = "{pid:pid %s: }in host RAM until `elbowroom unpark {id}`"
     PARKED_UNTIL_CALL = "{pid:pid %s: }in host RAM until its next CUDA call"
-    RESTORE_FAILED = "{pid:pid %s: }lost its GPU data, since it could not be brought back after it was parked"
+    RESTORE_FAILED = "{pid:pid %s: }lost its GPU data, since it could not be restored after it was parked"
     SEVERAL = "{reasons}"
 
     # Why a process cannot be parked
@@ -143,7 +142,7 @@ class Code(Enum):
     CHECKPOINT_REFUSED = "the driver refused to checkpoint it"
     CAPTURING = "it is capturing a CUDA graph"
     IS_STOPPED = "it is stopped; continue it first"
-    UNRESPONSIVE = "it is stopped, or has a kernel that does not end"
+    UNRESPONSIVE = "it does not respond: it is stopped, or one of its kernels never ends"
     TOO_LITTLE_RAM = "there is too little host RAM to take its data"
 
     # Why a call fails, or a job is run again. Each follows the job's title, and its first line stands alone.
@@ -169,24 +168,24 @@ class Code(Enum):
         "  If it works on an empty GPU, run it with --alone."
     )
     INTERRUPTED = (
-        "was interrupted while parked, with no room to come back into: {holders}.\n"
-        "  So that it can take the signal, its CUDA calls fail as out of memory for a second."
+        "was interrupted while parked, and there is no room to restore it: {holders}.\n"
+        "  For a second its CUDA calls fail as out of memory, so that its signal handler can run."
     )
     DEADLOCK = (
         "is in a deadlock, so its request for {request} fails as out of memory.\n  {deadlock}\n"
-        "  Run it again {advice}. Or use --restartable, or --alone."
+        "  {advice}. Or use --restartable, or --alone."
     )
-    DECLARE_MORE = "with a larger --vram, or none"
-    SIZE_IS_KNOWN = "and it will queue for the size now known"
+    DECLARE_MORE = "Run it again with a larger --vram, or none"
+    SIZE_IS_KNOWN = "Run it again: its size is known now, so it will queue until there is room"
     DEADLOCK_RESTART = (
         "is in a deadlock over {request}, so it is run again from the start, alone.\n  {deadlock}"
     )
     LOCAL_DEADLOCK = (
         "It holds {held_bytes}; {holders}."
-        " None of those that could make room can go on, and this is the youngest.\n  {obstacles}."
+        " All that could free memory are waiting too, and this job is the youngest.\n  {obstacles}."
     )
     CROSS_USER_DEADLOCK = (
-        "It holds {held_bytes}; {holders}. Those are another governor's jobs, and wait for this one in turn."
+        "It holds {held_bytes}; {holders}. Those are another governor's jobs, and they wait for this one."
         "\n  It cannot be parked: {obstacle}."
     )
     UNPARKABLE = "{process} cannot be parked: {obstacle}"
@@ -197,15 +196,15 @@ class Code(Enum):
     CANNOT_START = "{job} cannot start: {why}"
     QUEUE_TIMED_OUT = "{job} gave up after --max-wait: {why}"
     CALL_FAILED = "it {failure.first_line}"
-    DATA_LOST = "it lost its GPU data, since it could not be brought back after it was parked"
+    DATA_LOST = "it lost its GPU data, since it could not be restored after it was parked"
     AFTER_FAILED = "it was to follow {kind} {id}, which {outcome}"
     TIMED_OUT = "timed out after {timeout} of running (--timeout)"
     KILLED = "killed by {signal}"
     CANCELLED_BY = "cancelled by {what}"
-    LEFT_QUEUE = "its command ended while it was queued"
+    LEFT_QUEUE = "the command that submitted it ended while it was queued"
     GOVERNOR_DIED = "the governor died as it was submitted"
     OWNER_KILLED = "its {owner} was killed"
-    RECORD_GONE = "its record is gone"
+    RECORD_GONE = "the governor has no record of it"
     IN_BACKGROUND = "its command has ended, and its background processes have not"
     MACHINE_RESTARTED = "the machine restarted"
     TEXT = "{text}"  # one that nothing decides by, such as the text of an error

@@ -1,4 +1,4 @@
-"""How `top` and `report` put a job, a length of time and a moment into few words."""
+"""Short forms of a job, a duration and a time of day, for `top` and `report`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 
 from elbowroom._base.messages import printable
+from elbowroom._model.reasons import job_title
 from elbowroom._protocol.schema import JobRecord
 
 _INTERPRETER = re.compile(r"^(\S*/)?python[\d.]* +(?=[^-\s])")
@@ -24,23 +25,23 @@ def name(job: JobRecord) -> str:
 
 
 def title(job: JobRecord) -> str:
-    return f"job {job['id']} ({name(job)})"
+    return str(job_title(job["id"], None, name(job)))
 
 
 def short_command(job: JobRecord) -> str:
-    """Without its interpreter, whose path would fill a narrow column and is the same for every job."""
+    """Return the command without its interpreter, whose path is long and the same for every job."""
     return one_line(_INTERPRETER.sub("", job["command"]))
 
 
 def captions(jobs: Sequence[JobRecord]) -> dict[int, str]:
-    """Each job's label; or its program, and the words that set it apart from that program's other jobs."""
+    """Return each job's label, or else its program and the words that differ from its other jobs'."""
     words = {job["id"]: short_command(job).split() for job in jobs if not job["label"]}
     shared: dict[str, set[str]] = {}
     for job in jobs:
         if job["id"] in words:
             shared.setdefault(job["name"], set(words[job["id"]])).intersection_update(words[job["id"]])
 
-    def telling(job: JobRecord) -> Iterator[str]:
+    def distinctive(job: JobRecord) -> Iterator[str]:
         own, common = words.get(job["id"], []), shared.get(job["name"], set())
         for word, following in itertools.zip_longest(own, own[1:]):
             is_its_flag = (
@@ -49,11 +50,11 @@ def captions(jobs: Sequence[JobRecord]) -> dict[int, str]:
             if is_its_flag or word not in common:
                 yield word
 
-    return {job["id"]: " ".join([name(job), *telling(job)]) for job in jobs}
+    return {job["id"]: " ".join([name(job), *distinctive(job)]) for job in jobs}
 
 
 def fitted(text: str, width: int) -> str:
-    """Cut in the middle, since the jobs of a sweep differ at their ends."""
+    """Shorten the text to `width` cells by cutting its middle: the jobs of a sweep differ at their ends."""
     if cell_len(text) <= width:
         return text
     head = set_cell_size(text, max(0, width - 1) * 2 // 5)
@@ -61,7 +62,7 @@ def fitted(text: str, width: int) -> str:
 
 
 def span(seconds: float) -> str:
-    """At most six characters, up to a hundred days."""
+    """Return a duration in at most six characters, as long as it is under a hundred days."""
     minutes, seconds = divmod(max(0, round(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:

@@ -59,13 +59,14 @@ class Panel:
             self._replace(capture.get())
 
     def abandon(self) -> None:
+        """Leave what is drawn on the screen, and draw below it next time."""
         self._height = 0
 
     def hide(self) -> None:
         self._replace("")
 
     def _replace(self, text: str) -> None:
-        """In the background, or after a hangup, the screen is not ours."""
+        """Erase the panel and write `text`, unless we are in the background or the terminal is gone."""
         height, self._height = self._height, 0
         with contextlib.suppress(OSError):
             if os.tcgetpgrp(2) == os.getpgrp():

@@ -29,7 +29,7 @@ _OURS = [
         Cause.KILLED,
         Weight.STATED,
         "was interrupted while parked",
-        says="It got a signal while it was parked, with no room to come back into.",
+        says="It got a signal while it was parked, and there was no room to restore it.",
     ),
     # The library may yet cope, as cuDNN does when it probes for a workspace.
     *patterns(

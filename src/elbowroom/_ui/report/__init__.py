@@ -1,1 +1,1 @@
-"""The HTML page. `gather` does the I/O; `runs`, `saving` and `stack` reckon; `page` lays out."""
+"""`elbowroom report`. `gather` does the I/O; `runs`, `saving` and `stack` compute; `page` lays out."""

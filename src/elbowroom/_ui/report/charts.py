@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB, size
 from elbowroom._ui.report import stack
 from elbowroom._ui.report.runs import Run
 from elbowroom._ui.report.stack import COLUMNS, Step
@@ -26,7 +26,7 @@ class Axis(NamedTuple):
         return round(min(max((at - self.start) / (self.end - self.start), 0), 1) * 100, 2)
 
     def ticks(self) -> list[tuple[float, str]]:
-        """At round times of the local clock."""
+        """Return the position and label of each tick, at round local times."""
         least = (self.end - self.start) / _MOST_TICKS
         step = next((each for each in _TICK_SECONDS if each >= least), math.ceil(least / 86400) * 86400)
         form = (
@@ -67,7 +67,7 @@ def chart(runs: Sequence[Run], others: Sequence[Run], gpu: int, axis: Axis) -> C
     ]
     step = 2 ** math.ceil(math.log2(total_bytes / GIB / 5))
     levels = [(100 * step * each * GIB / total_bytes, f"{step * each:g}") for each in range(1, 5)]
-    top = f"{total_bytes / GIB:.1f}".removesuffix(".0") + " GiB"
+    top = size(total_bytes)
     return Chart(gpu, total_bytes, bands, [(0, "0"), *(each for each in levels if each[0] < 88), (100, top)])
 
 
@@ -90,7 +90,7 @@ def _path(steps: Sequence[Step], total_bytes: int) -> str:
 
 
 def _label(steps: Sequence[Step], total_bytes: int) -> Label | None:
-    """The widest box within the band that a line of text fits into."""
+    """Return the widest box within the band that a line of text fits into."""
     best, first = None, 0
     while first < len(steps):
         left, right, low, high = steps[first]
@@ -110,7 +110,7 @@ def _label(steps: Sequence[Step], total_bytes: int) -> Label | None:
 
 
 def lane(run: Run, axis: Axis) -> list[tuple[str, float, float]]:
-    """States, each with its left edge and width in percent. Those too close to tell apart are joined."""
+    """Return each span's state, left edge and width in percent. Spans too close to tell apart are joined."""
     found = []
     for state in ("queued", "running", "blocked", "parked"):
         edges: list[list[float]] = []

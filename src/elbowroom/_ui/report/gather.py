@@ -15,14 +15,14 @@ from elbowroom._protocol import history, requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import JobRecord
 from elbowroom._ui import naming
-from elbowroom._ui.report.runs import Run, is_lasting, latest_stretch, run_of
+from elbowroom._ui.report.runs import Run, is_long_lived, latest_stretch, run_of
 
 LATEST_RECORDS = 1000
 DIAGNOSED_FAILURES = 50
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReportData:
     subject: str | None  # the job or batch that was asked for
     start: float
     end: float
@@ -34,7 +34,7 @@ class Findings:
     is_simulated: bool
 
 
-def gather(client: Client, number: int | None) -> Findings:
+def gather(client: Client, number: int | None) -> ReportData:
     subject = None
     if number is None:
         jobs, recent = _latest_stretch(client)
@@ -57,7 +57,7 @@ def gather(client: Client, number: int | None) -> Findings:
         return run_of(job, timeline.read(client.places.flight(job["id"])), now)
 
     runs = list(map(read, jobs))
-    framing = [run for run in runs if not is_lasting(run.job)] or runs
+    framing = [run for run in runs if not is_long_lived(run.job)] or runs
     start = min(run.job["submitted_at"] for run in framing)
     end = max(start + 0.1, *(run.end for run in framing))
     ours = {number for job in jobs for number in (job["id"], job["parent"])}
@@ -68,7 +68,7 @@ def gather(client: Client, number: int | None) -> Findings:
         if job["submitted_at"] < end and (job["ended_at"] or now) > start
     ]
     failures = [run.job for run in runs if run.has_failed][:DIAGNOSED_FAILURES]
-    return Findings(
+    return ReportData(
         subject,
         start,
         end,
@@ -82,7 +82,7 @@ def gather(client: Client, number: int | None) -> Findings:
 
 
 def _latest(client: Client, most: int) -> tuple[list[JobRecord], bool]:
-    """The jobs among so many records, and whether those are all."""
+    """Return the jobs among the latest `most` records, and whether there are no older records."""
     records = history.latest(client, most)
     return [record for record in records if record["kind"] != "batch"], len(records) < most
 
@@ -92,7 +92,7 @@ def _latest_stretch(client: Client) -> tuple[list[JobRecord], list[JobRecord]]:
     while True:
         recent, is_all = _latest(client, most)
         stretch = latest_stretch(recent, time.time())
-        oldest = next((job for job in recent if not is_lasting(job)), None)
+        oldest = next((job for job in recent if not is_long_lived(job)), None)
         if is_all or (oldest and oldest not in stretch):
             return stretch, recent
         most *= 16

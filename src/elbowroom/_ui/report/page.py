@@ -1,4 +1,4 @@
-"""From findings to one HTML page that needs nothing else: no script, no font, no network."""
+"""Renders a report as one HTML page that needs no script, font or network."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from elbowroom._base.sizes import size
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._ui import naming
 from elbowroom._ui.report import charts, saving, stack
-from elbowroom._ui.report.gather import Findings
+from elbowroom._ui.report.gather import ReportData
 from elbowroom._ui.report.runs import Run
 
 MOST_LANES = 500
@@ -40,30 +40,30 @@ class Failure(NamedTuple):
     diagnosis: Diagnosis | None
 
 
-def render(findings: Findings) -> str:
-    runs, axis = findings.runs, charts.Axis(findings.start, findings.end)
+def render(data: ReportData) -> str:
+    runs, axis = data.runs, charts.Axis(data.start, data.end)
     by_number = {run.job["id"]: run for run in runs}
     outermost = [run for run in runs if run.job["parent"] not in by_number]  # they count the nested ones
     gpus = sorted({sample.gpu for run in outermost for sample in run.samples})
-    notable = sorted(runs, key=lambda run: (not run.has_failed, not (run.holdups or run.rescues)))
+    notable = sorted(runs, key=lambda run: (not run.has_failed, not (run.waits or run.rescues)))
     lanes = sorted(notable[:MOST_LANES], key=lambda run: run.job["id"])
     events = [event for run in runs for event in _events(run)]
     longest = sorted(events, key=lambda event: (event.kind == "blocked", -(event.seconds or 0)))[:MOST_EVENTS]
     states: Counter[str] = Counter(run.job["state"] for run in runs)
     return _template().render(
-        findings=findings,
+        data=data,
         axis=axis,
         jobs={number: run.job for number, run in by_number.items()},
         captions=naming.captions([run.job for run in runs]),
         colours={number: place % _COLOURS for place, number in enumerate(by_number)},
         states={state: states[state] for state in _STATES if states[state]},
         saving=saving.estimate(runs),
-        charts=[charts.chart(outermost, findings.others, gpu, axis) for gpu in gpus],
+        charts=[charts.chart(outermost, data.others, gpu, axis) for gpu in gpus],
         lanes=[(run, charts.lane(run, axis)) for run in lanes],
         listed={run.job["id"] for run in lanes},
         events=events,
         listed_events=sorted(longest),
-        failures=_failures(findings),
+        failures=_failures(data),
         unrecorded=sum(not run.is_recorded for run in runs),
     )
 
@@ -82,12 +82,12 @@ def _events(run: Run) -> list[Event]:
     return events
 
 
-def _failures(findings: Findings) -> Sequence[Failure]:
-    """A sweep tends to fail in one way many times."""
+def _failures(data: ReportData) -> Sequence[Failure]:
+    """Group the failed jobs by how they failed, since a sweep tends to fail in one way many times."""
     alike: dict[object, Failure] = {}
-    for run in findings.runs:
+    for run in data.runs:
         if run.has_failed:
-            found = findings.diagnoses.get(run.job["id"])
+            found = data.diagnoses.get(run.job["id"])
             how = (found.cause, found.location or found.summary) if found else run.job["reason"]
             key = how, run.job["state"], run.job["exit_code"]
             alike.setdefault(key, Failure([], found)).runs.append(run)
@@ -95,7 +95,7 @@ def _failures(findings: Findings) -> Sequence[Failure]:
 
 
 def _as_text(value: object) -> object:
-    """Escaping keeps markup out. This keeps out what would reorder a line, or cannot be written as UTF-8."""
+    """Escape the characters that would reorder a line or are not valid UTF-8. Jinja escapes markup."""
     return messages.printable(value) if type(value) is str else value
 
 

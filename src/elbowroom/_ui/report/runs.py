@@ -41,19 +41,19 @@ class Run:
         return self.job["state"] in ("failed", "lost")
 
     @property
-    def holdups(self) -> list[Span]:
+    def waits(self) -> list[Span]:
         return [span for span in self.spans if span.state in ("blocked", "parked")]
 
 
-def is_lasting(job: JobRecord) -> bool:
-    """A service or a notebook's kernel may live for weeks, and is no part of the work that has an end."""
+def is_long_lived(job: JobRecord) -> bool:
+    """Return whether it is a service or a standalone process. Those may run for weeks."""
     return bool(job["service"] or job["kind"] == "guest")
 
 
 def latest_stretch(jobs: Sequence[JobRecord], now: float) -> list[JobRecord]:
-    """Those since the queue last stood empty for an hour. `jobs` are oldest first."""
+    """Return the jobs since the queue was last empty for an hour. `jobs` are oldest first."""
     start, busy_until = 0.0, -math.inf
-    for job in [job for job in jobs if not is_lasting(job)] or jobs:
+    for job in [job for job in jobs if not is_long_lived(job)] or jobs:
         if job["submitted_at"] > busy_until + QUIET_SECONDS:
             start = job["submitted_at"]
         busy_until = max(busy_until, job["ended_at"] or now)
@@ -77,7 +77,7 @@ def run_of(job: JobRecord, timeline: Timeline, now: float) -> Run:
         and timeline.ended
         and timeline.began.boot != timeline.ended.boot
     ):
-        end = min(end, _last_sign_of_life(timeline))
+        end = min(end, _last_entry_before_reboot(timeline))
     started_at = submitted_at if job["kind"] == "guest" else job["started_at"]
     changes: list[tuple[float, str, str | None]] = [*timeline.changes]
     if not changes and started_at is not None:
@@ -92,7 +92,7 @@ def run_of(job: JobRecord, timeline: Timeline, now: float) -> Run:
     return Run(job, end, spans, timeline.samples, timeline.rescues, is_recorded)
 
 
-def _last_sign_of_life(timeline: Timeline) -> float:
-    """The machine restarted under it, and the next governor took it for running before it found it lost."""
+def _last_entry_before_reboot(timeline: Timeline) -> float:
+    """Return the time of its last entry before a reboot. The next governor records it as running again."""
     taken_over_at = max((each.at for each in timeline.changes if each.state == "running"), default=math.inf)
     return max((each.at for each in timeline.entries if each.at < taken_over_at), default=math.inf)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elbowroom._ui.report.runs import Run, is_lasting
+from elbowroom._ui.report.runs import Run, is_long_lived
 
 
 class Saving(NamedTuple):
@@ -15,15 +15,15 @@ class Saving(NamedTuple):
 
 
 def estimate(runs: Sequence[Run]) -> Saving | None:
-    """Replays them in order, each from its submission, for as long as it ran, less its waits and parks.
+    """Replay the jobs in order, each from its submission and for as long as it ran, less waits and parks.
 
-    A job that shares a GPU runs more slowly than it would alone, so this errs in our favour.
+    A job that shares a GPU runs more slowly than it would alone, so this overstates the saving.
     """
     numbers = {run.job["id"] for run in runs}
     counted = [
         run
         for run in runs
-        if run.seconds("running") and not is_lasting(run.job) and run.job["parent"] not in numbers
+        if run.seconds("running") and not is_long_lived(run.job) and run.job["parent"] not in numbers
     ]
     if len(counted) < 2:
         return None

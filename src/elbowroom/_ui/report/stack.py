@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 def columns(runs: Sequence[Run], others: Sequence[Run], gpu: int, start: float, end: float) -> list[Shares]:
-    """Each shows its fullest moment: no peak is averaged away, and none is piled on one from another time."""
+    """Return the shares at each column's fullest moment, so that peaks are neither averaged nor added up."""
     other_numbers = {run.job["id"] for run in others}
     held: Shares = {}
     foreign_bytes, done = 0, 0.0
@@ -49,7 +49,7 @@ def columns(runs: Sequence[Run], others: Sequence[Run], gpu: int, start: float, 
 
 
 def _readings(runs: Sequence[Run], gpu: int) -> Iterator[tuple[float, int, int, int]]:
-    """A negative size is the job's end."""
+    """Yield the time, job, own bytes and foreign bytes of each sample. Own bytes of -1 mark a job's end."""
     for run in runs:
         samples = [sample for sample in run.samples if sample.gpu == gpu and sample.at < run.end]
         yield from ((each.at, run.job["id"], each.own_bytes, each.foreign_bytes) for each in samples)

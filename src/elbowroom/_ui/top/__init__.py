@@ -1,1 +1,1 @@
-"""The live screen. `gpus` and `rows` draw, `feed` does the I/O, and the rest is Textual's part."""
+"""`elbowroom top`. `gpus` and `rows` draw, `feed` does the I/O, and the rest is Textual's part."""

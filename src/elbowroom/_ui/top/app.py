@@ -1,4 +1,4 @@
-"""Lays out the screen, keeps it fresh, and acts on keys."""
+"""Lays out the screen, refreshes it, and acts on keys."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ _NO_LOG = "There is no log. A job has one once it has started, if it came from `
 
 
 @dataclass
-class _Heard(message.Message):
+class _Polled(message.Message):
     reply: OverviewReply | None
-    trouble: str | None = None
+    error: str | None = None
 
 
 class Board(Screen[None]):
@@ -47,10 +47,10 @@ class Board(Screen[None]):
     def __init__(self, feed: Feed, first: OverviewReply) -> None:
         super().__init__()
         self._feed, self._reply = feed, first
-        self._heard_at, self._trouble = time.time(), ""
+        self._updated_at, self._error = time.time(), ""
         self._note, self._note_until = "", 0.0
-        self._places: dict[int, int] = {}
-        self._left = threading.Event()
+        self._slots: dict[int, int] = {}
+        self._is_unmounted = threading.Event()
         self._above, self._list, self._below = Lines(), JobList(), Lines()
 
     @property
@@ -62,25 +62,25 @@ class Board(Screen[None]):
 
     def on_mount(self) -> None:
         # Not one of Textual's workers: those are waited for at the exit, and a governor can be slow.
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._poll, daemon=True).start()
 
     def on_unmount(self) -> None:
-        self._left.set()
+        self._is_unmounted.set()
 
-    def _listen(self) -> None:
-        while not self._left.wait(REFRESH_SECONDS):
+    def _poll(self) -> None:
+        while not self._is_unmounted.wait(REFRESH_SECONDS):
             try:
-                heard = _Heard(self._feed.overview())
+                polled = _Polled(self._feed.overview())
             except UserError as refusal:
-                heard = _Heard(None, str(refusal))
+                polled = _Polled(None, str(refusal))
             with contextlib.suppress(RuntimeError):  # the loop has just closed
-                self.post_message(heard)
+                self.post_message(polled)
 
-    @on(_Heard)
-    def _hear(self, heard: _Heard) -> None:
-        if heard.reply:
-            self._reply, self._heard_at = heard.reply, time.time()
-        self._trouble = heard.trouble or ""
+    @on(_Polled)
+    def _update(self, polled: _Polled) -> None:
+        if polled.reply:
+            self._reply, self._updated_at = polled.reply, time.time()
+        self._error = polled.error or ""
         self._draw()
 
     def on_resize(self) -> None:
@@ -90,41 +90,41 @@ class Board(Screen[None]):
         self._draw()
 
     def _draw(self) -> None:
-        overview, now = self.overview, self._heard_at
+        overview, now = self.overview, self._updated_at
         width, height = max(20, self.size.width - 2), self.size.height
-        shades = palette.DARK if self.app.current_theme.dark else palette.LIGHT
+        theme = palette.DARK if self.app.current_theme.dark else palette.LIGHT
         started = {job["id"]: naming.name(job) for job in overview["jobs"] if job["held_bytes"] is not None}
         holders = [job["id"] for device in overview["devices"] for job in device["jobs"]]
-        self._places = palette.assign(self._places, sorted({*started, *holders}))
-        colours = palette.colours(shades, self._places)
+        self._slots = palette.assign(self._slots, sorted({*started, *holders}))
+        colours = palette.colours(theme, self._slots)
 
         place = f"{'simulated · ' * self._feed.is_simulated}{naming.one_line(os.uname().nodename, 24)}"
         least = "simulated" * self._feed.is_simulated
-        top = rows.counts(overview, shades, now, width - len(least) - 1)
-        corner = Text(f"{place} · {naming.moment(now, now)}", shades.faint)
+        top = rows.counts(overview, theme, now, width - len(least) - 1)
+        corner = Text(f"{place} · {naming.moment(now, now)}", theme.faint)
         if top.cell_len + corner.cell_len + 2 > width:
-            corner = Text(least, shades.faint)
+            corner = Text(least, theme.faint)
         above = [gpus.spread(top, corner, width)]
         gap = [Text()] * (height >= 30 or len(overview["devices"]) <= 4)
         if overview["devices"]:
-            above += gap + gpus.draw(overview["devices"], started, colours, shades, width, height * 2 // 5)
+            above += gap + gpus.draw(overview["devices"], started, colours, theme, width, height * 2 // 5)
         if self._reply["fault"] or not overview["devices"]:
             fault = f"The GPU cannot be used: {self._reply['fault']}." if self._reply["fault"] else None
             above += self._wrapped(
                 Text(naming.one_line(fault or "This machine has no NVIDIA GPU.")), width, 3
             )
-        heading, lines = rows.table(overview, colours, shades, now, width)
+        heading, lines = rows.table(overview, colours, theme, now, width)
         self._above.show([*above, *gap, heading], width)
-        self._list.show(lines, shades.chosen)
-        self._below.show(self._foot(shades, width, 1 if height < 20 else 2 if height < 30 else 3), width)
+        self._list.show(lines, theme.chosen)
+        self._below.show(self._footer(theme, width, 1 if height < 20 else 2 if height < 30 else 3), width)
 
-    def _foot(self, shades: palette.Palette, width: int, height: int) -> list[Text]:
-        rule, text = Text("─" * width, shades.free), Text()
+    def _footer(self, theme: palette.Palette, width: int, height: int) -> list[Text]:
+        rule, text = Text("─" * width, theme.free), Text()
         if job := self._job(self._list.chosen):
-            rule, text = rows.details(job, shades, self._heard_at, width)
-        if self._trouble:
-            stale = f"Not updated since {naming.moment(self._heard_at, time.time())}: {self._trouble}."
-            text = Text(naming.one_line(stale), f"bold {shades.states['failed']}")
+            rule, text = rows.details(job, theme, self._updated_at, width)
+        if self._error:
+            stale = f"Not updated since {naming.moment(self._updated_at, time.time())}: {self._error}."
+            text = Text(naming.one_line(stale), f"bold {theme.states['failed']}")
         elif time.monotonic() < self._note_until:
             text = Text(self._note, "bold")
         return [rule, *[*self._wrapped(text, width, height), *[Text()] * height][:height]]
@@ -140,35 +140,35 @@ class Board(Screen[None]):
         return next((job for job in self.overview["jobs"] if job["id"] == number), None)
 
     def _target(self) -> OverviewJob | None:
-        """The job that a key acts on. The cursor stays with it from now on."""
+        """Return the job that a key acts on, and keep the cursor on it from now on."""
         if job := self._job(self._list.chosen):
-            self._list.hold()
+            self._list.pin_cursor()
         return job
 
-    def _tell(self, note: str) -> None:
+    def _show_note(self, note: str) -> None:
         self._note, self._note_until = note, time.monotonic() + _NOTE_SECONDS
         self._draw()
 
-    def _do(self, verb: str, job: OverviewJob) -> None:
+    def _run_verb(self, verb: str, job: OverviewJob) -> None:
         async def run() -> None:
-            said = await self._feed.verb(verb, str(job["id"]), width=self.size.width)
-            self._tell(" ".join(said.split()))
+            output = await self._feed.verb(verb, str(job["id"]), width=self.size.width)
+            self._show_note(" ".join(output.split()))
 
-        self._tell(f"elbowroom {verb} {job['id']} …")
+        self._show_note(f"elbowroom {verb} {job['id']} …")
         self.run_worker(run())
 
     def action_park(self) -> None:
         if job := self._target():
-            self._do("unpark" if job["state"] == "parked" or job["is_paused"] else "park", job)
+            self._run_verb("unpark" if job["state"] == "parked" or job["is_paused"] else "park", job)
 
     def action_cancel(self) -> None:
         if not (job := self._target()):
             return
         if job["ended_at"]:
-            self._tell(f"{naming.title(job)} has ended already.")
+            self._show_note(f"{naming.title(job)} has ended already.")
             return
         question = Question(f"Cancel {naming.title(job)}?", naming.one_line(naming.short_command(job), 200))
-        self.app.push_screen(question, lambda yes: self._do("cancel", job) if yes else None)
+        self.app.push_screen(question, lambda yes: self._run_verb("cancel", job) if yes else None)
 
     def action_log(self) -> None:
         def read() -> str:
@@ -186,7 +186,9 @@ class Board(Screen[None]):
         diagnosis = ["Reading its record …"] * has_failed
 
         def read() -> str:
-            return "\n\n".join([rows.story(self._job(job["id"]) or job, self._heard_at, width), *diagnosis])
+            return "\n\n".join(
+                [rows.description(self._job(job["id"]) or job, self._updated_at, width), *diagnosis]
+            )
 
         async def diagnose() -> None:
             diagnosis[0] = await self._feed.verb("explain", "--job", str(job["id"]), width=width)

@@ -47,7 +47,7 @@ class Feed:
         return reply
 
     def _ask_again(self) -> OverviewReply:
-        """A governor that has crashed is replaced, but `shutdown` is not undone. That removes the socket."""
+        """Ask again, restarting a governor that crashed but not one that `shutdown` stopped."""
         client = self._client
         client.closing = True
         try:
@@ -59,7 +59,7 @@ class Feed:
         return client.ask(requests.Overview(measure=True), timeout=_ANSWER_SECONDS)
 
     async def verb(self, *words: str, width: int) -> str:
-        """What the command says. Being a process of its own, it is seen through even if `top` is left."""
+        """Run an `elbowroom` command, and return its output. It finishes even if `top` exits first."""
         try:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-c", _ELBOWROOM, *words),
@@ -71,11 +71,11 @@ class Feed:
             )
         except OSError as error:
             return f"cannot run `elbowroom {words[0]}`: {error.strerror}"
-        said, _ = await process.communicate()
-        return printable(said.decode(errors="replace").removeprefix("elbowroom: ").rstrip())
+        output, _ = await process.communicate()
+        return printable(output.decode(errors="replace").removeprefix("elbowroom: ").rstrip())
 
     def log(self, job: int) -> str | None:
-        """Its end, or None if there is no such log."""
+        """Return the end of the job's log, or None if it has none."""
         return (text := self._tail(job)) and self._hide(job, text)
 
     def _tail(self, job: int) -> str | None:
@@ -96,6 +96,6 @@ class Feed:
 
 
 def as_displayed(output: bytes) -> str:
-    """Without colours, and with only the last state of each progress bar."""
+    """Return the output without colours, and with only the last state of each progress bar."""
     lines = _ESCAPES.sub("", output.decode(errors="replace")).rstrip().split("\n")
     return printable("\n".join(line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines))

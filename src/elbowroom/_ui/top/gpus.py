@@ -9,7 +9,6 @@ from typing import NamedTuple
 from rich.text import Text
 
 from elbowroom._base.sizes import size
-from elbowroom._core.state import GIB
 from elbowroom._protocol.schema import ForeignUsage, GpuUsage
 from elbowroom._ui.naming import one_line
 from elbowroom._ui.top.palette import Palette
@@ -25,7 +24,7 @@ class _Part(NamedTuple):
 
 
 def cells(sizes: Sequence[int], width: int) -> list[int]:
-    """Shares of `width` that add up to it. Whatever is there gets a cell, while there are enough."""
+    """Divide `width` cells in proportion to the sizes. Each size above 0 gets a cell, if there are enough."""
     exact = [width * each / (sum(sizes) or 1) for each in sizes]
     counts = [max(int(share), each > 0) for share, each in zip(exact, sizes, strict=True)]
     places = range(len(sizes))
@@ -52,7 +51,7 @@ def draw(
         for device in devices:
             heading = Text.assemble((f"GPU {device['index']}  ", "bold"), one_line(device["name"]))
             lines += [Text(), spread(heading, _free(device, palette), width), bar(device, width)]
-            lines.append(_key([device], palette, width))
+            lines.append(_legend([device], palette, width))
         return lines[1:]
 
     across = max(1, min(math.ceil(len(devices) / max(1, most_lines - 1)), width // 36))
@@ -68,7 +67,7 @@ def draw(
                 Text.assemble((label, "bold"), bar(device, each_width - len(label) - free.cell_len), free)
             )
         lines.append(Text("  ").join(pieces))
-    return [*lines, _key(devices, palette, width)]
+    return [*lines, _legend(devices, palette, width)]
 
 
 def spread(left: Text, right: Text, width: int) -> Text:
@@ -79,11 +78,11 @@ def spread(left: Text, right: Text, width: int) -> Text:
 def _free(device: GpuUsage, palette: Palette, *, brief: bool = False) -> Text:
     if not device["total_bytes"]:
         return Text("size unknown", palette.faint)
-    rest = "G free" if brief else f" of {device['total_bytes'] / GIB:.1f} GiB free"
-    return Text.assemble((f"{(device['free_bytes'] or 0) / GIB:.1f}", "bold"), (rest, palette.faint))
+    rest = " free" if brief else f" of {size(device['total_bytes'])} free"
+    return Text.assemble((size(device["free_bytes"] or 0), "bold"), (rest, palette.faint))
 
 
-def _whose(foreign: ForeignUsage) -> str:
+def _owner(foreign: ForeignUsage) -> str:
     if foreign["pid"] is None:
         return "unlisted"
     return f"pid {foreign['pid']}" + (f" ({one_line(foreign['user'])})" if foreign["user"] else "")
@@ -100,9 +99,9 @@ def _parts(
         parts.append(_Part(job["bytes"] - job["cached_bytes"], colour, labels=labels))
         parts.append(_Part(job["cached_bytes"], colour, _CACHE))
     for foreign in device["foreign"]:
-        held, brief = foreign["bytes"] or 0, _whose(foreign | {"user": None})
+        held, brief = foreign["bytes"] or 0, _owner(foreign | {"user": None})
         parts.append(
-            _Part(held, palette.foreign, labels=(f"{_whose(foreign)} {size(held)}", _whose(foreign), brief))
+            _Part(held, palette.foreign, labels=(f"{_owner(foreign)} {size(held)}", _owner(foreign), brief))
         )
     rest = (device["total_bytes"] or 1) - sum(part.bytes for part in parts)
     return [*parts, _Part(max(0, rest), palette.free, _FREE)]
@@ -121,7 +120,7 @@ def _bar(parts: Sequence[_Part], width: int) -> Text:
     return bar
 
 
-def _key(devices: Sequence[GpuUsage], palette: Palette, width: int) -> Text:
+def _legend(devices: Sequence[GpuUsage], palette: Palette, width: int) -> Text:
     jobs = [job for device in devices for job in device["jobs"]]
     foreign = [each for device in devices for each in device["foreign"]]
     cached_bytes = sum(job["cached_bytes"] for job in jobs)
@@ -135,5 +134,5 @@ def _key(devices: Sequence[GpuUsage], palette: Palette, width: int) -> Text:
     if foreign:
         sizes = [each["bytes"] for each in foreign if each["bytes"] is not None]
         key.append("  ■", palette.foreign).append(f" foreign{f' {size(sum(sizes))}' if sizes else ''}: ")
-        key.append(", ".join(map(_whose, foreign)))
+        key.append(", ".join(map(_owner, foreign)))
     return key

@@ -49,13 +49,13 @@ LIGHT = Palette(
 
 
 def assign(before: Mapping[int, int], numbers: Iterable[int]) -> dict[int, int]:
-    """Each job keeps its place among the colours, and a new one takes the first that is free."""
+    """Return each job's slot among the colours. A job keeps its slot, and a new one takes the first free."""
     numbers = list(numbers)
     kept = {number: before[number] for number in numbers if number in before}
     taken = set(kept.values())
-    free = (place for place in itertools.count() if place not in taken)
+    free = (slot for slot in itertools.count() if slot not in taken)
     return {number: kept[number] if number in kept else next(free) for number in numbers}
 
 
-def colours(palette: Palette, places: Mapping[int, int]) -> dict[int, str]:
-    return {number: palette.jobs[place % len(palette.jobs)] for number, place in places.items()}
+def colours(palette: Palette, slots: Mapping[int, int]) -> dict[int, str]:
+    return {number: palette.jobs[slot % len(palette.jobs)] for number, slot in slots.items()}

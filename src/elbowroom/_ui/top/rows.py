@@ -1,4 +1,4 @@
-"""The jobs as lines of text: their counts, their table, and all that is known of one."""
+"""The jobs as lines of text: their counts, their table, and the details of one."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def counts(overview: Overview, palette: Palette, now: float, width: int) -> Text
 def table(
     overview: Overview, colours: Mapping[int, str], palette: Palette, now: float, width: int
 ) -> tuple[Text, list[Line]]:
-    """Its heading, and its lines."""
+    """Return the table's heading and its lines."""
     jobs = overview["jobs"]
     digits = max(3, len(str(max((job["id"] for job in jobs), default=0))))
 
@@ -51,7 +51,7 @@ def table(
         state.truncate(9, pad=True)
         return Text.assemble(f"{number:>{digits}} ", state, f"{gpu:>4} {sizes} {time:>6}  ")
 
-    lines, said = [], None
+    lines, previous = [], None
     unlisted = overview["counts"].get("queued", 0) - sum(job["state"] == "queued" for job in jobs)
     last_queued = next((job for job in reversed(jobs) if job["state"] == "queued"), None)
     for job in jobs:
@@ -73,9 +73,11 @@ def table(
         row.append(naming.fitted(naming.short_command(job), max(8, width - row.cell_len)))
         lines.append(Line(job["id"], row))
         why = _why(job)
-        if why and not (state in ("queued", "cancelled") and why == said):  # a sweep has one reason for all
+        if why and not (
+            state in ("queued", "cancelled") and why == previous
+        ):  # a sweep has one reason for all
             lines.append(Line(job["id"], Text(" " * (digits + 3) + f"└ {why}", palette.faint)))
-        said = why
+        previous = why
         if unlisted and job is last_queued:
             lines.append(
                 Line(None, Text(" " * (digits + 3) + f"and {unlisted:,} more", palette.states["queued"]))
@@ -88,7 +90,7 @@ def table(
 
 
 def _time(job: OverviewJob, now: float) -> str:
-    """In the queue while it is there, and then since its start."""
+    """Return how long it has been queued or, once it has started, how long it has run."""
     if job["started_at"] is None:
         return naming.span(now - job["submitted_at"]) if job["state"] == "queued" else ""
     return naming.span((job["ended_at"] or now) - job["started_at"])
@@ -106,14 +108,14 @@ def _facts(job: OverviewJob, now: float) -> str:
 
 
 def details(job: OverviewJob, palette: Palette, now: float, width: int) -> tuple[Text, Text]:
-    """A rule that names the job, and what its row had no room for."""
+    """Return a horizontal rule with the job's title, and what its row had no room for."""
     rule = Text.assemble("── ", (naming.title(job), "bold"), f" {_facts(job, now)} ", style=palette.faint)
     rule.append("─" * (width - rule.cell_len), palette.free)
     why = Text(_why(job), palette.states.get(job["state"], ""))
     return rule, Text("\n").join(filter(None, [why, Text(naming.one_line(job["command"]))]))
 
 
-def story(job: OverviewJob, now: float, width: int) -> str:
+def description(job: OverviewJob, now: float, width: int) -> str:
     facts = {
         "State": job["state"],
         "Why": _why(job),

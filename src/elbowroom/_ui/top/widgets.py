@@ -23,7 +23,7 @@ _FAR = 1 << 30
 
 
 class Lines(Static):
-    """Repainted only when it changes, as the list is: `top` may be left open over a slow line."""
+    """Lines of text, repainted only when they change, since `top` may be open over a slow connection."""
 
     def __init__(self) -> None:
         super().__init__(classes="inset")
@@ -38,7 +38,7 @@ class Lines(Static):
 
 
 class JobList(ScrollView, can_focus=True):
-    """The cursor stays with its job, wherever that moves, so that a key never acts on another."""
+    """The table of jobs. The cursor follows its job when rows move, so a key never acts on another."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", show=False),
@@ -60,13 +60,13 @@ class JobList(ScrollView, can_focus=True):
         self._highlight = Style()
 
     def show(self, lines: Sequence[Line], highlight: str) -> None:
-        before, old_lines, old_look = self._place(), self._lines, (self.chosen, self._highlight)
+        before, old_lines, old_look = self._cursor_rows(), self._lines, (self.chosen, self._highlight)
         self._lines, self._highlight = lines, Style(bgcolor=highlight)
         self.virtual_size = Size(0, len(lines))
         # Left alone overnight, the screen stays at the top and does not follow the first job down the list.
         if not self._was_moved or self.chosen not in self._jobs():
             self.chosen = next(iter(self._jobs()), None)
-        if self._place() != before:
+        if self._cursor_rows() != before:
             self.call_after_refresh(self._reveal)
         if (self.chosen, self._highlight) != old_look or len(lines) != len(old_lines):
             self.refresh()
@@ -74,18 +74,18 @@ class JobList(ScrollView, can_focus=True):
             if old != new:
                 self.refresh_line(y)
 
-    def hold(self) -> None:
+    def pin_cursor(self) -> None:
         self._was_moved = True
 
     def _jobs(self) -> list[int]:
         return list(dict.fromkeys(line.job for line in self._lines if line.job is not None))
 
-    def _place(self) -> list[int]:
+    def _cursor_rows(self) -> list[int]:
         return [y for y, line in enumerate(self._lines) if line.job is not None and line.job == self.chosen]
 
     def _reveal(self) -> None:
-        if place := self._place():
-            self.scroll_to_region(Region(0, place[0], 1, len(place)), animate=False)
+        if rows := self._cursor_rows():
+            self.scroll_to_region(Region(0, rows[0], 1, len(rows)), animate=False)
 
     def _choose(self, job: int) -> None:
         self.chosen, self._was_moved = job, True
