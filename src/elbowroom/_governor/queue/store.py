@@ -3,71 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field, replace
 
 from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
+from elbowroom._governor.queue.store_format import MIGRATIONS, dump_spec, load_spec
 from elbowroom._model import released_reasons
 from elbowroom._model.events import Footprint, Spec
 from elbowroom._model.reasons import Code, Reason, job_title
 from elbowroom._model.states import JobKind, JobState
 from elbowroom._protocol.schema import Result
 
-# One script for each version. A script that has been released is never edited.
-MIGRATIONS = (
-    """
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        kind TEXT NOT NULL,          -- 'job', 'guest' or 'batch': they share one series of ids
-        spec TEXT NOT NULL,          -- JSON
-        holder TEXT NOT NULL,        -- the process that answers for it: pid, start time, boot
-        state TEXT NOT NULL,
-        reason TEXT,
-        cards TEXT NOT NULL,         -- JSON: nvidia-smi's number for each UUID
-        peak_bytes INTEGER,
-        exit_code INTEGER,
-        submitted_at REAL NOT NULL,  -- seconds since 1970
-        started_at REAL,
-        ended_at REAL
-    );
-    CREATE INDEX jobs_by_end ON jobs (ended_at);
-    CREATE TABLE footprints (
-        key TEXT NOT NULL,
-        vram_bytes INTEGER NOT NULL,
-        ram_bytes INTEGER NOT NULL,
-        complete INTEGER NOT NULL
-    );
-    CREATE INDEX footprints_by_key ON footprints (key);
-    """,
-    """
-    ALTER TABLE footprints ADD COLUMN usual_bytes INTEGER;  -- NULL unless the run could have been parked
-    ALTER TABLE footprints ADD COLUMN lead_seconds REAL NOT NULL DEFAULT 0;
-    ALTER TABLE footprints ADD COLUMN gpu_seconds REAL NOT NULL DEFAULT 0;
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN batch INTEGER;  -- these two repeat the spec, so that they can be indexed
-    ALTER TABLE jobs ADD COLUMN ticket TEXT;
-    UPDATE jobs SET batch = batch_of(spec);
-    CREATE INDEX jobs_by_batch ON jobs (batch, state);
-    CREATE INDEX jobs_by_ticket ON jobs (ticket);
-    CREATE INDEX jobs_by_kind ON jobs (kind, ended_at);
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN aged_from REAL;     -- the uptime count when it was first seen to have ended
-    ALTER TABLE jobs ADD COLUMN keep_seconds REAL;  -- set with it; NULL unless it has a time of its own
-    ALTER TABLE jobs ADD COLUMN reason_json TEXT;   -- the code and fields from which `reason` was worded
-    CREATE INDEX jobs_by_age ON jobs (aged_from, ended_at) WHERE ended_at IS NOT NULL;
-    CREATE TABLE uptime (boot TEXT NOT NULL, boot_seconds REAL NOT NULL, count_seconds REAL NOT NULL);
-    """,
-)
 ENDED_JOBS = 100  # how many `status` lists
+_FIXED = ("id", "kind", "submitted_at")
 _CHANGING = ("holder", "state", "peak_bytes", "exit_code", "started_at", "ended_at")
 _log = logging.getLogger(__name__)
 
@@ -80,10 +34,10 @@ class Record:
     kind: JobKind = "job"
     state: JobState = "queued"
     reason: Reason | None = None
-    gpus: dict[str, int] = dataclasses.field(default_factory=dict)
+    gpus: dict[str, int] = field(default_factory=dict)
     peak_bytes: int | None = None
     exit_code: int | None = None
-    submitted_at: float = dataclasses.field(default_factory=time.time)
+    submitted_at: float = field(default_factory=time.time)
     started_at: float | None = None
     ended_at: float | None = None
 
@@ -102,12 +56,6 @@ class Record:
         return self.kind == "job" and (self.spec.batch is not None or self.spec.ticket is not None)
 
 
-_SPEC_FIELDS = [field.name for field in dataclasses.fields(Spec)]
-_PLAIN_FIELDS = [
-    field.name for field in dataclasses.fields(Record) if field.name not in ("spec", "gpus", "reason")
-]
-
-
 def _reason(row: sqlite3.Row) -> Reason | None:
     """Return the row's reason. It keeps the words that it had when it was stored."""
     if row["reason_json"]:
@@ -117,25 +65,15 @@ def _reason(row: sqlite3.Row) -> Reason | None:
 
 def _record(row: sqlite3.Row) -> Record:
     try:
-        stored = json.loads(row["spec"])
-        stored |= {"allowed": tuple(stored["allowed"]), "after": tuple(stored.get("after", ()))}
-        spec = Spec(**{name: stored[name] for name in _SPEC_FIELDS if name in stored})
-        plain = {name: row[name] for name in _PLAIN_FIELDS}
+        spec, plain = load_spec(row["spec"]), {name: row[name] for name in (*_FIXED, *_CHANGING)}
         return Record(spec, gpus=json.loads(row["cards"]), reason=_reason(row), **plain)
     except (KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
 
 
-def _batch_of(spec: str) -> int | None:
-    try:
-        return int(json.loads(spec)["batch"])
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
 def _update(record: Record) -> tuple[str, tuple[object, ...]]:
     values = {name: getattr(record, name) for name in _CHANGING}
-    values |= {"cards": json.dumps(record.gpus), "spec": json.dumps(vars(record.spec))}
+    values |= {"cards": json.dumps(record.gpus), "spec": dump_spec(record.spec)}
     values["reason"] = record.reason and str(record.reason).encode(errors="replace").decode()
     values["reason_json"] = record.reason and json.dumps(record.reason.to_json())
     assignments = ", ".join(f"{name} = ?" for name in values)
@@ -147,7 +85,7 @@ class Store:
         self._path, self._make_folders = path, make_folders
         self.notice: str | None = None
         self._unsaved: dict[int, Record] = {}  # while the disk is full, or more changes are to come
-        self._holds = 0
+        self._open_groups = 0
         self._once_saved: list[Callable[[], None]] = []
         self.complaint = ""  # why the last write failed
         try:
@@ -164,20 +102,20 @@ class Store:
     def _open(self) -> None:
         self._database = database = sqlite3.connect(self._path, timeout=5)
         database.row_factory = sqlite3.Row
-        database.create_function("batch_of", 1, _batch_of)
         database.text_factory = lambda data: data.decode(errors="replace")
         # With an exclusive lock, the log needs no shared memory, which NFS lacks.
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = database.execute("PRAGMA user_version").fetchone()[0]
-        if version > len(MIGRATIONS):
+        if version > max(MIGRATIONS):
             raise UserError(f"{self._path} is from a later Elbowroom; upgrade, or set another ELBOWROOM_HOME")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA secure_delete = ON")  # a removed job's command may hold a secret
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-        if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+        for number, script in MIGRATIONS.items():
+            if number > version:
+                database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        if (finding := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(finding.splitlines()[-1])
         # That checks the structure alone. A garbled record must not stop every governor from starting.
         self.unfinished()
         self.ended_jobs()
@@ -194,7 +132,7 @@ class Store:
         )
 
     def _renew_if_deleted(self) -> None:
-        """SQLite would go on writing to the deleted file. Only the live jobs and the ids are carried over."""
+        """Make a new file with the live jobs and the ids, as SQLite would write on to the deleted one."""
         if os.path.exists(self._path):
             return
         self._make_folders()
@@ -220,14 +158,14 @@ class Store:
         )
 
     def close(self) -> None:
-        self._catch_up()
+        self._flush()
         self._database.close()
 
     def highest_id(self) -> int:
         return int(self._database.execute("SELECT max(seq) FROM sqlite_sequence").fetchone()[0] or 0)
 
     def skip_ids(self, taken: Iterable[int]) -> None:
-        """A store that was begun anew must not reuse the ids of logs, or jobs, that are still there."""
+        """Give out only higher ids from now on. A new store must not reuse those of old logs or jobs."""
         if (highest := max(taken, default=0)) > self.highest_id():
             self.write(
                 ("DELETE FROM sqlite_sequence", ()),
@@ -243,21 +181,13 @@ class Store:
             yield database
 
     def add(self, records: Sequence[Record]) -> None:
-        """Gives each its id. Those after a batch become its jobs."""
+        """Insert the records, and give each its id. Those after a batch become its jobs."""
         batch = None
         try:
             with self._transaction(for_good=any(record.spec.ticket for record in records)) as database:
                 for record in records:
-                    spec = record.spec = (
-                        dataclasses.replace(record.spec, batch=batch) if batch else record.spec
-                    )
-                    values = (
-                        record.kind,
-                        json.dumps(vars(spec)),
-                        record.holder,
-                        record.state,
-                        record.submitted_at,
-                    )
+                    record.spec = spec = replace(record.spec, batch=batch) if batch else record.spec
+                    values = record.kind, dump_spec(spec), record.holder, record.state, record.submitted_at
                     cursor = database.execute(
                         "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, cards)"
                         " VALUES (?, ?, ?, ?, ?, ?, ?, '{}')",
@@ -269,27 +199,27 @@ class Store:
             raise self._refusal(error) from None
 
     def save(self, record: Record, *, for_good: bool = False) -> bool:
-        """Whether it is written. If not, it is tried again with each later one."""
+        """Return whether the record was written. If not, each later `save` tries again."""
         self._unsaved[record.id] = record
-        return (for_good or not self._holds) and self._catch_up(for_good=for_good)
+        return (for_good or not self._open_groups) and self._flush(for_good=for_good)
 
     @contextlib.contextmanager
     def together(self, *, for_good: bool = False) -> Iterator[None]:
-        """What is saved within is written at once, at the end."""
-        self._holds += 1
+        """Write all that is saved inside the block in one transaction, at its end."""
+        self._open_groups += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            if not self._holds:
-                self._catch_up(for_good=for_good)
+            self._open_groups -= 1
+            if not self._open_groups:
+                self._flush(for_good=for_good)
 
     def once_saved(self, action: Callable[[], None]) -> None:
         self._once_saved.append(action)
         if not self._unsaved:
-            self._catch_up()
+            self._flush()
 
-    def _catch_up(self, *, for_good: bool = False) -> bool:
+    def _flush(self, *, for_good: bool = False) -> bool:
         if self._unsaved and not self.write(*map(_update, self._unsaved.values()), for_good=for_good):
             return False
         self._unsaved.clear()
@@ -300,7 +230,7 @@ class Store:
     def learn(self, key: str, footprint: Footprint) -> None:
         newest = "SELECT rowid FROM footprints WHERE key = ? ORDER BY rowid DESC LIMIT ?"
         self.write(
-            ("INSERT INTO footprints VALUES (?, ?, ?, ?, ?, ?, ?)", (key, *dataclasses.astuple(footprint))),
+            ("INSERT INTO footprints VALUES (?, ?, ?, ?, ?, ?, ?)", (key, *astuple(footprint))),
             (
                 f"DELETE FROM footprints WHERE key = ? AND rowid NOT IN ({newest})",
                 (key, key, REMEMBERED_RUNS),
@@ -311,7 +241,7 @@ class Store:
         self.write(("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,)))
 
     def write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
-        """A full disk must not stop us from governing the jobs that are running."""
+        """Run the statements, and return whether that worked. A full disk must not stop the governor."""
         try:
             with self._transaction(for_good=for_good) as database:
                 for statement in statements:
@@ -344,7 +274,7 @@ class Store:
         return self._select("""id > ? AND spec GLOB '*"rerun_of": [1-9]*' ORDER BY id""", above)
 
     def states(self, batch: int) -> dict[int, JobState]:
-        """Of a batch's jobs."""
+        """Return the state of each job of a batch."""
         found = dict(
             sorted(map(tuple, self._database.execute("SELECT id, state FROM jobs WHERE batch = ?", (batch,))))
         )
