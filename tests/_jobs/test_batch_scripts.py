@@ -59,7 +59,19 @@ def test_a_wait_holds_for_a_line_that_a_killed_batch_left_running(machine):
     resumed = machine.batch(lines, "--resume").says("batch 3: 1 job")
     assert machine.states() == ["running"]
     machine.touch("go")
-    assert "1 finished, 1 left running" in resumed.succeeds().err
+    assert "2 finished." in resumed.succeeds().err
+
+
+def test_a_line_that_was_left_running_and_fails_counts(machine):
+    lines = [f"{held_until('go')}; exit 3", "wait", "true"]
+    killed = machine.batch(lines)
+    machine.has("go.began")
+    killed.process.kill()
+    until(lambda: killed.status)
+    resumed = machine.batch(lines, "--resume").says("batch 3: 1 job")
+    machine.touch("go")
+    assert resumed.end().status == 1
+    assert "1 failed" in resumed.err and "exit status 3" in resumed.err and "left running" not in resumed.err
 
 
 LOST_CD = [

@@ -143,6 +143,11 @@ class Options(NamedTuple):
                 fields[name] = None if value == math.inf else value
         return fields
 
+    @classmethod
+    def of_submitted(cls, fields: Mapping[str, Any]) -> "Options":
+        """Return the options that a stored job has under their own names, which leaves out the sizes."""
+        return cls(**{name: value for name, value in fields.items() if name in TABLE and value is not None})
+
 
 TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
 _NEEDING_A_GPU = [name for name, option in TABLE.items() if option.needs_gpu]
@@ -164,10 +169,10 @@ def parse(syntax: Syntax, value: object, origin: str) -> object:
         raise UserError(f"{origin}: {error}") from None
 
 
-def with_values(options: Options, values: RawValues, origin: Any = spelling) -> Options:
+def with_values(options: Options, values: RawValues, origin: Callable[[str], str] = spelling) -> Options:
     """Return `options` with raw values parsed over them. `origin` says where a field was written."""
     parsed: dict[str, Any] = {
-        name: parse(TABLE[name].syntax, value, (origin or spelling)(name)) for name, value in values.items()
+        name: parse(TABLE[name].syntax, value, origin(name)) for name, value in values.items()
     }
     if parsed.get("num_gpus") == 0:
         # A weaker source's defaults for GPU jobs must not make a job without GPUs contradict itself.

@@ -3,9 +3,8 @@
 import io
 import json
 import os
-import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
@@ -27,16 +26,13 @@ class Settings(NamedTuple):
     origins: Mapping[str, str]  # where each value was written, by field name
     keep_seconds: float = 30 * 86400.0  # for which an ended job is kept, unless it has a time of its own
 
-    def attribute(self, refusal: str, overridden: Collection[str] = ()) -> str:
-        """Refusals call options by their flags. Say where those come from that nobody typed as flags."""
-        for name, origin in self.origins.items():
-            if (
-                origin != flag(name)
-                and name not in overridden
-                and re.search(rf"{flag(name)}(?![\w-])", refusal)
-            ):
-                refusal += f" ({flag(name)} comes from {origin})"
-        return refusal
+    def origins_of(self, options: Iterable[str], overridden: Collection[str] = ()) -> str:
+        """Return what to add to an error about those options: where each was set, unless by its flag."""
+        return "".join(
+            f" ({flag(name)} comes from {self.origins[name]})"
+            for name in options
+            if name not in overridden and self.origins.get(name, flag(name)) != flag(name)
+        )
 
 
 def _parse_capacity(text: str) -> int:
@@ -80,8 +76,8 @@ def load(flags: RawValues, environ: Mapping[str, str]) -> Settings:
     settings = _with(settings, flags, flag)
     try:
         check(settings.options)
-    except UserError as refusal:
-        raise UserError(settings.attribute(str(refusal))) from None
+    except UserError as error:
+        raise UserError(f"{error}{settings.origins_of(error.options)}") from None
     return settings
 
 

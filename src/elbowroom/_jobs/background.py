@@ -10,8 +10,8 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import outcome, tmux
 from elbowroom._jobs.idleness import GpuUse, Idleness
-from elbowroom._jobs.outcome import Remains
-from elbowroom._jobs.tree import Tree
+from elbowroom._jobs.outcome import BackgroundResult
+from elbowroom._jobs.tree import ProcessTree
 from elbowroom._platform import activity, procfs
 from elbowroom._platform.procfs import Stat
 from elbowroom._protocol import requests
@@ -23,7 +23,7 @@ _REST_FACTOR = 100  # a sample reads every process of the machine, and may take 
 
 class Background:
     def __init__(
-        self, client: Client, tree: Tree, job: int, title: str, *, uses_tmux: bool, attached: bool
+        self, client: Client, tree: ProcessTree, job: int, title: str, *, uses_tmux: bool, attached: bool
     ) -> None:
         self._client, self._tree, self._job, self._title = client, tree, job, title
         self._uses_tmux, self._attached = uses_tmux, attached
@@ -83,20 +83,20 @@ class Background:
         self.is_over = self._idleness.is_idle(GpuUse()) and self._idleness.is_idle(self._ask_governor(None))
 
     def _ask_governor(self, notice: str | None) -> GpuUse:
-        """With no answer, a process that waits for GPU memory cannot be told from one that polls."""
+        """Return the job's use of the GPU. With no governor, assume that it waits for memory."""
         if self._client.socket:
             with contextlib.suppress(UserError):
                 request = requests.Background(job=self._job, notice=notice)
                 return GpuUse(**self._client.ask(request, BRIEF_SECONDS))
         return GpuUse(is_waiting=True)
 
-    def remains(self, signalled: Collection[int]) -> Remains:
+    def remains(self, signalled: Collection[int]) -> BackgroundResult:
         failures = (
             each
             for each in self._tree.exits
             if outcome.is_failure(each, signalled, has_lasted=_identity(each.process) in self._lasting)
         )
-        return Remains(next(failures, None), self._processes if self.is_over else [], self._saw_tmux)
+        return BackgroundResult(next(failures, None), self._processes if self.is_over else [], self._saw_tmux)
 
 
 def _identity(process: Stat) -> tuple[int, int]:

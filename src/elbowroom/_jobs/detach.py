@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from collections.abc import Mapping, Sequence
 
 from elbowroom._base.errors import UserError
@@ -12,14 +10,14 @@ from elbowroom._config.settings import Settings
 from elbowroom._jobs import program, submission, ticket
 from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.journal import Journal
-from elbowroom._jobs.batch.source import Entry, Source, faults_in
+from elbowroom._jobs.batch.source import Entry, JobSource, faults_in
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Submission, Submitted
 
 
 def submit(client: Client, jobs: list[Submission], file: str | None = None) -> Submitted:
-    """A reply with refusals is raised as `Refused`, so that its ticket goes too."""
+    """Submit detached jobs. Refusals are raised as `Refused`, which also removes the ticket."""
     with ticket.issued(client.places, ticket.of_this_process(client.environ)) as token:
         capacity = client.settings.capacity_bytes
         reply = client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, ticket=token, file=file))
@@ -32,34 +30,20 @@ def submit(client: Client, jobs: list[Submission], file: str | None = None) -> S
 
 class Refused(UserError):
     def __init__(self, reply: Submitted) -> None:
-        super().__init__(reply["refusals"][0]["text"])
+        super().__init__(reply["refusals"][0]["text"], options=reply["refusals"][0]["options"])
         self.reply = reply
 
 
 def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
     description = submission.describe(argv, settings.options, environ)
     program.locate(argv[0], environ)
-    if _stdin_is_an_unread_file():
-        raise UserError(
-            "a detached job cannot read this command's stdin; redirect it inside the job, as in"
-            " `bash -c 'COMMAND < FILE'`, or add `< /dev/null` if the job needs none"
-        )
     try:
         reply = submit(Client(settings, environ), [description])
-    except Refused as refusal:
-        raise UserError(settings.attribute(str(refusal))) from None
+    except Refused as error:
+        raise UserError(f"{error}{settings.origins_of(error.options)}") from None
     for note in submission.notes(argv):
         say(note)
     return reply["jobs"][0]
-
-
-def _stdin_is_an_unread_file() -> bool:
-    """Return whether stdin is a file that was opened for this command, unlike that of a `while read` loop."""
-    try:
-        status = os.fstat(0)
-        return stat.S_ISREG(status.st_mode) and os.lseek(0, 0, os.SEEK_CUR) == 0 < status.st_size
-    except OSError:
-        return False
 
 
 def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
@@ -69,11 +53,7 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
     with ticket.issued(client.places, inherited) as token:
         reply = client.ask(requests.Rerun(job=number, ticket=token, allow_duplicate=allow_duplicate))
     if lines := reply["lines_anew"]:  # if this run of them fails, --resume must not go by the last
-        journal = Journal(client.places.shared, origin["directory"], inherited.environ, resume=False)
-        try:
-            journal.begin(lines)
-        except UserError as refusal:
-            say(str(refusal))
+        Journal(client.places.shared, origin["directory"], inherited.environ, resume=False).begin(lines)
     if reply["count"]:
         chosen, of = reply["count"]
         if not chosen:
@@ -88,14 +68,11 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
     return reply["job"]
 
 
-def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, resume: bool) -> int | None:
-    """None if there is nothing to run."""
+def batch(source: JobSource, settings: Settings, environ: Mapping[str, str], *, resume: bool) -> int | None:
+    """Submit a whole batch, and return its id, or None if there is nothing to run."""
     program.locate("bash", environ)
-    lot = source.read(to_the_end=True)
-    if lot.faults:
-        raise line_diagnostics.refusal(lot.faults, source.name, say)
-    if not (entries := lot.entries):
-        say(f"{source.name} has no jobs; write one command on each line.")
+    parsed = source.read_whole()
+    if not (entries := parsed.entries):
         return None
     client, directory = Client(settings, environ), submission.current_directory()
     journal = Journal(client.places.shared, directory, environ, resume=resume)
@@ -110,11 +87,9 @@ def batch(source: Source, settings: Settings, environ: Mapping[str, str], *, res
                 raise Refused(reply)
             journal.begin((entry.line.text, entry.line.command) for entry in entries)
         reply = submit(client, descriptions, source.name)
-    except Refused as refusal:
-        raise line_diagnostics.refusal(
-            faults_in(refusal.reply, entries, settings), source.name, say
-        ) from None
-    for line in line_diagnostics.grouped(lot.notes):
+    except Refused as error:
+        raise line_diagnostics.refusal(faults_in(error.reply, entries, settings), source.name) from None
+    for line in line_diagnostics.grouped(parsed.notes):
         say(line)
     return reply["jobs"][0]
 

@@ -5,7 +5,6 @@ A queued detached job has no process that would notice the governor's death. The
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import sys
@@ -21,7 +20,7 @@ from elbowroom._jobs import environment, program, signals, submission, ticket
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.outcome import unstarted
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._protocol import daemon_config, requests
 from elbowroom._protocol.client import Client
@@ -34,7 +33,7 @@ _PATIENCE_SECONDS = 600.0
 _PAUSE_SECONDS = 2.0
 
 
-def _stand_guard(client: Client) -> None:
+def _watch_governor(client: Client) -> None:
     client.claims = lambda: requests.Claim(jobs=[], as_watchdog=True)
     while not client.closing and os.path.isdir(client.places.state):
         client.news()
@@ -43,7 +42,7 @@ def _stand_guard(client: Client) -> None:
 
 
 def _ask_to_begin(client: Client, job: int, holdup: str | None) -> Begun | None:
-    """A governor may have recorded the beginning and died, so we do not give up at its silence."""
+    """Ask whether to run the job. Keep asking: a governor may have recorded the start, and then died."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -54,35 +53,36 @@ def _ask_to_begin(client: Client, job: int, holdup: str | None) -> Begun | None:
             time.sleep(_PAUSE_SECONDS)
 
 
-def _keep(client: Client, job: int) -> None:
-    inbox, places = Inbox(), client.places
-    inbox.catch(signals.CATCHABLE)
+def _supervise(client: Client, job: int) -> None:
+    signal_queue, places = SignalQueue(), client.places
+    signal_queue.catch(signals.CATCHABLE)
     try:
         log, holdup = forked_supervisor.open_log(places, job), None
-    except UserError as refusal:
-        log, holdup = -1, str(refusal)
+    except UserError as error:
+        log, holdup = -1, str(error)
     if not (reply := _ask_to_begin(client, job, holdup)):
         return
     spec = cast("Spec", SimpleNamespace(**reply["spec"]))
     client.claims = lambda: requests.Claim(jobs=[job])
     client.claim()
-    supervisor = Supervisor(client, inbox, job, f"job {job} ({spec.label or spec.name})", attached=False)
+    supervisor = Supervisor(
+        client, signal_queue, job, f"job {job} ({spec.label or spec.name})", attached=False
+    )
     try:
         if holdup:
             raise UserError(holdup)
         forked_supervisor.write_to(log)
         inherited = ticket.read(places, spec.ticket or "")
         _enter(spec.directory)
-        machine, simulated = reply["machine"], client.settings.simulated_gpus
-        environ = environment.for_job(inherited.environ, job, list(reply["gpus"]), machine, places, simulated)
+        environ = environment.for_job(client, inherited.environ, job, list(reply["gpus"]), reply["machine"])
         argv = submission.argv_of_spec(spec)
         path = program.locate(argv[0], environ)
         on_success = _recorder_of_success(places.shared, spec, inherited.environ)
         inherited.assume()
-        supervisor.run(path, argv, environ, _options(spec), lambda: forked_supervisor.or_say_why(on_success))
-    except UserError as refusal:
-        say(str(refusal))
-        supervisor.report(unstarted("failed", refusal.status, str(refusal)))
+        supervisor.run(path, argv, environ, Options.of_submitted(reply["spec"]), on_success)
+    except UserError as error:
+        say(str(error))
+        supervisor.report(unstarted("failed", error.status, str(error)))
 
 
 def _enter(directory: str) -> None:
@@ -92,17 +92,6 @@ def _enter(directory: str) -> None:
         raise UserError(
             f"cannot enter its directory, {directory}: {error.strerror}; restore it, and rerun"
         ) from None
-
-
-def _options(spec: Spec) -> Options:
-    """Those that concern a supervisor."""
-    return Options(
-        label=spec.label,
-        timeout=spec.timeout or math.inf,
-        restartable=spec.restartable,
-        debug=spec.debug,
-        sanitize=spec.sanitize,
-    )
 
 
 def _recorder_of_success(shared: str, spec: Spec, environ: dict[str, str]) -> Callable[[], None]:
@@ -117,9 +106,9 @@ def main() -> None:
     places, settings = daemon_config.decode(sys.argv[1])
     client = Client(settings, dict(os.environ), places)
     try:
-        _keep(client, int(sys.argv[2])) if sys.argv[2:] else _stand_guard(client)
-    except UserError as refusal:
-        say(str(refusal))
+        _supervise(client, int(sys.argv[2])) if sys.argv[2:] else _watch_governor(client)
+    except UserError as error:
+        say(str(error))
     os._exit(0)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elbowroom._cuda import simulator
 from elbowroom._platform import native
-from elbowroom._platform.paths import Places
+from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Machine
 
 # What to set so that a framework takes memory as it needs it, and the user's settings that forbid that.
@@ -20,7 +20,7 @@ _GROW_ON_DEMAND = (
 
 
 def inherited() -> dict[str, str]:
-    """Ours, without the LC_CTYPE that Python sets for itself in the C locale."""
+    """Return this process's environment, without the LC_CTYPE that Python sets for itself in the C locale."""
     environ = {name: value for name, value in os.environ.items() if name}  # `execve` refuses an empty one
     with contextlib.suppress(OSError):
         if "LC_CTYPE" in environ:
@@ -31,13 +31,10 @@ def inherited() -> dict[str, str]:
 
 
 def for_job(
-    environ: Mapping[str, str],
-    job: int,
-    gpus: Sequence[str],
-    machine: Machine,
-    places: Places,
-    simulated: Sequence[int],
+    client: Client, environ: Mapping[str, str], job: int, gpus: Sequence[str], machine: Machine
 ) -> dict[str, str]:
+    """Return `environ` with the job's GPUs and the shim."""
+    places, simulated = client.places, client.settings.simulated_gpus
     result = native.without_shim(environ)
     result[native.JOB_VARIABLE] = f"{job}:{places.notify_socket}"
     if home := result.get("ELBOWROOM_HOME"):  # a nested command must find it after a `cd`
@@ -65,7 +62,7 @@ def for_job(
 
 
 def link_mender(environ: Mapping[str, str]) -> Callable[[], None]:
-    """Returns what puts a job's links to the shim back, should the runtime folder be cleaned away."""
+    """Return a function that restores a job's links to the shim, in case the runtime folder is cleaned."""
     folder, name = os.path.split(environ.get("LD_PRELOAD", "").rpartition(":")[2])
     links: dict[str, str] = {}
     with contextlib.suppress(OSError):
@@ -82,7 +79,7 @@ def link_mender(environ: Mapping[str, str]) -> Callable[[], None]:
 
 
 def _driver_on_path(environ: Mapping[str, str]) -> str | None:
-    """The one that the job would have loaded, such as a forward-compatibility package's."""
+    """Return the driver that the job would have loaded, such as a forward-compatibility package's."""
     folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
     return next(
         (path for each in folders if os.path.exists(path := os.path.abspath(f"{each}/libcuda.so.1"))), None

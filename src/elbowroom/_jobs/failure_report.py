@@ -23,7 +23,7 @@ from elbowroom._protocol.schema import Result
 _DIAGNOSED_BYTES = 1 << 20  # of the log's end, so that no job's end is held up for long
 
 
-class Debrief:
+class FailureReport:
     def __init__(
         self, client: Client, job: int, argv: Sequence[str], environ: Mapping[str, str], options: Options
     ) -> None:
@@ -41,13 +41,13 @@ class Debrief:
         return Secrets.of(self._environ, self._command)
 
     def begin(self, pid: int) -> None:
-        """Once the job has started, so that it does not wait for this."""
+        """Note the counts of OOM kills. Call this after the job has started, so that it does not wait."""
         self._pid = pid
         with contextlib.suppress(ValueError, IndexError):
             self._kills = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
 
     def end(self, title: str, report: Result, *, has_log: bool) -> None:
-        """Before the governor is told, so that whoever waits for the job finds its log complete."""
+        """Record and diagnose a failure. Call this before telling the governor, so the log is whole then."""
         try:
             secrets.trim_digests(self._folder, self._log)
             if report["state"] == "failed":
@@ -75,7 +75,7 @@ class Debrief:
         return found
 
     def _keep_tail(self) -> int:
-        """People clear old logs away. Returns the log's length."""
+        """Copy the log's end to the flight record, since logs get deleted. Return the log's length."""
         length = 0
         with contextlib.suppress(OSError):
             data, start = read_tail(self._log, exit_record.LOG_TAIL_BYTES)
@@ -116,7 +116,7 @@ class Debrief:
 
 
 def _end_the_line(path: str) -> None:
-    """A progress bar leaves its own open."""
+    """End the log's last line, which a progress bar leaves open."""
     with contextlib.suppress(OSError), open(path, "ab+", buffering=0) as log:
         log.seek(-1, os.SEEK_END)
         if log.read(1) != b"\n":

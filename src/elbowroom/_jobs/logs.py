@@ -25,7 +25,7 @@ class _Printer:
         self._ends_a_line = True
 
     def catch_up(self, job: int, heading: str | None) -> bool:
-        """Whether it has a log. Only as far as that goes now, so that a chatty job holds up no other."""
+        """Print a job's log up to its present end, and return whether it has one."""
         path = self._places.log(job)
         try:
             log = open(path, "rb")  # noqa: SIM115 - only its opening may be blamed on the log

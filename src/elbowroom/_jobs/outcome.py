@@ -19,8 +19,8 @@ _SENT_TO_HELPERS = {signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP
 _LISTED_PROCESSES = 5
 
 
-class Verdict(NamedTuple):
-    """On a job that did not end by itself."""
+class ForcedEnd(NamedTuple):
+    """How to report a job that its supervisor ended."""
 
     state: EndState
     reason: str
@@ -28,14 +28,14 @@ class Verdict(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """Of a background process."""
+    """The end of a background process."""
 
     process: Stat
     status: int  # negative after a death by signal
     age_seconds: float
 
 
-class Remains(NamedTuple):
+class BackgroundResult(NamedTuple):
     """What became of a job's background processes."""
 
     failure: Exit | None = None  # the first
@@ -57,16 +57,18 @@ def is_failure(ended: Exit, signalled: Collection[int], *, has_lasted: bool) -> 
     return ended.age_seconds < _JUST_STARTED_SECONDS and number not in _SENT_TO_HELPERS
 
 
-def judge(status: int, verdict: Verdict | None, signalled: Collection[int], remains: Remains) -> Result:
-    """`status` is negative after a death by signal. `signalled` has those that asked the job to end.
+def judge(
+    status: int, forced_end: ForcedEnd | None, signalled: Collection[int], remains: BackgroundResult
+) -> Result:
+    """Return a job's result. `status` is negative after a signal; `signalled` has those that asked it to end.
 
     A program may take such a signal and work on, as an interpreter's prompt does. So only its exit status
     can show that the signal was what ended it.
     """
     code = _exit_code(status)
-    if verdict:
-        code = verdict.exit_code or code or TERMINATED
-        return {"state": verdict.state, "exit_code": code, "reason": verdict.reason}
+    if forced_end:
+        code = forced_end.exit_code or code or TERMINATED
+        return {"state": forced_end.state, "exit_code": code, "reason": forced_end.reason}
     reason = f"killed by {_name(-status)}" if status < 0 else None
     if not code and (failure := remains.failure):
         code, reason = _exit_code(failure.status), failed(failure)
@@ -87,7 +89,7 @@ def failed(failure: Exit) -> str:
     return f"its background process {failure.process.name} {how}"
 
 
-def caveats(remains: Remains) -> list[str]:
+def caveats(remains: BackgroundResult) -> list[str]:
     """Return what is not known of a job that is taken as over."""
     idle = [f"it left running, as idle, {background(remains.idle)}"] if remains.idle else []
     return idle + ["tmux does not report whether the work in it succeeded"] * remains.was_in_tmux
@@ -100,7 +102,7 @@ def background(processes: Sequence[Stat]) -> str:
 
 
 def unstarted(state: EndState, exit_code: int, reason: str) -> ExitReport:
-    """The report on a job whose program never ran."""
+    """Return the report on a job whose program never ran."""
     return {"state": state, "exit_code": exit_code, "reason": reason, "ram_bytes": 0, "watched": False}
 
 

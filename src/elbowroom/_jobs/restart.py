@@ -1,33 +1,35 @@
-"""Between the two runs of a `--restartable` job, when its supervisor has no process to keep."""
+"""Waits between the two runs of a `--restartable` job, when its supervisor has no process."""
 
 from __future__ import annotations
 
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import signals
-from elbowroom._jobs.outcome import TERMINATED, Verdict, cancelled_by
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.outcome import TERMINATED, ForcedEnd, cancelled_by
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.notifications import SHUT_DOWN, Closing, Notice, Over, Start, StateChanged
 
 
-def interrupted(number: int) -> Verdict:
-    """The status is not that of the first run, which we killed ourselves."""
-    return Verdict("cancelled", cancelled_by(number), 128 + number)
+def interrupted(number: int) -> ForcedEnd:
+    """Return the end of a job that a signal cancelled, with that signal's status and not the job's."""
+    return ForcedEnd("cancelled", cancelled_by(number), 128 + number)
 
 
-def await_second_turn(client: Client, inbox: Inbox, job: int, *, attached: bool) -> Verdict | None:
-    """Queue the job again. Returns None once it may start, or else why it never will."""
+def await_second_turn(
+    client: Client, signal_queue: SignalQueue, job: int, *, attached: bool
+) -> ForcedEnd | None:
+    """Queue the job again. Return None once it may start, or else why it never will."""
     try:
         client.ask(requests.Requeue(job=job))
-    except UserError as refusal:
-        return Verdict("cancelled", f"it could not be queued again: {refusal}", REFUSED)
+    except UserError as error:
+        return ForcedEnd("cancelled", f"it could not be queued again: {error}", REFUSED)
     is_queued = False  # a "start" from before that is a new governor's greeting
     while True:
-        client.wait(None, inbox.descriptor)
-        for number in inbox.take():
-            if number in signals.ENDINGS - inbox.ignored:
+        client.wait(None, signal_queue.descriptor)
+        for number in signal_queue.take():
+            if number in signals.ENDINGS - signal_queue.ignored:
                 return interrupted(number)
             if attached and number in signals.STOPS:
                 signals.stop_like(number)
@@ -39,11 +41,11 @@ def await_second_turn(client: Client, inbox: Inbox, job: int, *, attached: bool)
                 case Notice(text=text):
                     say(text)
                 case Over(result=result):
-                    return Verdict(
+                    return ForcedEnd(
                         "cancelled", result["reason"] or SHUT_DOWN, result["exit_code"] or TERMINATED
                     )
                 case Closing():
-                    return Verdict("cancelled", SHUT_DOWN, TERMINATED)
+                    return ForcedEnd("cancelled", SHUT_DOWN, TERMINATED)
                 case Start() if is_queued:
                     client.put_back(news[position + 1 :])
                     return None

@@ -1,4 +1,4 @@
-"""One attached job: queue it, then keep it."""
+"""Runs one attached job: queues it, and then becomes its supervisor."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from elbowroom._base.messages import gpu_names, say
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import environment, program, signals, submission
 from elbowroom._jobs.outcome import unstarted
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
@@ -28,11 +28,11 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
-    inbox, client = Inbox(), Client(settings, environ)
+    signal_queue, client = SignalQueue(), Client(settings, environ)
     try:
-        for number in signals.ENDINGS - inbox.ignored:
+        for number in signals.ENDINGS - signal_queue.ignored:
             signal.signal(number, _interrupt)
-        return _run(argv, client, inbox)
+        return _run(argv, client, signal_queue)
     except _Interrupted as interrupted:
         _withdraw(client, interrupted.number)
         if interrupted.number == signal.SIGINT:
@@ -41,7 +41,7 @@ def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> 
 
 
 def _withdraw(client: Client, number: int) -> None:
-    """The governor may have started the job just now, and would take our silence for a killed supervisor."""
+    """Cancel the job explicitly. If the governor has just started it, a hangup would make it `lost`."""
     client.closing = True
     with contextlib.suppress(UserError, _Interrupted):
         if client.socket and (claims := client.claims()):
@@ -49,7 +49,7 @@ def _withdraw(client: Client, number: int) -> None:
             client.ask(requests.Withdraw(jobs=claims.jobs, reason=reason), BRIEF_SECONDS)
 
 
-def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
+def _run(argv: Sequence[str], client: Client, signal_queue: SignalQueue) -> int:
     settings, environ = client.settings, client.environ
     description = submission.describe(argv, settings.options, environ, submission.redirected_streams())
     path = program.locate(argv[0], environ)
@@ -57,7 +57,7 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     client.claims = lambda: requests.Claim(jobs=jobs)
     reply = submission.submit(client, [description])
     for refused in reply["refusals"]:
-        raise UserError(settings.attribute(refused["text"]))
+        raise UserError(refused["text"] + settings.origins_of(refused["options"]))
     jobs += reply["jobs"]
     for notice in (*reply["notices"], *submission.notes(argv)):
         say(notice)
@@ -67,13 +67,13 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
     gpus, has_waited = _await_start(client, title)
     if has_waited or (gpus and (machine["gpus"] > 1 or simulated)):
         say(f"{title} starts on {gpu_names(list(gpus.values()), simulated=bool(simulated))}.")
-    inbox.take()
-    supervisor = Supervisor(client, inbox, jobs[0], title, attached=True)
+    signal_queue.take()
+    supervisor = Supervisor(client, signal_queue, jobs[0], title, attached=True)
     try:
-        job_environ = environment.for_job(environ, jobs[0], list(gpus), machine, client.places, simulated)
+        job_environ = environment.for_job(client, environ, jobs[0], list(gpus), machine)
         status = supervisor.run(path, argv, job_environ, settings.options)
-    except UserError as refusal:
-        supervisor.report(unstarted("failed", refusal.status, str(refusal)))
+    except UserError as error:
+        supervisor.report(unstarted("failed", error.status, str(error)))
         raise
     if supervisor.died_of_interrupt:
         signals.pass_on_interrupt()
@@ -81,8 +81,8 @@ def _run(argv: Sequence[str], client: Client, inbox: Inbox) -> int:
 
 
 def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
-    """The job's GPUs, and whether the user was told that it waits."""
-    has_waited = False
+    """Return the job's GPUs, and whether the user was told that it waits."""
+    has_waited = has_warned = False
     while True:
         client.wait(None)
         news = client.news()
@@ -96,7 +96,8 @@ def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
                 case Notice(text=text):
                     has_waited = True
                     say(text)
-                case Unreachable(text=text):
+                case Unreachable(text=text) if not has_warned:
+                    has_warned = True
                     say(f"{title} stays queued, but has no governor: {text}")
                 case Over(result=result):
                     prefix = "" if result["state"] == "failed" else f"{title} will not start: "

@@ -23,7 +23,7 @@ _GROUP_SECONDS = 0.003  # the kernel signals the members of a group one after an
 _MOST_REPLACEMENTS = 50  # a storm of signals must not keep us from the job
 
 
-class Inbox:
+class SignalQueue:
     """Signals that have arrived, behind a descriptor that a loop can wait on.
 
     It also keeps the dispositions and the mask that this process started with, which a job must inherit.
@@ -77,7 +77,7 @@ class Inbox:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
-class Witness:
+class GroupSignalProbe:
     """Tells a signal that was sent to our whole process group from one that was sent to us alone.
 
     The job shares our group, so it has had the first kind, and must not get it twice. The kernel does not
@@ -106,9 +106,9 @@ class Witness:
         _kill(self.pid, self._writer)
         self.pid, self._writer = None, -1
 
-    def sort(self, inbox: Inbox) -> list[tuple[int, bool]]:
+    def sort(self, signal_queue: SignalQueue) -> list[tuple[int, bool]]:
         """Return the signals that have arrived, each with whether it was sent to the group."""
-        numbers = [number for number in inbox.take() if number != signal.SIGCHLD]
+        numbers = [number for number in signal_queue.take() if number != signal.SIGCHLD]
         if not numbers:
             return []
         if (pending := _pending(self.pid)) is None:
@@ -124,7 +124,7 @@ class Witness:
             self._start()
             seen |= _pending(old) or set()
             _kill(old, writer)
-            numbers += [number for number in inbox.take() if number != signal.SIGCHLD]
+            numbers += [number for number in signal_queue.take() if number != signal.SIGCHLD]
         if seen & _STOP_AND_GO:  # each of these wipes out a pending one of the other kind
             seen |= _STOP_AND_GO
         return [(number, number in seen) for number in numbers]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import math
 import os
 import re
 import shlex
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.secrets import Secrets
-from elbowroom._base.units import Size
 from elbowroom._config import fingerprint
 from elbowroom._config.options import Options
 from elbowroom._config.settings import own_keep_seconds
@@ -22,7 +20,7 @@ from elbowroom._config.shell import background, commands
 from elbowroom._jobs import program
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.schema import Submission, Submitted
+from elbowroom._protocol.schema import Placement, Submission, Submitted
 
 if TYPE_CHECKING:
     from elbowroom._model.events import Spec
@@ -69,7 +67,7 @@ def describe(
     streams: Sequence[object] = (),
     **spec: object,
 ) -> Submission:
-    """`command` is a line for bash, or an argument vector. `streams` are its inherited redirections."""
+    """Return the submission of a line for bash, or of an argument vector. `streams` are its redirections."""
     commands.refuse_unreachable(command, options.num_gpus)
     if options.sanitize:
         from elbowroom._jobs import debug_modes
@@ -82,49 +80,41 @@ def describe(
     hide = Secrets.of(environ, text).hide  # only the submitter has the environment
     words = _plain_words(command) if isinstance(command, str) else argv
     own = commands.own_gpus(command)
-    vram, ram = options.vram or Size(), options.ram or Size()
+    fields = options.submitted()
+    placement: Placement = {
+        "variable": environ.get("CUDA_VISIBLE_DEVICES") if own.variable is None else own.variable,
+        "is_pinned": bool(own.variable),
+        "devices": fields.pop("devices"),
+        "num_gpus": fields.pop("num_gpus"),
+        "ram_fraction": fields.pop("ram_fraction"),
+    }
     return {
         "spec": {
+            **fields,
             "command": text,
             "shown_command": "" if (shown := hide(text)) == text else shown,
             "name": hide(name),
             "directory": directory,
             "label": options.label and hide(options.label),
-            "exact_key": hashlib.sha256(ascii((family, directory, words)).encode()).hexdigest()[:32],
+            "exact_key": digest((family, directory, words)),
             "family_key": family,
             "fingerprint": fingerprint.fingerprint(words, directory, environ, streams),
-            "vram_bytes": vram.bytes,
-            "vram_fraction": vram.fraction,
-            "ram_bytes": ram.bytes,
-            "alone": options.alone,
-            "share": options.share,
-            "service": options.service,
             "sizes_itself": bool(_SIZES_ITSELF.match(name)),
-            "max_wait": None if math.isinf(options.max_wait) else options.max_wait,
-            "idle_after": None if math.isinf(options.idle_after) else options.idle_after,
-            "restartable": options.restartable,
-            "allow_duplicate": options.allow_duplicate,
-            "priority": options.priority,
-            "after": options.after,
-            "timeout": None if math.isinf(options.timeout) else options.timeout,
-            "debug": options.debug,
-            "sanitize": options.sanitize,
             "keep_seconds": own_keep_seconds(environ),
             **spec,
         },
-        "placement": {
-            "variable": environ.get("CUDA_VISIBLE_DEVICES") if own.variable is None else own.variable,
-            "is_pinned": bool(own.variable),
-            "devices": options.devices,
-            "num_gpus": options.num_gpus,
-            "ram_fraction": ram.fraction,
-        },
+        "placement": placement,
         "by_bus": environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" if own.by_bus is None else own.by_bus,
     }
 
 
+def digest(value: object) -> str:
+    """Return the key under which a command's sizes are learned."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
 def _plain_words(line: str) -> list[str]:
-    """A line that needs nothing of the shell is the same job as its words under `run`."""
+    """Split a line that needs nothing of the shell, so that it is the same job as its words under `run`."""
     return line.split() if re.fullmatch(r"[\w@%+=:,./ -]+", line) else [line]
 
 

@@ -1,4 +1,4 @@
-"""Keeps one running job: its process tree, its signals, its timeout and its exit status.
+"""Supervises one running job: its process tree, its signals, its timeout and its exit status.
 
 All that a supervisor needs is imported up front, since the package may be reinstalled while its job runs.
 """
@@ -18,16 +18,16 @@ from elbowroom._base.messages import duration, say
 from elbowroom._config.options import Options
 from elbowroom._jobs import debug_modes, environment, outcome, restart, signals, tmux
 from elbowroom._jobs.background import Background
-from elbowroom._jobs.failure_report import Debrief
-from elbowroom._jobs.outcome import Remains, Verdict
-from elbowroom._jobs.signals import Inbox, Witness
-from elbowroom._jobs.tree import Tree
+from elbowroom._jobs.failure_report import FailureReport
+from elbowroom._jobs.outcome import BackgroundResult, ForcedEnd
+from elbowroom._jobs.signals import GroupSignalProbe, SignalQueue
+from elbowroom._jobs.tree import ProcessTree
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import SHUT_DOWN
 from elbowroom._protocol.schema import ExitReport
 
-_AGAIN = Verdict("failed", "it is run again")  # never reported
+_AGAIN = ForcedEnd("failed", "it is run again")  # never reported
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
 _TERMINATED_SECONDS = 3.0  # between SIGTERM and SIGKILL, for what a killed command has left
 # Ctrl-C, a hangup and a closed pipe end a script, but not what it started with `&` or `nohup`.
@@ -40,12 +40,14 @@ _TICK_SECONDS = 1.0  # the most that a SIGSTOP, which we cannot see coming, can 
 class Supervisor:
     """An attached job shares our process group and terminal. A batch's job has only us to signal it."""
 
-    def __init__(self, client: Client, inbox: Inbox, job: int, title: str, *, attached: bool) -> None:
-        self._client, self._inbox, self._job, self._title = client, inbox, job, title
+    def __init__(
+        self, client: Client, signal_queue: SignalQueue, job: int, title: str, *, attached: bool
+    ) -> None:
+        self._client, self._signals, self._job, self._title = client, signal_queue, job, title
         self._attached = attached
-        self._witness: Witness | None = None
-        self._endings = signals.ENDINGS - inbox.ignored  # under nohup, a hangup ends nothing
-        self._verdict: Verdict | None = None  # if we ended it
+        self._group_probe: GroupSignalProbe | None = None
+        self._endings = signals.ENDINGS - signal_queue.ignored  # under nohup, a hangup ends nothing
+        self._forced_end: ForcedEnd | None = None  # if we ended it
         self._signalled: dict[int, float] = {}  # when each of the endings last came
         self._time_left = math.inf
         self._is_waiting = False
@@ -64,7 +66,7 @@ class Supervisor:
         on_success: Callable[[], None] = lambda: None,
     ) -> int:
         timeout = options.timeout
-        self._inbox.catch(signals.CATCHABLE)
+        self._signals.catch(signals.CATCHABLE)
         self._mend_links = environment.link_mender(environ)
         if not self._attached:  # or its log would lag, and lose its end if the job is killed
             environ = {"PYTHONUNBUFFERED": "1", **environ}
@@ -72,63 +74,63 @@ class Supervisor:
         if options.debug or options.sanitize:
             flight = self._client.places.flight(self._job)
             path, argv, environ = debug_modes.fit(path, argv, environ, options, flight)
-        self._debrief = Debrief(self._client, self._job, command, environ, options)
-        status, watched = self._keep(path, argv, environ, timeout, may_restart=options.restartable)
-        if self._verdict == _AGAIN:
+        self._failure_report = FailureReport(self._client, self._job, command, environ, options)
+        status, watched = self._run_once(path, argv, environ, timeout, may_restart=options.restartable)
+        if self._forced_end == _AGAIN:
             if number := self._recent_ending():
-                self._verdict = restart.interrupted(number)
+                self._forced_end = restart.interrupted(number)
             else:
-                self._verdict = restart.await_second_turn(
-                    self._client, self._inbox, self._job, attached=self._attached
+                self._forced_end = restart.await_second_turn(
+                    self._client, self._signals, self._job, attached=self._attached
                 )
-            if not self._verdict:
+            if not self._forced_end:
                 say(f"{self._title} starts again.")
                 self._kill_at, self._is_waiting = math.inf, False
-                status, watched = self._keep(path, argv, environ, timeout, may_restart=False)
-        self.died_of_interrupt = status == -signal.SIGINT or self._verdict == restart.interrupted(
+                status, watched = self._run_once(path, argv, environ, timeout, may_restart=False)
+        self.died_of_interrupt = status == -signal.SIGINT or self._forced_end == restart.interrupted(
             signal.SIGINT
         )
-        result = outcome.judge(status, self._verdict, self._signalled, self._account_for_background())
-        report: ExitReport = {**result, "ram_bytes": Tree.largest_process_bytes(), "watched": watched}
+        result = outcome.judge(status, self._forced_end, self._signalled, self._account_for_background())
+        report: ExitReport = {**result, "ram_bytes": ProcessTree.largest_process_bytes(), "watched": watched}
         if report["state"] == "finished":
             on_success()
-        self._debrief.end(self._title, report, has_log=not self._attached)
+        self._failure_report.end(self._title, report, has_log=not self._attached)
         self.report(report)
         return report["exit_code"] or 0
 
-    def _keep(
+    def _run_once(
         self, path: str, argv: Sequence[str], environ: Mapping[str, str], timeout: float, *, may_restart: bool
     ) -> tuple[int, bool]:
-        """Returns the status, and whether a governor was there to see it end."""
-        self._tree, self._background = Tree(self._inbox, path, argv, environ), None
+        """Run the command. Return its status, and whether a governor was there to see it end."""
+        self._tree, self._background = ProcessTree(self._signals, path, argv, environ), None
         if not may_restart:
-            _let_go_of_descriptors()
-        self._witness = Witness() if self._attached else None
-        self._debrief.begin(self._tree.pid)
+            _close_inherited()
+        self._group_probe = GroupSignalProbe() if self._attached else None
+        self._failure_report.begin(self._tree.pid)
         uses_tmux = tmux.is_used_by(argv)
         self._time_left = timeout
         while (status := self._tree.status) is None:
             self._turn(timeout)
-        if self._witness:
-            self._witness.dismiss()
+        if self._group_probe:
+            self._group_probe.dismiss()
         self._take_endings()
         was_killed = status < 0 and -status not in _SPARING_THE_BACKGROUND
-        if not (self._verdict or was_killed or self._recent_ending(_SPARING_THE_BACKGROUND)):
+        if not (self._forced_end or was_killed or self._recent_ending(_SPARING_THE_BACKGROUND)):
             self._background = Background(
                 self._client, self._tree, self._job, self._title, uses_tmux=uses_tmux, attached=self._attached
             )
             self._background.update()
-            while not (self._background.is_over or self._verdict):
+            while not (self._background.is_over or self._forced_end):
                 self._turn(timeout)
         watched = self._client.socket is not None
         if not (self._background and self._background.is_over):
             self._end_the_rest(status)
         return status, watched
 
-    def _account_for_background(self) -> Remains:
+    def _account_for_background(self) -> BackgroundResult:
         """Return what became of the background processes, and say whatever is not plain success."""
-        if self._verdict or not self._background:
-            return Remains()
+        if self._forced_end or not self._background:
+            return BackgroundResult()
         remains = self._background.remains(self._signalled)
         if remains.failure and not self._tree.status:
             say(f"{self._title}: {outcome.failed(remains.failure)}.")
@@ -137,13 +139,13 @@ class Supervisor:
         return remains
 
     def _take_endings(self) -> bool:
-        """Whether any had come."""
-        arrived = self._endings.intersection(self._inbox.take())
+        """Note the signals that ask the job to end, and return whether any had come."""
+        arrived = self._endings.intersection(self._signals.take())
         self._signalled.update(dict.fromkeys(arrived, time.monotonic()))
         return bool(arrived)
 
     def _recent_ending(self, ignoring: Collection[int] = ()) -> int | None:
-        """One that the job may still have been acting on. An older one, it has shrugged off."""
+        """Return a signal to end that is recent enough for the job to be acting on it still."""
         since = time.monotonic() - GRACE_SECONDS
         return next(
             (number for number, at in self._signalled.items() if at > since and number not in ignoring), None
@@ -151,26 +153,26 @@ class Supervisor:
 
     def _turn(self, timeout: float) -> None:
         began = time.monotonic()
-        is_running = not (self._is_waiting or self._tree.stopped_by or self._verdict)
+        is_running = not (self._is_waiting or self._tree.stopped_by or self._forced_end)
         limit = self._kill_at - began
         if is_running and not math.isinf(timeout):
             limit = min(self._time_left, _TICK_SECONDS)
         if self._background:
             limit = min(limit, self._background.sample_at - began)
-        self._client.wait(None if math.isinf(limit) else limit, self._inbox.descriptor)
+        self._client.wait(None if math.isinf(limit) else limit, self._signals.descriptor)
         if is_running:
             self._time_left -= min(time.monotonic() - began, _TICK_SECONDS)
-        self._hear_signals()
+        self._handle_signals()
         stops_before = self._tree.stops
         self._tree.reap()
         if self._background:
             self._background.update()
         if self._background.is_over if self._background else self._tree.status is not None:
             return
-        self._hear_governor()
-        if self._time_left <= 0 and not self._verdict:
+        self._handle_news()
+        if self._time_left <= 0 and not self._forced_end:
             reason = f"timed out after {duration(timeout)} of running (--timeout)"
-            self._end(Verdict("failed", reason, TIMED_OUT), signal.SIGTERM)
+            self._end(ForcedEnd("failed", reason, TIMED_OUT), signal.SIGTERM)
         if time.monotonic() >= self._kill_at:
             self._kill_at = time.monotonic() + 1
             self._tree.signal_all(signal.SIGKILL)
@@ -179,7 +181,7 @@ class Supervisor:
             signals.stop_like(self._tree.stopped_by)
 
     def _should_stop_too(self, *, is_news: bool) -> bool:
-        """Whoever stops the job alone will continue the job alone, but a shell has to see us stop."""
+        """Return whether job control stopped the job. Then we must stop too, for the shell to notice."""
         number = self._tree.stopped_by
         if not (number and self._attached):
             return False
@@ -189,9 +191,9 @@ class Supervisor:
             return True
         return time.monotonic() - self._stop_asked_at < _STOP_SECONDS
 
-    def _hear_signals_in_background(self) -> None:
+    def _handle_signals_in_background(self) -> None:
         """Background processes ignore Ctrl-C, or are out of the terminal's reach, so we end them."""
-        for number in self._inbox.take():
+        for number in self._signals.take():
             if number == signal.SIGHUP and self._attached:
                 self._signalled[number] = time.monotonic()
             elif number in self._endings:
@@ -199,17 +201,17 @@ class Supervisor:
             elif number in signals.STOPS and self._attached:
                 signals.stop_like(number)
 
-    def _hear_signals(self) -> None:
+    def _handle_signals(self) -> None:
         if self._background:
-            self._hear_signals_in_background()
+            self._handle_signals_in_background()
             return
-        if self._witness:
-            arrived = self._witness.sort(self._inbox)
+        if self._group_probe:
+            arrived = self._group_probe.sort(self._signals)
         else:
-            arrived = [(number, False) for number in self._inbox.take() if number != signal.SIGCHLD]
+            arrived = [(number, False) for number in self._signals.take() if number != signal.SIGCHLD]
         for number, to_group in arrived:
             if number in signals.ENDINGS and not self._attached:
-                self._end(Verdict("cancelled", outcome.cancelled_by(number)), number)
+                self._end(ForcedEnd("cancelled", outcome.cancelled_by(number)), number)
                 continue
             self._tree.pass_on(number, sent_to_group=to_group)
             if number in self._endings:
@@ -217,7 +219,7 @@ class Supervisor:
             elif number in signals.STOPS or number == signal.SIGCONT:
                 self._stop_asked_at = time.monotonic() if number in signals.STOPS else -math.inf
 
-    def _hear_governor(self) -> None:
+    def _handle_news(self) -> None:
         for message in self._client.news():
             match message:
                 case notifications.Notice(text=text):
@@ -226,25 +228,25 @@ class Supervisor:
                     self._mend_links()
                 case notifications.StateChanged(waiting=waiting):
                     self._is_waiting = waiting
-                case notifications.Restart() if not self._verdict:
+                case notifications.Restart() if not self._forced_end:
                     # Killed outright: its last call is still waiting, and its neighbours with it.
-                    self._verdict, self._kill_at = _AGAIN, 0.0
-                case notifications.Closing() if self._verdict in (None, _AGAIN):
-                    self._end(Verdict("cancelled", SHUT_DOWN), signal.SIGTERM)
-                case notifications.Terminate(reason=reason) if self._verdict in (None, _AGAIN):
-                    self._end(Verdict("cancelled", reason), signal.SIGTERM)
+                    self._forced_end, self._kill_at = _AGAIN, 0.0
+                case notifications.Closing() if self._forced_end in (None, _AGAIN):
+                    self._end(ForcedEnd("cancelled", SHUT_DOWN), signal.SIGTERM)
+                case notifications.Terminate(reason=reason) if self._forced_end in (None, _AGAIN):
+                    self._end(ForcedEnd("cancelled", reason), signal.SIGTERM)
                 case notifications.Unreachable(text=text) if not self._warned:
                     self._warned, self._is_waiting = True, False
                     say(f"{self._title} runs on with no governor for now: {text}")
 
-    def _end(self, verdict: Verdict, number: int) -> None:
-        if self._verdict not in (None, _AGAIN):  # asked twice
+    def _end(self, forced_end: ForcedEnd, number: int) -> None:
+        if self._forced_end not in (None, _AGAIN):  # asked twice
             self._kill_at = 0.0
             return
-        self._verdict, self._kill_at = verdict, time.monotonic() + GRACE_SECONDS
-        say(f"{self._title} {'is ' * (verdict.state == 'cancelled')}{verdict.reason}.")
-        if self._witness:
-            self._witness.dismiss()
+        self._forced_end, self._kill_at = forced_end, time.monotonic() + GRACE_SECONDS
+        say(f"{self._title} {'is ' * (forced_end.state == 'cancelled')}{forced_end.reason}.")
+        if self._group_probe:
+            self._group_probe.dismiss()
         self._tree.signal_all(number, signal.SIGCONT)
 
     def _end_the_rest(self, status: int) -> None:
@@ -252,14 +254,14 @@ class Supervisor:
         number = self._recent_ending()
         grace_seconds = min(GRACE_SECONDS, self._kill_at - time.monotonic())
         found = []
-        if not self._await_empty(grace_seconds if self._verdict or number else outcome.FOLLOWING_SECONDS):
-            if (found := self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)) and not self._verdict:
+        if not self._await_empty(grace_seconds if self._forced_end or number else outcome.FOLLOWING_SECONDS):
+            if (found := self._tree.signal_all(signal.SIGTERM, signal.SIGCONT)) and not self._forced_end:
                 say(f"{self._title} was ended, and with it {outcome.background(found)}.")
-            if not self._await_empty(0 if self._verdict else _TERMINATED_SECONDS):
+            if not self._await_empty(0 if self._forced_end else _TERMINATED_SECONDS):
                 self._await_empty(_STUCK_SECONDS, signal.SIGKILL)
         was_cut_short = found or any(each.status for each in self._tree.exits)
-        if number and was_cut_short and not (status or self._verdict):  # the command caught the signal
-            self._verdict = restart.interrupted(number)
+        if number and was_cut_short and not (status or self._forced_end):  # the command caught the signal
+            self._forced_end = restart.interrupted(number)
 
     def _await_empty(self, seconds: float, *numbers: int) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.002
@@ -277,7 +279,7 @@ class Supervisor:
         return True
 
     def report(self, report: ExitReport) -> None:
-        """The file is for a governor that is not there to hear it."""
+        """Tell the governor how the job ended, and write the exit file in case there is no governor."""
         path = self._client.places.exit_file(self._job)
         with contextlib.suppress(OSError):
             with open(f"{path}.new", "w") as file:
@@ -291,8 +293,8 @@ class Supervisor:
                     say(message.text)
 
 
-def _let_go_of_descriptors() -> None:
-    """When the job closes a pipe, the other end must see that."""
+def _close_inherited() -> None:
+    """Close our copies of the job's files, so that when it closes a pipe the other end sees that."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in signals.inherited_descriptors():
         if descriptor < 2:

@@ -68,8 +68,8 @@ def issued(places: Places, ticket: Ticket) -> Iterator[str]:
     try:
         _write(path, ticket)
         yield token
-    except UserError as refusal:
-        if not isinstance(refusal, Unanswered):
+    except UserError as error:
+        if not isinstance(error, Unanswered):
             with contextlib.suppress(OSError):
                 os.unlink(path)
         raise

@@ -13,7 +13,7 @@ from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._jobs import program
 from elbowroom._jobs.outcome import Exit
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._platform import procfs
 from elbowroom._platform.native import JOB_VARIABLE
 from elbowroom._platform.procfs import Stat
@@ -23,8 +23,10 @@ _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
 _prctl = ctypes.CDLL(None).prctl
 
 
-class Tree:
-    def __init__(self, inbox: Inbox, path: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+class ProcessTree:
+    def __init__(
+        self, signal_queue: SignalQueue, path: str, argv: Sequence[str], environ: Mapping[str, str]
+    ) -> None:
         self.status: int | None = None  # as os.waitstatus_to_exitcode gives it
         self.stopped_by: int | None = None
         self.stops = 0
@@ -33,18 +35,18 @@ class Tree:
         self._mark = environ.get(JOB_VARIABLE)
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor = os.getpid()
-        self.pid = inbox.fork()
+        self.pid = signal_queue.fork()
         if self.pid:
             return
         status = REFUSED
         try:
             _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the one signal that we cannot pass on
             if os.getppid() == supervisor:
-                inbox.restore()
+                signal_queue.restore()
                 program.execute(path, argv, environ)
-        except UserError as refusal:
-            say(str(refusal))
-            status = refusal.status
+        except UserError as error:
+            say(str(error))
+            status = error.status
         except ValueError as error:
             say(f"cannot execute {path}: {error}")
         finally:

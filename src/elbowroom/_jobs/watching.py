@@ -11,7 +11,7 @@ from elbowroom._protocol.schema import Watched
 
 
 def outcomes(client: Client, numbers: list[int], *, cancelling: bool = False) -> Iterator[Watched]:
-    """Each as it ends. With no numbers, the latest job, or its batch."""
+    """Yield each outcome as it comes. With no numbers, watch the latest job, or its batch."""
     while True:
         watched = client.ask(requests.Watch(ids=numbers, may_be_inside=cancelling))
         yield from (each for each in watched if each["is_over"])

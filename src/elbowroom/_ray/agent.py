@@ -10,13 +10,13 @@ from multiprocessing.connection import Connection
 
 from elbowroom._base.errors import UserError
 from elbowroom._ray.leases import Leases
-from elbowroom._ray.messages import Brief, Orders, Report
+from elbowroom._ray.messages import BatchInfo, Orders, Report
 
 _GATHER_SECONDS = 8.0  # a lease that takes longer may be waiting for other Ray work to end
 
 
 class Agent:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, info: BatchInfo) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._runner = subprocess.Popen(
@@ -26,7 +26,7 @@ class Agent:
                 start_new_session=True,  # Ray kills a dead worker's group, and the jobs need a gentler end
             )
         self._connection = Connection(ours.detach())
-        self._connection.send(brief)
+        self._connection.send(info)
         self._leases = Leases(self._runner.pid)
         self._busy: list[str] = []
         self._latest: tuple[int, Report | str] | None = None
@@ -39,12 +39,12 @@ class Agent:
 
     def _pass_on(self, orders: Orders) -> Report | str:
         leases = self._leases
-        is_wanted = any(errand.num_gpus for errand in (*orders.candidates, *orders.queue.values()))
+        is_wanted = any(assignment.num_gpus for assignment in (*orders.candidates, *orders.queue.values()))
         most = leases.total if orders.most_gpus is None else orders.most_gpus
         orders.gpus = leases.adjust(most if is_wanted else 0, self._busy)
         orders.has_all_gpus = len(orders.gpus) == leases.total
         if leases.is_gathering(_GATHER_SECONDS):
-            orders.candidates = [errand for errand in orders.candidates if not errand.num_gpus]
+            orders.candidates = [assignment for assignment in orders.candidates if not assignment.num_gpus]
         with contextlib.suppress(OSError):  # if it has exited, its last answer is still to be read
             self._connection.send(orders)
         try:

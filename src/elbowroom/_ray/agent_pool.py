@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from elbowroom._ray.agent import Agent
 from elbowroom._ray.connection import gist
-from elbowroom._ray.messages import Brief, Orders, Report
+from elbowroom._ray.messages import BatchInfo, Orders, Report
 
 _SURVEY_SECONDS = 1.0
 _CLOSING_SECONDS = 5.0
@@ -35,7 +35,7 @@ class Node:
     sent: Orders | None = None
     called_at: float = 0.0
     has_answered: bool = False
-    taught: Counter[str] = field(default_factory=Counter)  # how many footprints it has had, by key
+    footprints_sent: Counter[str] = field(default_factory=Counter)  # by key
 
 
 @dataclass
@@ -44,9 +44,9 @@ class Loss:
     is_fault: bool  # the node is up, but cannot serve this batch
 
 
-class Fleet:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+class AgentPool:
+    def __init__(self, info: BatchInfo) -> None:
+        self._info = info
         self.nodes: dict[str, Node] = {}  # by name
         self.descriptor, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # readable after an answer
         self._names: dict[str, str] = {}  # by id
@@ -66,7 +66,7 @@ class Fleet:
             is_wanted = listed["Alive"] and is_useful and self._failures[number] < _MOST_FAILURES
             if is_wanted and (name := self._name(listed)) not in self.nodes:
                 there = NodeAffinitySchedulingStrategy(number, soft=False)
-                agent = _Agent.options(scheduling_strategy=there).remote(self._brief)
+                agent = _Agent.options(scheduling_strategy=there).remote(self._info)
                 new.append(self.nodes.setdefault(name, Node(number, name, agent)))
         return new
 
@@ -107,7 +107,7 @@ class Fleet:
             elif time.monotonic() - node.called_at >= _SURVEY_SECONDS:
                 self._call(node)
 
-    def dismiss_all(self) -> None:
+    def close(self) -> None:
         """Close the agents. If Ray killed them, each node would record its part of the batch as lost."""
         calls = [node.agent.close.remote() for node in self.nodes.values() if node.has_answered]
         ray.wait(calls, num_returns=len(calls), timeout=_CLOSING_SECONDS)

@@ -1,4 +1,4 @@
-"""A batch's jobs on their way through the nodes: hears each report, and answers it with orders."""
+"""Moves a batch's jobs through the nodes: handles each node's report, and sends it new orders."""
 
 from __future__ import annotations
 
@@ -7,38 +7,33 @@ import time
 from collections.abc import Callable
 
 from elbowroom._base.errors import REFUSED, UserError
-from elbowroom._jobs.batch.journal import Journal
-from elbowroom._jobs.batch.source import Entry
+from elbowroom._base.messages import gpu_names
+from elbowroom._jobs.batch.backend import Backend
 from elbowroom._protocol.notifications import Notice, StateChanged
 from elbowroom._protocol.schema import Result
-from elbowroom._ray import node as site
-from elbowroom._ray.agent_pool import Fleet, Loss, Node
+from elbowroom._ray.agent_pool import AgentPool, Loss, Node
 from elbowroom._ray.dispatch import Dispatcher, Work
-from elbowroom._ray.display import ClusterProgress
-from elbowroom._ray.messages import Declined, Errand, Finished, Output, Ready, Report
-from elbowroom._ray.records import Books
-from elbowroom._ui.progress import Row
+from elbowroom._ray.messages import Assignment, Declined, Finished, Output, Ready, Report
+from elbowroom._ray.node import footprint_keys
+from elbowroom._ray.records import Records
 
 _NOTICE_SECONDS = 10.0  # a shorter wait may be only for Ray's workers to start
 
 
-class Campaign:
-    def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, books: Books, journal: Journal, progress: ClusterProgress
-    ) -> None:
-        self._fleet, self._dispatcher, self._books = fleet, dispatcher, books
-        self._journal, self._progress = journal, progress
-        self.errands: dict[int, Errand] = {}  # of the jobs that have not ended
+class Coordinator:
+    def __init__(self, agents: AgentPool, backend: Backend) -> None:
+        self._agents, self._dispatcher, self._records = agents, Dispatcher(), Records(backend.client)
+        self._jobs, self._journal, self._progress = backend.jobs, backend.journal, backend.progress
+        self._assignments: dict[int, Assignment] = {}  # of the jobs that have not ended
         self._cancelled: dict[int, str] = {}  # why, for those that their supervisors are ending
         self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
-        self._said: set[str] = set()
         self._needs_no_gpu = False
 
-    def add(self, job: int, entry: Entry, num_gpus: int, log: str) -> None:
+    def add(self, job: int, num_gpus: int) -> None:
+        entry, row = self._jobs[job], self._progress.rows[job]
         options, spec = entry.options, entry.description["spec"]
-        row = Row(job, spec["name"], entry.place, entry.line.command, log, spec["label"])
-        self._progress.add(row)
-        self.errands[job] = Errand(job, row.title, row.command, options, entry.description, num_gpus)
+        self._dispatcher.most_jobs, self._dispatcher.most_gpus = spec["batch_jobs"], spec["batch_gpus"]
+        self._assignments[job] = Assignment(job, row.title, row.command, options, entry.description, num_gpus)
         self._needs_no_gpu |= not num_gpus
         work = Work(
             job, spec["stage"], options.priority, options.restartable, options.max_wait, time.monotonic()
@@ -46,29 +41,33 @@ class Campaign:
         self._dispatcher.add(work)
 
     def advance(self) -> None:
-        for node in self._fleet.recruit(without_gpus_too=self._needs_no_gpu or not self._fleet.had_gpus):
+        for node in self._agents.recruit(without_gpus_too=self._needs_no_gpu or not self._agents.had_gpus):
             self._dispatcher.nodes[node.name] = None
-        for node, answer in self._fleet.answers():
+        for node, answer in self._agents.answers():
             if isinstance(answer, Loss):
                 self._lose(node, answer)
             else:
-                self._hear(node, answer)
+                self._handle(node, answer)
         for work, reason in self._dispatcher.hopeless(time.monotonic()):
             self._give_up(work, reason)
         self._explain_the_wait()
-        for node in self._fleet.nodes.values():
+        for node in self._agents.nodes.values():
             if not node.call:
                 self._send(node)
 
     def _send(self, node: Node) -> None:
         orders = node.orders
-        orders.candidates = [self.errands[work.job] for work in self._dispatcher.candidates(node.name)]
+        orders.candidates = [self._assignments[work.job] for work in self._dispatcher.candidates(node.name)]
         orders.most_gpus = self._dispatcher.gpus_for(node.name)
-        keys = (key for errand in orders.candidates for key in site.keys(errand.description, errand.num_gpus))
-        orders.footprints = self._books.lessons(keys, node.taught)
-        self._fleet.send(node)
+        keys = (
+            key
+            for assignment in orders.candidates
+            for key in footprint_keys(assignment.description, assignment.num_gpus)
+        )
+        orders.footprints = self._records.unsent(keys, node.footprints_sent)
+        self._agents.send(node)
 
-    def _hear(self, node: Node, report: Report) -> None:
+    def _handle(self, node: Node, report: Report) -> None:
         for attempt, message in report.news:
             if not (work := self._dispatcher.attempts.get(attempt)):
                 continue
@@ -83,14 +82,14 @@ class Campaign:
                     self._progress.tell(work.job, f"on {node.name}, {text}")
                 case StateChanged(state=state) if work.gpus is not None:
                     self._progress.rows[work.job].state = state
-                    self._books.note(work.job, {"state": "blocked" if state == "queued" else state})
+                    self._records.note(work.job, {"state": "blocked" if state == "queued" else state})
                 case Finished():
                     self._end(work, node, message)
         now = time.monotonic()
         if work := self._dispatcher.choose(node.name, report.verdicts, report.gpu_bytes, now):
             self._withdraw(work, f"{node.name} had room for it first")
             self._dispatcher.place(work, node.name, now)
-            node.orders.queue[work.attempt] = self.errands[work.job]
+            node.orders.queue[work.attempt] = self._assignments[work.job]
 
     def _begin(self, work: Work, node: Node, message: Ready, *, simulated: bool) -> None:
         gpus = message.gpus
@@ -98,19 +97,20 @@ class Campaign:
             self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
             return
         node.orders.begin.append(work.attempt)
-        errand = self.errands[work.job]
+        line = self._jobs[work.job].line
         self._on_success[work.job] = self._journal.on_success(
-            errand.description["spec"]["line"], errand.command
+            line.text, line.command, self._progress.say_once
         )
-        self._books.note_secrets(work.job)
+        self._records.note_secrets(work.job)
         self._log(work.job, b"")
-        self._progress.start_on(work.job, node.name, [*gpus.values()], time.monotonic(), simulated=simulated)
+        names = gpu_names([*gpus.values()], simulated=simulated)
+        self._progress.start(work.job, f"{names} of {node.name}", time.monotonic())
         where = f"on {node.name}, as its job {message.job}"
-        self._books.note(work.job, {"state": "running", "reason": where, "gpus": gpus})
+        self._records.note(work.job, {"state": "running", "reason": where, "gpus": gpus})
 
     def _withdraw(self, work: Work, reason: str) -> None:
         if work.node:
-            self._fleet.nodes[work.node].orders.withdraw.append((work.attempt, reason))
+            self._agents.nodes[work.node].orders.withdraw.append((work.attempt, reason))
             self._dispatcher.recall(work)
 
     def _give_up(self, work: Work, reason: str) -> None:
@@ -118,20 +118,20 @@ class Campaign:
         self._conclude(work, {"state": "failed", "exit_code": REFUSED, "reason": reason})
 
     def _end(self, work: Work, node: Node, finished: Finished) -> None:
-        errand, verdict, footprint = self.errands[work.job], finished.result, finished.footprint
+        assignment, result, footprint = self._assignments[work.job], finished.result, finished.footprint
         if footprint and work.gpus is not None:
-            self._books.learn(site.keys(errand.description, errand.num_gpus), footprint)
+            self._records.learn(footprint_keys(assignment.description, assignment.num_gpus), footprint)
             gpu_bytes = self._dispatcher.nodes[node.name] or 0
-            has_outgrown = verdict["state"] == "failed" and footprint["vram_bytes"] > gpu_bytes
+            has_outgrown = result["state"] == "failed" and footprint["vram_bytes"] > gpu_bytes
             if has_outgrown and self._dispatcher.has_larger(work, gpu_bytes):
                 if self._run_again(work, f"needs a larger GPU than {node.name} has"):
                     return
                 advice = "--resume runs it on a node with a larger GPU, as --restartable would have"
-                verdict = verdict | {"reason": f"{verdict['reason'] or 'out of memory'}; {advice}"}
+                result = result | {"reason": f"{result['reason'] or 'out of memory'}; {advice}"}
         if finished.flight:
-            self._books.keep_flight(work.job, finished.flight, finished.log_bytes)
-        if verdict["state"] != "lost" or not self._run_again(work, f"was lost on {node.name}"):
-            self._conclude(work, verdict)
+            self._records.keep_flight(work.job, finished.flight, finished.log_bytes)
+        if result["state"] != "lost" or not self._run_again(work, f"was lost on {node.name}"):
+            self._conclude(work, result)
 
     def _lose(self, node: Node, loss: Loss) -> None:
         if loss.is_fault:
@@ -146,53 +146,44 @@ class Campaign:
     def _run_again(self, work: Work, why: str) -> bool:
         if work.job in self._cancelled or not self._dispatcher.again(work, time.monotonic()):
             return False
-        text = f"{self.errands[work.job].title} {why}, and will run again."
+        text = f"{self._assignments[work.job].title} {why}, and will run again."
         self._progress.put_back(work.job)
         self._progress.say(text)
         self._log(work.job, f"elbowroom: {text}\n".encode(errors="replace"))
-        self._books.note(work.job, {"state": "queued", "reason": None, "gpus": {}})
+        self._records.note(work.job, {"state": "queued", "reason": None, "gpus": {}})
         return True
 
-    def _conclude(self, work: Work, verdict: Result) -> None:
-        del self.errands[work.job]
+    def _conclude(self, work: Work, result: Result) -> None:
+        del self._assignments[work.job], self._jobs[work.job]
         on_success, now = self._on_success.pop(work.job, None), time.monotonic()
         self._dispatcher.remove(work, now)
-        if (reason := self._cancelled.pop(work.job, None)) and verdict["state"] == "cancelled":
-            verdict = verdict | {"reason": reason}
-        if on_success and verdict["state"] == "finished":
-            try:
-                on_success()
-            except UserError as refusal:
-                self._say_once(str(refusal))
-        self._books.close(work.job, verdict)
-        self._progress.end(work.job, verdict, now)
+        if (reason := self._cancelled.pop(work.job, None)) and result["state"] == "cancelled":
+            result = result | {"reason": reason}
+        if on_success and result["state"] == "finished":
+            on_success()
+        self._records.close(work.job, result)
+        self._progress.end(work.job, result, now)
 
-    def cancel(self, job: int, reason: str, number: int = signal.SIGTERM) -> None:
-        """A supervisor that is asked a second time kills its job."""
+    def cancel(self, job: int, reason: str, number: int | None = None) -> None:
+        """Cancel a job. One that is ending already is signalled again, and so killed, only with `number`."""
+        if job in self._cancelled and not number:
+            return
         work = self._dispatcher.works[job]
         if work.node and work.gpus is not None:
             self._cancelled[job] = reason
-            self._fleet.nodes[work.node].orders.signal.append((work.attempt, number))
+            self._agents.nodes[work.node].orders.signal.append((work.attempt, number or signal.SIGTERM))
         else:
             self._withdraw(work, reason)
             self._conclude(work, {"state": "cancelled", "exit_code": None, "reason": reason})
 
-    def is_ending(self, job: int) -> bool:
-        return job in self._cancelled
-
     def _explain_the_wait(self) -> None:
         for work in self._dispatcher.candidates()[:1]:
-            self._books.note(work.job, {"reason": (reason := self._dispatcher.reason(work))})
+            self._records.note(work.job, {"reason": (reason := self._dispatcher.reason(work))})
             if reason and time.monotonic() - work.since > _NOTICE_SECONDS:
-                self._progress.tell(work.job, f"{self.errands[work.job].title} is queued: {reason}.")
+                self._progress.tell(work.job, f"{self._assignments[work.job].title} is queued: {reason}.")
 
     def _log(self, job: int, data: bytes) -> None:
         try:
-            self._books.append(job, data)
-        except UserError as refusal:
-            self._say_once(str(refusal))
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._progress.say(text)
+            self._records.append(job, data)
+        except UserError as error:
+            self._progress.say_once(str(error))

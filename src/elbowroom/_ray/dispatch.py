@@ -79,12 +79,12 @@ class Dispatcher:
             self._opened_at = now
 
     def recall(self, work: Work) -> None:
-        """It is no longer on its node."""
+        """Take a job off its node."""
         self.attempts.pop(work.attempt, None)
         work.node = None
 
     def again(self, work: Work, now: float) -> bool:
-        """Whether a job that had begun may start anew, in which case it waits in its old place."""
+        """Queue a job that had begun again, in its old place, and return whether it may run again."""
         if work.gpus is None or not work.restartable or work.reruns >= MOST_RERUNS:
             return False
         self.recall(work)
@@ -93,7 +93,7 @@ class Dispatcher:
         return True
 
     def leave(self, node: str) -> list[Work]:
-        """Returns the jobs that had begun there."""
+        """Remove a node, and return the jobs that had begun there."""
         self.nodes.pop(node, None)
         there = [work for work in self.attempts.values() if work.node == node]
         for work in there:
@@ -106,7 +106,7 @@ class Dispatcher:
         return len(self.attempts) >= (self.most_jobs or math.inf)
 
     def candidates(self, node: str = "") -> list[Work]:
-        """The first few. A node also sees past those that it will never suit."""
+        """Return the first few waiting jobs. For a node, those that it will never suit do not count."""
         stage, front = min(self._stages, default=0), self._waiting[:LOOKAHEAD]
         behind = (work for work in itertools.islice(self._waiting, LOOKAHEAD, None) if work.may_suit(node))
         front += itertools.islice(behind, sum(not work.may_suit(node) for work in front))
@@ -121,7 +121,7 @@ class Dispatcher:
         return self.most_gpus - sum(other != node for other, _ in self._gpus_in_use())
 
     def choose(self, node: str, verdicts: Mapping[int, Fit], gpu_bytes: int, now: float) -> Work | None:
-        """The job that this node should be given. Only one, since it changes the room for the others."""
+        """Return the job to give this node. Only one, since it changes the room for the others."""
         if gpu_bytes or (verdicts and self.nodes[node] is None):
             self.nodes[node] = gpu_bytes
         candidates = self.candidates(node)
@@ -151,7 +151,7 @@ class Dispatcher:
         self.attempts[work.attempt] = work
 
     def begin(self, work: Work, gpus: tuple[str, ...]) -> bool:
-        """False if two nodes have reached for the last GPU that --max-gpus allows."""
+        """Mark a job as running, or return False if that would exceed --max-gpus."""
         in_use = self._gpus_in_use() | {(work.node, uuid) for uuid in gpus}
         if len(in_use) > (self.most_gpus or math.inf):
             return False
@@ -168,7 +168,7 @@ class Dispatcher:
         return self.faults | {node: text for node, text in texts.items() if text}
 
     def reason(self, work: Work) -> str | None:
-        """Why it waits. None until a node has said."""
+        """Return why it waits, or None until a node has said."""
         nodes: dict[str, list[str]] = {}
         for node, text in self._objections(work).items():
             nodes.setdefault(text, []).append(node)
@@ -179,7 +179,7 @@ class Dispatcher:
         return "; ".join(parts[:4]) or (None if self.nodes else NO_NODE)
 
     def hopeless(self, now: float) -> list[tuple[Work, str]]:
-        """The jobs to give up, each with the reason."""
+        """Return the jobs to give up, each with the reason."""
         found = []
         for work in self.candidates():
             is_refused = all(map(work.is_refused_by, self.nodes))
@@ -193,7 +193,7 @@ class Dispatcher:
         return found
 
     def _settled(self, work: Work, now: float) -> str | None:
-        """The reason, unless a node has room or has yet to say."""
+        """Return why it waits, unless a node has room or has yet to say."""
         if work.node:
             return None if now - work.placed_at < SETTLE_SECONDS else self.reason(work) or "it is queued"
         return self.reason(work) if self._objections(work).keys() >= self.nodes.keys() else None

@@ -93,8 +93,8 @@ class Executor(Submitter):
         if not ray.is_initialized():
             try:
                 undo.enter_context(connection.connected("auto" if address is None else address))
-            except UserError as refusal:
-                raise ConnectionError(str(refusal)) from None
+            except UserError as error:
+                raise ConnectionError(str(error)) from None
         elif address is not None:
             raise ValueError(
                 f"this process has joined a Ray cluster already; leave out the address {address!r}"

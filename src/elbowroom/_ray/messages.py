@@ -11,7 +11,7 @@ from elbowroom._protocol.requests import Footprints
 from elbowroom._protocol.schema import Fit, Result, Submission
 
 
-class Brief(NamedTuple):
+class BatchInfo(NamedTuple):
     """What holds for the whole batch."""
 
     name: str
@@ -19,7 +19,7 @@ class Brief(NamedTuple):
     environ: dict[str, str]
 
 
-class Errand(NamedTuple):
+class Assignment(NamedTuple):
     job: int  # its id where it was submitted
     title: str
     command: str
@@ -34,11 +34,11 @@ class Orders:
 
     number: int = 0  # orders whose report went astray are sent again, and must be obeyed once
     footprints: Footprints = field(default_factory=dict)
-    queue: dict[int, Errand] = field(default_factory=dict)  # by attempt
+    queue: dict[int, Assignment] = field(default_factory=dict)  # by attempt
     begin: list[int] = field(default_factory=list)
     withdraw: list[tuple[int, str]] = field(default_factory=list)  # with the reason
     signal: list[tuple[int, int]] = field(default_factory=list)  # with its number
-    candidates: list[Errand] = field(default_factory=list)  # is there room for these?
+    candidates: list[Assignment] = field(default_factory=list)  # is there room for these?
     most_gpus: int | None = None
     gpus: list[str] = field(default_factory=list)  # those that Ray has lent,
     has_all_gpus: bool = False  # and whether it has no others

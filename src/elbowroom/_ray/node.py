@@ -1,4 +1,4 @@
-"""One node, as its own governor has it. Its settings are those that Ray was started with there."""
+"""A node's own governor, and submissions to it. Its settings are those that Ray was started with there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Submission
 
 
-class Site:
+class NodeGovernor:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.client = Client(settings.load({}, environ), environ)
         self.uuids: dict[str, str] = {}  # by Ray's names
@@ -23,13 +23,13 @@ class Site:
 
 
 def confined(description: Submission, gpus: Sequence[str], count: int) -> Submission:
-    """The job, for `count` of those GPUs. Duplicates are a matter for whoever submitted it."""
+    """Return a job confined to `count` of those GPUs. Its submitter sees to duplicates and limits."""
     spec = description["spec"] | {"allow_duplicate": True, "batch_jobs": None, "batch_gpus": None, "stage": 0}
     placement = description["placement"] | {"variable": ",".join(gpus), "num_gpus": count}
     return {"spec": spec, "placement": placement, "by_bus": description["by_bus"]}
 
 
-def keys(description: Submission, count: int) -> tuple[str, str]:
-    """Under which a governor keeps the footprints of that command, and of its family."""
+def footprint_keys(description: Submission, count: int) -> tuple[str, str]:
+    """Return the keys under which a governor keeps the footprints of that command, and of its family."""
     spec = description["spec"]
     return f"{count}:command:{spec['exact_key']}", f"{count}:family:{spec['family_key']}"

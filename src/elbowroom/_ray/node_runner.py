@@ -20,18 +20,27 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elbowroom._base.errors import UserError
-from elbowroom._config.shell import background
 from elbowroom._jobs import environment, signals, submission
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.outcome import unstarted
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._model.events import Footprint
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS
 from elbowroom._protocol.notifications import SHUT_DOWN
 from elbowroom._protocol.schema import Machine, Result
 from elbowroom._ray import flights, node, variables
-from elbowroom._ray.messages import Brief, Declined, Errand, Finished, News, Orders, Output, Ready, Report
+from elbowroom._ray.messages import (
+    Assignment,
+    BatchInfo,
+    Declined,
+    Finished,
+    News,
+    Orders,
+    Output,
+    Ready,
+    Report,
+)
 
 _PAUSE_SECONDS = 0.25  # before a report that has no news
 _RETRY_SECONDS = 60.0
@@ -43,73 +52,73 @@ _prctl = ctypes.CDLL(None).prctl
 @dataclass
 class _Job:
     attempt: int
-    errand: Errand
+    assignment: Assignment
     allowed: list[str]
     known_runs: list[dict[str, Any]]  # of its command, as it was queued
     gpus: dict[str, int] | None = None  # once it is ready
     supervisor: int | None = None
-    verdict: Result | None = None
+    result: Result | None = None
     sent_bytes: int = 0
 
 
-class Foreman:
-    def __init__(self, brief: Brief) -> None:
+class NodeRunner:
+    def __init__(self, info: BatchInfo) -> None:
         try:
-            os.chdir(brief.directory)
+            os.chdir(info.directory)
         except OSError as error:
             raise UserError(
-                f"cannot enter {brief.directory}: {error.strerror}; every node needs the batch's directory"
+                f"cannot enter {info.directory}: {error.strerror}; every node needs the batch's directory"
                 " at the same path"
             ) from None
-        self._site = node.Site(environment.inherited())
-        self._client = client = self._site.client
-        self._environ = variables.combined(client.environ, brief.environ)
+        self._governor = node.NodeGovernor(environment.inherited())
+        self._client = client = self._governor.client
+        self._environ = variables.combined(client.environ, info.environ)
         self._jobs: dict[int, _Job] = {}  # by their ids here
         self._news: list[tuple[int, News]] = []
         self._machine = Machine(gpus=0, driver=None)
         self._trouble: str | None = None
         self._retry_at = 0.0
-        self._inbox = Inbox()
-        self._inbox.catch({signal.SIGCHLD})
-        self._id = client.ask(requests.NewBatch(name=brief.name, directory=brief.directory))
+        self._signals = SignalQueue()
+        self._signals.catch({signal.SIGCHLD})
+        self._id = client.ask(requests.NewBatch(name=info.name, directory=info.directory))
         client.claims = lambda: requests.Claim(jobs=[self._id, *self._jobs], as_supervisor=False)
         submission.check(client, [], self._id)  # this tells the governor of ELBOWROOM_CAPACITY
 
     def turn(self, orders: Orders) -> Report:
-        self._obey(orders)
+        self._carry_out(orders)
         is_due = (
-            orders.begin
-            or self._news
-            or any(job.verdict for job in self._jobs.values() if not job.supervisor)
+            orders.begin or self._news or any(job.result for job in self._jobs.values() if not job.supervisor)
         )
-        self._client.wait(0 if is_due else _PAUSE_SECONDS, self._inbox.descriptor)
+        self._client.wait(0 if is_due else _PAUSE_SECONDS, self._signals.descriptor)
         self._catch_up()
         report = Report(self._news, is_simulated=bool(self._client.settings.simulated_gpus))
-        with self._sparing_the_jobs():
+        with self._noting_trouble():
             if orders.candidates and not self._trouble:
                 self._look_for_room(orders, report)
         if self._trouble and not (self._jobs or self._news):
             raise UserError(self._trouble)
         if self._trouble:
-            report.verdicts = {errand.job: {"obstacle": self._trouble} for errand in orders.candidates}
+            report.verdicts = {
+                assignment.job: {"obstacle": self._trouble} for assignment in orders.candidates
+            }
             self._trouble = self._trouble if time.monotonic() < self._retry_at else None
         self._news = []
         busy = {uuid for job in self._jobs.values() for uuid in job.gpus or job.allowed}
-        report.busy_gpus = [name for name, uuid in self._site.uuids.items() if uuid in busy]
+        report.busy_gpus = [name for name, uuid in self._governor.uuids.items() if uuid in busy]
         return report
 
     @contextlib.contextmanager
-    def _sparing_the_jobs(self) -> Iterator[None]:
-        """With a governor that fails us, the node takes no more jobs. Those that it has run on."""
+    def _noting_trouble(self) -> Iterator[None]:
+        """If the governor fails, take no more jobs for a while. Those that are running go on."""
         try:
             yield
-        except UserError as refusal:
-            self._trouble, self._retry_at = str(refusal), time.monotonic() + _RETRY_SECONDS
+        except UserError as error:
+            self._trouble, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
 
     def _look_for_room(self, orders: Orders, report: Report) -> None:
-        gpus = self._site.identify(orders.gpus)
+        gpus = self._governor.identify(orders.gpus)
         for number, job in self._jobs.items():
-            if job.gpus is None and job.errand.num_gpus and not set(gpus) <= set(job.allowed):
+            if job.gpus is None and job.assignment.num_gpus and not set(gpus) <= set(job.allowed):
                 job.allowed = [*{*job.allowed, *gpus}]
                 self._client.ask(requests.AllowGpus(job=number, gpus=gpus))
         asked = [node.confined(each.description, gpus, each.num_gpus) for each in orders.candidates]
@@ -118,17 +127,17 @@ class Foreman:
         report.verdicts = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
         report.gpu_bytes = reply["gpu_bytes"]
 
-    def _obey(self, orders: Orders) -> None:
-        with self._sparing_the_jobs():
+    def _carry_out(self, orders: Orders) -> None:
+        with self._noting_trouble():
             if orders.footprints:
                 self._client.ask(requests.AddFootprints(footprints=orders.footprints))
-        for attempt, errand in orders.queue.items():
-            if not self._queue(attempt, errand, orders.gpus if errand.num_gpus else []):
+        for attempt, assignment in orders.queue.items():
+            if not self._queue(attempt, assignment, orders.gpus if assignment.num_gpus else []):
                 self._news.append((attempt, Declined()))
         numbers = {job.attempt: number for number, job in self._jobs.items()}
         for attempt in orders.begin:
-            if attempt in numbers and not self._jobs[numbers[attempt]].verdict:
-                with self._sparing_the_jobs():
+            if attempt in numbers and not self._jobs[numbers[attempt]].result:
+                with self._noting_trouble():
                     self._begin(numbers[attempt])
         for attempt, number in orders.signal:
             if attempt in numbers and (supervisor := self._jobs[numbers[attempt]].supervisor):
@@ -136,59 +145,63 @@ class Foreman:
         for attempt, reason in orders.withdraw:
             if attempt in numbers:
                 del self._jobs[numbers[attempt]]
-                with self._sparing_the_jobs():
+                with self._noting_trouble():
                     self._client.ask(requests.Withdraw(jobs=[numbers[attempt]], reason=reason))
 
-    def _queue(self, attempt: int, errand: Errand, names: list[str]) -> bool:
-        with self._sparing_the_jobs():
-            gpus = self._site.identify(names)
-            description = node.confined(errand.description, gpus, errand.num_gpus)
+    def _queue(self, attempt: int, assignment: Assignment, names: list[str]) -> bool:
+        with self._noting_trouble():
+            gpus = self._governor.identify(names)
+            description = node.confined(assignment.description, gpus, assignment.num_gpus)
             reply = submission.submit(self._client, [description], self._id)
             if not reply["refusals"]:
                 self._machine = reply["machine"]
-                self._jobs[reply["jobs"][0]] = _Job(attempt, errand, gpus, self._runs(errand))
+                self._jobs[reply["jobs"][0]] = _Job(attempt, assignment, gpus, self._runs(assignment))
                 return True
         return False
 
     def _begin(self, number: int) -> None:
         job, client = self._jobs[number], self._client
-        errand, simulated = job.errand, client.settings.simulated_gpus
+        assignment = job.assignment
         try:
-            environ = environment.for_job(
-                self._environ, number, list(job.gpus or ()), self._machine, client.places, simulated
-            )
-            argv = submission.argv_of(background.awaited(errand.command))
+            environ = environment.for_job(client, self._environ, number, list(job.gpus or ()), self._machine)
             job.supervisor = forked_supervisor.fork_supervisor(
-                client, self._inbox, number, errand.title, argv, environ, errand.options, lambda: None
+                client,
+                self._signals,
+                number,
+                assignment.title,
+                assignment.command,
+                environ,
+                assignment.options,
+                lambda: None,
             )
-        except UserError as refusal:
-            job.verdict = report = unstarted("failed", refusal.status, str(refusal))
+        except UserError as error:
+            job.result = report = unstarted("failed", error.status, str(error))
             client.ask(requests.Ended(job=number, report=report))
 
-    def _runs(self, errand: Errand) -> list[dict[str, Any]]:
-        key = node.keys(errand.description, errand.num_gpus)[0]
-        with self._sparing_the_jobs():
+    def _runs(self, assignment: Assignment) -> list[dict[str, Any]]:
+        key = node.footprint_keys(assignment.description, assignment.num_gpus)[0]
+        with self._noting_trouble():
             return self._client.ask(requests.GetFootprints(keys=[key]))[key]
         return []
 
     def _catch_up(self) -> None:
-        self._inbox.take()
-        # Reap first: a supervisor exits only after the governor has sent us its verdict.
+        self._signals.take()
+        # Reap first: a supervisor exits only after the governor has sent us its result.
         statuses = [
             (job, forked_supervisor.reap(job.supervisor)) for job in self._jobs.values() if job.supervisor
         ]
         for message in self._client.news():
-            self._hear(message)
+            self._handle(message)
         for job, status in statuses:
             if status is not None:
-                job.supervisor, job.verdict = None, job.verdict or forked_supervisor.verdict_from(status)
+                job.supervisor, job.result = None, job.result or forked_supervisor.result_from(status)
         for number, job in list(self._jobs.items()):
-            if self._forward_output(number, job) and job.verdict and not job.supervisor:
-                self._news.append((job.attempt, self._finished(number, job, job.verdict)))
+            if self._forward_output(number, job) and job.result and not job.supervisor:
+                self._news.append((job.attempt, self._finished(number, job, job.result)))
                 del self._jobs[number]
 
     def _finished(self, number: int, job: _Job, result: Result) -> Finished:
-        new = [run for run in self._runs(job.errand) if run not in job.known_runs]
+        new = [run for run in self._runs(job.assignment) if run not in job.known_runs]
         footprint, flight = new[-1] if new else None, {}
         if result["state"] == "failed":
             flight = flights.pack(folder := self._client.places.flight(number))
@@ -196,7 +209,7 @@ class Foreman:
                 footprint = vars(Footprint(wanted_bytes, 0, complete=False))
         return Finished(result, footprint, job.sent_bytes, flight)
 
-    def _hear(self, message: notifications.Notification) -> None:
+    def _handle(self, message: notifications.Notification) -> None:
         match message:
             case notifications.Closing() | notifications.Terminate(job=self._id):
                 self._trouble = f"its part of the batch was {getattr(message, 'reason', SHUT_DOWN)}"
@@ -213,19 +226,19 @@ class Foreman:
                 message.text = self._renumbered(message.text)
                 self._news.append((job.attempt, message))
             case notifications.Over():
-                job.verdict = message.result
+                job.result = message.result
 
     def _renumbered(self, text: str) -> str:
         """The batch's own jobs go by the ids that its user knows."""
 
         def name(match: re.Match[str]) -> str:
             job = self._jobs.get(int(match[1]))
-            return f"job {job.errand.job} (" if job else f"the node's {match[0]}"
+            return f"job {job.assignment.job} (" if job else f"the node's {match[0]}"
 
         return re.sub(r"\bjob ([0-9]+) \(", name, text)
 
     def _forward_output(self, number: int, job: _Job) -> bool:
-        """Whether that was all that there is."""
+        """Add a job's new output to the news, and return whether that was all of it."""
         data = b""
         with contextlib.suppress(OSError), open(self._client.places.log(number), "rb") as log:
             log.seek(job.sent_bytes)
@@ -236,7 +249,7 @@ class Foreman:
         return len(data) < _OUTPUT_BYTES
 
     def close(self) -> None:
-        """No job outlives its batch here: it would be on a GPU that Ray takes to be free."""
+        """End every job. One that outlived its batch would be on a GPU that Ray takes to be free."""
         supervisors = [job.supervisor for job in self._jobs.values() if job.supervisor]
         for supervisor in supervisors:
             os.kill(supervisor, signal.SIGTERM)
@@ -261,11 +274,11 @@ def main() -> None:
     os.register_at_fork(after_in_child=lambda: _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)))
     with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as undo:
         try:
-            foreman = undo.enter_context(contextlib.closing(Foreman(line.recv())))
+            runner = undo.enter_context(contextlib.closing(NodeRunner(line.recv())))
             while True:
-                line.send(foreman.turn(line.recv()))
-        except UserError as refusal:
-            line.send(refusal)
+                line.send(runner.turn(line.recv()))
+        except UserError as error:
+            line.send(error)
 
 
 if __name__ == "__main__":

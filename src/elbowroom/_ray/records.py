@@ -17,20 +17,17 @@ from elbowroom._flight import secrets
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.requests import Footprints
-from elbowroom._protocol.schema import RemoteState, Result, Submission, Submitted
+from elbowroom._protocol.schema import RemoteState, Result
 from elbowroom._ray import flights
 
 
-class Books:
-    """Once jobs are enrolled, they go on whatever becomes of the governor."""
+class Records:
+    """A failure of the governor is ignored here, since jobs that have their ids can go on without it."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._footprints: Footprints = {}
         self._notes: dict[int, RemoteState] = {}
-
-    def enrol(self, descriptions: list[Submission], batch: int) -> Submitted:
-        return self._client.ask(requests.AddRemote(jobs=descriptions, batch=batch))
 
     def _tell(self, request: requests.Request[None]) -> None:
         with contextlib.suppress(UserError):
@@ -42,13 +39,13 @@ class Books:
             self._notes[job] = note
             self._tell(requests.UpdateRemote(job=job, changes=note))
 
-    def close(self, number: int, verdict: Result) -> None:
-        """Of a job, or of the batch."""
-        if verdict.get("peak_bytes") is not None:
-            self.note(number, {"peak_bytes": verdict["peak_bytes"]})
+    def close(self, number: int, result: Result) -> None:
+        """Record how a job has ended."""
+        if result.get("peak_bytes") is not None:
+            self.note(number, {"peak_bytes": result["peak_bytes"]})
         self._notes.pop(number, None)
         secrets.trim_digests(self._client.places.flight(number), self._client.places.log(number))
-        self._tell(requests.Ended(job=number, report={**verdict, "ram_bytes": 0, "watched": False}))
+        self._tell(requests.Ended(job=number, report={**result, "ram_bytes": 0, "watched": False}))
 
     def note_secrets(self, job: int) -> None:
         """Store what another shell's `top` needs to hide the batch's secrets in a job's log."""
@@ -66,24 +63,24 @@ class Books:
             ) from None
 
     def keep_flight(self, job: int, files: dict[str, bytes], log_bytes: int) -> None:
-        """`log_bytes` is how much of its log is from the run that they record."""
+        """Store a job's flight record. `log_bytes` is how much of its log is from that run."""
         with contextlib.suppress(OSError):
             log_offset = max(0, os.path.getsize(self._client.places.log(job)) - log_bytes)
             flights.unpack(self._client.places.flight(job), files, log_offset)
 
     def learn(self, keys: tuple[str, str], footprint: dict[str, Any]) -> None:
-        """A run that did not finish says nothing of its family."""
-        lessons = {key: [footprint] for key in keys[: 1 + footprint["complete"]]}
-        self._recall(lessons)
-        for key in lessons:
+        """Store a footprint for a command and, if the run finished, for its family."""
+        new = {key: [footprint] for key in keys[: 1 + footprint["complete"]]}
+        self._recall(new)
+        for key in new:
             self._footprints[key].append(footprint)
-        self._tell(requests.AddFootprints(footprints=lessons))
+        self._tell(requests.AddFootprints(footprints=new))
 
-    def lessons(self, keys: Iterable[str], taught: Counter[str]) -> Footprints:
-        """Those that a node has not had. `taught` is its count for each key, and is brought up to date."""
+    def unsent(self, keys: Iterable[str], sent: Counter[str]) -> Footprints:
+        """Return the footprints that a node lacks, and update `sent`, its count for each key."""
         self._recall(keys := set(keys))
-        new = {key: self._footprints[key][taught[key] :] for key in keys}
-        taught.update({key: len(runs) for key, runs in new.items() if runs})
+        new = {key: self._footprints[key][sent[key] :] for key in keys}
+        sent.update({key: len(runs) for key, runs in new.items() if runs})
         return {key: runs[-REMEMBERED_RUNS:] for key, runs in new.items() if runs}
 
     def _recall(self, keys: Iterable[str]) -> None:

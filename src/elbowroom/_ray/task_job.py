@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import os
 import resource
 import socket
@@ -22,8 +21,8 @@ from elbowroom._platform import native
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.schema import ExitReport, Result, Submission
-from elbowroom._ray import node as site
 from elbowroom._ray.leases import SLIVER, Leases
+from elbowroom._ray.node import NodeGovernor, confined
 from elbowroom._runtime.guard import guard
 
 _POLL_SECONDS = 0.1
@@ -45,13 +44,13 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
         return
     if not _used.acquire(blocking=False):
         raise RuntimeError(f"{name} needs a worker of its own; leave out max_calls, or Tune's reuse_actors")
-    node = site.Site(native.without_shim(os.environ))
+    node = NodeGovernor(native.without_shim(os.environ))
     client = node.client
     with contextlib.closing(client):
         try:
             job = _queue(node, [*map(str, names)], _describe(client, name, family, arguments))
-        except UserError as refusal:
-            raise RuntimeError(f"{name} cannot run on {socket.gethostname()}: {refusal}") from None
+        except UserError as error:
+            raise RuntimeError(f"{name} cannot run on {socket.gethostname()}: {error}") from None
         guard()
         report: Result = {"state": "failed", "exit_code": 1, "reason": None}
         try:
@@ -70,16 +69,15 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
 
 def _describe(client: Client, name: str, family: str, arguments: object) -> Submission:
     options = client.settings.options._replace(devices=None, after=(), restartable=False)
-    keys = {"family_key": _digest(family), "exact_key": _digest((family, outline(arguments)))}
+    keys = {
+        "family_key": submission.digest(family),
+        "exact_key": submission.digest((family, outline(arguments))),
+    }
     return submission.describe([name], options, client.environ, name=name, **keys)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
-
-
 def outline(value: object, depth: int = _DEEPEST) -> object:
-    """What may decide a call's footprint: its plain values, and the shapes of its arrays."""
+    """Return what may decide a call's footprint: its plain values, and the shapes of its arrays."""
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, str):
@@ -92,15 +90,15 @@ def outline(value: object, depth: int = _DEEPEST) -> object:
 
 
 def _has_own_gpus() -> bool:
-    """Then it takes no lease: Ray has given it more than a sliver, or CUDA has made its choice."""
+    """Return whether the task needs no lease: Ray gave it more than a sliver, or CUDA has chosen its GPUs."""
     group = ray.util.get_current_placement_group()
     shares = [ray.get_runtime_context().get_assigned_resources(), *(group.bundle_specs if group else ())]
     driver = loaded_driver.find()
     return any(each.get("GPU", 0) > 2 * SLIVER for each in shares) or bool(driver and driver.uuids())
 
 
-def _queue(node: site.Site, own: list[str], description: Submission) -> int:
-    """Returns once the job may run, with this process's variables set for it."""
+def _queue(node: NodeGovernor, own: list[str], description: Submission) -> int:
+    """Submit the job, and return its id once it may run, with this process's variables set."""
     client, leases = node.client, None if _has_own_gpus() else Leases(os.getpid())
     notice_at = time.monotonic() + _NOTICE_SECONDS
     while not (allowed := node.identify(leases.adjust(leases.total) if leases else own)) or (
@@ -112,7 +110,7 @@ def _queue(node: site.Site, own: list[str], description: Submission) -> int:
             say(f"{description['spec']['name']} is queued: Ray has no whole GPU free on this node.")
     jobs: list[int] = []
     client.claims = lambda: requests.Claim(jobs=jobs)
-    reply = submission.submit(client, [site.confined(description, allowed, 1 if leases else len(own))])
+    reply = submission.submit(client, [confined(description, allowed, 1 if leases else len(own))])
     for refused in reply["refusals"]:
         raise UserError(refused["text"])
     jobs += reply["jobs"]
@@ -121,8 +119,7 @@ def _queue(node: site.Site, own: list[str], description: Submission) -> int:
             client.ask(requests.AllowGpus(job=jobs[0], gpus=(allowed := lent)))
     if leases:
         leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in gpus])
-    machine, simulated = reply["machine"], client.settings.simulated_gpus
-    os.environ.update(environment.for_job(os.environ, jobs[0], gpus, machine, client.places, simulated))
+    os.environ.update(environment.for_job(client, os.environ, jobs[0], gpus, reply["machine"]))
     return jobs[0]
 
 
@@ -145,7 +142,7 @@ def _await_start(client: Client) -> list[str] | None:
 
 @contextlib.contextmanager
 def _listening(client: Client) -> Iterator[None]:
-    """A thread has the client meanwhile. It passes on notices, and replaces a governor that dies."""
+    """Lend the client to a thread, which prints notices and replaces a governor that dies."""
     task = threading.get_ident()
     stop, stopper = socket.socketpair()
 

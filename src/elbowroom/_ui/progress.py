@@ -55,14 +55,15 @@ class Row:
 
 
 class Progress:
-    def __init__(self, logs: str | None, *, simulated: bool, may_draw: bool) -> None:
+    def __init__(self, logs: str | None, *, may_draw: bool) -> None:
         self.rows: dict[int, Row] = {}
         self.skipped = 0
         self.held = 0  # lines that are not jobs yet
         self.left_running = 0  # lines that an earlier batch began
         self._dropped = 0
         self._logs = logs
-        self._simulated, self._may_draw = simulated, may_draw
+        self._may_draw = may_draw
+        self._said: set[str] = set()
         self._active: dict[int, Row] = {}
         self._ended: Counter[str] = Counter()
         self._refused = 0
@@ -102,6 +103,11 @@ class Progress:
             self._refreshed_at = 0.0
         messages.say(text)
 
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
     def resume(self) -> None:
         """After a stop, during which the shell has had the screen."""
         if self._panel:
@@ -136,15 +142,15 @@ class Progress:
             self._queue_notice_at = time.monotonic()
         self.say(text)
 
-    def start(self, job: int, gpus: list[int], now: float) -> None:
+    def start(self, job: int, where: str, now: float) -> None:
         row = self._active[job] = self.rows[job]
-        row.state, row.started_at, row.where = (
-            "running",
-            now,
-            messages.gpu_names(gpus, simulated=self._simulated),
-        )
+        row.state, row.started_at, row.where = "running", now, where
         if not self._panel:
             self.say(f"{row.heading} starts on {row.where}: {shortened(row.command)}")
+
+    def put_back(self, job: int) -> None:
+        row = self._active.pop(job)
+        row.state, row.started_at = "queued", None
 
     def end(self, job: int, verdict: Result, now: float) -> None:
         row = self.rows[job]

@@ -16,7 +16,7 @@ from elbowroom._base.sizes import size
 from elbowroom._cli.demo.choose_gpu import DemoGpu, choose
 from elbowroom._config.settings import VARIABLES
 from elbowroom._cuda import simulator
-from elbowroom._jobs.batch.runner import SCRATCH_VARIABLE
+from elbowroom._jobs.batch.backend import SCRATCH_VARIABLE
 from elbowroom._platform import native, paths
 
 JOBS, STEPS = 6, 12

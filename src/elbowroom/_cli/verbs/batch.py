@@ -1,14 +1,14 @@
 from __future__ import annotations
 
-import importlib
-
 import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._cli import completion, options, output
+from elbowroom._jobs.batch.local import LocalBackend
 from elbowroom._jobs.batch.runner import Batch
-from elbowroom._jobs.batch.source import Source
+from elbowroom._jobs.batch.source import JobSource
 from elbowroom._jobs.detach import batch as detached_batch
+from elbowroom._protocol.client import Client
 
 
 @click.command(
@@ -48,11 +48,13 @@ def command(
             "--detach does not work with --ray, where this command deals out the jobs; use nohup or tmux"
         )
     settings, environ = options.load(flags)
-    source = Source(file, settings, environ, {"batch_jobs": jobs, "batch_gpus": max_gpus})
-    if ray is not None:
-        cluster = importlib.import_module("elbowroom._ray.batch")
-        return int(cluster.run(ray, source, settings, environ, resume=resume))
+    source = JobSource(file, settings, environ, {"batch_jobs": jobs, "batch_gpus": max_gpus})
     if detach:
         number = detached_batch(source, settings, environ, resume=resume)
         return 0 if number is None else output.line(number)
-    return Batch(source, settings, environ, resume=resume).run()
+    client = Client(settings, environ)
+    if ray is None:
+        return Batch(source, LocalBackend(client, source, resume=resume)).run()
+    from elbowroom._ray.backend import RayBackend
+
+    return Batch(source, RayBackend(ray, client, source, resume=resume)).run()

@@ -21,7 +21,7 @@ _PRINTING = (
 )
 _PREPARING = "chmod cp curl git ln mkdir module mv pip pip3 rm rsync tar tee unzip wait wget"
 _DELETING = "rm rmdir mv"
-_ON_FILES = f"{_DELETING} chmod cp find git gzip ln mkdir rsync tar touch unzip"
+_ON_FILES = f"{_DELETING} chmod cp find git gzip ln mkdir rsync tar unzip"
 _SET_FOR_EVERY_LINE = re.compile(
     r"BASH\w*|CUDA_VISIBLE_DEVICES|E?UID|HOSTNAME|PIPESTATUS|PPID|PWD|RANDOM|SECONDS|NF"
 )

@@ -6,14 +6,15 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._config.options import Options
-from elbowroom._jobs import program
+from elbowroom._config.shell import background
+from elbowroom._jobs import program, submission
 from elbowroom._jobs.outcome import unstarted
-from elbowroom._jobs.signals import Inbox
+from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._platform.paths import Places
 from elbowroom._protocol import requests
@@ -41,24 +42,21 @@ def write_to(log: int) -> None:
 
 def fork_supervisor(
     client: Client,
-    inbox: Inbox,
+    signal_queue: SignalQueue,
     job: int,
     title: str,
-    argv: Sequence[str],
+    line: str,
     environ: Mapping[str, str],
     options: Options,
     on_success: Callable[[], None],
 ) -> int:
-    """Returns its pid. Its exit status is the job's."""
+    """Start a supervisor for a line, and return its pid. Its exit status is the job's."""
+    argv = submission.argv_of(background.awaited(line))
     path = program.locate(argv[0], environ)
     log, pid = open_log(client.places, job), -1
     try:
-        if pid := inbox.fork():
+        if pid := signal_queue.fork():
             return pid
-    except OSError as error:
-        raise UserError(
-            f"cannot start a process: {error.strerror}; see `ulimit -u`, and free memory"
-        ) from None
     finally:
         if pid:
             os.close(log)
@@ -70,13 +68,13 @@ def fork_supervisor(
         client.close()
         own = Client(client.settings, client.environ)
         own.claims = lambda: requests.Claim(jobs=[job])
-        supervisor = Supervisor(own, inbox, job, title, attached=False)
+        supervisor = Supervisor(own, signal_queue, job, title, attached=False)
         if own.join():
             try:
-                status = supervisor.run(path, argv, environ, options, lambda: or_say_why(on_success))
-            except UserError as refusal:
-                say(str(refusal))
-                supervisor.report(unstarted("failed", REFUSED, str(refusal)))
+                status = supervisor.run(path, argv, environ, options, on_success)
+            except UserError as error:
+                say(str(error))
+                supervisor.report(unstarted("failed", REFUSED, str(error)))
     except BaseException:
         with contextlib.suppress(OSError):
             traceback.print_exc()
@@ -84,20 +82,13 @@ def fork_supervisor(
         os._exit(status)
 
 
-def or_say_why(action: Callable[[], None]) -> None:
-    try:
-        action()
-    except UserError as refusal:
-        say(str(refusal))
-
-
 def reap(pid: int) -> int | None:
     found, status = os.waitpid(pid, os.WNOHANG)
     return os.waitstatus_to_exitcode(status) if found else None
 
 
-def verdict_from(status: int) -> Result:
-    """From a supervisor's own exit status, when no governor has told us more."""
+def result_from(status: int) -> Result:
+    """Return a job's result from its supervisor's exit status, for when no governor has reported it."""
     if status < 0:
         return {"state": "lost", "exit_code": None, "reason": "its supervisor was killed"}
     return {"state": "failed" if status else "finished", "exit_code": status, "reason": None}

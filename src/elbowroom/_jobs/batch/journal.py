@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import say
 from elbowroom._core.queue.redo import Need, Redo
 from elbowroom._jobs.batch.line_inputs import inputs_of
 
@@ -71,7 +72,7 @@ class Journal:
         needs = self.needs(entries)
         return [entry for entry, need in zip(entries, needs, strict=True) if need is not Need.NOTHING]
 
-    def begin(self, lines: Iterable[Sequence[str]]) -> None:
+    def begin(self, lines: Iterable[Sequence[str]], warn: Callable[[str], None] = say) -> None:
         """Record lines as begun, so that their earlier runs stop counting. With --resume, those still count.
 
         Each line is its text and its command.
@@ -80,20 +81,18 @@ class Journal:
             return
         if new := {self._key(*line) for line in lines} - self._begun:
             self._begun |= new
-            self._append("begun", new)
+            self._append("begun", new, warn)
 
-    def on_success(self, text: str, command: str) -> Callable[[], None]:
+    def on_success(self, text: str, command: str, warn: Callable[[str], None] = say) -> Callable[[], None]:
         """Return what records a line as finished. Call this as it starts: its scripts may change later."""
         key = self._key(text, command)
-        return lambda: self._append("finished", [key])
+        return lambda: self._append("finished", [key], warn)
 
-    def _append(self, word: str, keys: Iterable[str]) -> None:
+    def _append(self, word: str, keys: Iterable[str], warn: Callable[[str], None]) -> None:
         try:
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
             with open(self._path, "ab", buffering=0) as file:
                 # The newline comes first, so that a record which was cut short spoils no other.
                 file.write("".join(f"\n{word} {key}" for key in keys).encode())
         except OSError as error:
-            raise UserError(
-                f"cannot write {self._path}: {error.strerror}; --resume will be out of date"
-            ) from None
+            warn(f"cannot write {self._path}: {error.strerror}; --resume will be out of date")

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from elbowroom._base.errors import UserError
-from elbowroom._base.messages import count
+from elbowroom._base.messages import count, say
 
 _SHOWN_FAULTS = 20
 
 
-class Remark(NamedTuple):
+class LineMessage(NamedTuple):
     place: str
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.place}: {self.text}"
 
-def grouped(remarks: list[Remark]) -> list[str]:
+
+def grouped(messages: list[LineMessage]) -> list[str]:
     """Return one message for each distinct text. A bad flag or a broken driver affects every line alike."""
     places: dict[str, list[str]] = {}
-    for place, text in remarks:
+    for place, text in messages:
         places.setdefault(text, []).append(place)
     return [
         first + f" and {count(len(more), 'more line')}" * bool(more) + f": {text}"
@@ -27,7 +29,7 @@ def grouped(remarks: list[Remark]) -> list[str]:
     ]
 
 
-def refusal(faults: list[Remark], source: str, say: Callable[[str], None]) -> UserError:
+def refusal(faults: list[LineMessage], source: str) -> UserError:
     """Return the error that refuses a whole file. If there are several faults, print those first."""
     lines = grouped(faults)
     if len(lines) == 1:

@@ -6,16 +6,19 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown
 from elbowroom._config.jobfile import BadLine, Line, Reader
-from elbowroom._config.options import Options, check, with_values
+from elbowroom._config.options import Options, with_values
+from elbowroom._config.options import check as check_options
 from elbowroom._config.settings import Settings
 from elbowroom._jobs import submission
-from elbowroom._jobs.batch.line_diagnostics import Remark
+from elbowroom._jobs.batch import line_diagnostics
+from elbowroom._jobs.batch.line_diagnostics import LineMessage
 from elbowroom._protocol.schema import Submission, Submitted
 from elbowroom._protocol.wire import MOST_COMMAND_CHARACTERS, MOST_JOBS
 
@@ -33,27 +36,32 @@ class Entry(NamedTuple):
 
     @property
     def stage(self) -> int:
-        """How many `wait` lines stand above it."""
+        """Return how many `wait` lines stand above it."""
         return int(self.description["spec"]["stage"])
 
 
-class Lot(NamedTuple):
+class ParsedLines(NamedTuple):
     stages: list[list[Entry]]  # a `wait` stands between each two
-    notes: list[Remark]
-    faults: list[Remark]
+    notes: list[LineMessage]
+    faults: list[LineMessage]
 
     @property
     def entries(self) -> list[Entry]:
         return [entry for stage in self.stages for entry in stage]
 
 
-def faults_in(reply: Submitted, entries: list[Entry], settings: Settings) -> list[Remark]:
-    """What a governor refused of those entries."""
-    refused = ((entries[each["position"]], each["text"]) for each in reply["refusals"])
-    return [Remark(entry.place, settings.attribute(text, entry.line.values)) for entry, text in refused]
+def faults_in(reply: Submitted, entries: list[Entry], settings: Settings) -> list[LineMessage]:
+    """Return a fault for each of those entries that a governor refused."""
+    faults = []
+    for each in reply["refusals"]:
+        entry = entries[each["position"]]
+        faults.append(
+            LineMessage(entry.place, each["text"] + settings.origins_of(each["options"], entry.line.values))
+        )
+    return faults
 
 
-class Source:
+class JobSource:
     """A regular file is read whole, so that it can be checked before anything starts. A pipe cannot be."""
 
     def __init__(
@@ -78,8 +86,8 @@ class Source:
                 f"{shown(path)} is a program, not a list of commands; start it with `elbowroom run`"
             )
         self.descriptor: int | None = descriptor  # until its end
-        self.is_whole, self.is_typed = stat.S_ISREG(mode), os.isatty(descriptor)
-        self._path = path if self.is_whole and path != "-" else None
+        self.is_file, self.is_typed = stat.S_ISREG(mode), os.isatty(descriptor)
+        self._path = path if self.is_file and path != "-" else None
         os.register_at_fork(after_in_child=self.close)  # or supervisors would hold the pipe open after us
 
     def _unreadable(self, why: str | None) -> UserError:
@@ -94,20 +102,29 @@ class Source:
             " --detach, which reads on as jobs end"
         )
 
-    def read(self, *, to_the_end: bool = False) -> Lot:
-        """All of a file, or what has arrived on a pipe."""
+    def read_whole(self, check: Callable[[Entry], None] = lambda _: None) -> ParsedLines:
+        """Read to the end. Refuse the whole input if any line has a fault, and say so if it has no jobs."""
+        parsed = self.read(check, to_the_end=True)
+        if parsed.faults:
+            raise line_diagnostics.refusal(parsed.faults, self.name)
+        if not parsed.entries:
+            say(f"{self.name} has no jobs; write one command on each line.")
+        return parsed
+
+    def read(self, check: Callable[[Entry], None], *, to_the_end: bool = False) -> ParsedLines:
+        """Parse what has arrived. `check` raises `UserError` for a line that cannot be run."""
         lines: list[Line | BadLine] = []
-        for data in self._all_chunks() if self.is_whole or to_the_end else self._chunks(to_the_end=False):
+        for data in self._all_chunks() if to_the_end else self._chunks(to_the_end=False):
             lines += self._reader.feed(data) if data else self._reader.close()
             if self._reader.has_stopped:
                 self.close()
                 break
             if len(lines) >= MOST_JOBS:
                 raise self._too_large()
-        lot = Lot([[]], [], [])
+        parsed = ParsedLines([[]], [], [])
         for line in lines:
-            self._sort(line, lot)
-        return lot
+            self._add(line, parsed, check)
+        return parsed
 
     def _all_chunks(self) -> list[bytes]:
         """Read to the end before any parsing, which is slow, so that too much is refused at once."""
@@ -129,7 +146,7 @@ class Source:
                 select.select([self.descriptor], [], [])
                 continue
             except OSError as error:
-                if self.is_whole:
+                if self.is_file:
                     raise self._unreadable(error.strerror) from None
                 data = b""  # a terminal that has hung up
             if not data:
@@ -139,7 +156,7 @@ class Source:
                 return
 
     def to_watch(self, unended: int) -> list[int]:
-        """Its descriptor, if a batch with that many lines under way is to read on."""
+        """Return its descriptor, if a batch with that many lines under way is to read on."""
         most = min(_READ_AHEAD, _READ_AHEAD_CHARACTERS // self._longest)
         if self.descriptor is None or unended >= most or not _may_read(self.descriptor):
             return []
@@ -150,33 +167,38 @@ class Source:
             os.close(self.descriptor)
         self.descriptor = None
 
-    def _sort(self, line: Line | BadLine, lot: Lot) -> None:
+    def _add(self, line: Line | BadLine, parsed: ParsedLines, check: Callable[[Entry], None]) -> None:
         place = f"{self.name}:{line.number}"
         if isinstance(line, BadLine):
             advice = f"; {self._reader.advice_for_script(self._path)}" if line.is_of_script else ""
-            lot.faults.append(Remark(place, line.message + advice))
+            parsed.faults.append(LineMessage(place, line.message + advice))
             return
         self._longest = max(self._longest, len(line.command))
-        lot.notes.extend(Remark(place, note) for note in (*line.notes, *submission.notes(line.command)))
+        parsed.notes.extend(
+            LineMessage(place, note) for note in (*line.notes, *submission.notes(line.command))
+        )
         if line.is_wait:
-            lot.stages.append([])
+            parsed.stages.append([])
             self._stage += 1
         if line.cancelled or line.is_wait:
             return
         try:
-            options = with_values(self._settings.options, line.values, "")
-            check(options)
+            options = with_values(self._settings.options, line.values)
+            check_options(options)
             description = submission.describe(
                 line.command, options, self._environ, line=line.text, stage=self._stage, **self._limits
             )
-        except UserError as refusal:
-            lot.faults.append(Remark(place, self._settings.attribute(str(refusal), line.values)))
+            check(entry := Entry(place, line, options, description))
+        except UserError as error:
+            parsed.faults.append(
+                LineMessage(place, f"{error}{self._settings.origins_of(error.options, line.values)}")
+            )
         else:
-            lot.stages[-1].append(Entry(place, line, options, description))
+            parsed.stages[-1].append(entry)
 
 
 def _may_read(descriptor: int) -> bool:
-    """Reading a terminal from the background would stop us, and with us the starting of jobs."""
+    """Return False in the background of a terminal, where reading would stop the whole batch."""
     try:
         return os.tcgetpgrp(descriptor) == os.getpgrp()
     except OSError:
