@@ -80,7 +80,8 @@ def _reply(jobs: Jobs, accepted: list[Record], refusals: list[Refusal]) -> Submi
 
 
 def _refusal(position: int, error: UserError) -> Refusal:
-    return {"position": position, "text": str(error), "options": error.options}
+    named = tuple(name for name in ("vram", "ram", "devices") if f"--{name}" in str(error))  # TRANSITIONAL
+    return {"position": position, "text": str(error), "options": error.options or named}
 
 
 def _resolve(jobs: Jobs, peer: Peer, request: requests.Submit) -> tuple[list[Spec], list[Refusal]]:
@@ -151,9 +152,11 @@ def _check_after(jobs: Jobs, spec: Spec, waiting_for_it: set[int | None]) -> Non
         try:
             earlier = control.find(jobs, number)
         except UserError as refusal:
-            raise UserError(f"--after {number}: {refusal}") from None
+            raise UserError(f"--after {number}: {refusal}", options=("after",)) from None
         if number in waiting_for_it:
-            raise UserError(f"--after {number}: {earlier.title} cannot end before this job has")
+            raise UserError(
+                f"--after {number}: {earlier.title} cannot end before this job has", options=("after",)
+            )
 
 
 def _set_capacity(jobs: Jobs, capacity_bytes: int | None) -> None:
