@@ -1,35 +1,30 @@
 """A fake machine with a virtual clock, governed by the real `step`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count, pairwise
 
 from _core.programs import Process
 
+from elbowroom._base.sizes import GIB, MIB
 from elbowroom._core.queue import validate
-from elbowroom._core.state import GIB, MIB, State
+from elbowroom._core.state import State
 from elbowroom._core.step import step
-from elbowroom._model.events import (
-    Adopted,
+from elbowroom._model.actions import (
     Answer,
-    Dependency,
-    Ended,
-    Footprint,
+    DependencyFailed,
+    Enqueued,
     GiveUp,
-    GpuReading,
-    HostReading,
     Learn,
-    Listed,
-    Observed,
+    Notify,
     Park,
     Reclaim,
     Restart,
     Restore,
-    Spec,
     Start,
-    Submitted,
-    Tell,
-    TreeUse,
 )
+from elbowroom._model.events import Adopted, Ended, HistoryLoaded, Observed, RefillAsked, Restarted, Submitted
+from elbowroom._model.readings import Dependency, GpuReading, HostReading, NvmlProcess, TreeUse
+from elbowroom._model.spec import Footprint, Spec
 
 CONTEXT_BYTES = 256 * MIB
 OTHER_NAMESPACE = 1_000_000
@@ -78,15 +73,17 @@ class Gpu:
 
     def reading(self):
         listed = [
-            Listed(each.pid, each.bytes, each.display, each.user, mine=each.user == "me")
+            NvmlProcess(each.pid, each.bytes, each.display, each.user, mine=each.user == "me")
             for each in self.outsiders
             if each.bytes
         ]
-        listed += [Listed(each.pid, each.held, user="me", mine=True, job=each.job) for each in self.processes]
+        listed += [
+            NvmlProcess(each.pid, each.held, user="me", mine=True, job=each.job) for each in self.processes
+        ]
         listed = {
             "plain": listed,
-            "other namespace": [Listed(e.pid + OTHER_NAMESPACE, e.bytes, e.display) for e in listed],
-            "no sizes": [Listed(e.pid, None, e.display, e.user, e.mine, e.job) for e in listed],
+            "other namespace": [NvmlProcess(e.pid + OTHER_NAMESPACE, e.bytes, e.display) for e in listed],
+            "no sizes": [NvmlProcess(e.pid, None, e.display, e.user, e.mine, e.job) for e in listed],
             "hidden": [],
         }[self.machine.nvml]
         free = self.free
@@ -192,8 +189,23 @@ class Machine:
             self.state, asked, cuda_order=order, variable=None, devices=devices, num_gpus=gpus, ram_fraction=0
         )
         self.runs[number] = Run(number, spec, scripts)
-        self._feed(Submitted(number, spec, self._history_of(spec)))
+        self._submit(self.runs[number])
+        self._feed(RefillAsked())
         return self.runs[number]
+
+    def _submit(self, run):
+        earlier = [self.runs[number] for number in run.spec.after]
+        self._feed(
+            Submitted(
+                self.now, run.id, run.spec, {each.id: "job" for each in earlier if each.ended_at is None}
+            )
+        )
+        if any(each.ended_at is not None and each.outcome != "finished" for each in earlier):
+            self.cancel(run)
+
+    def _end(self, run, outcome):
+        run.outcome, run.ended_at = outcome, self.now
+        self._feed(Ended(self.now, run.id, "failed" if outcome == "given up" else outcome))
 
     def pipeline(self, *stages):
         """Queue jobs, each a script and its options, whose `SEND` is met by the next one's `RECEIVE`."""
@@ -221,19 +233,24 @@ class Machine:
         }
         return frozenset(found)
 
-    def _history_of(self, spec):
-        return {key: self.history[key] for key in (spec.exact_key, spec.family_key) if key in self.history}
+    def _load_history(self, spec):
+        keys = self.history.keys() & {spec.exact_key, spec.family_key}
+        self._feed(HistoryLoaded({key: self.history[key] for key in keys}))
 
     def restart_governor(self):
         """The new one has only what is in the store and in the shared pages."""
         old, self.state = self.state, State(capacity_bytes=self.state.capacity_bytes)
-        for job in sorted([*old.running.values(), *old.queue.values()], key=lambda job: job.id):
-            history = self._history_of(job.spec)
-            if job.running:
-                self._feed(Adopted(job.id, job.spec, job.gpus, job.peak_bytes, history))
+        for run in self.unended:
+            if job := old.running.get(run.id):
+                self._feed(Adopted(self.now, job.id, job.spec, job.gpus, job.peak_bytes))
+                self._load_history(job.spec)
             else:
-                self._feed(Submitted(job.id, job.spec, history))
+                self._submit(run)
         self.observe()
+
+    @property
+    def unended(self):
+        return [run for run in self.runs.values() if run.ended_at is None]
 
     def cancel(self, run):
         run.outcome = "cancelled"
@@ -242,7 +259,7 @@ class Machine:
         for child in [each for each in self.runs.values() if each.spec.parent == run.id and not each.outcome]:
             self.cancel(child)
         if run.started_at is None:
-            self._feed(Ended(run.id, "cancelled"))
+            self._end(run, "cancelled")
 
     def ask(self, event):
         self._feed(event)
@@ -282,9 +299,7 @@ class Machine:
     def finish(self, within=600):
         """Run until every job but the services has ended. Returns their outcomes."""
         until = self.now + within
-        while self.live.keys() | self.state.queue.keys() > {
-            n for n in self.live if self.runs[n].spec.service
-        }:
+        while any(not (run.spec.service and run.id in self.live) for run in self.unended):
             assert self.now < until, {
                 n: (job.state, job.reason) for n in self.runs if (job := self.state.job(n))
             }
@@ -303,6 +318,7 @@ class Machine:
 
     def observe(self):
         """Show the core the machine once. Returns whether that changed anything."""
+        self._feed(RefillAsked())
         seen = Observed(
             self.now,
             tuple(gpu.reading() for gpu in self.gpus),
@@ -316,16 +332,15 @@ class Machine:
         actions = self._feed(seen)
         for process in self.processes:
             if known := self.state.processes.get(process.pid):
-                process.motive, process.noted_implicit = (
-                    known.motive,
+                process.park_reason, process.noted_implicit = (
+                    known.park_reason,
                     known.implicit.get(process.gpu.uuid, 0),
                 )
         ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
         for run in ended:
             crashed = any(process.crashed for process in run.processes)
-            run.outcome, run.ended_at = run.outcome or ("failed" if crashed else "finished"), self.now
             del self.live[run.id]
-            self._feed(Ended(run.id, run.outcome))
+            self._end(run, run.outcome or ("failed" if crashed else "finished"))
         return bool(actions or ended)
 
     def _host(self):
@@ -350,9 +365,13 @@ class Machine:
                 case Start():
                     self._start(self.runs[action.job], action.gpus)
                 case GiveUp():
-                    self.runs[action.job].outcome, self.runs[action.job].ended_at = "given up", self.now
                     self.runs[action.job].told.append(str(action.reason))
-                case Tell():
+                    self._end(self.runs[action.job], "given up")
+                case Enqueued():
+                    self._load_history(self.state.queue[action.job].spec)
+                case DependencyFailed():
+                    self.cancel(self.runs[action.job])
+                case Notify():
                     self.runs[action.job].told.append(str(action.reason))
                 case Answer():
                     by_pid[action.process].answer(action)
@@ -369,12 +388,10 @@ class Machine:
     def _run_again(self, run):
         for process in run.processes:
             process.die()
-        allowed = tuple(self.gpus[index].uuid for index in run.gpus)
-        run.spec = replace(run.spec, alone=True, restartable=False, allowed=allowed)
         run.processes, run.started_at, run.restarts = [], None, run.restarts + 1
         del self.live[run.id]
-        self._feed(Ended(run.id, "failed"))
-        self._feed(Submitted(run.id, run.spec, self._history_of(run.spec)))
+        self._feed(Restarted(self.now, run.id))
+        run.spec = self.state.queue[run.id].spec
 
     def _start(self, run, uuids):
         assert run.started_at is None and len(uuids) == run.spec.num_gpus

@@ -2,8 +2,16 @@
 
 from dataclasses import replace
 
-from elbowroom._core.state import GIB
-from elbowroom._model.events import Holding, Kind, Motive, Place, ProcessReading, Request, Tie
+from elbowroom._base.sizes import GIB
+from elbowroom._model.readings import (
+    GpuUsage,
+    ParkBlocker,
+    ParkReason,
+    ProcessReading,
+    Request,
+    RequestKind,
+    Residency,
+)
 
 CONTEXT = ("context",)
 FLUSH = ("flush",)
@@ -94,8 +102,11 @@ class Process:
         self.refused = []
         self.waited = False
         self.entered_at = None
-        self.place, self.ties = Place.RESIDENT, Tie.NONE if machine.parking else Tie.UNSUPPORTED
-        self.motive, self.noted_implicit = Motive.NONE, 0
+        self.place, self.ties = (
+            Residency.RESIDENT,
+            ParkBlocker.NONE if machine.parking else ParkBlocker.UNSUPPORTED,
+        )
+        self.park_reason, self.noted_implicit = ParkReason.NONE, 0
         self.arrives_at = self.knock = self.void_to = self.blocked_on = self.sibling = None
         self.parks = 0
         self.is_working = self.is_stopped = self.has_claimed = self.was_robbed = False
@@ -111,32 +122,32 @@ class Process:
 
     @property
     def held(self):
-        is_there = self.place in (Place.RESIDENT, Place.LEAVING) or self.has_claimed
+        is_there = self.place in (Residency.RESIDENT, Residency.PARKING) or self.has_claimed
         return self.footprint if is_there else 0
 
     @property
     def host_bytes(self):
-        return self.ram_bytes + (self.footprint if self.place != Place.RESIDENT else 0)
+        return self.ram_bytes + (self.footprint if self.place != Residency.RESIDENT else 0)
 
     def obey(self, *, park):
-        assert self.place == (Place.RESIDENT if park else Place.PARKED)
+        assert self.place == (Residency.RESIDENT if park else Residency.PARKED)
         assert not (park and self.ties), "it was parked although it cannot be"
         self.void_to = self.place if self.is_stopped else None
-        self.place = Place.LEAVING if park else Place.RETURNING
+        self.place = Residency.PARKING if park else Residency.RESTORING
         fixed, each = LEAVING_SECONDS if park else RETURNING_SECONDS
         self.ordered_at = self.machine.now
         self.arrives_at = self.machine.now + fixed + each * self.footprint / GIB
 
     def _move(self):
         """A restore takes its room a tick after the order, so that others may get there first."""
-        if self.place == Place.RETURNING and not self.has_claimed and self.machine.now > self.ordered_at:
+        if self.place == Residency.RESTORING and not self.has_claimed and self.machine.now > self.ordered_at:
             self.has_claimed = self.footprint <= self.gpu.free and not self.gpu.is_taken_from(self)
             if not self.has_claimed:
-                self.place, self.arrives_at = Place.STRANDED, None
+                self.place, self.arrives_at = Residency.RESTORE_FAILED, None
                 self.machine.stranded.append(self)
         if self.arrives_at is not None and self.machine.now >= self.arrives_at:
-            self.parks += self.place == Place.LEAVING
-            self.place = Place.PARKED if self.place == Place.LEAVING else Place.RESIDENT
+            self.parks += self.place == Residency.PARKING
+            self.place = Residency.PARKED if self.place == Residency.PARKING else Residency.RESIDENT
             self.arrives_at, self.has_claimed = None, False
 
     def advance(self):
@@ -146,9 +157,9 @@ class Process:
             return
         self._move()
         # A pool's lock is held while its thread asks, so its cache cannot be emptied until it is answered.
-        if self.reclaiming and self.place != Place.RESIDENT:
+        if self.reclaiming and self.place != Residency.RESIDENT:
             self.reclaiming = False
-        if self.reclaiming and not (self.request and self.request.kind == Kind.ASK):
+        if self.reclaiming and not (self.request and self.request.kind == RequestKind.ASK):
             self.reclaimed, self.cache, self.reclaiming = (sum(self.cache), sum(self.blocks)), [], False
         next(self.life, None)
 
@@ -162,7 +173,7 @@ class Process:
 
     def reading(self):
         worked, self.worked = self.worked, False
-        holding = Holding(self.bytes, self.peak, self.contexts, *self.reclaimed, self.noted_implicit)
+        holding = GpuUsage(self.bytes, self.peak, self.contexts, *self.reclaimed, self.noted_implicit)
         alive_at = self.stopped_at if self.is_stopped else self.machine.now
         return ProcessReading(
             key=self.pid,
@@ -170,9 +181,9 @@ class Process:
             job=self.job,
             holdings={self.gpu.uuid: holding},
             requests=tuple(replace(each, alive_at=alive_at) for each in (self.request, self.knock) if each),
-            place=self.place,
-            ties=self.ties,
-            motive=self.motive,
+            residency=self.place,
+            blockers=self.ties,
+            park_reason=self.park_reason,
             alive=self.alive,
             worked=worked,
             reclaiming=self.reclaiming,
@@ -207,20 +218,20 @@ class Process:
         self.verdict = None
         self.request = Request(0, self.questions, kind, self.gpu.uuid, size, self.since, self.machine.now)
         while self.verdict is None:
-            if self.place == Place.STRANDED:
+            if self.place == Residency.RESTORE_FAILED:
                 raise OutOfMemory
             yield
         return self.verdict
 
     def _pass_gate(self):
         try:
-            while self.place != Place.RESIDENT:
-                if self.place == Place.STRANDED or (self.knock and self.knock.answered):
+            while self.place != Residency.RESIDENT:
+                if self.place == Residency.RESTORE_FAILED or (self.knock and self.knock.answered):
                     raise OutOfMemory
                 if not self.knock:
                     self.questions += 1
                     now = self.machine.now
-                    self.knock = Request(1, self.questions, Kind.RETURN, self.gpu.uuid, 0, now, now)
+                    self.knock = Request(1, self.questions, RequestKind.RESTORE, self.gpu.uuid, 0, now, now)
                 yield
         finally:
             self.knock = None
@@ -229,13 +240,13 @@ class Process:
         try:
             yield from self._pass_gate()
             if ask_first or (size and self.machine.must_ask(self.gpu)):
-                yield from self._await(Kind.ASK, size)
+                yield from self._await(RequestKind.ASK, size)
             yield from self._pass_gate()
             if cost > self.gpu.free:
                 self.cache = []
             while cost > self.gpu.free:
                 self.waited = True
-                if not (yield from self._await(Kind.FAILED, size)):
+                if not (yield from self._await(RequestKind.FAILED, size)):
                     self.refused.append(cost)
                     self.machine.note_refusal(self, cost)
                     raise OutOfMemory
@@ -248,7 +259,7 @@ class Process:
         yield from self._call(0, self.machine.context_bytes, ask_first=True)
         self.implicit += self.machine.context_bytes
         self.contexts, self.entered_at = 1, self.machine.now
-        yield from self._await(Kind.REPORT, 0)
+        yield from self._await(RequestKind.REPORT, 0)
         self.request = self.since = None
 
     def _launch(self, size):

@@ -30,8 +30,10 @@ from _core.programs import (
 )
 
 from elbowroom._base.errors import UserError
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import Answer, ParkAsked, Place, Tie, UnparkAsked
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.actions import Answer
+from elbowroom._model.events import ParkAsked, UnparkAsked
+from elbowroom._model.readings import ParkBlocker, Residency
 
 GPU = 16 * GIB
 OWN_LIMIT = GPU - GIB  # so that each process fits alone, with its context and its code
@@ -44,7 +46,7 @@ class Checked(Machine):
     is_verbose = False
 
     def _feed(self, event):
-        places = {process.pid: process for process in self.processes if process.place != Place.RESIDENT}
+        places = {process.pid: process for process in self.processes if process.place != Residency.RESIDENT}
         asked = {pid: process.request for pid, process in places.items()}
         actions = super()._feed(event)
         for action in actions:
@@ -76,7 +78,7 @@ class Checked(Machine):
 def random_script(rng, *, tied, lingers):
     script, held = [rng.choice([sleep, compute])(rng.uniform(0, 3)), CONTEXT], 0
     if tied:
-        script.append(tie(rng.choice([Tie.MANAGED, Tie.NCCL, Tie.UNSUPPORTED])))
+        script.append(tie(rng.choice([ParkBlocker.MANAGED, ParkBlocker.NCCL, ParkBlocker.UNSUPPORTED])))
     for _ in range(rng.randint(1, 4)):
         size = min(rng.uniform(0.1, 7) * GIB, OWN_LIMIT - held)
         script += [take(size), work(rng.uniform(0, 2))]
@@ -171,14 +173,14 @@ def make_trouble(machine, rng, outsider):
                 outsider.bytes = 0  # without NVML's help, so little cannot be told from our jobs' own code
             # Nothing can save a restore whose room is taken in the moment after it was ordered.
             for process in machine.processes:
-                if process.place == Place.RETURNING and not process.has_claimed:
+                if process.place == Residency.RESTORING and not process.has_claimed:
                     process.was_robbed = True
         case 2 if live:
             machine.cancel(rng.choice(live))
         case 3 | 4:
             machine.restart_governor()
         case 5 if machine.processes:
-            if (process := rng.choice(machine.processes)).place in (Place.RESIDENT, Place.PARKED):
+            if (process := rng.choice(machine.processes)).place in (Residency.RESIDENT, Residency.PARKED):
                 process.stop()
         case 6 if live:
             try:
@@ -233,7 +235,7 @@ def check_the_end(machine):
     steps = sum(len(script) for run in machine.runs.values() for script in run.scripts)
     assert sum(run.parks for run in machine.runs.values()) <= steps, "it thrashes"
     machine.observe()
-    assert not (machine.state.processes or machine.state.waits or machine.state.deadlock)
+    assert not (machine.state.processes or machine.state.retries or machine.state.deadlock)
     assert not any(gpu.blocked for gpu in machine.state.gpus.values())
 
 

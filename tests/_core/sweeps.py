@@ -2,7 +2,7 @@
 
 from _core.programs import CONTEXT, compute, drop, take, work
 
-from elbowroom._core.state import GIB, MIB
+from elbowroom._base.sizes import GIB, MIB
 
 GPU_BYTES = 24 * GIB
 

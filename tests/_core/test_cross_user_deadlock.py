@@ -4,7 +4,7 @@ import pytest
 from _core.machine import Machine
 from _core.programs import CONTEXT, take, work
 
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB
 
 
 def facing(*, need, theirs_is_higher=False, parking=False, user="someone"):

@@ -4,12 +4,14 @@ import pytest
 from _core.machine import CONTEXT_BYTES, Machine
 from _core.programs import CONTEXT, RECEIVE, SEND, drop, hold, inside, join, probe, sleep, take, tie, work
 
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import Park, ParkAsked, Tie, UnparkAsked
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.actions import Park
+from elbowroom._model.events import ParkAsked, UnparkAsked
+from elbowroom._model.readings import ParkBlocker
 
 GPU = 16 * GIB
 EAGER = {"vram": MIB, "share": True}
-TIED = tie(Tie.MANAGED)
+TIED = tie(ParkBlocker.MANAGED)
 BY_ITSELF = "goes on by itself"
 
 

@@ -7,8 +7,8 @@ from _core.machine import CONTEXT_BYTES, Machine, most_at_once
 from _core.programs import CONTEXT, free, hold, launch, ram, ramp, sleep, take, work
 from _core.sweeps import GPU_BYTES, run_sweep, training
 
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import Footprint
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.spec import Footprint
 
 GPU = 16 * GIB
 each_nvml = pytest.mark.parametrize("nvml", ["plain", "other namespace", "no sizes", "hidden"])

@@ -8,8 +8,10 @@ from _core.programs import CONTEXT, ENDING, compute, free, hold, launch, probe, 
 from _core.simulation import simulate
 from _core.sweeps import GPU_BYTES, run_sweep, training
 
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import Park, ParkAsked, Place, Restore, Tie, UnparkAsked
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.actions import Park, Restore
+from elbowroom._model.events import ParkAsked, UnparkAsked
+from elbowroom._model.readings import ParkBlocker, Residency
 
 GPU = 16 * GIB
 ONCE_FAILED = (220, 527, 558, 3181, 3827, 4649, 5676, 6478, 9608, 15626, 20821, 23772, 25253)
@@ -43,7 +45,7 @@ def test_hard_seeds_in_which_nvml_gives_no_sizes(seed):
 def test_a_job_does_not_come_straight_back_into_the_room_that_it_left_for_another():
     """Its call seems to fit on its return and does not, and the other job cannot be parked."""
     older = [CONTEXT, take(14.5 * GIB), work(2), launch(0.6 * GIB), work(1)]
-    younger = [CONTEXT, tie(Tie.MANAGED), take(0.5 * GIB), work(3), take(4 * GIB), work(1)]
+    younger = [CONTEXT, tie(ParkBlocker.MANAGED), take(0.5 * GIB), work(3), take(4 * GIB), work(1)]
     machine, runs = run_all(older, younger)
     assert machine.finish() == ["finished"] * 2
     assert [run.parks for run in runs] == [1, 0]
@@ -118,7 +120,7 @@ def test_a_hopeless_request_fails_at_once_while_room_is_made_for_an_older_one():
     machine, _ = run_all(idle, grows(1, 6), hopeless, idle_after=1)
     machine.run(4)
     leaver, _, asker = machine.processes
-    assert (leaver.place, len(asker.refused)) == (Place.LEAVING, 1)
+    assert (leaver.place, len(asker.refused)) == (Residency.PARKING, 1)
     assert machine.finish() == ["finished"] * 3
 
 
@@ -163,9 +165,9 @@ def test_a_forgotten_process_is_brought_back_once_the_gpu_has_long_stood_empty()
         [CONTEXT, take(9 * GIB), sleep(900)], [sleep(5), *hold(9 * GIB, 5)], idle_after=2
     )
     machine.run(500)
-    assert idle.processes[0].place == Place.PARKED
+    assert idle.processes[0].place == Residency.PARKED
     machine.run(200)
-    assert idle.processes[0].place == Place.RESIDENT
+    assert idle.processes[0].place == Residency.RESIDENT
 
 
 def test_host_ram_is_checked_and_what_is_parked_there_is_not_learned():
@@ -182,7 +184,7 @@ def late_peak(*first):
     return [CONTEXT, *first, take(2 * GIB), work(10), take(6 * GIB), work(0.5)]
 
 
-@pytest.mark.parametrize(("first", "together"), [((), 4), ((tie(Tie.MANAGED),), 1)])
+@pytest.mark.parametrize(("first", "together"), [((), 4), ((tie(ParkBlocker.MANAGED),), 1)])
 def test_known_jobs_are_packed_by_their_usual_size_only_if_they_can_be_parked(first, together):
     machine = Machine(GPU, parking=True)
     machine.submit(late_peak(*first), command="a")

@@ -6,39 +6,39 @@ import pytest
 from _core.machine import Machine
 from _core.programs import hold
 
-from elbowroom._core.queue.pending import WINDOW, Lineup
-from elbowroom._core.state import GIB
-from elbowroom._model.events import Spec
+from elbowroom._base.sizes import GIB
+from elbowroom._core.queue.pending import WINDOW, PendingQueue
+from elbowroom._model.spec import Spec
 
 
-def lined_up(specs):
-    lineup = Lineup()
+def pending_with(specs):
+    pending = PendingQueue()
     for number, spec in specs.items():
-        lineup.enter(number, spec)
-        lineup.line_up(number, 0.0, spec.after)
-    return lineup
+        pending.track(number, spec)
+        pending.add(number, 0.0, dict.fromkeys(spec.after, "job"))
+    return pending
 
 
-def released(lineup, now=0.0, **how):
-    return [number for number, _ in lineup.release(now, **how)]
+def released(pending, *, with_detached=True):
+    return [number for number, _, _ in pending.release(with_detached=with_detached)]
 
 
 def test_only_the_front_of_each_lane_is_released():
     specs = {n: Spec("", "", ticket="t", allowed=("GPU-0",)) for n in range(1, 101)}
     specs[101] = Spec("", "", ticket="t", allowed=("GPU-1",))
     specs[102] = Spec("", "", allowed=("GPU-0",))
-    lineup = lined_up(specs)
-    assert released(lineup, detached=False) == [102]
-    assert released(lineup) == [*range(1, WINDOW + 1), 101]
-    lineup.dequeue(5)
-    assert list(lineup.release(7.0)) == [(WINDOW + 1, 7.0)]
+    pending = pending_with(specs)
+    assert released(pending, with_detached=False) == [102]
+    assert released(pending) == [*range(1, WINDOW + 1), 101]
+    pending.free_place(5)
+    assert list(pending.release(with_detached=True)) == [(WINDOW + 1, specs[WINDOW + 1], 0.0)]
 
 
 def test_the_wait_for_an_earlier_stage_is_not_counted():
-    lineup = lined_up({2: Spec("", "", batch=1), 3: Spec("", "", batch=1, stage=4)})
-    assert released(lineup) == [2] and "`wait`" in str(lineup.reason(3))
-    lineup.leave(2, 50.0, succeeded=False)
-    assert list(lineup.release(51.0)) == [(3, 1.0)]
+    pending = pending_with({2: Spec("", "", batch=1), 3: Spec("", "", batch=1, stage=4)})
+    assert released(pending) == [2] and "`wait`" in str(pending.reason(3))
+    pending.remove(2, 50.0, succeeded=False)
+    assert [(number, since) for number, _, since in pending.release(with_detached=True)] == [(3, 50.0)]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -50,7 +50,7 @@ def test_every_job_is_released_once_or_doomed_and_never_early(seed):
         after = tuple(chance.sample(sorted(specs), min(len(specs), chance.choice([0, 0, 0, 1, 2]))))
         priority = chance.choice([0, 0, 0, 1, -1])
         specs[number] = Spec("", "", batch=batch, stage=stage, after=after, priority=priority, ticket="t")
-    lineup, queued, running, ended = lined_up(specs), [], [], {}
+    pending, queued, running, ended = pending_with(specs), [], [], {}
 
     def end(number, succeeded):
         if number not in ended:
@@ -58,12 +58,12 @@ def test_every_job_is_released_once_or_doomed_and_never_early(seed):
             for each in (queued, running):
                 if number in each:
                     each.remove(number)
-            for doomed in lineup.leave(number, 0.0, succeeded=succeeded):
+            for doomed in pending.remove(number, 0.0, succeeded=succeeded):
                 assert number in specs[doomed].after and not succeeded
                 end(doomed, False)
 
     while len(ended) < len(specs):
-        for number in released(lineup):
+        for number in released(pending):
             spec = specs[number]
             assert number not in (*queued, *running, *ended) and all(ended.get(each) for each in spec.after)
             earlier = [
@@ -76,10 +76,10 @@ def test_every_job_is_released_once_or_doomed_and_never_early(seed):
             end(chance.choice(list(specs)), False)
         elif queued and (chance.random() < 0.5 or not running):
             running.append(queued.pop(chance.randrange(len(queued))))
-            lineup.dequeue(running[-1])
+            pending.free_place(running[-1])
         else:
             end(chance.choice(running), chance.random() < 0.9)
-    assert released(lineup) == [] and not any(vars(lineup).values())
+    assert released(pending) == [] and not any(vars(pending).values())
 
 
 def test_a_lower_priority_starts_first_only_where_it_delays_nobody():

@@ -8,7 +8,7 @@ import pytest
 from _core.machine import Machine
 from _core.programs import CONTEXT, compute, drop, free, hold, inside, launch, probe, sleep, take, work
 
-from elbowroom._core.state import GIB, MIB
+from elbowroom._base.sizes import GIB, MIB
 
 GPU = 16 * GIB
 
@@ -71,7 +71,7 @@ def test_every_job_ends_and_a_call_that_fits_alone_fails_only_in_a_deadlock_and_
         assert not refusal.could_be_served
         assert refusal.explained or not refusal.fits_alone
     machine.observe()
-    assert not (machine.state.processes or machine.state.waits or machine.state.deadlock)
+    assert not (machine.state.processes or machine.state.retries or machine.state.deadlock)
     assert not any(gpu.blocked for gpu in machine.state.gpus.values())
 
 

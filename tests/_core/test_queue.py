@@ -4,7 +4,7 @@ import pytest
 from _core.machine import Machine, most_at_once
 from _core.programs import CONTEXT, compute, drop, hold, ram, ramp, sleep, take
 
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB
 
 GPU = 16 * GIB
 

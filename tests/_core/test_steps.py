@@ -2,53 +2,50 @@
 
 from dataclasses import replace
 
-from elbowroom._core.state import GIB, State
+from elbowroom._base.sizes import GIB
+from elbowroom._core.state import State
 from elbowroom._core.step import step
-from elbowroom._model.events import (
-    Adopted,
-    Answer,
-    Ended,
-    Footprint,
+from elbowroom._model.actions import Answer, Enqueued, Learn, Notify, Reclaim, Start
+from elbowroom._model.events import Adopted, Ended, Observed, RefillAsked, Submitted
+from elbowroom._model.readings import (
     GpuReading,
-    Holding,
+    GpuUsage,
     HostReading,
-    Kind,
-    Learn,
-    Listed,
-    Observed,
+    NvmlProcess,
+    ParkBlocker,
     ProcessReading,
-    Reclaim,
     Request,
-    Spec,
-    Start,
-    Submitted,
-    Tell,
-    Tie,
+    RequestKind,
 )
+from elbowroom._model.spec import Footprint, Spec
 
 SPEC = Spec("train", "train", exact_key="exact", family_key="family", allowed=("GPU-0",))
-TIED = {"ties": Tie.MANAGED}
+TIED = {"blockers": ParkBlocker.MANAGED}
 
 
 def running(count, spec=SPEC):
     state = State()
     for number in range(1, count + 1):
-        step(state, Adopted(number, spec, ("GPU-0",)))
+        step(state, Adopted(0, number, spec, ("GPU-0",)))
     return state
 
 
+def submit(state, number, spec):
+    return step(state, Submitted(0, number, spec)) + step(state, RefillAsked())
+
+
 def process(job, gib, *requests, **facts):
-    return ProcessReading(job, job, job, {"GPU-0": Holding(gib * GIB, gib * GIB)}, requests, **facts)
+    return ProcessReading(job, job, job, {"GPU-0": GpuUsage(gib * GIB, gib * GIB)}, requests, **facts)
 
 
 def failed(gib, now, question=1):
-    return Request(0, question, Kind.FAILED, "GPU-0", gib * GIB, since=0.0, alive_at=now)
+    return Request(0, question, RequestKind.FAILED, "GPU-0", gib * GIB, since=0.0, alive_at=now)
 
 
 def observed(now, *processes, listed=None):
     """A GPU of 16 GiB. By default NVML agrees with the processes' own counts."""
     if listed is None:
-        listed = [Listed(each.pid, each.holdings["GPU-0"].bytes, job=each.job) for each in processes]
+        listed = [NvmlProcess(each.pid, each.holdings["GPU-0"].bytes, job=each.job) for each in processes]
     used = sum(entry.bytes for entry in listed)
     gpu = GpuReading("GPU-0", 0, "Fake", 16 * GIB, used, 16 * GIB - used, listed=tuple(listed))
     return Observed(now, (gpu,), processes, HostReading(64 * GIB, 64 * GIB, 8, 0))
@@ -60,37 +57,40 @@ def verdicts(actions):
 
 def test_a_job_from_submission_to_its_end():
     state = State()
-    assert step(state, Submitted(1, SPEC)) == []
+    assert submit(state, 1, SPEC) == [Enqueued(1)]
     assert step(state, observed(0)) == [Start(1, ("GPU-0",))]
-    for question, kind in enumerate((Kind.ASK, Kind.REPORT), 1):
+    for question, kind in enumerate((RequestKind.ASK, RequestKind.REPORT), 1):
         request = replace(failed(0, 1, question), kind=kind)
         assert step(state, observed(1, process(1, 0, request))) == [Answer(1, 0, question, go=True)]
     assert step(state, observed(2, process(1, 3, alive=False), listed=[])) == []
     footprint = Footprint(3 * GIB, GIB, True, usual_bytes=3 * GIB, lead_seconds=1, gpu_seconds=1)
-    assert step(state, Ended(1, "finished", GIB)) == [Learn("exact", footprint), Learn("family", footprint)]
+    assert step(state, Ended(0, 1, "finished", GIB)) == [
+        Learn("exact", footprint),
+        Learn("family", footprint),
+    ]
     assert not state.running and not state.processes
 
 
 def test_a_job_cancelled_in_the_queue_never_starts():
     state = State()
-    step(state, Submitted(1, SPEC))
-    assert step(state, Ended(1, "cancelled")) == []
+    submit(state, 1, SPEC)
+    assert step(state, Ended(0, 1, "cancelled")) == []
     assert step(state, observed(0)) == []
 
 
 def test_a_job_that_ended_unwatched_teaches_nothing():
-    assert step(running(1), Ended(1, "finished", watched=False)) == []
+    assert step(running(1), Ended(0, 1, "finished", watched=False)) == []
 
 
 def test_an_adopted_jobs_declared_size_stays_booked():
     state = running(1, replace(SPEC, vram_bytes=10 * GIB))
-    step(state, Submitted(2, replace(SPEC, vram_bytes=10 * GIB)))
-    assert [type(action) for action in step(state, observed(5000))] == [Tell]
+    submit(state, 2, replace(SPEC, vram_bytes=10 * GIB))
+    assert [type(action) for action in step(state, observed(5000))] == [Notify]
 
 
 def test_a_process_without_the_shim_is_its_jobs_and_is_waited_for():
     state = running(2)
-    listed = [Listed(77, 10 * GIB, job=1)]
+    listed = [NvmlProcess(77, 10 * GIB, job=1)]
     assert verdicts(step(state, observed(0, process(2, 0, failed(8, 0)), listed=listed))) == {}
     assert state.running[1].held == {"GPU-0": 10 * GIB}
     assert not state.gpus["GPU-0"].foreign
@@ -98,10 +98,10 @@ def test_a_process_without_the_shim_is_its_jobs_and_is_waited_for():
 
 def test_a_dead_processs_memory_is_waited_for_until_the_driver_frees_it():
     state = running(2)
-    lingering = [Listed(1, 10 * GIB)]
+    lingering = [NvmlProcess(1, 10 * GIB)]
     seen = observed(0, process(1, 10, alive=False), process(2, 0, failed(8, 0)), listed=lingering)
     assert verdicts(step(state, seen)) == {}
-    step(state, Ended(1, "finished"))
+    step(state, Ended(0, 1, "finished"))
     assert verdicts(step(state, observed(0.1, process(2, 0, failed(8, 0.1)), listed=lingering))) == {}
     assert verdicts(step(state, observed(0.2, process(2, 0, failed(8, 0.2))))) == {2: True}
 
@@ -110,7 +110,7 @@ def test_a_neighbour_caught_in_the_middle_of_an_allocation_does_not_make_a_reque
     state = running(2)
     step(state, observed(0, process(1, 1), process(2, 0)))
     neighbour, waiter = process(1, 1, steady=False), process(2, 0, failed(8, 1))
-    assert verdicts(step(state, observed(1, neighbour, waiter, listed=[Listed(1, 11 * GIB)]))) == {}
+    assert verdicts(step(state, observed(1, neighbour, waiter, listed=[NvmlProcess(1, 11 * GIB)]))) == {}
 
 
 def test_a_neighbour_that_is_slow_to_empty_its_cache_does_not_delay_what_another_released():
@@ -144,8 +144,8 @@ def test_a_call_that_keeps_losing_a_race_with_a_foreign_process_goes_on_waiting(
     state = running(1)
     for question in range(1, 10):
         waiter = process(1, 0, failed(8, 0, question))
-        assert verdicts(step(state, observed(0, waiter, listed=[Listed(77, 10 * GIB)]))) == {}
-        assert verdicts(step(state, observed(0, waiter, listed=[Listed(77, GIB)]))) == {1: True}
+        assert verdicts(step(state, observed(0, waiter, listed=[NvmlProcess(77, 10 * GIB)]))) == {}
+        assert verdicts(step(state, observed(0, waiter, listed=[NvmlProcess(77, GIB)]))) == {1: True}
 
 
 def test_a_deadlock_is_called_later_while_another_thread_is_at_work():
@@ -165,8 +165,11 @@ def test_a_process_linked_to_a_waiter_cannot_make_room():
     state = running(2)
 
     def at(now):
-        peer = replace(process(3, 5, ties=Tie.SHARED), job=1)
-        waiters = process(1, 5, failed(4, now), ties=Tie.SHARED), process(2, 5, failed(4, now), **TIED)
+        peer = replace(process(3, 5, blockers=ParkBlocker.SHARED), job=1)
+        waiters = (
+            process(1, 5, failed(4, now), blockers=ParkBlocker.SHARED),
+            process(2, 5, failed(4, now), **TIED),
+        )
         return verdicts(step(state, observed(now, peer, *waiters)))
 
     assert [at(0), at(5)] == [{}, {2: False}]
@@ -174,6 +177,6 @@ def test_a_process_linked_to_a_waiter_cannot_make_room():
 
 def test_a_self_sizing_program_that_fails_in_company_is_told_what_to_pass():
     state = running(1, replace(SPEC, sizes_itself=True))
-    step(state, observed(0, listed=[Listed(77, 8 * GIB)]))
-    (told,) = step(state, Ended(1, "failed"))
+    step(state, observed(0, listed=[NvmlProcess(77, 8 * GIB)]))
+    (told,) = step(state, Ended(0, 1, "failed"))
     assert "--alone or --vram" in str(told.reason)

@@ -7,9 +7,9 @@ from _core.machine import Machine
 from _core.programs import sleep
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.sizes import GIB
 from elbowroom._core.queue import validate
-from elbowroom._core.state import GIB
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
 
 SPEC = Spec("train", "train", fingerprint="same")
 

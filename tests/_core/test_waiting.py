@@ -4,8 +4,8 @@ import pytest
 from _core.machine import CONTEXT_BYTES, Machine, most_at_once
 from _core.programs import CONTEXT, FLUSH, drop, free, hold, inside, launch, probe, ramp, sleep, take, work
 
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import Reclaim
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.actions import Reclaim
 
 GPU = 16 * GIB
 

@@ -264,10 +264,10 @@ def test_a_request_that_is_too_large_or_garbled_ends_only_its_own_connection(mac
 
 @pytest.mark.parametrize("can_be_parked", [True, False])
 def test_two_governors_on_one_gpu_do_not_wait_on_each_other_for_ever(machine, can_be_parked):
-    hasty = f"""from elbowroom._core.pressure import preemption as parking, cross_user_deadlock as standoff
+    hasty = f"""from elbowroom._core import tuning
 from elbowroom._cuda import simulator
-parking.LONG_WAIT_SECONDS, parking.JITTER_SECONDS = 1, 3
-standoff.SHOWN_SECONDS, standoff.LASTING_SECONDS = 0.5, {600 if can_be_parked else 2}
+tuning.LONG_WAIT_SECONDS, tuning.LONG_WAIT_JITTER_SECONDS = 1, 3
+tuning.PUBLISH_WAIT_SECONDS, tuning.CROSS_USER_DEADLOCK_SECONDS = 0.5, {600 if can_be_parked else 2}
 own = simulator.environment
 simulator.environment = lambda gpus, _: own(gpus, simulator.Path("{machine.work}"))"""
     machine.environ |= machine.customised("hasty", hasty)

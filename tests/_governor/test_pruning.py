@@ -10,7 +10,7 @@ from support.harness import AT_ONCE, held_until, until
 
 from elbowroom._governor.queue.ages import Ages, Uptime
 from elbowroom._governor.queue.store import Record, Store
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
 
 DAY = 86400
 

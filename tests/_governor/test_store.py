@@ -17,7 +17,7 @@ from support.harness import AT_ONCE, MIB, is_alive, until
 from elbowroom._governor.queue.ages import Ages, Uptime
 from elbowroom._governor.queue.store import Store
 from elbowroom._governor.queue.store_format import MIGRATIONS, SPEC_KEYS, dump_spec, load_spec
-from elbowroom._model.events import Footprint, Spec
+from elbowroom._model.spec import Footprint, Spec
 
 # Written by each version of each format. Never edit them: a new version adds files of its own.
 FIXTURES = Path(__file__).parent / "fixtures"

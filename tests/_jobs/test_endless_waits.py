@@ -15,9 +15,9 @@ FLOOD = "say:" + "x" * 100_000  # more than a pipe holds
 DISPLAY = {"_ELBOWROOM_SIM_GRAPHICS": "1"}
 HASTY = """import sys
 if "elbowroom._governor" in sys.orig_argv:
-    from elbowroom._core import dependencies, wait_causes as holdups, foreign_activity as outsiders
-    outsiders.DESKTOP_SECONDS, outsiders.IDLE_SECONDS = 2, 4
-    dependencies.BLOCKED_SECONDS, dependencies.LASTING_SECONDS, holdups.IDLE_SECONDS = 0.5, 3, 1"""
+    from elbowroom._core import tuning
+    tuning.DESKTOP_SECONDS, tuning.FOREIGN_IDLE_SECONDS, tuning.IDLE_NOTICE_SECONDS = 2, 4, 1
+    tuning.LIKELY_DEPENDENCY_SECONDS, tuning.PROVEN_DEPENDENCY_SECONDS = 0.5, 3"""
 
 
 @pytest.fixture(autouse=True)

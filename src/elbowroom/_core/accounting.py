@@ -1,33 +1,38 @@
-"""From an observation to who holds what.
+"""Works out from an observation who holds what.
 
 The shim counts explicit allocations exactly. NVML's figure for the same process, less that count, is its
-implicit memory. What NVML lists and we cannot place is foreign.
+implicit memory. What NVML lists and we cannot match to one of our processes is foreign.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core import dependencies, foreign_activity, pid_matching
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._core import dependencies, foreign_activity, pid_matching, tuning
+from elbowroom._core.job import NEVER, RunningJob
 from elbowroom._core.pid_matching import MOST_IMPLICIT_BYTES
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import GIB, MIB, NEVER, Foreign, Gpu, Job, Process, State
-from elbowroom._model.events import GpuReading, Holding, Listed, Motive, Observed, Place, ProcessReading, Tie
+from elbowroom._core.state import ForeignProcess, Gpu, Process, State
+from elbowroom._model.events import Observed
+from elbowroom._model.readings import (
+    GpuReading,
+    GpuUsage,
+    NvmlProcess,
+    ParkBlocker,
+    ParkReason,
+    ProcessReading,
+    Residency,
+)
 from elbowroom._model.reasons import Code, Reason
 
-DEPARTURE_SECONDS = 2.0  # the driver frees a dead process's memory after it stops listing the process
-OWN_FOREIGN_PEAK_SECONDS = 60.0
-
-Previous = dict[int, tuple[Mapping[str, Holding], dict[str, int]]]  # explicit and implicit, by process
+Previous = dict[int, tuple[Mapping[str, GpuUsage], dict[str, int]]]  # explicit and implicit, by process
 
 
 def observe(state: State, seen: Observed) -> None:
     elapsed = seen.now - state.now
     state.now, state.host, state.stopped = seen.now, seen.host, seen.stopped
     state.foreign_needs = seen.foreign_needs
-    while state.arrivals:
-        job, waited_seconds = state.arrivals.pop()
-        job.since = state.now - waited_seconds
     before, state.processes = state.processes, {}
     previous = {key: (process.reading.holdings, dict(process.implicit)) for key, process in before.items()}
     for reading in seen.processes:
@@ -42,12 +47,12 @@ def observe(state: State, seen: Observed) -> None:
 
 def _update_process(state: State, process: Process | None, reading: ProcessReading) -> Process:
     if process is None:
-        process = Process(reading, seen_at=state.now, motive=reading.motive)
-        if reading.motive == Motive.BY_HAND and (job := state.running.get(reading.job)):
-            job.paused = True
+        process = Process(reading, seen_at=state.now, park_reason=reading.park_reason)
+        if reading.park_reason == ParkReason.MANUAL and (job := state.running.get(reading.job)):
+            job.is_paused = True
         noted = {uuid: holding.implicit_bytes for uuid, holding in reading.holdings.items()}
         process.implicit = {uuid: count for uuid, count in noted.items() if count}
-        if reading.place != Place.RESIDENT:
+        if reading.residency != Residency.RESIDENT:
             process.moved_at, process.parks = state.now, 1
             process.doubtful_bytes = MOST_IMPLICIT_BYTES // 2
     _note_move(state, process, reading)
@@ -61,31 +66,38 @@ def _update_process(state: State, process: Process | None, reading: ProcessReadi
 
 
 def _note_move(state: State, process: Process, reading: ProcessReading) -> None:
-    place = reading.place
-    before = Place.LEAVING if process.ordered else process.reading.place
+    """Record a park or restore that has completed since the last reading, or that was not obeyed."""
+    residency = reading.residency
+    before = Residency.PARKING if process.ordered else process.reading.residency
     process.ordered = False
-    if place == Place.PARKED and before in (Place.RESIDENT, Place.LEAVING):
+    if residency == Residency.PARKED and before in (Residency.RESIDENT, Residency.PARKING):
         process.moved_at, process.parks, process.refusals = state.now, process.parks + 1, 0
         process.fitted_at = NEVER
-        # Too low a figure would lose its data, so what nobody is seen to own may be its own.
+        # Too low a figure would lose its data at the restore, so unlisted memory counts as possibly its own.
         unowned = [state.gpus[uuid].unlisted_bytes for uuid in process.estimated & state.gpus.keys()]
         process.doubtful_bytes = min(max(unowned, default=0), MOST_IMPLICIT_BYTES)
-    elif (before, place) in ((Place.LEAVING, Place.RESIDENT), (Place.RETURNING, Place.PARKED)):
+    elif (before, residency) in (
+        (Residency.PARKING, Residency.RESIDENT),
+        (Residency.RESTORING, Residency.PARKED),
+    ):
         process.refused_at, process.refusals = state.now, process.refusals + 1
-    elif place == Place.RESIDENT and before != place:
+    elif residency == Residency.RESIDENT and before != residency:
         process.moved_at = process.worked_at = state.now
         process.refusals = 0
-    elif any(request.since > process.refused_at for request in reading.requests) and place == Place.RESIDENT:
+    elif (
+        any(request.since > process.refused_at for request in reading.requests)
+        and residency == Residency.RESIDENT
+    ):
         process.refusals = 0  # it has been continued
-    if place == Place.RESIDENT and process.motive != Motive.BY_HAND:
-        process.motive = Motive.NONE
+    if residency == Residency.RESIDENT and process.park_reason != ParkReason.MANUAL:
+        process.park_reason = ParkReason.NONE
 
 
 def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
     gpu.reading = reading
     usable = reading.used_bytes + reading.free_bytes
     gpu.size_bytes = min(usable, state.capacity_bytes or usable)
-    gpu.gone_bytes = usable - gpu.size_bytes
+    gpu.excess_bytes = usable - gpu.size_bytes
 
     listed = {entry.pid: entry for entry in reading.listed}
     unseen = _measure_processes(state, gpu, listed)
@@ -107,32 +119,34 @@ def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
         gpu.hidden_bytes - max(0, unlisted_before - gpu.unlisted_bytes),
     )
     foreign_activity.track_idleness(state, gpu)
-    has_departure = state.now - gpu.departure_at < DEPARTURE_SECONDS
+    has_departure = state.now - gpu.departure_at < tuning.DEPARTURE_SECONDS
     gpu.permanent_bytes = 0 if has_departure else foreign_activity.permanent_bytes(gpu)
     is_real = gpu.hidden_bytes > gpu.noise_bytes or has_departure
     unlisted_bytes = gpu.unlisted_bytes - gpu.permanent_bytes if is_real else 0
-    beyond_gone = gpu.foreign_bytes + unlisted_bytes - gpu.gone_bytes
-    if gpu.gone_bytes and beyond_gone < gpu.size_bytes // 100:  # ballast is never exact
-        beyond_gone = 0
-    gpu.releasable_bytes = beyond_gone + leaving_bytes
+    within_capacity = gpu.foreign_bytes + unlisted_bytes - gpu.excess_bytes
+    if (
+        gpu.excess_bytes and within_capacity < gpu.size_bytes // 100
+    ):  # whatever fills the excess is never exact
+        within_capacity = 0
+    gpu.releasable_bytes = within_capacity + leaving_bytes
     ours = sum(process.held(gpu.uuid) for process in state.processes.values() if process.reading.alive)
     if ours or gpu.releasable_bytes > 0 or state.queue:
         gpu.needed_at = state.now
     gpu.free_bytes = reading.free_bytes
-    if gpu.gone_bytes:
+    if gpu.excess_bytes:
         gpu.free_bytes = max(0, min(reading.free_bytes, gpu.size_bytes - ours - gpu.releasable_bytes))
 
 
-def _measure_processes(state: State, gpu: Gpu, listed: dict[int, Listed]) -> list[Process]:
-    """Take our processes' entries out of `listed`. Returns those that have a share and no entry."""
+def _measure_processes(state: State, gpu: Gpu, listed: dict[int, NvmlProcess]) -> list[Process]:
+    """Take our processes' entries out of `listed`. Return the holders for which NVML gives no size."""
     unseen = []
     present = [process for process in state.processes.values() if gpu.uuid in process.reading.holdings]
     pid_matching.match(present, gpu, listed)
     for process in present:
         holding = process.reading.holdings[gpu.uuid]
-        if process.reading.place == Place.LEAVING:
+        if process.reading.residency == Residency.PARKING:
             gpu.departure_at = state.now
-        if process.is_away and process.reading.alive:
+        if process.is_parked and process.reading.alive:
             continue
         if not process.reading.alive:
             gpu.leaving.add(process.nvml_pid or process.reading.pid)
@@ -154,7 +168,7 @@ def _measure_processes(state: State, gpu: Gpu, listed: dict[int, Listed]) -> lis
 
 
 def _estimate_unseen(gpu: Gpu, unseen: list[Process], unknown_bytes: int) -> None:
-    """Where NVML lists no sizes, a new context cost whatever the GPU's use rose by."""
+    """Set the implicit memory of new contexts that NVML gives no size for, from the rise in the GPU's use."""
     if not all(process.reading.steady and not process.is_moving for process in unseen):
         return
     remainder = max(0, unknown_bytes - sum(process.held(gpu.uuid) for process in unseen))
@@ -166,8 +180,8 @@ def _estimate_unseen(gpu: Gpu, unseen: list[Process], unknown_bytes: int) -> Non
     gpu.unlisted_bytes = remainder
 
 
-def _adopt_without_shim(state: State, gpu: Gpu, entry: Listed) -> None:
-    """A job's process that got round the shim, or has not found a new governor yet, is still the job's."""
+def _adopt_without_shim(state: State, gpu: Gpu, entry: NvmlProcess) -> None:
+    """Count a process as its job's, although it bypasses the shim or has not found this governor yet."""
     assert entry.job is not None
     reading = ProcessReading(key=-entry.pid, pid=entry.pid, job=entry.job, holdings={})
     process = state.processes.setdefault(
@@ -176,15 +190,17 @@ def _adopt_without_shim(state: State, gpu: Gpu, entry: Listed) -> None:
     process.implicit[gpu.uuid] = entry.bytes or 0
 
 
-def _update_foreign(state: State, gpu: Gpu, listed: dict[int, Listed]) -> None:
+def _update_foreign(state: State, gpu: Gpu, listed: dict[int, NvmlProcess]) -> None:
     if gpu.foreign.keys() - listed.keys():
         gpu.departure_at = state.now
-    gpu.foreign = {pid: gpu.foreign.get(pid) or Foreign(entry, state.now) for pid, entry in listed.items()}
+    gpu.foreign = {
+        pid: gpu.foreign.get(pid) or ForeignProcess(entry, state.now) for pid, entry in listed.items()
+    }
     for pid, foreign in gpu.foreign.items():
         if foreign.seen_at == state.now or (listed[pid].bytes or 0) > foreign.peak_bytes:
             foreign.grew_at = state.now
         foreign.listed = listed[pid]
-        lapsed = foreign.listed.mine and state.now - foreign.peak_at > OWN_FOREIGN_PEAK_SECONDS
+        lapsed = foreign.listed.mine and state.now - foreign.peak_at > tuning.OWN_FOREIGN_PEAK_SECONDS
         if foreign.bytes >= foreign.peak_bytes or lapsed:
             foreign.peak_bytes, foreign.peak_at = foreign.bytes, state.now
 
@@ -193,53 +209,60 @@ def _update_jobs(state: State, previous: Previous, elapsed: float) -> None:
     members: dict[int, list[Process]] = {number: [] for number in state.running}
     for process in state.processes.values():
         if job := state.running.get(process.reading.job):
-            for each in (job, *state.ancestors(job.spec)):
+            for each in state.lineage(job):
                 members[each.id].append(process)
     for job in state.running.values():
-        if job.allocated and job.held and not job.blocked:
+        if job.allocated and job.held and not job.is_blocked:
             level = _rounded_up(max(job.held.values()))
             job.seconds_at[level] = job.seconds_at.get(level, 0.0) + elapsed
         _update_gpu_use(state, job, members[job.id], previous)
-        _update_whereabouts(state, job, members[job.id])
-        job.had_company |= any(
+        _update_residency(state, job, members[job.id])
+        job.shared_gpu |= any(
             gpu.size_bytes - gpu.free_bytes - job.held.get(gpu.uuid, 0) > gpu.size_bytes // 20
             for gpu in state.gpus.values()
             if gpu.uuid in job.gpus
         )
         if use := state.host.trees.get(job.id):
             job.ram_bytes, job.cores = use.ram_bytes, use.cores
-            if any(state.now - each.moved_at < 1 or each.reading.place for each in members[job.id]):
-                continue  # what it has parked there is no need of its own
+            if any(state.now - each.moved_at < 1 or each.reading.residency for each in members[job.id]):
+                continue  # parked GPU data is in its RAM, and is no part of its footprint
             if use.ram_bytes > job.ram_peak_bytes * 1.05:
                 job.ram_grew_at = state.now
             job.ram_peak_bytes = max(job.ram_peak_bytes, use.ram_bytes)
 
 
 def _rounded_up(count: int) -> int:
-    """To five binary digits, so that a week's run has few levels."""
+    """Round up to five binary digits, so that a week's run has few distinct sizes."""
     shift = max(0, count.bit_length() - 5)
     return -(-count >> shift) << shift
 
 
-def _update_whereabouts(state: State, job: Job, members: list[Process]) -> None:
+def _update_residency(state: State, job: RunningJob, members: list[Process]) -> None:
     users = [process for process in members if process.reading.alive and process.reading.holdings]
-    gone = [process for process in users if process.reading.place in (Place.PARKED, Place.RETURNING)]
+    parked = [
+        process for process in users if process.reading.residency in (Residency.PARKED, Residency.RESTORING)
+    ]
     is_paused = state.paused_by(job) is not None
-    job.away = (bool(gone) or is_paused) and all(
-        process in gone or not (parkability.gpus_of(process) or (process.reading.requests and not is_paused))
+    job.is_parked = (bool(parked) or is_paused) and all(
+        process in parked
+        or not (parkability.gpus_of(process) or (process.reading.requests and not is_paused))
         for process in users
     )
-    if any(process.reading.place == Place.STRANDED and not process.reading.alive for process in members):
-        job.failure = Reason(Code.RESTORE_FAILED)
-    job.was_parked |= bool(gone)
-    job.tied |= any(
-        process.reading.ties != Tie.CAPTURE and parkability.tie(state, process) is not None
+    if any(
+        process.reading.residency == Residency.RESTORE_FAILED and not process.reading.alive
         for process in members
-        if process.has_shim or state.now - job.since > DEPARTURE_SECONDS  # it may yet ring a new governor
+    ):
+        job.failure = Reason(Code.RESTORE_FAILED)
+    job.was_parked |= bool(parked)
+    job.is_unparkable |= any(
+        process.reading.blockers != ParkBlocker.CAPTURE and parkability.blocker(state, process) is not None
+        for process in members
+        if process.has_shim
+        or state.now - job.since > tuning.DEPARTURE_SECONDS  # it may yet find a new governor
     )
 
 
-def _update_gpu_use(state: State, job: Job, members: list[Process], previous: Previous) -> None:
+def _update_gpu_use(state: State, job: RunningJob, members: list[Process], previous: Previous) -> None:
     alive = [process for process in members if process.reading.alive]
     job.held = {uuid: total for uuid in state.gpus if (total := sum(process.held(uuid) for process in alive))}
     peaks = [job.peak_bytes, *job.held.values()]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from elbowroom._core import dependencies, estimates, foreign_activity
+from elbowroom._core.job import NEVER, Job, RunningJob
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import NEVER, Foreign, Gpu, Job, Process, State
+from elbowroom._core.state import ForeignProcess, Gpu, Process, State
 
-Claim = Callable[[State, Job, Gpu], int]
+Reservation = Callable[[State, RunningJob, Gpu], int]
 
 FOREIGN_MARGIN = 0.05
-FREE_OVERTAKES = 3  # after these, younger jobs start only where they cannot delay it
 
 
-def neighbours(state: State, job: Job, gpu: Gpu) -> list[Job]:
+def neighbours(state: State, job: Job, gpu: Gpu) -> list[RunningJob]:
     """Return our other jobs on the GPU, but not those that wait for this one: its ancestors and partners."""
     family = (job, *state.ancestors(job.spec))
     own = {each.id for each in family}
@@ -26,7 +26,14 @@ def neighbours(state: State, job: Job, gpu: Gpu) -> list[Job]:
     ]
 
 
-def _must_be_parked_first(state: State, partner: Job, gpu: Gpu) -> bool:
+def sole_users(state: State, job: RunningJob, gpu: Gpu) -> Iterator[RunningJob]:
+    """Yield the unrelated jobs that have the GPU to themselves."""
+    for other in neighbours(state, job, gpu):
+        if gpu.is_exclusive_to(other) and state.root(other) is not state.root(job):
+            yield other
+
+
+def _must_be_parked_first(state: State, partner: RunningJob, gpu: Gpu) -> bool:
     """Return whether the partner has the one context of an exclusive-process GPU, and can be parked."""
     holders = [each for each in state.members(partner) if each.held(gpu.uuid)]
     is_taken = gpu.reading.mode == "exclusive" and bool(holders)
@@ -48,29 +55,31 @@ def must_go_next(state: State, job: Job, gpu: Gpu) -> bool:
         return not others
     return all(
         other.awaits
-        if other.wants_whole(gpu)
+        if gpu.is_exclusive_to(other)
         else other.spec.service or dependencies.is_held_up(state, other)
         for other in others
     )
 
 
 def _is_about_to_move(process: Process) -> bool:
-    return process.is_moving or process.ordered or (process.is_away and process.fitted_at != NEVER)
+    return process.is_moving or process.ordered or (process.is_parked and process.fitted_at != NEVER)
 
 
-def foreigners(gpu: Gpu) -> list[Foreign]:
-    if gpu.has_only_ballast:
+def foreign_processes(gpu: Gpu) -> list[ForeignProcess]:
+    """Return the foreign processes that count: not displays, nor those that only fill the excess memory."""
+    if gpu.foreign_is_excess:
         return []
     return [foreign for foreign in gpu.foreign.values() if not foreign.listed.display]
 
 
 def foreign_headroom(gpu: Gpu) -> int:
-    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in foreigners(gpu))
-    return to_peaks + int((to_peaks + gpu.releasable_bytes) * FOREIGN_MARGIN) if foreigners(gpu) else 0
+    """Return the room that is left free for foreign processes to reach their peaks again, with a margin."""
+    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in foreign_processes(gpu))
+    return to_peaks + int((to_peaks + gpu.releasable_bytes) * FOREIGN_MARGIN) if foreign_processes(gpu) else 0
 
 
-def still_to_take(jobs: list[Job], of_one: Callable[[Job], int]) -> int:
-    """A nested job's claim is part of its parent's, and is counted once."""
+def still_to_take(jobs: list[RunningJob], of_one: Callable[[RunningJob], int]) -> int:
+    """Return the sum of `of_one` over the jobs. A nested job's share is part of its parent's."""
     numbers = {job.id for job in jobs}
     nested: dict[int | None, int] = {}
     for job in sorted(jobs, key=lambda job: -job.id):  # children before their parents
@@ -79,51 +88,66 @@ def still_to_take(jobs: list[Job], of_one: Callable[[Job], int]) -> int:
     return nested.get(None, 0)
 
 
-def _split_claims(state: State, gpu: Gpu, others: list[Job], claim: Claim) -> tuple[dict[Job, int], int]:
-    """What each job keeps for itself, and the room for a passing peak, which they use in turn."""
-    claims = {job: claim(state, job, gpu) for job in others}
-    lasting = {job: estimates.lasting_part(state, job, gpu, claims[job]) for job in others}
-    return lasting, max((claims[job] - lasting[job] for job in others), default=0)
+def _split_reservations(
+    state: State, gpu: Gpu, others: list[RunningJob], reservation: Reservation
+) -> tuple[dict[RunningJob, int], int]:
+    """Return the lasting part of each job's reservation, and the room for brief peaks, which they share."""
+    reservations = {job: reservation(state, job, gpu) for job in others}
+    lasting = {job: estimates.lasting_part(state, job, gpu, reservations[job]) for job in others}
+    return lasting, max((reservations[job] - lasting[job] for job in others), default=0)
 
 
-def _headroom_beside(gpu: Gpu, others: list[Job]) -> int:
-    """Idle foreign processes may never end, so their peaks hold a job up only until our other jobs have."""
+def _headroom_beside(gpu: Gpu, others: list[RunningJob]) -> int:
+    """Return the foreign headroom, or 0 if those processes are idle and none of our jobs there will end."""
     is_last_chance = foreign_activity.are_idle(gpu) and all(other.spec.service for other in others)
     return 0 if is_last_chance else foreign_headroom(gpu)
 
 
-def now(state: State, gpu: Gpu, others: list[Job], claim: Claim) -> int:
-    lasting, for_peaks = _split_claims(state, gpu, others, claim)
+def available_now(state: State, gpu: Gpu, others: list[RunningJob], reservation: Reservation) -> int:
+    """Return the free memory that is reserved neither for `others` nor for foreign processes."""
+    lasting, for_peaks = _split_reservations(state, gpu, others, reservation)
     to_come = still_to_take(others, lambda job: lasting[job] - job.held.get(gpu.uuid, 0))
     return gpu.free_bytes - _headroom_beside(gpu, others) - to_come - for_peaks
 
 
-def in_common(state: State, job: Job, gpu: Gpu, others: list[Job], claim: Claim, need: int) -> int:
-    """The part of a newcomer's need that the room kept for others' peaks will serve."""
+def shared_peak_room(
+    state: State, job: Job, gpu: Gpu, others: list[RunningJob], reservation: Reservation, need: int
+) -> int:
+    """Return the part of the job's `need` that the room already reserved for others' brief peaks serves."""
     passing = need - estimates.lasting_part(state, job, gpu, need)
-    return min(passing, _split_claims(state, gpu, others, claim)[1]) if passing else 0
+    return min(passing, _split_reservations(state, gpu, others, reservation)[1]) if passing else 0
 
 
-def _held_by(gpu: Gpu, jobs: Iterable[Job]) -> int:
+def _held_by(gpu: Gpu, jobs: Iterable[RunningJob]) -> int:
     chosen = {job.id: job for job in jobs}
     return sum(job.held.get(gpu.uuid, 0) for job in chosen.values() if job.spec.parent not in chosen)
 
 
-def once_ours_end(state: State, job: Job, gpu: Gpu) -> int:
-    mortal: list[Job] = []
-    staying: list[Job] = []
+def available_after_ours(state: State, job: Job, gpu: Gpu) -> int:
+    """Return the room for the job once our other jobs have ended, apart from services."""
+    ending: list[RunningJob] = []
+    staying: list[RunningJob] = []
     for other in neighbours(state, job, gpu):
         stays = any(each.spec.service for each in (other, *state.ancestors(other.spec)))
-        (staying if stays and job.spec.parent is None else mortal).append(other)
-    return now(state, gpu, staying, _declared_only) + _held_by(gpu, mortal)
+        (staying if stays and job.spec.parent is None else ending).append(other)
+    return available_now(state, gpu, staying, _declared_only) + _held_by(gpu, ending)
 
 
-def ever(state: State, job: Job, gpu: Gpu) -> int:
-    """With only displays, services and those that wait for it left."""
+def available_ever(state: State, job: Job, gpu: Gpu) -> int:
+    """Return the room for the job with only displays, services and those that wait for it left."""
     foreign = _headroom_beside(gpu, []) + gpu.releasable_bytes
     foreign -= dependencies.foreign_bytes_awaiting(gpu, job.id)
-    return min(gpu.size_bytes, once_ours_end(state, job, gpu) + foreign)
+    return min(gpu.size_bytes, available_after_ours(state, job, gpu) + foreign)
 
 
-def _declared_only(state: State, job: Job, gpu: Gpu) -> int:
+def _declared_only(state: State, job: RunningJob, gpu: Gpu) -> int:
     return max(job.held.get(gpu.uuid, 0), job.spec.vram_bytes, int(job.spec.vram_fraction * gpu.size_bytes))
+
+
+def ceiling(state: State, process: Process, gpu: Gpu) -> int:
+    """Return the most that the process could allocate explicitly, once every holder but displays had gone.
+
+    It goes into the shared page, so that the process can judge its own requests if the governor dies.
+    """
+    others = sum(other.held(gpu.uuid) for other in state.processes.values() if other is not process)
+    return process.reading.holdings[gpu.uuid].bytes + gpu.reading.free_bytes + gpu.releasable_bytes + others

@@ -1,31 +1,29 @@
 """Which jobs cannot go on until another does, because of a pipe between them or a wait for its end.
 
-If the other waits for their memory or their GPU, that is a deadlock. The evidence that it takes grows with
-the harm that a mistake would do: little to park a job or to start one beside it, and much to fail a call.
+If the other waits for their memory or their GPU, that is a deadlock. A likely dependency is enough to park a
+job or to start one beside it, since a mistake costs little there. Failing a call takes a proven one.
 """
 
 from __future__ import annotations
 
+from elbowroom._core import tuning
+from elbowroom._core.job import Job, QueuedJob, RunningJob
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import Gpu, Job, Process, State
-from elbowroom._model.events import Dependency
+from elbowroom._core.state import Gpu, Process, State
+from elbowroom._model.readings import Dependency
 
-QUIET_SECONDS = 0.5
 QUIET_CORES = 0.2
-BLOCKED_SECONDS = 2.0  # seen asleep on the other job for this long, it may be parked or joined
-RECLAIM_SECONDS = 5.0
-LASTING_SECONDS = 30.0  # for this long, a call may be failed; or, if it is only connected, the above
 
 
 def is_waiting(job: Job) -> bool:
-    """Return whether Elbowroom is what holds it up."""
-    return not job.running or job.blocked or job.at_gate
+    """Return whether the job waits for Elbowroom: it is queued, held or blocked."""
+    return isinstance(job, QueuedJob) or job.is_waiting
 
 
-def is_quiet(state: State, job: Job) -> bool:
+def is_quiet(state: State, job: RunningJob) -> bool:
     """Return whether its own processes use neither the GPU nor the CPU. A nested job's do not count."""
     return job.cores < QUIET_CORES and all(
-        state.now - process.worked_at >= QUIET_SECONDS
+        state.now - process.worked_at >= tuning.QUIET_SECONDS
         for process in state.processes.values()
         if process.reading.job == job.id
     )
@@ -36,13 +34,13 @@ def quiet_siblings(state: State) -> list[Process]:
     return [
         process
         for process in state.processes.values()
-        if (job := state.running.get(process.reading.job)) and job.blocked and not process.reading.requests
-        if state.now - process.worked_at >= QUIET_SECONDS
+        if (job := state.running.get(process.reading.job)) and job.is_blocked and not process.reading.requests
+        if state.now - process.worked_at >= tuning.QUIET_SECONDS
     ]
 
 
 def quiet_foreign_pids(gpu: Gpu) -> list[int]:
-    if gpu.outsiders_idle_seconds < QUIET_SECONDS:
+    if gpu.foreign_idle_seconds < tuning.QUIET_SECONDS:
         return []
     return [pid for pid, foreign in gpu.foreign.items() if foreign.listed.mine and not foreign.listed.display]
 
@@ -59,9 +57,13 @@ def update(state: State, seen: frozenset[Dependency]) -> None:
     }
     ages = {each: state.now - since for each, since in state.dependencies.items()}
     likely = [
-        each for each, age in ages.items() if age >= (BLOCKED_SECONDS if each.is_certain else LASTING_SECONDS)
+        each
+        for each, age in ages.items()
+        if age >= (tuning.LIKELY_DEPENDENCY_SECONDS if each.is_certain else tuning.PROVEN_DEPENDENCY_SECONDS)
     ]
-    proven = [each for each, age in ages.items() if each.is_certain and age >= LASTING_SECONDS]
+    proven = [
+        each for each, age in ages.items() if each.is_certain and age >= tuning.PROVEN_DEPENDENCY_SECONDS
+    ]
     for job in state.running.values():
         job.awaits, job.surely_awaits = _waiting_jobs(state, job, likely), _waiting_jobs(state, job, proven)
         for number in job.awaits:  # a nested job is let past its ancestors anyway
@@ -79,7 +81,7 @@ def _siblings(process: Process, edges: list[Dependency]) -> set[int]:
     return {each.awaited_pid for each in edges if each.pid == process.reading.pid and each.awaited_pid}
 
 
-def _waiting_jobs(state: State, job: Job, edges: list[Dependency]) -> set[int]:
+def _waiting_jobs(state: State, job: RunningJob, edges: list[Dependency]) -> set[int]:
     """Return the waiting jobs that it depends on, directly or through other jobs."""
     reached = {job.id}
     while more := {each.awaited for each in edges if each.job in reached} - reached:
@@ -87,21 +89,21 @@ def _waiting_jobs(state: State, job: Job, edges: list[Dependency]) -> set[int]:
     return {number for number in reached - {job.id} if (other := state.job(number)) and is_waiting(other)}
 
 
-def is_held_up(state: State, job: Job) -> bool:
+def is_held_up(state: State, job: RunningJob) -> bool:
     """Return whether a running job may be waiting, in the end, for a job that has not been let on its GPU.
 
-    A wait that parking can end is short. So is that of an awaited job, which is failed if need be.
+    Only a long wait counts: parking would have ended any other, and an awaited job's call would have failed.
     """
     if job.awaits or job.partners:
         return bool(job.awaits)
     requests = (request for process in state.members(job) for request in process.reading.requests)
-    return any(state.now - request.since >= LASTING_SECONDS for request in requests)
+    return any(state.now - request.since >= tuning.PROVEN_DEPENDENCY_SECONDS for request in requests)
 
 
 def surely_awaits(state: State, holder: Process, waiter: Process) -> bool:
     """Return whether the holder cannot go on before the waiter does, and has had time to empty its caches."""
     job = state.running.get(holder.reading.job)
-    if all(state.now - request.since < RECLAIM_SECONDS for request in waiter.reading.requests):
+    if all(state.now - request.since < tuning.DEPENDENT_CACHE_SECONDS for request in waiter.reading.requests):
         return False
     return waiter.reading.pid in holder.surely_awaits or bool(job and waiter.reading.job in job.surely_awaits)
 
@@ -111,12 +113,12 @@ def foreign_bytes_awaiting(gpu: Gpu, job: int) -> int:
     return sum(foreign.bytes for foreign in gpu.foreign.values() if job in foreign.surely_awaits)
 
 
-def holds_for_good(state: State, holder: Process, waiter: Process) -> bool:
+def holds_permanently(state: State, holder: Process, waiter: Process) -> bool:
     """Return whether the holder cannot go on before the waiter's job does, and cannot be parked either."""
     return surely_awaits(state, holder, waiter) and parkability.obstacle(state, holder) is not None
 
 
 def bytes_awaiting(state: State, waiter: Process, gpu: Gpu) -> int:
     """Return the memory that the waiter can never have, since its holders wait for the waiter's job."""
-    holders = (each for each in state.processes.values() if holds_for_good(state, each, waiter))
+    holders = (each for each in state.processes.values() if holds_permanently(state, each, waiter))
     return sum(each.held(gpu.uuid) for each in holders) + foreign_bytes_awaiting(gpu, waiter.reading.job)

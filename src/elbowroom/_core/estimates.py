@@ -1,4 +1,4 @@
-"""How much a job is expected to take, and how much is kept for it while it runs."""
+"""How much memory a job is expected to take, and how much is reserved for it while it runs."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from elbowroom._core import tuning
+from elbowroom._core.job import Job, RunningJob
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import BUSY_SECONDS, Gpu, Job, State
-from elbowroom._model.events import Footprint, Learn
+from elbowroom._core.state import Gpu, State
+from elbowroom._model.actions import Learn
+from elbowroom._model.spec import Footprint
 
 REMEMBERED_RUNS = 16
 EXACT_RUNS = 3
-SETTLE_SECONDS = 2.5  # no growth for this long, and a job has shown its size
-GROWTH_SECONDS = 30.0  # one that goes on growing holds up its neighbours for no longer
-PROVEN_SECONDS = 30.0  # no growth for this long, and it keeps no room for a late peak
-STARTING_SECONDS = 60.0
-ARRIVING_SECONDS = 5.0  # a job that may never use its GPU keeps room for no longer; the gate is behind it
-FORGOTTEN_SECONDS = 300.0  # idle for this long, and it keeps no room for a peak that it once had
 USUAL_SHARE = 0.5  # for this much of its time, a job holds no more than its usual size
 
 Basis = Literal["declared", "exact", "family", "none"]
@@ -35,26 +32,28 @@ class Estimate:
 
 
 def _from_runs(exact: Sequence[tuple[int, bool]], family: Sequence[int]) -> Estimate:
-    """`exact` has the sizes of the same command, each with whether that run finished."""
+    """Estimate a size from past runs. `exact` has the same command's, each with whether it finished."""
     recent = exact[-EXACT_RUNS:]
     floor = max((size for size, _ in recent), default=0)
     if any(complete for _, complete in recent):
         return Estimate(floor, "exact", len(recent))
     if family:
-        # The median: a few giants in the family must not make all the others run alone.
+        # The median: a few large runs in the family must not make all the others run alone.
         return Estimate(max(floor, sorted(family)[len(family) // 2]), "family", len(family))
     return Estimate(floor, "none")
 
 
 def vram(state: State, job: Job, gpu: Gpu, *, from_siblings: bool = True, usual: bool = False) -> Estimate:
-    """Its peak, or its usual size."""
+    """Estimate the job's peak GPU memory, or its usual size. Siblings are running jobs of its family."""
     spec = job.spec
     if spec.declares_vram:
         return Estimate(spec.vram_bytes or int(spec.vram_fraction * gpu.size_bytes), "declared")
 
+    uses_gpu = isinstance(job, RunningJob) and job.uses_gpu
+
     def runs(key: str) -> list[Footprint]:
-        """Once it uses a GPU, runs that did not (`--help`, say) tell nothing of its size."""
-        return [run for run in state.history.get(key, ()) if run.vram_bytes or not job.uses_gpu]
+        """Return past runs. Once the job uses a GPU, leave out those that did not, such as `--help`."""
+        return [run for run in state.history.get(key, ()) if run.vram_bytes or not uses_gpu]
 
     def size(run: Footprint) -> int:
         return (usual and run.complete and run.usual_bytes) or run.vram_bytes
@@ -75,7 +74,19 @@ def vram(state: State, job: Job, gpu: Gpu, *, from_siblings: bool = True, usual:
     return _from_runs(exact, family)
 
 
-def _usual_bytes(job: Job) -> int:
+def most_vram(state: State, job: Job) -> int:
+    """Return how large a GPU to try a job of undeclared size on.
+
+    A job that cannot be run again must not be tried on a GPU which one of its family has outgrown.
+    """
+    if not job.spec.allowed or job.spec.declares_vram:
+        return 0
+    estimate = vram(state, job, state.gpus[job.spec.allowed[0]])
+    family = state.history[job.spec.family_key] if estimate.is_guess and not job.spec.restartable else ()
+    return max([estimate.bytes, *(run.vram_bytes for run in family)])
+
+
+def _usual_bytes(job: RunningJob) -> int:
     seconds_left = USUAL_SHARE * sum(job.seconds_at.values())
     for level, seconds in sorted(job.seconds_at.items()):
         if (seconds_left := seconds_left - seconds) < 0:
@@ -84,25 +95,30 @@ def _usual_bytes(job: Job) -> int:
 
 
 def can_park(state: State, job: Job, gpu: Gpu) -> bool:
-    """As far as can be told, also before it has started."""
+    """Return whether the job is expected to be parkable, going by its past runs if it has not started."""
     spec = job.spec
-    if job.tied or spec.service or spec.sizes_itself or job.wants_whole(gpu):
+    if spec.service or spec.sizes_itself or gpu.is_exclusive_to(job):
+        return False
+    if isinstance(job, RunningJob) and job.is_unparkable:
         return False
     runs = [*state.history.get(spec.family_key, ()), *state.history.get(spec.exact_key, ())]
     latest = next((run for run in reversed(runs) if run.vram_bytes), None)
-    was_tied = latest is not None and latest.usual_bytes is None
-    return not was_tied and parkability.spare_ram(state) >= gpu.size_bytes // 2
+    was_unparkable = latest is not None and latest.usual_bytes is None
+    return not was_unparkable and parkability.spare_ram(state) >= gpu.size_bytes // 2
 
 
-def lasting_part(state: State, job: Job, gpu: Gpu, claim: int) -> int:
-    """The rest of a claim is for a passing peak. If two such peaks meet, one waits, or is parked."""
-    held = job.held.get(gpu.uuid, 0)
-    if claim <= held or job.spec.declares_vram or not can_park(state, job, gpu):
-        return claim
+def lasting_part(state: State, job: Job, gpu: Gpu, reservation: int) -> int:
+    """Return the part of a reservation that the job needs for most of its time.
+
+    The rest is for a brief peak. If two such peaks meet, one job waits or is parked.
+    """
+    held = job.held.get(gpu.uuid, 0) if isinstance(job, RunningJob) else 0
+    if reservation <= held or job.spec.declares_vram or not can_park(state, job, gpu):
+        return reservation
     usual = vram(state, job, gpu, usual=True)
-    if usual.is_guess and job.allocated and not _is_growing(state, job):
+    if usual.is_guess and isinstance(job, RunningJob) and job.allocated and not _is_growing(state, job):
         return held
-    return max(held, min(claim, gpu.size_bytes // 4 if usual.basis == "none" else usual.bytes))
+    return max(held, min(reservation, gpu.size_bytes // 4 if usual.basis == "none" else usual.bytes))
 
 
 def ram(state: State, job: Job) -> Estimate:
@@ -114,100 +130,105 @@ def ram(state: State, job: Job) -> Estimate:
     )
 
 
-def is_busy(state: State, job: Job) -> bool:
-    return state.now - job.worked_at < BUSY_SECONDS
+def is_busy(state: State, job: RunningJob) -> bool:
+    return state.now - job.worked_at < tuning.BUSY_SECONDS
 
 
 def vram_to_start(estimate: Estimate, gpu: Gpu) -> int:
     return max(estimate.bytes, gpu.size_bytes // 8) if estimate.basis == "none" else estimate.bytes
 
 
-def _is_growing(state: State, job: Job) -> bool:
-    if job.entered_at is None or state.now - job.entered_at > GROWTH_SECONDS:
+def _is_growing(state: State, job: RunningJob) -> bool:
+    if job.entered_at is None or state.now - job.entered_at > tuning.MOST_GROWTH_SECONDS:
         return False
-    if state.now - max(job.grew_at, job.entered_at) < SETTLE_SECONDS:
+    if state.now - max(job.grew_at, job.entered_at) < tuning.SIZE_SETTLED_SECONDS:
         return True
     # Busy, but not on the GPU: it is loading data or compiling, and its real work is still to come.
-    return job.is_computing and job.worked_at < max(job.grew_at, job.entered_at) + SETTLE_SECONDS
+    return job.is_computing and job.worked_at < max(job.grew_at, job.entered_at) + tuning.SIZE_SETTLED_SECONDS
 
 
-def _may_grow(state: State, job: Job, gpu: Gpu) -> bool:
-    """A job can be stopped just as it is started, and would then keep its room unused for ever."""
-    return gpu.uuid in job.gpus and not job.away and (job.uses_gpu or job.id not in state.stopped)
+def _may_grow(state: State, job: RunningJob, gpu: Gpu) -> bool:
+    """Return whether to reserve anything. A job that is stopped as it starts would never use its room."""
+    return gpu.uuid in job.gpus and not job.is_parked and (job.uses_gpu or job.id not in state.stopped)
 
 
-def firm_claim(state: State, job: Job, gpu: Gpu) -> int:
-    """What is kept for a running job against everyone, declared sizes included."""
+def firm_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
+    """Return what is reserved for a running job against all others, even those of declared size."""
     held = job.held.get(gpu.uuid, 0)
     if not _may_grow(state, job, gpu):
         return held
     estimate = vram(state, job, gpu)
-    if job.at_gate:
+    if job.is_held:
         return vram_to_start(estimate, gpu)
     still_to_come = (
         job.peak_bytes < estimate.bytes * 0.95
-        and state.now - max(job.worked_at, job.since) < FORGOTTEN_SECONDS
+        and state.now - max(job.worked_at, job.since) < tuning.IDLE_RESERVATION_SECONDS
     )
     if estimate.basis == "declared" or (estimate.basis == "exact" and still_to_come):
         return max(held, estimate.bytes)
     return held
 
 
-def likely_claim(state: State, job: Job, gpu: Gpu) -> int:
-    """What is kept for a running job against jobs whose own size is not declared."""
-    claims = [firm_claim(state, job, gpu)]
+def likely_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
+    """Return what is reserved for a running job against jobs whose own size is not declared."""
+    sizes = [firm_reservation(state, job, gpu)]
     if not _may_grow(state, job, gpu):
-        return claims[0]
+        return sizes[0]
     estimate = vram(state, job, gpu, from_siblings=not job.allocated)
     busy = is_busy(state, job)
     if busy:
-        claims.append(job.peak_bytes)
-    if estimate.is_guess and state.now - job.since < STARTING_SECONDS and job.peak_bytes < estimate.bytes:
-        claims.append(estimate.bytes)
-    patience = STARTING_SECONDS if job.uses_gpu else ARRIVING_SECONDS
-    if estimate.basis == "none" and state.now - job.since < patience and not job.allocated:
-        claims.append(gpu.size_bytes // 4)
-    if estimate.is_guess and busy and state.now - job.grew_at < PROVEN_SECONDS:
+        sizes.append(job.peak_bytes)
+    if (
+        estimate.is_guess
+        and state.now - job.since < tuning.STARTING_SECONDS
+        and job.peak_bytes < estimate.bytes
+    ):
+        sizes.append(estimate.bytes)
+    seconds = tuning.STARTING_SECONDS if job.uses_gpu else tuning.BEFORE_FIRST_USE_SECONDS
+    if estimate.basis == "none" and state.now - job.since < seconds and not job.allocated:
+        sizes.append(gpu.size_bytes // 4)
+    if estimate.is_guess and busy and state.now - job.grew_at < tuning.LATE_PEAK_SECONDS:
         # Evaluation and optimiser state come late, and can be twice what it has taken so far.
-        claims.append(job.peak_bytes + min(2 * job.peak_bytes, gpu.size_bytes // 3))
-    return max(claims)
+        sizes.append(job.peak_bytes + min(2 * job.peak_bytes, gpu.size_bytes // 3))
+    return max(sizes)
 
 
-def growth_claim(state: State, job: Job, gpu: Gpu) -> int:
-    """What is kept for a job against another's first use of the GPU.
+def growth_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
+    """Return what is reserved for a running job against another's first use of the GPU.
 
     A job of unknown size that is still growing may take anything. After n of its family, the chance that
     it is the largest yet is 1 in n + 1, and it keeps that share of the rest of the GPU.
     """
-    claim = likely_claim(state, job, gpu)
+    reservation = likely_reservation(state, job, gpu)
     estimate = vram(state, job, gpu)
     if estimate.is_guess and gpu.uuid in job.gpus and _is_growing(state, job):
-        return max(claim, estimate.bytes + (gpu.size_bytes - estimate.bytes) // (estimate.samples + 1))
-    return claim
+        return max(reservation, estimate.bytes + (gpu.size_bytes - estimate.bytes) // (estimate.samples + 1))
+    return reservation
 
 
-def ram_claim(state: State, job: Job, *, firm: bool) -> int:
+def ram_reservation(state: State, job: RunningJob, *, firm: bool) -> int:
     estimate = ram(state, job)
-    claims = [job.ram_bytes]
+    sizes = [job.ram_bytes]
     if estimate.basis == "declared" or (
         estimate.basis == "exact" and job.ram_peak_bytes < estimate.bytes * 0.95
     ):
-        claims.append(estimate.bytes)
+        sizes.append(estimate.bytes)
     if estimate.is_guess and not firm:
-        if state.now - job.since < STARTING_SECONDS:
-            claims.append(estimate.bytes)
-        if state.now - max(job.ram_grew_at, job.since) < SETTLE_SECONDS:
-            claims.append(2 * job.ram_bytes)
-            claims.append(0 if estimate.samples else state.host.total_bytes // 16)
-    return max(claims)
+        if state.now - job.since < tuning.STARTING_SECONDS:
+            sizes.append(estimate.bytes)
+        if state.now - max(job.ram_grew_at, job.since) < tuning.SIZE_SETTLED_SECONDS:
+            sizes.append(2 * job.ram_bytes)
+            sizes.append(0 if estimate.samples else state.host.total_bytes // 16)
+    return max(sizes)
 
 
-def learn(state: State, job: Job, *, complete: bool) -> list[Learn]:
+def learn(state: State, job: RunningJob, *, complete: bool) -> list[Learn]:
+    """Add the footprint of a job that has ended to the history, and return the actions that store it."""
     footprint = Footprint(
         max(job.peak_bytes, job.wanted_bytes),
         job.ram_peak_bytes,
         complete,
-        None if job.tied else _usual_bytes(job),
+        None if job.is_unparkable else _usual_bytes(job),
         0.0 if job.arrived_at is None else job.arrived_at - job.since,
         0.0 if job.entered_at is None else state.now - job.entered_at,
     )

@@ -1,16 +1,17 @@
-"""Which of NVML's entries is which process. In a container its pids mean nothing, so it goes by size."""
+"""Matches NVML's entries to our processes: by pid or, where the pids are another namespace's, by size."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elbowroom._core.state import GIB, Gpu, Process
-from elbowroom._model.events import Listed, Place
+from elbowroom._base.sizes import GIB
+from elbowroom._core.state import Gpu, Process
+from elbowroom._model.readings import NvmlProcess, Residency
 
 MOST_IMPLICIT_BYTES = 2 * GIB
 
 
-def match(present: list[Process], gpu: Gpu, listed: Mapping[int, Listed]) -> None:
+def match(present: list[Process], gpu: Gpu, listed: Mapping[int, NvmlProcess]) -> None:
     """Set `nvml_pid` for those of the GPU's processes that have an entry."""
     living = [process for process in present if process.reading.alive]
     for process in living:
@@ -20,7 +21,7 @@ def match(present: list[Process], gpu: Gpu, listed: Mapping[int, Listed]) -> Non
     if any(_is_contradicted(process, gpu, listed.get(pid or 0)) for process, pid in guessed.items()):
         for process in guessed:  # two of a size were taken for each other
             process.nvml_pid = None
-    unmatched = [each for each in living if each.nvml_pid is None and not each.is_away]
+    unmatched = [each for each in living if each.nvml_pid is None and not each.is_parked]
     for process in sorted(unmatched, key=lambda each: each.reading.holdings[gpu.uuid].bytes):
         taken = {each.nvml_pid for each in present} | gpu.leaving
         spare = [entry for entry in listed.values() if entry.pid not in taken and entry.user is None]
@@ -31,17 +32,26 @@ def match(present: list[Process], gpu: Gpu, listed: Mapping[int, Listed]) -> Non
             process.nvml_pid = pid
 
 
-def _is_contradicted(process: Process, gpu: Gpu, entry: Listed | None) -> bool:
+def _is_contradicted(process: Process, gpu: Gpu, entry: NvmlProcess | None) -> bool:
+    """Return whether the entry, or the lack of one, shows that the process was matched wrongly."""
     holding = process.reading.holdings[gpu.uuid]
-    if process.is_moving or not process.reading.steady or process.reading.place == Place.STRANDED:
+    if (
+        process.is_moving
+        or not process.reading.steady
+        or process.reading.residency == Residency.RESTORE_FAILED
+    ):
         return False
-    if process.is_away or not holding.contexts:
+    if process.is_parked or not holding.contexts:
         return entry is not None
     return entry is None or (entry.bytes is not None and entry.bytes < holding.bytes)
 
 
-def _nearest(process: Process, gpu: Gpu, spare: list[Listed]) -> int | None:
-    """Among entries no older than ours. To a new governor all are new, so one at work may be any of them."""
+def _nearest(process: Process, gpu: Gpu, spare: list[NvmlProcess]) -> int | None:
+    """Return the pid of the spare entry that is nearest in size to the process, if any could be its own.
+
+    A process with only a context matches only entries that appeared after it. One with allocations may match
+    an older entry, since a new governor sees its entry before its shared page.
+    """
     holding = process.reading.holdings[gpu.uuid]
     if not holding.contexts or not process.reading.steady or process.is_moving:
         return None

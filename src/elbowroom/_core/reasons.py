@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from elbowroom._base import sizes
+from elbowroom._base.sizes import MIB
 from elbowroom._core import dependencies
 from elbowroom._core.estimates import Estimate
+from elbowroom._core.job import Job, RunningJob
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import MIB, NEVER, Foreign, Gpu, Job, Process, State
-from elbowroom._model.events import Kind, Motive, Place, Request, Tell
-from elbowroom._model.reasons import Code, Reason
+from elbowroom._core.state import ForeignProcess, Gpu, Process, State
+from elbowroom._model.readings import ParkReason, Request, RequestKind, Residency
+from elbowroom._model.reasons import Code, Reason, job_title
 
-REPEAT_SECONDS = 300.0  # a job that waits at every step must not fill its log with our notices
 NAMED_HOLDERS = 4
 
 
 def title(job: Job) -> Reason:
-    return Reason(Code.JOB, id=job.id, name=job.spec.label or job.spec.name)
+    return job_title(job.id, job.spec.label, job.spec.name)
 
 
 def who(state: State, process: Process) -> Reason:
@@ -26,7 +26,7 @@ def who(state: State, process: Process) -> Reason:
     return Reason(Code.PROCESS, pid=process.reading.pid, job=job and title(job))
 
 
-def foreign_process(foreign: Foreign) -> Reason:
+def foreign_process(foreign: ForeignProcess) -> Reason:
     listed = foreign.listed
     if listed.display or listed.mine:
         return Reason(Code.DISPLAY_PROCESS if listed.display else Code.UNGOVERNED_PROCESS, pid=listed.pid)
@@ -35,23 +35,8 @@ def foreign_process(foreign: Foreign) -> Reason:
     return Reason(Code.UNKNOWN_PROCESS, pid=listed.pid)
 
 
-# TRANSITIONAL, for the governor: `reasons` deletes these three
-STRANDED, size, stranger = Reason(Code.RESTORE_FAILED), sizes.size, foreign_process
-
-
 def notice(job: Job, event: Reason) -> Reason:
     return Reason(Code.NOTICE, job=title(job), event=event)
-
-
-def tell_once(state: State, job: Job, kind: str, reason: Reason, outlook: Reason | None = None) -> list[Tell]:
-    """Tell the user when a kind of wait begins or gets a new outlook, unless that was said lately."""
-    job.waits_for = kind
-    key = f"{kind}:{outlook.code.name}" if outlook else kind
-    is_known = kind == job.waited_for and key in job.told_at
-    if is_known or state.now - job.told_at.get(key, NEVER) < REPEAT_SECONDS:
-        return []
-    job.told_at[key] = state.now
-    return [Tell(job.id, reason)]
 
 
 def with_outlook(why: Reason, outlook: Reason | None) -> Reason:
@@ -70,7 +55,7 @@ def _holders(state: State, gpu: Gpu, waiter: Process | None = None) -> list[Reas
         else:
             name = Reason(Code.STOPPED_JOB, job=title(job)) if job.id in state.stopped else title(job)
         shares[name] = shares.get(name, 0) + process.held(gpu.uuid)
-    if not gpu.has_only_ballast:
+    if not gpu.foreign_is_excess:
         shares.update((foreign_process(foreign), foreign.bytes) for foreign in gpu.foreign.values())
         if gpu.unlisted_bytes > gpu.noise_bytes:
             shares[Reason(Code.UNLISTED_MEMORY)] = gpu.unlisted_bytes
@@ -101,7 +86,7 @@ def cleared_for(what: Reason, other: Job, job: Job) -> Reason:
 
 def of_request(code: Code, state: State, process: Process, request: Request, **fields: object) -> Reason:
     """Return a reason with the fields `request`, what is asked for, and `holders`, who has that memory."""
-    gpu, is_call = state.gpus[request.gpu], request.kind == Kind.FAILED
+    gpu, is_call = state.gpus[request.gpu], request.kind == RequestKind.FAILED
     wanted = Reason(
         Code.ALLOCATION if request.bytes else Code.SIZELESS_CALL,
         wanted_bytes=request.bytes,
@@ -122,7 +107,7 @@ def holder_waits(state: State, process: Process, request: Request) -> Reason:
     waiters = [
         Reason(Code.WAITS_FOR_IT, process=who(state, other), obstacle=parkability.obstacle(state, other))
         for other in state.processes.values()
-        if other.held(gpu.uuid) and dependencies.holds_for_good(state, other, process)
+        if other.held(gpu.uuid) and dependencies.holds_permanently(state, other, process)
     ]
     waiters += [
         Reason(Code.WAITS_FOR_IT, process=foreign_process(foreign))
@@ -150,22 +135,21 @@ def cross_user_deadlock(state: State, process: Process, request: Request) -> Rea
     return of_request(Code.CROSS_USER_DEADLOCK, state, process, request, held_bytes=held, obstacle=obstacle)
 
 
-def parking(state: State, job: Job, process: Process, why: Reason) -> Reason:
-    outlooks = {Motive.BY_HAND: Code.BACK_ON_UNPARK, Motive.IDLE: Code.BACK_ON_NEXT_CALL}
-    outlook = Reason(outlooks.get(process.motive, Code.BACK_ON_ROOM), id=job.id)
+def parking(state: State, job: RunningJob, process: Process, why: Reason) -> Reason:
+    outlooks = {ParkReason.MANUAL: Code.BACK_ON_UNPARK, ParkReason.IDLE: Code.BACK_ON_NEXT_CALL}
+    outlook = Reason(outlooks.get(process.park_reason, Code.BACK_ON_ROOM), id=job.id)
     held = sum(map(process.held, parkability.gpus_of(process)))
     return Reason(Code.PARKING, process=who(state, process), why=why, held_bytes=held, outlook=outlook)
 
 
-def residency(state: State, job: Job, process: Process) -> Reason:
+def residency(state: State, job: RunningJob, process: Process) -> Reason:
     """Return where the data of a process is, for one that is not on its GPU."""
+    is_manual = process.park_reason == ParkReason.MANUAL
     code = {
-        Place.LEAVING: Code.MOVING_OUT,
-        Place.PARKED: Code.PARKED_UNTIL_UNPARK
-        if process.motive == Motive.BY_HAND
-        else Code.PARKED_UNTIL_CALL,
-        Place.RETURNING: Code.MOVING_IN,
-        Place.STRANDED: Code.RESTORE_FAILED,
-    }[process.reading.place]
-    is_whole_job = len(state.members(job)) == 1 or (job.away and job.paused)
+        Residency.PARKING: Code.MOVING_OUT,
+        Residency.PARKED: Code.PARKED_UNTIL_UNPARK if is_manual else Code.PARKED_UNTIL_CALL,
+        Residency.RESTORING: Code.MOVING_IN,
+        Residency.RESTORE_FAILED: Code.RESTORE_FAILED,
+    }[process.reading.residency]
+    is_whole_job = len(state.members(job)) == 1 or (job.is_parked and job.is_paused)
     return Reason(code, id=job.id, pid=None if is_whole_job else process.reading.pid)

@@ -1,21 +1,22 @@
-"""Works out what a wait depends on, where Elbowroom cannot bring about its end."""
+"""Works out what has to happen for a wait to end, where Elbowroom cannot bring that about."""
 
 from __future__ import annotations
 
-from elbowroom._core import capacity, foreign_activity, reasons
-from elbowroom._core.pressure import parkability, restore
-from elbowroom._core.state import Gpu, Job, Process, State
-from elbowroom._model.events import Kind, Request
-from elbowroom._model.reasons import Code, Reason
+from collections.abc import Mapping
 
-IDLE_SECONDS = 30.0  # before a queued job is told that the one in its way is idle
+from elbowroom._core import capacity, foreign_activity, reasons, tuning
+from elbowroom._core.job import Job, RunningJob
+from elbowroom._core.pressure import parkability, restore
+from elbowroom._core.state import Gpu, Process, State
+from elbowroom._model.readings import Request, RequestKind
+from elbowroom._model.reasons import Code, Reason
 
 
 def _until(code: Code, job: Job, **fields: object) -> Reason:
     return Reason(code, job=reasons.title(job), id=job.id, **fields)
 
 
-def _of_job(state: State, job: Job, process: Process | None) -> Reason | None:
+def _of_job(state: State, job: RunningJob, process: Process | None) -> Reason | None:
     """Return why the job could keep its memory for ever, or None if it would be parked once idle."""
     if job.id in state.stopped:
         return _until(Code.UNTIL_CONTINUED, job)
@@ -30,7 +31,7 @@ def _of_job(state: State, job: Job, process: Process | None) -> Reason | None:
 def of_call(state: State, waiter: Process, request: Request) -> Reason | None:
     """Return what a blocked call or a restore depends on. None if our other jobs are sure to make room."""
     gpu = state.gpus[request.gpu]
-    if request.kind == Kind.FAILED:
+    if request.kind == RequestKind.FAILED:
         return _of_shortage(state, waiter, gpu, request.bytes or gpu.reading.free_bytes + 1)
     if sole_user := restore.sole_user(state, waiter, gpu):
         return _of_job(state, sole_user, None) or _until(Code.UNTIL_ALONE_ENDS, sole_user)
@@ -60,22 +61,22 @@ def _of_shortage(state: State, waiter: Process, gpu: Gpu, need_bytes: int) -> Re
             sure_bytes += held
     if need_bytes <= gpu.reading.free_bytes + sure_bytes:
         return None
-    if capacity.foreigners(gpu):
+    if capacity.foreign_processes(gpu):
         unsure.append((gpu.foreign_bytes, Reason(Code.UNTIL_FOREIGN_FREES)))
-    if waiter.is_away and gpu.display_bytes:
+    if waiter.is_parked and gpu.display_bytes:
         unsure.append((gpu.display_bytes, Reason(Code.UNTIL_FOREIGN_FREES)))
-    if gpu.hidden_bytes > gpu.noise_bytes and not gpu.has_only_ballast:
-        seconds = None if waiter.is_away else foreign_activity.unlisted_patience(gpu)
+    if gpu.hidden_bytes > gpu.noise_bytes and not gpu.foreign_is_excess:
+        seconds = None if waiter.is_parked else foreign_activity.seconds_until_permanent(gpu)
         code = Code.UNTIL_UNLISTED_IDLES if seconds else Code.UNTIL_UNLISTED_FREED
         unsure.append((gpu.unlisted_bytes, Reason(code, seconds=seconds)))
     return max(unsure, key=lambda each: each[0])[1] if unsure else None
 
 
-def of_turn(state: State, job: Job) -> Reason | None:
-    """Return what keeps a job from its first use of a GPU, if on each GPU that is an idle job."""
+def of_start(state: State, job: Job, lacks: Mapping[str, int]) -> Reason | None:
+    """Return the idle job that keeps this one from starting or from its first use, if each GPU has one."""
     found = [
-        _idle_neighbour(state, job, state.gpus[uuid], needs_it_empty=lacks >= state.gpus[uuid].total_bytes)
-        for uuid, lacks in job.lacks.items()
+        _idle_neighbour(state, job, state.gpus[uuid], needs_it_empty=lacking >= state.gpus[uuid].total_bytes)
+        for uuid, lacking in lacks.items()
     ]
     return found[0] if found and all(found) else None
 
@@ -85,7 +86,10 @@ def _idle_neighbour(state: State, job: Job, gpu: Gpu, *, needs_it_empty: bool) -
         holders = [each for each in state.members(other) if each.held(gpu.uuid)]
         if other.spec.service or not (holders or needs_it_empty):
             continue
-        is_idle = state.now - max(other.worked_at, other.since) > IDLE_SECONDS and not other.is_computing
+        is_idle = (
+            state.now - max(other.worked_at, other.since) > tuning.IDLE_NOTICE_SECONDS
+            and not other.is_computing
+        )
         for process in holders or (None,):
             outlook = _of_job(state, other, process)
             if outlook and (is_idle or outlook.code in (Code.UNTIL_CONTINUED, Code.UNTIL_UNPARKED)):

@@ -16,7 +16,7 @@ from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.pruning import Pruner
 from elbowroom._governor.queue.store import Store
-from elbowroom._model.events import Motive
+from elbowroom._model.readings import ParkReason
 from elbowroom._protocol import wire
 from elbowroom._protocol.daemon_config import Brief
 
@@ -129,8 +129,8 @@ class Server:
         is_changing = any(
             process.reading.requests
             or process.is_moving
-            or process.motive == Motive.SUMMONED
-            or (process.motive == Motive.BY_HAND and not process.is_away)
+            or process.park_reason == ParkReason.RESTORE_REQUESTED
+            or (process.park_reason == ParkReason.MANUAL and not process.is_parked)
             or (now - process.seen_at < YOUNG_SECONDS and now - process.worked_at < 0.5)
             for process in state.processes.values()
         )

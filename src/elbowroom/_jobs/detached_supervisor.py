@@ -27,7 +27,7 @@ from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Begun
 
 if TYPE_CHECKING:  # the core takes a third as long to import as all the rest
-    from elbowroom._model.events import Spec
+    from elbowroom._model.spec import Spec
 
 _PATIENCE_SECONDS = 600.0
 _PAUSE_SECONDS = 2.0

@@ -23,7 +23,7 @@ from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Placement, Submission, Submitted
 
 if TYPE_CHECKING:
-    from elbowroom._model.events import Spec
+    from elbowroom._model.spec import Spec
 
 _SIZES_ITSELF = re.compile(r"(vllm|ollama|sglang|lmdeploy|text-generation-launcher|trtllm-serve)\b")
 _UNREADABLE = (

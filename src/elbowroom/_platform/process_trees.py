@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from elbowroom._model.events import TreeUse
+from elbowroom._model.readings import TreeUse
 from elbowroom._platform import processes
 
 _WINDOW_SECONDS = 0.25

@@ -5,12 +5,11 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from elbowroom._core.capacity import FREE_OVERTAKES
-from elbowroom._core.queue.admission import LOOKAHEAD
+from elbowroom._core.queue.pending import Stages
+from elbowroom._core.rank import FREE_OVERTAKES, LOOKAHEAD, Rank, rank
 from elbowroom._protocol.schema import Fit
 
 MOST_RERUNS = 3  # as Ray allows a task: the job may be what kills the nodes
@@ -38,8 +37,8 @@ class Work:
     verdicts: dict[str, Fit] = field(default_factory=dict)  # the latest, by node
 
     @property
-    def rank(self) -> tuple[int, int, int]:
-        return self.stage, -self.priority, self.job
+    def rank(self) -> tuple[int, Rank]:
+        return self.stage, rank(self.job, self.priority)
 
     def is_refused_by(self, node: str) -> bool:
         return "refusal" in self.verdicts.get(node, {})
@@ -57,13 +56,13 @@ class Dispatcher:
         self.nodes: dict[str, int | None] = {}  # the size of each one's largest GPU, once it is known
         self.faults: dict[str, str] = {}  # of the nodes that cannot serve
         self._waiting: list[Work] = []  # all that do not run, by rank
-        self._stages: Counter[int] = Counter()
+        self._stages = Stages()
         self._opened_at = 0.0  # when jobs last stopped waiting for the batch's own rules
         self._numbers = itertools.count(1)
 
     def add(self, work: Work) -> None:
         self.works[work.job] = work
-        self._stages[work.stage] += 1
+        self._stages.add(work.stage)
         bisect.insort(self._waiting, work, key=lambda each: each.rank)
 
     def remove(self, work: Work, now: float) -> None:
@@ -73,10 +72,8 @@ class Dispatcher:
             self._opened_at = now
         self.recall(work)
         del self.works[work.job]
-        self._stages[work.stage] -= 1
-        if not self._stages[work.stage]:
-            del self._stages[work.stage]
-            self._opened_at = now
+        self._stages.remove(work.stage, now)
+        self._opened_at = max(self._opened_at, self._stages.opened_at)
 
     def recall(self, work: Work) -> None:
         """Take a job off its node."""
@@ -107,7 +104,7 @@ class Dispatcher:
 
     def candidates(self, node: str = "") -> list[Work]:
         """Return the first few waiting jobs. For a node, those that it will never suit do not count."""
-        stage, front = min(self._stages, default=0), self._waiting[:LOOKAHEAD]
+        stage, front = self._stages.current, self._waiting[:LOOKAHEAD]
         behind = (work for work in itertools.islice(self._waiting, LOOKAHEAD, None) if work.may_suit(node))
         front += itertools.islice(behind, sum(not work.may_suit(node) for work in front))
         return [work for work in front if work.stage == stage and (work.node or not self._is_full)]

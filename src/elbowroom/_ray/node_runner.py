@@ -24,7 +24,7 @@ from elbowroom._jobs import environment, signals, submission
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
-from elbowroom._model.events import Footprint
+from elbowroom._model.spec import Footprint
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS
 from elbowroom._protocol.notifications import SHUT_DOWN

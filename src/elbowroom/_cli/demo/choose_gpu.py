@@ -10,7 +10,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import GIB
 from elbowroom._cuda import driver_errors, probe
 from elbowroom._cuda.nvml import Gpus
-from elbowroom._model.events import GpuReading
+from elbowroom._model.readings import GpuReading
 
 SIMULATED_BYTES = 8 * GIB
 _LEAST_BYTES = 6 * GIB  # below this, the jobs' contexts alone take too much of the GPU

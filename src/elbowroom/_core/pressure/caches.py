@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from elbowroom._core.pressure.deadlock import Waiter
-from elbowroom._core.state import BUSY_SECONDS, NEVER, Gpu, Process, State
-from elbowroom._model.events import Action, Place, Reclaim
-
-RECLAIM_SECONDS = 2.0
-REGROW_SECONDS = 1.5
+from elbowroom._core import tuning
+from elbowroom._core.job import NEVER
+from elbowroom._core.state import Gpu, Process, State, Waiter
+from elbowroom._model.actions import Action, Reclaim
 
 
 def kept_for_regrowth(state: State, process: Process, gpu: Gpu) -> int:
-    """What a busy process gave up may be its working set. It has a moment in which to take that back.
+    """Return what is briefly reserved for a busy process to take back the cache that it gave up.
 
-    If a waiter took it, each would hold part of what the other needs.
+    That may be its working set. If a waiter took it, each would hold part of what the other needs.
     """
     holding, before = process.reading.holdings.get(gpu.uuid), process.before_reclaim.get(gpu.uuid)
-    if not holding or not before or process.is_away or state.now > process.may_regrow_until:
+    if not holding or not before or process.is_parked or state.now > process.may_regrow_until:
         return 0
     if process.reading.reclaiming:
         return max(0, before.bytes - holding.bytes) if process.reading.steady else before.bytes
@@ -24,25 +22,37 @@ def kept_for_regrowth(state: State, process: Process, gpu: Gpu) -> int:
     return 0 if regrown < 0 else max(0, holding.reclaimed_bytes - regrown)  # below 0, it is letting go
 
 
+def are_emptied(state: State, process: Process) -> bool:
+    """Return whether the process has no cache left to give, or has had long enough to give it."""
+    if not any(holding.bytes for holding in process.reading.holdings.values()):
+        return True
+    was_asked = max(process.worked_at, process.moved_at) <= process.reclaim_asked_at < state.now
+    is_late = state.now - process.reclaim_asked_at >= tuning.CACHE_WAIT_SECONDS
+    return was_asked and (is_late or not process.reading.reclaiming)
+
+
 def ask(state: State, waiting: list[Waiter]) -> list[Action]:
-    """Idle processes give up caches for anyone; busy ones only for a blocked call, and ever less often."""
-    wanted = {uuid for job in (*state.running.values(), *state.queue.values()) for uuid in job.lacks}
+    """Ask idle processes for their caches for anyone; busy ones only for a blocked call, ever less often."""
+    wanted = {uuid for job in state.jobs for uuid in job.lacks}
     actions: list[Action] = []
     for process in state.processes.values():
         reading, quiet = process.reading, state.now - process.reclaim_asked_at
-        if reading.reclaiming or reading.place != Place.RESIDENT or state.is_service(process):
+        if reading.reclaiming or not process.is_resident or state.is_service(process):
             continue
         gpus = {uuid for uuid, holding in reading.holdings.items() if holding.bytes}
         began = [
             request.since for waiter, request in waiting if waiter is not process and request.gpu in gpus
         ]
-        busy = state.now - process.worked_at < BUSY_SECONDS
+        busy = state.now - process.worked_at < tuning.BUSY_SECONDS
         if not busy:
-            due = (bool(began) or not wanted.isdisjoint(gpus)) and quiet >= RECLAIM_SECONDS
+            due = (bool(began) or not wanted.isdisjoint(gpus)) and quiet >= tuning.RECLAIM_INTERVAL_SECONDS
         else:
-            due = any(quiet >= max(RECLAIM_SECONDS, process.reclaim_asked_at - since) for since in began)
+            due = any(
+                quiet >= max(tuning.RECLAIM_INTERVAL_SECONDS, process.reclaim_asked_at - since)
+                for since in began
+            )
         if due:
             process.reclaim_asked_at, process.before_reclaim = state.now, reading.holdings
-            process.may_regrow_until = state.now + REGROW_SECONDS if busy else NEVER
+            process.may_regrow_until = state.now + tuning.REGROW_SECONDS if busy else NEVER
             actions.append(Reclaim(reading.key))
     return actions

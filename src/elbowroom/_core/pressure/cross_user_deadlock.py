@@ -1,46 +1,45 @@
 """Deadlocks between the jobs of different governors.
 
-Each governor shows the others what its long waiters ask for, so all of them find the same knot. Parking
-unties most. If it has not, the highest pid in the knot gives way, which needs no agreement.
+Each governor publishes what its long waiters ask for, so all of them find the same deadlocked set. Parking
+ends most such deadlocks. If it has not, the highest pid in the set is failed, which needs no agreement.
 """
 
 from __future__ import annotations
 
-from elbowroom._core import reasons
-from elbowroom._core.pressure import deadlock, fail_request
-from elbowroom._core.pressure.deadlock import Waiter
-from elbowroom._core.state import Gpu, State
-from elbowroom._model.events import Action, Kind, Place
-
-SHOWN_SECONDS = 30.0
-LASTING_SECONDS = 60.0  # by then, one that could be parked has been
+from elbowroom._core import reasons, tuning
+from elbowroom._core.pressure import answers, deadlock
+from elbowroom._core.state import Gpu, State, Waiter
+from elbowroom._model.actions import Action
+from elbowroom._model.readings import RequestKind
 
 
 def resolve(state: State, waiting: list[Waiter]) -> list[Action]:
+    """Publish our long waits, and fail one of them if it is in a lasting deadlock with another governor's."""
     long = [
-        (process, request)
+        Waiter(process, request)
         for process, request in waiting
-        if request.kind == Kind.FAILED and process.reading.place == Place.RESIDENT
-        if state.now - request.since >= SHOWN_SECONDS and not deadlock.is_restarting(state, process)
+        if request.kind == RequestKind.FAILED and process.is_resident
+        if state.now - request.since >= tuning.PUBLISH_WAIT_SECONDS
+        and not deadlock.is_restarting(state, process)
     ]
     state.shown_needs = {(process.reading.pid, request.gpu): request.bytes for process, request in long}
     actions: list[Action] = []
-    before, state.standoffs = state.standoffs, {}
+    before, state.cross_user_deadlocks = state.cross_user_deadlocks, {}
     for gpu in state.gpus.values() if state.foreign_needs else ():
-        ours = {each[0].reading.pid: each for each in long if each[1].gpu == gpu.uuid}
-        knot = _knot(state, gpu, ours) if ours else frozenset()
-        if not knot - ours.keys() or max(knot) not in ours:
+        ours = {each.process.reading.pid: each for each in long if each.request.gpu == gpu.uuid}
+        pids = _deadlocked_pids(state, gpu, ours) if ours else frozenset()
+        if not pids - ours.keys() or max(pids) not in ours:
             continue
-        since = state.standoffs[gpu.uuid, knot] = before.get((gpu.uuid, knot), state.now)
-        if state.now - since >= LASTING_SECONDS:
-            del state.standoffs[gpu.uuid, knot]
-            victim = ours[max(knot)]
-            fail_request.sacrifice(state, *victim, actions, reasons.cross_user_deadlock(state, *victim))
+        since = state.cross_user_deadlocks[gpu.uuid, pids] = before.get((gpu.uuid, pids), state.now)
+        if state.now - since >= tuning.CROSS_USER_DEADLOCK_SECONDS:
+            del state.cross_user_deadlocks[gpu.uuid, pids]
+            victim = ours[max(pids)]
+            actions += answers.fail_victim(state, victim, reasons.cross_user_deadlock(state, *victim))
     return actions
 
 
-def _knot(state: State, gpu: Gpu, ours: dict[int, Waiter]) -> frozenset[int]:
-    """The pids of the holders that would still wait after everything that can end had ended."""
+def _deadlocked_pids(state: State, gpu: Gpu, ours: dict[int, Waiter]) -> frozenset[int]:
+    """Return the pids of the holders that would still wait after everything that can end had ended."""
     waiters = {pid: (request.bytes, process.held(gpu.uuid)) for pid, (process, request) in ours.items()}
     for pid, foreign in gpu.foreign.items():
         if (pid, gpu.uuid) in state.foreign_needs:

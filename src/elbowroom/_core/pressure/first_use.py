@@ -1,82 +1,109 @@
-"""A job's first use of its GPU.
+"""Answers processes that ask before they allocate: at a job's first use of a GPU, and while a GPU is blocked.
 
-Jobs of unknown size start early, so that their imports and data loading overlap. They are held here,
-owning nothing, until those before them have shown their size and there is still room.
+Jobs of unknown size start early, so that their imports and data loading overlap. They are held here, owning
+nothing, until the sizes of the jobs before them are known and there is still room.
 """
 
 from __future__ import annotations
 
-from elbowroom._core import capacity, estimates, reasons
-from elbowroom._core.state import Gpu, Job, State
+from dataclasses import replace
+
+from elbowroom._core import capacity, estimates, fit, notices, reasons, tuning, wait_causes
+from elbowroom._core.job import Held, RunningJob
+from elbowroom._core.pressure import answers
+from elbowroom._core.state import Gpu, State, Waiter
+from elbowroom._model.actions import Action
+from elbowroom._model.readings import RequestKind
 from elbowroom._model.reasons import Code, Reason
 
-ENDING_SECONDS = 4.0  # an exit that takes longer may be hanging
-SHORT_JOB_SECONDS = 300.0  # after a longer one, the seconds to be gained are not worth that risk
+
+def serve(state: State, gpu: Gpu, here: list[Waiter], free: int) -> list[Action]:
+    """Let each allocation go ahead, unless its job is held or it would take memory promised to a waiter."""
+    actions: list[Action] = []
+    is_promised = gpu.blocked and free < gpu.reading.free_bytes
+    for waiter in here:
+        process, request = waiter
+        if request.kind != RequestKind.ASK or request.answered:
+            continue
+        job = state.running.get(process.reading.job)
+        if job and not answers.is_overdue(state, waiter) and (held := _why_held(state, job, gpu)):
+            actions += _hold(state, job, held)
+        elif not is_promised or answers.size_of(request) <= free:
+            free -= min(free, request.bytes)
+            actions.append(answers.answer(process, request, go=True))
+            if job and job.entered_at is None:
+                job.entered_at = state.now
+    return actions
 
 
-def hold(state: State, job: Job, gpu: Gpu) -> tuple[Reason, bool] | None:
-    """Why it may not enter yet, and whether that is a real lack of room. None if it may."""
+def _hold(state: State, job: RunningJob, held: Held) -> list[Action]:
+    job.status = held = replace(held, lacks={**job.lacks, **held.lacks})
+    if held.is_brief or job.is_prestarted:
+        return []
+    outlook = wait_causes.of_start(state, job, held.lacks)
+    job.status = replace(held, reason=reasons.with_outlook(held.reason, outlook))
+    notice = Reason(Code.HELD_AT_FIRST_USE, job=reasons.title(job), why=job.reason)
+    return notices.record_wait(state, job, "first use", notice, outlook)
+
+
+def _why_held(state: State, job: RunningJob, gpu: Gpu) -> Held | None:
+    """Return why the job may not use the GPU yet, or None if it may."""
+    index = gpu.reading.index
     if paused := state.paused_by(job):
-        return Reason(Code.PAUSED, id=paused.id), True
-    if owner := _successor(state, job, gpu):
-        return Reason(Code.GPU_TAKEN, job=reasons.title(owner), gpu=gpu.reading.index), True
+        return Held(Reason(Code.PAUSED, id=paused.id))
+    if owner := _new_owner(state, job, gpu):
+        return Held(Reason(Code.GPU_TAKEN, job=reasons.title(owner), gpu=index))
     if job.entered_at is not None or job.spec.declares_vram or gpu.uuid not in job.gpus:
         return None
-    if (job.wants_whole(gpu) and job.spec.parent is None) or capacity.must_go_next(state, job, gpu):
+    if (gpu.is_exclusive_to(job) and job.spec.parent is None) or capacity.must_go_next(state, job, gpu):
         return None
+    if gpu.blocked and job.spec.parent is None:
+        return Held(Reason(Code.RUNNING_JOB_BLOCKED, gpu=index))
     others = [
         other
         for other in capacity.neighbours(state, job, gpu)
         if job.spec.parent in (None, other.spec.parent) and _goes_before(state, other, job, gpu)
     ]
-    if gpu.blocked and job.spec.parent is None:
-        return Reason(Code.RUNNING_JOB_BLOCKED, gpu=gpu.reading.index), True
     if all(other.spec.service for other in others):
         return None
-    ending = [other for other in others if _is_making_way(state, other, job, gpu)]
-    others = [other for other in others if other not in ending]
-    coming_bytes = sum(other.held.get(gpu.uuid, 0) for other in ending)
-    estimate = estimates.vram(state, job, gpu)
-    need = min(estimates.vram_to_start(estimate, gpu), capacity.ever(state, job, gpu))
-    whole_need, need = need, need - capacity.in_common(state, job, gpu, others, estimates.likely_claim, need)
-    available = capacity.now(state, gpu, others, estimates.likely_claim) + coming_bytes
-    if need > max(available, 0):
-        job.lacks[gpu.uuid] = min(need - available, gpu.total_bytes - 1)
-        return reasons.no_room(state, gpu, estimate, need, available), True
-    need = whole_need - capacity.in_common(state, job, gpu, others, estimates.growth_claim, whole_need)
-    if need > max(capacity.now(state, gpu, others, estimates.growth_claim) + coming_bytes, 0):
-        return Reason(Code.SIZES_UNKNOWN, gpu=gpu.reading.index), False
+    exiting = [other for other in others if _may_overlap_exit(state, other, job, gpu)]
+    others = [other for other in others if other not in exiting]
+    coming_bytes = sum(other.held.get(gpu.uuid, 0) for other in exiting)
+    if shortage := fit.shortage(state, job, gpu, others, estimates.likely_reservation, coming_bytes):
+        return Held(shortage.reason, shortage.lacks)
+    if fit.shortage(state, job, gpu, others, estimates.growth_reservation, coming_bytes):
+        return Held(Reason(Code.SIZES_UNKNOWN, gpu=index), is_brief=True)
     return None
 
 
-def _is_making_way(state: State, other: Job, job: Job, gpu: Gpu) -> bool:
-    """PyTorch takes about as long to exit as to get going on a GPU, so a batch's jobs do both at once."""
+def _may_overlap_exit(state: State, other: RunningJob, job: RunningJob, gpu: Gpu) -> bool:
+    """Return whether `other` is an exiting job of the same batch, whose memory `job` may count on.
+
+    PyTorch takes about as long to exit as to get going on a GPU, so a batch's jobs do both at once.
+    """
     if job.spec.batch is None or other.spec.batch != job.spec.batch or other.entered_at is None:
         return False
-    if state.now - other.entered_at > SHORT_JOB_SECONDS or other.wants_whole(gpu):
+    if state.now - other.entered_at > tuning.SHORT_JOB_SECONDS or gpu.is_exclusive_to(other):
         return False
     holders = [process for process in state.members(other) if process.held(gpu.uuid)]
-    if not holders or any(state.now - each.ending_since > ENDING_SECONDS for each in holders):
+    if not holders or any(state.now - each.ending_since > tuning.EXIT_SECONDS for each in holders):
         return False
     return estimates.can_park(state, job, gpu)
 
 
-def _successor(state: State, job: Job, gpu: Gpu) -> Job | None:
-    """Whoever was given the whole GPU while this job was parked. Its new processes wait too."""
+def _new_owner(state: State, job: RunningJob, gpu: Gpu) -> RunningJob | None:
+    """Return the job that was given the whole GPU while this one was parked, if there is one."""
     if gpu.uuid not in job.gpus or job.held.get(gpu.uuid) or state.root(job).spec.alone:
         return None
+    owners = capacity.sole_users(state, job, gpu)
     return next(
-        (
-            other
-            for other in capacity.neighbours(state, job, gpu)
-            if other.wants_whole(gpu) and state.root(other) is not state.root(job)
-            if other.held.get(gpu.uuid) or other.spec.alone or other.since > job.since
-        ),
+        (each for each in owners if each.held.get(gpu.uuid) or each.spec.alone or each.since > job.since),
         None,
     )
 
 
-def _goes_before(state: State, other: Job, job: Job, gpu: Gpu) -> bool:
+def _goes_before(state: State, other: RunningJob, job: RunningJob, gpu: Gpu) -> bool:
+    """Return whether `job` has to leave room for `other`."""
     if other.entered_at is not None or other.spec.declares_vram:
         return True
-    return other.id < job.id and (other.at_gate or estimates.vram(state, other, gpu).basis == "exact")
+    return other.rank < job.rank and (other.is_held or estimates.vram(state, other, gpu).basis == "exact")

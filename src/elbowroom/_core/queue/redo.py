@@ -21,12 +21,12 @@ class Redo:
         self._latest_above = self._latest = -math.inf
 
     def needs(self, lines: Iterable[tuple[int, int | None]]) -> Iterator[Need]:
-        """Each line is its stage, and the rank in time of its finished run, or None if it has none."""
-        for stage, rank in lines:
+        """Yield each line's need. A line is its stage, and the serial number of its finished run, or None."""
+        for stage, serial in lines:
             if stage > self._stage:
                 self._stage, self._latest_above = stage, self._latest
-            if rank is not None and rank > self._latest_above:
-                self._latest = max(self._latest, rank)
+            if serial is not None and serial > self._latest_above:
+                self._latest = max(self._latest, serial)
                 yield Need.NOTHING
             else:
                 self._latest = math.inf

@@ -9,27 +9,29 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import size
 from elbowroom._core import reasons
 from elbowroom._core.state import Gpu, State
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
+
+_GPU_OPTIONS = ("vram", "num_gpus", "devices")
 
 
-def visible_gpus(in_cuda_order: Sequence[Gpu], variable: str | None) -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves. Like CUDA, stop at the first entry that names none."""
+def visible_uuids(cuda_order: Sequence[str], variable: str | None) -> list[str]:
+    """Return the UUIDs that CUDA_VISIBLE_DEVICES leaves. Like CUDA, stop at an entry that names no GPU."""
     if variable is None:
-        return list(in_cuda_order)
-    gpus: list[Gpu] = []
+        return list(cuda_order)
+    uuids: list[str] = []
     for entry in map(str.strip, variable.split(",")):
         if entry.startswith("MIG-"):
             raise UserError(
                 "CUDA_VISIBLE_DEVICES names a MIG instance, which Elbowroom cannot govern; run without it"
             )
         if entry.isascii() and entry.isdigit() and len(entry) < 9:
-            found = list(in_cuda_order[int(entry) : int(entry) + 1])
+            found = list(cuda_order[int(entry) : int(entry) + 1])
         else:
-            found = [gpu for gpu in in_cuda_order if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
-        if len(found) != 1 or any(gpu is found[0] for gpu in gpus):
+            found = [uuid for uuid in cuda_order if entry.startswith("GPU-") and uuid.startswith(entry)]
+        if len(found) != 1 or found[0] in uuids:
             break
-        gpus += found
-    return gpus
+        uuids += found
+    return uuids
 
 
 def resolve(
@@ -43,21 +45,27 @@ def resolve(
     ram_fraction: float,
     is_pinned: bool = False,
 ) -> Spec:
-    """If `is_pinned`, the command sets `variable` itself: it is no choice of GPUs, but those it will use."""
+    """Return the spec with its GPUs, RAM, parent and keys filled in, or raise a UserError.
+
+    `variable` is CUDA_VISIBLE_DEVICES. If `is_pinned`, the command sets it, and uses all that it names.
+    """
     parent = state.running.get(spec.parent) if spec.parent is not None else None
-    ordered = [state.gpus[uuid] for uuid in cuda_order if uuid in state.gpus]
-    gpus = visible_gpus(ordered, variable) if num_gpus != 0 and ordered else []
+    ordered = [uuid for uuid in cuda_order if uuid in state.gpus]
+    gpus = (
+        [state.gpus[uuid] for uuid in visible_uuids(ordered, variable)] if num_gpus != 0 and ordered else []
+    )
     if parent:
         gpus = [gpu for gpu in gpus if gpu.uuid in parent.gpus]
     if parent and ordered and not parent.gpus:
         if num_gpus or devices or spec.declares_vram:
             raise UserError(
-                f"a GPU was asked for inside {reasons.title(parent)}, which has none; give that job one"
+                f"a GPU was asked for inside {reasons.title(parent)}, which has none; give that job one",
+                options=_GPU_OPTIONS,
             )
     elif not gpus and num_gpus != 0:
         hidden_on_purpose = variable is not None and variable.strip() in ("", "-1", "none", "NoDevFiles")
         if num_gpus or devices or spec.declares_vram or (ordered and not hidden_on_purpose):
-            raise UserError(_no_gpu(bool(ordered), variable))
+            raise UserError(_no_gpu(bool(ordered), variable), options=_GPU_OPTIONS)
     count = 0 if not gpus else num_gpus or (len(gpus) if is_pinned else 1)
     if is_pinned and gpus:
         gpus = gpus[:count]
@@ -76,9 +84,13 @@ def resolve(
     if spec.ram_bytes > state.host.total_bytes:
         most = size(state.host.total_bytes)
         asked = size(spec.ram_bytes)
-        raise UserError(f"--ram {asked} is more than the {most} that jobs may use here; ask for less")
+        raise UserError(
+            f"--ram {asked} is more than the {most} that jobs may use here; ask for less", options=("ram",)
+        )
     if spec.batch_gpus and count > spec.batch_gpus:
-        raise UserError(f"it needs {count} GPUs, but --max-gpus is {spec.batch_gpus}; raise that")
+        raise UserError(
+            f"it needs {count} GPUs, but --max-gpus is {spec.batch_gpus}; raise that", options=("num_gpus",)
+        )
     return spec
 
 
@@ -87,8 +99,8 @@ def _refuse_outside(pinned: list[Gpu], devices: Sequence[int] | None) -> None:
         if devices and gpu.reading.index not in devices:
             raise UserError(
                 f"the command's CUDA_VISIBLE_DEVICES names GPU {gpu.reading.index},"
-                " which --devices leaves out;"
-                " drop one of the two"
+                " which --devices leaves out; drop one of the two",
+                options=("devices",),
             )
 
 
@@ -104,6 +116,7 @@ def _no_gpu(machine_has_one: bool, variable: str | None) -> str:
 def _narrow(
     state: State, spec: Spec, gpus: list[Gpu], devices: Sequence[int] | None, count: int
 ) -> list[Gpu]:
+    """Return those of the GPUs that --devices, their mode and --vram leave, or raise if they are too few."""
     if not count:
         return []
     within = " to this job" if spec.parent in state.running else ""
@@ -112,11 +125,15 @@ def _narrow(
         if missing := [index for index in devices if index not in indices]:
             there = ", ".join(map(str, sorted(indices)))
             raise UserError(
-                f"--devices names GPU {missing[0]}, which is not available{within}; choose from {there}"
+                f"--devices names GPU {missing[0]}, which is not available{within}; choose from {there}",
+                options=("devices",),
             )
         gpus = [gpus[indices.index(index)] for index in devices]
     if len(gpus) < count:
-        raise UserError(f"--num-gpus {count} is more than the {len(gpus)} available{within}; ask for fewer")
+        raise UserError(
+            f"--num-gpus {count} is more than the {len(gpus)} available{within}; ask for fewer",
+            options=("num_gpus",),
+        )
     usable = [gpu for gpu in gpus if gpu.reading.mode not in ("prohibited", "mig")]
     if len(usable) < count:
         closed = next(gpu for gpu in gpus if gpu.reading.mode in ("prohibited", "mig"))
@@ -132,5 +149,13 @@ def _narrow(
     if len(large) < count:
         most = size(sorted(gpu.total_bytes for gpu in usable)[-count])
         which = "any GPU has" if count == 1 else f"each of {count} GPUs has"
-        raise UserError(f"--vram {size(spec.vram_bytes)} is more than {which} (at most {most}); ask for less")
+        raise UserError(
+            f"--vram {size(spec.vram_bytes)} is more than {which} (at most {most}); ask for less",
+            options=("vram",),
+        )
     return large
+
+
+def visible_gpus(gpus: Sequence[Gpu], variable: str | None) -> list[Gpu]:  # TRANSITIONAL
+    by_uuid = {gpu.uuid: gpu for gpu in gpus}
+    return [by_uuid[uuid] for uuid in visible_uuids(list(by_uuid), variable)]

@@ -6,17 +6,15 @@ import dataclasses
 import time
 
 from elbowroom._base.errors import UserError
-from elbowroom._core import estimates
-from elbowroom._core.queue import admission, validate
-from elbowroom._core.state import Job, State
+from elbowroom._core.queue import placement, validate
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.handlers.submit import spec_of
 from elbowroom._governor.queue.jobs import Jobs
-from elbowroom._model.events import Footprint, Spec
+from elbowroom._model.events import GpusLent, HistoryLoaded
 from elbowroom._model.reasons import from_text
+from elbowroom._model.spec import Footprint, Spec
 from elbowroom._protocol import requests, schema
 
-_YOUNGEST = 1 << 62
 _NOT_LENT = "Ray has yet to lend it a GPU"
 
 
@@ -27,8 +25,8 @@ def identify_gpus(jobs: Jobs, peer: Peer, request: requests.IdentifyGpus) -> dic
     state, names = jobs.state, request.names
     if not request.by_bus and len(state.gpus) > 1 and (fault := jobs.driver.check()):
         raise UserError(f"the GPU cannot be used: {fault}")
-    ordered = [state.gpus[uuid] for uuid in jobs.driver.order(by_bus=request.by_bus) if uuid in state.gpus]
-    found = {name: gpu.uuid for name in names for gpu in validate.visible_gpus(ordered, name)}
+    ordered = [uuid for uuid in jobs.driver.order(by_bus=request.by_bus) if uuid in state.gpus]
+    found = {name: uuid for name in names for uuid in validate.visible_uuids(ordered, name)}
     if missing := [name for name in names if name not in found]:
         raise UserError(
             f"Ray counts a GPU {missing[0]}, but {len(ordered) or 'none'} can be used;"
@@ -42,7 +40,7 @@ def check_fit(jobs: Jobs, peer: Peer, request: requests.CheckFit) -> schema.Fits
     state = jobs.state
     lent, has_all = request.gpus, request.has_all
     sizes = [gpu.size_bytes for uuid, gpu in state.gpus.items() if uuid in lent or not has_all]
-    known, verdicts = dict(state.history), []
+    verdicts = []
     for description in request.jobs:
         verdict = _verdict(jobs, description, lent, request.batch)
         # Those that Ray has yet to lend may do better.
@@ -53,42 +51,28 @@ def check_fit(jobs: Jobs, peer: Peer, request: requests.CheckFit) -> schema.Fits
         elif not has_all:
             verdict = hope
         verdicts.append(verdict)
-    state.history = known
     return {"verdicts": verdicts, "gpu_bytes": max(sizes, default=0)}
 
 
 def _verdict(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, batch: int) -> schema.Fit:
     state = jobs.state
     spec = dataclasses.replace(spec_of(description), after=(), batch=batch)
-    placement = description["placement"] | {"variable": None if gpus is None else ",".join(gpus)}
+    asked = description["placement"] | {"variable": None if gpus is None else ",".join(gpus)}
     try:
-        spec = validate.resolve(state, spec, cuda_order=list(state.gpus), **placement)
+        spec = validate.resolve(state, spec, cuda_order=list(state.gpus), **asked)
     except UserError as refusal:
         return {"refusal": str(refusal)}
-    state.history.update(jobs.store.history(spec))
-    job = Job(_YOUNGEST, spec, state.now)
-    placed = admission.place(state, job, [other for other in state.queue.values() if other.waits_for])
-    if isinstance(placed, admission.Obstacle) and placed.for_good:
-        return {"refusal": str(placed.reason)}
-    obstacle = str(placed.reason) if isinstance(placed, admission.Obstacle) else None
-    return {"obstacle": obstacle, "may_queue": True, "may_take_bytes": _may_take(state, job)}
-
-
-def _may_take(state: State, job: Job) -> int:
-    """A job that cannot be run again must not be tried on a GPU which one of its family has outgrown."""
-    if not job.spec.allowed or job.spec.declares_vram:
-        return 0
-    estimate = estimates.vram(state, job, state.gpus[job.spec.allowed[0]])
-    family = state.history[job.spec.family_key] if estimate.is_guess and not job.spec.restartable else ()
-    return max([estimate.bytes, *(run.vram_bytes for run in family)])
+    obstacle, most_bytes = placement.preview(state, spec, jobs.store.history(spec))
+    if obstacle and obstacle.is_permanent:
+        return {"refusal": str(obstacle.reason)}
+    why = str(obstacle.reason) if obstacle else None
+    return {"obstacle": why, "may_queue": True, "may_take_bytes": most_bytes}
 
 
 def allow_gpus(jobs: Jobs, peer: Peer, request: requests.AllowGpus) -> None:
+    jobs.apply(GpusLent(request.job, request.gpus))
     if job := jobs.state.queue.get(request.job):
-        known = (gpu for uuid, gpu in jobs.state.gpus.items() if uuid in request.gpus)
-        large = (gpu.uuid for gpu in known if gpu.total_bytes >= job.spec.vram_bytes)
-        allowed = tuple(dict.fromkeys([*job.spec.allowed, *large]))
-        job.spec = jobs.live[job.id].record.spec = dataclasses.replace(job.spec, allowed=allowed)
+        jobs.live[job.id].record.spec = job.spec
 
 
 def _history(jobs: Jobs, key: str) -> tuple[Footprint, ...]:
@@ -106,7 +90,7 @@ def add_footprints(jobs: Jobs, peer: Peer, request: requests.AddFootprints) -> N
             if footprint not in known:
                 jobs.store.learn(key, footprint)
         if key in jobs.state.history:
-            jobs.state.history[key] = _history(jobs, key)
+            jobs.apply(HistoryLoaded({key: _history(jobs, key)}))
 
 
 def update_remote(jobs: Jobs, peer: Peer, request: requests.UpdateRemote) -> None:

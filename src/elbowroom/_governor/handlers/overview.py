@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 
+from elbowroom._core.rank import rank
 from elbowroom._core.state import Gpu
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.handlers.status import gpu_entry, job_record
@@ -27,7 +28,7 @@ def overview(jobs: Jobs, peer: Peer, request: requests.Overview) -> schema.Overv
     live = [each.record for each in jobs.live.values() if each.record.kind != "batch"]
     started = [_job(jobs, record) for record in live if record.id in jobs.state.running]
     queued = [record for record in live if record.id not in jobs.state.running]
-    next_up = heapq.nsmallest(QUEUED_JOBS, queued, key=lambda record: (-record.spec.priority, record.id))
+    next_up = heapq.nsmallest(QUEUED_JOBS, queued, key=lambda record: rank(record.id, record.spec.priority))
 
     ended = sorted(jobs.store.ended_jobs(), key=lambda record: -(record.ended_at or 0))
     # Counted back from the last ending, so that Monday morning still shows Friday night.
@@ -74,10 +75,10 @@ def _foreign(gpu: Gpu) -> list[schema.ForeignUsage]:
     found = [(pid, foreign.listed.user, foreign.listed.bytes) for pid, foreign in gpu.foreign.items()]
     unlisted = [(None, None, gpu.unlisted_bytes)] if gpu.unlisted_bytes > gpu.noise_bytes else []
     shares: list[schema.ForeignUsage] = []
-    gone_bytes = gpu.gone_bytes
+    excess_bytes = gpu.excess_bytes
     for pid, user, count in sorted([*found, *unlisted], key=lambda share: -(share[2] or 0)):
-        if count and gone_bytes:
-            count, gone_bytes = max(0, count - gone_bytes), max(0, gone_bytes - count)
+        if count and excess_bytes:
+            count, excess_bytes = max(0, count - excess_bytes), max(0, excess_bytes - count)
             if count < gpu.size_bytes // 100:
                 continue
         shares.append({"pid": pid, "user": user, "bytes": count})

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
-from elbowroom._core.state import NEVER, Job, State
-from elbowroom._core.step import step
+from elbowroom._core.job import NEVER, RunningJob
+from elbowroom._core.state import State
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.jobs import Jobs
-from elbowroom._model.events import Motive, ParkAsked, Place, UnparkAsked
+from elbowroom._model.events import ParkAsked, UnparkAsked
+from elbowroom._model.readings import ParkReason, Residency
 from elbowroom._model.reasons import Code
 from elbowroom._protocol import requests, schema
 
@@ -16,9 +17,9 @@ from elbowroom._protocol import requests, schema
 def park(jobs: Jobs, peer: Peer, request: requests.Park) -> schema.ParkChange:
     jobs.look()
     job = _running(jobs, request.job)
-    was_away = job.paused or any(each.reading.place != Place.RESIDENT for each in jobs.state.members(job))
+    was_away = job.is_paused or any(not each.is_resident for each in jobs.state.members(job))
     had_lost_data = job.has_lost_data
-    step(jobs.state, UnparkAsked(job.id) if request.unpark else ParkAsked(job.id))
+    jobs.apply(UnparkAsked(job.id) if request.unpark else ParkAsked(job.id))
     jobs.look()
     return {"was_away": was_away, "had_lost_data": had_lost_data}
 
@@ -42,14 +43,14 @@ def get_park_state(jobs: Jobs, peer: Peer, request: requests.GetParkState) -> sc
 
 def unpark_all(jobs: Jobs, peer: Peer, request: requests.UnparkAll) -> schema.Unparked:
     jobs.look()
-    paused = [str(reasons.title(job)) for job in jobs.state.running.values() if job.paused]
+    paused = [str(reasons.title(job)) for job in jobs.state.running.values() if job.is_paused]
     for number in jobs.state.running:
-        step(jobs.state, UnparkAsked(number))
+        jobs.apply(UnparkAsked(number))
     jobs.look()
     return {"paused": paused, "jobs": [_park_state(jobs.state, job) for job in jobs.state.running.values()]}
 
 
-def _running(jobs: Jobs, number: int) -> Job:
+def _running(jobs: Jobs, number: int) -> RunningJob:
     if job := jobs.state.running.get(number):
         return job
     record = jobs.store.get(number)
@@ -64,22 +65,23 @@ def _running(jobs: Jobs, number: int) -> Job:
     raise UserError(f"job {number} is not running (its state is {record.state})")
 
 
-def _park_state(state: State, job: Job) -> schema.ParkState:
+def _park_state(state: State, job: RunningJob) -> schema.ParkState:
     members = state.members(job)
-    parked = [process for process in members if process.reading.place == Place.PARKED]
+    parked = [process for process in members if process.reading.residency == Residency.PARKED]
     has_lost_data = job.has_lost_data
     has_died_of_it = has_lost_data and not members  # the job itself ends later
     return {
         "title": str(reasons.title(job)),
         "reason": job.reason and str(job.reason),
-        "unparkable": job.unparkable and str(job.unparkable),
-        "parked": bool(parked) or job.paused,
-        "stranded": has_died_of_it or any(process.reading.place == Place.STRANDED for process in members),
+        "unparkable": job.park_failure and str(job.park_failure),
+        "parked": bool(parked) or job.is_paused,
+        "stranded": has_died_of_it
+        or any(process.reading.residency == Residency.RESTORE_FAILED for process in members),
         "has_lost_data": has_lost_data,
         "in_motion": any(
             process.is_moving
             or (process in parked and process.fitted_at != NEVER)
-            or (process.reading.place == Place.RESIDENT and process.motive == Motive.BY_HAND)
+            or (process.is_resident and process.park_reason == ParkReason.MANUAL)
             for process in members
         ),
     }

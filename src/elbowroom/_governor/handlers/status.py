@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import os
-from typing import cast
 
+from elbowroom._core.job import RunningJob
 from elbowroom._core.pressure.parkability import gpus_of
 from elbowroom._core.state import Gpu
 from elbowroom._governor.connection import Peer
@@ -14,7 +14,6 @@ from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
-from elbowroom._model.states import LiveState
 from elbowroom._protocol import requests, schema
 from elbowroom._protocol.wire import PAGE
 
@@ -69,11 +68,7 @@ def _batches(jobs: Jobs) -> list[schema.Tally]:
     found = []
     for record in sorted(jobs.store.ended_batches(_ENDED_BATCHES) + live, key=lambda record: record.id):
         states = jobs.store.states(record.id)
-        states.update(
-            (number, cast("LiveState", job.state))
-            for number, job in jobs.state.running.items()
-            if number in states
-        )
+        states.update((number, job.state) for number, job in jobs.state.running.items() if number in states)
         if states or record.ended_at is None:  # one that was refused has none
             found.append(control.tally(record, states))
     return found
@@ -108,7 +103,7 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
         "service": spec.service,
         "remote": spec.remote,
         "held_bytes": sum(job.held.values()) if job else None,
-        "is_paused": bool(job and job.paused),
+        "is_paused": bool(job and job.is_paused),
         "submitted_at": record.submitted_at,
         "started_at": record.submitted_at if record.kind == "guest" else record.started_at,
         "ended_at": record.ended_at,
@@ -120,13 +115,13 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
 def _entry(jobs: Jobs, record: Record) -> schema.JobEntry:
     state, reason, peak_bytes = record.state, record.reason, record.peak_bytes
     devices = list(record.gpus.values())
-    if record.id in jobs.lineup:
+    if record.id in jobs.state.pending:
         reason = jobs.reason(record.id)
     elif job := jobs.state.job(record.id):
-        state, reason = cast("LiveState", job.state), job.reason or record.reason
-        if job.gpus or job.uses_gpu:
+        state, reason = job.state, job.reason or record.reason
+        if isinstance(job, RunningJob) and (job.gpus or job.uses_gpu):
             peak_bytes = job.peak_bytes
-        if record.kind == "guest":
+        if isinstance(job, RunningJob) and record.kind == "guest":
             gpus = jobs.state.gpus
             held = {uuid for each in jobs.state.members(job) for uuid in gpus_of(each)}
             devices = sorted(gpus[uuid].reading.index for uuid in held & gpus.keys())

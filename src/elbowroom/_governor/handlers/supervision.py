@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 
-from elbowroom._core.state import Job
+from elbowroom._core.job import RunningJob
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model import released_reasons
-from elbowroom._model.events import Motive, Place
+from elbowroom._model.readings import ParkReason
 from elbowroom._model.reasons import Code, Reason
 from elbowroom._protocol import notifications, requests, schema
 
@@ -77,10 +77,10 @@ def background(jobs: Jobs, peer: Peer, request: requests.Background) -> schema.G
     }
 
 
-def _waits_for_gpu(jobs: Jobs, job: Job) -> bool:
+def _waits_for_gpu(jobs: Jobs, job: RunningJob) -> bool:
     """A process that was parked for being idle has a request as soon as it wants the GPU again."""
     return any(
-        each.reading.requests or (each.reading.place != Place.RESIDENT and each.motive != Motive.IDLE)
+        each.reading.requests or (not each.is_resident and each.park_reason != ParkReason.IDLE)
         for each in jobs.state.members(job)
     )
 

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from elbowroom._core import dependencies
-from elbowroom._core.state import Job, State
+from elbowroom._core.job import RunningJob
+from elbowroom._core.state import State
 from elbowroom._governor.connection import Peer
 from elbowroom._governor.queue.live import Live
-from elbowroom._model.events import Dependency, ProcessReading, Spec
+from elbowroom._model.readings import Dependency, ProcessReading
+from elbowroom._model.spec import Spec
 from elbowroom._platform import blocking, processes
 from elbowroom._platform.process_trees import Trees
 
@@ -30,7 +32,7 @@ class Dependencies:
         self._due_at = 0.0
 
     def find(self, state: State) -> frozenset[Dependency]:
-        if not any(map(dependencies.is_waiting, (*state.running.values(), *state.queue.values()))):
+        if not any(map(dependencies.is_waiting, state.jobs)):
             self._found = frozenset()
         elif time.monotonic() >= self._due_at:
             began = time.process_time()
@@ -67,7 +69,7 @@ class Dependencies:
     def _waiting_commands(self, state: State) -> dict[int, set[int]]:
         """Return, by pid, the jobs that each `run`, `batch` or `wait` command is waiting for."""
         found: dict[int, set[int]] = defaultdict(set)
-        for job in (*state.running.values(), *state.queue.values()):
+        for job in state.jobs:
             live = self._live[job.id]
             waiting = (*self._watchers.get(job.id, ()), *self._watchers.get(job.spec.batch or 0, ()))
             holder = None if live.standalone else processes.pid_of(live.record.holder)
@@ -84,7 +86,7 @@ def _within_job(state: State, snapshot: blocking.Snapshot, holder: ProcessReadin
 
 
 def _between_jobs(
-    state: State, snapshot: blocking.Snapshot, job: Job, pids: set[int], owners: Mapping[int, set[int]]
+    state: State, snapshot: blocking.Snapshot, job: RunningJob, pids: set[int], owners: Mapping[int, set[int]]
 ) -> Iterator[Dependency]:
     """Yield what the job's processes, `pids`, wait for. `owners` has the jobs that belong to each pid."""
     others = {pid for pid, numbers in owners.items() if numbers != {job.id}}
@@ -94,7 +96,7 @@ def _between_jobs(
     likely -= {each.id for each in state.ancestors(job.spec)}  # they may only be collecting its output
     if any(map(snapshot.is_opening_fifo, pids)):
         named = _named_fifos(job.spec)
-        for other in filter(dependencies.is_waiting, (*state.running.values(), *state.queue.values())):
+        for other in filter(dependencies.is_waiting, state.jobs):
             if theirs := _named_fifos(other.spec):
                 (certain if theirs & named else likely).add(other.id)
     for awaited in (certain | likely) - {job.id}:

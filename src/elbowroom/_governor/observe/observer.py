@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from elbowroom._core.ceiling import ceiling
+from elbowroom._core.capacity import ceiling
 from elbowroom._core.state import State
 from elbowroom._cuda.nvml import Gpus
 from elbowroom._cuda.shared_page import Changes, Rescued, SharedPage
-from elbowroom._model.events import HostReading, Observed, ProcessReading
+from elbowroom._model.events import Observed
+from elbowroom._model.readings import HostReading, ProcessReading
 from elbowroom._platform import process_trees
 from elbowroom._platform.host import Host
 
@@ -64,7 +65,7 @@ class Observer:
         return Observed(time.monotonic(), gpus, processes, host)
 
     def _read(self, shared_page: SharedPage) -> ProcessReading:
-        reading = shared_page.read(self._changes[shared_page.key])
+        reading: ProcessReading = shared_page.read(self._changes[shared_page.key])
         if reading.is_ending and not self.trees.is_command(shared_page.job, shared_page.pid):
             return replace(reading, is_ending=False)
         return reading
@@ -80,7 +81,7 @@ class Observer:
                 if (gpu := state.gpus.get(uuid)) and process.reading.steady
             }
             shared_page.post(state.now, blocked, ceilings)
-            shared_page.note(process.motive, process.implicit)
+            shared_page.note(process.park_reason, process.implicit)
 
     def _receive_pages(self, adopt: Callable[[SharedPage], int | None]) -> None:
         for _ in range(_MOST_DATAGRAMS):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import Counter, deque
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from elbowroom._base.errors import REFUSED, UserError
-from elbowroom._core.queue.pending import Lineup
 from elbowroom._core.state import State
 from elbowroom._core.step import step
 from elbowroom._cuda.shared_page import SharedPage
@@ -22,24 +21,23 @@ from elbowroom._governor.queue.launcher import Launcher
 from elbowroom._governor.queue.live import Live
 from elbowroom._governor.queue.recorder import Recorder
 from elbowroom._governor.queue.store import Record, Store
-from elbowroom._model.events import (
+from elbowroom._model import events
+from elbowroom._model.actions import (
     Action,
-    Adopted,
     Answer,
-    Ended,
+    DependencyFailed,
+    Enqueued,
     GiveUp,
     Learn,
-    Outcome,
+    Notify,
     Park,
     Reclaim,
     Restart,
     Restore,
     Start,
-    Submitted,
-    Tell,
 )
 from elbowroom._model.reasons import Code, Reason, from_text
-from elbowroom._model.states import LiveState
+from elbowroom._model.states import EndState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
 from elbowroom._protocol.daemon_config import Brief
@@ -51,7 +49,7 @@ FORGOTTEN = Result(state="lost", reason=Reason(Code.RECORD_GONE), exit_code=None
 
 class _Ending(NamedTuple):
     number: int
-    outcome: Outcome
+    outcome: EndState
     exit_code: int | None
     reason: Reason | None
     ram_bytes: int = 0
@@ -66,9 +64,9 @@ class Jobs:
         self.notices: list[str] = []  # for the next command that has a user
         self.closing_since: float | None = None
         self.is_handing_over = False
-        self.lineup, self.launcher = Lineup(), Launcher(brief)
+        self.launcher = Launcher(brief)
         self.live: dict[int, Live] = {}  # batches too
-        # All of those but the many that stand in the lineup with no process of their own.
+        # All of those but the many that are pending with no process of their own.
         self.minded: dict[int, Live] = {}
         self.members: dict[int, set[int]] = {}  # the live jobs of each batch
         self.watchers: dict[int, set[Peer]] = {}  # who waits for each to end
@@ -89,6 +87,10 @@ class Jobs:
                 self._end_if_done(number)
         self._follow_up()
 
+    def apply(self, event: events.Event) -> None:
+        """Step the core, and carry out what it decides. Nothing else changes `state`."""
+        self._act(step(self.state, event))
+
     def _take_over(self, record: Record) -> None:
         self._enrol(live := Live(record))
         if record.kind != "job" or record.spec.remote:
@@ -96,10 +98,11 @@ class Jobs:
         if record.started_at is None:
             if record.spec.ticket and not processes.pid_of(record.holder):
                 record.holder = ""
-            self._line_up(live)
+            self._submit(live)
             return
-        history = self.store.history(record.spec)
-        step(self.state, Adopted(record.id, record.spec, tuple(record.gpus), record.peak_bytes or 0, history))
+        gpus, peak_bytes = tuple(record.gpus), record.peak_bytes or 0
+        self.apply(events.Adopted(time.monotonic(), record.id, record.spec, gpus, peak_bytes))
+        self.apply(events.HistoryLoaded(self.store.history(record.spec)))
         self.plant(live)
         self._recorder.begin(record)
 
@@ -107,19 +110,18 @@ class Jobs:
         number, spec = live.record.id, live.record.spec
         self.live[number] = self.minded[number] = live
         self.command_characters += len(spec.command)
-        if live.record.kind == "job":
-            self.lineup.enter(number, spec)
         if spec.batch is not None:
             self.members.setdefault(spec.batch, set()).add(number)
 
-    def _line_up(self, live: Live) -> None:
+    def _submit(self, live: Live) -> None:
         record, spec = live.record, live.record.spec
         if not record.holder:
             self._unbegun.add(record.id)
         batch = self.live.get(spec.batch or 0)
         if not record.holder or (batch and batch.record.holder == record.holder):
             del self.minded[record.id]
-        self.lineup.line_up(record.id, time.monotonic(), (each for each in spec.after if each in self.live))
+        awaited = {each: _noun(self.live[each].record) for each in spec.after if each in self.live}
+        self.apply(events.Submitted(time.monotonic(), record.id, spec, awaited))
         for each in spec.after:
             if each not in self.live and (earlier := self.store.get(each)) and earlier.state != "finished":
                 self._endings.append(_Ending(record.id, "cancelled", None, _in_vain(earlier)))
@@ -141,7 +143,7 @@ class Jobs:
         except UserError:
             return None
         self._enrol(Live(record, standalone=shared_page))
-        step(self.state, Adopted(record.id, record.spec, ()))
+        self.apply(events.Adopted(time.monotonic(), record.id, record.spec, ()))
         self._recorder.begin(record)
         return record.id
 
@@ -164,31 +166,25 @@ class Jobs:
         for record in records:
             self._enrol(live := Live(record, holder=peer, batch=peer if record.spec.batch else None))
             if record.kind == "job" and not record.spec.remote:
-                self._line_up(live)
+                self._submit(live)
         self._follow_up()
-        self._release()
+        self._refill()
         for record in records:
-            if peer and record.spec.after and record.id in self.lineup:
+            if peer and record.spec.after and record.id in self.state.pending:
                 text = Reason(Code.QUEUED, job=record.title, why=self.reason(record.id))
                 peer.notify(notifications.Notice(job=record.id, text=text))
 
     def offer_capacity(self, capacity_bytes: int | None) -> None:
-        """Take a command's ELBOWROOM_CAPACITY, unless there are jobs that were admitted under another."""
-        if not (self.state.running or self.state.queue):
-            self.state.capacity_bytes = capacity_bytes
+        self.apply(events.CapacityOffered(capacity_bytes))
 
-    def _release(self) -> None:
-        self.state.now = now = time.monotonic()
-        for number, waited_seconds in self.lineup.release(now, detached=not self.launcher.is_resting):
-            self.minded[number] = live = self.live[number]
-            spec = live.record.spec
-            step(self.state, Submitted(number, spec, self.store.history(spec), waited_seconds))
+    def _refill(self) -> None:
+        self.apply(events.RefillAsked(with_detached=not self.launcher.is_resting))
 
     def reason(self, number: int) -> Reason:
-        """Why a job stands in the lineup."""
+        """Return why a job is pending."""
         spec = self.live[number].record.spec
         return (
-            self.lineup.reason(number)
+            self.state.pending.reason(number)
             or (from_text(self.launcher.holdup) if spec.ticket and self.launcher.holdup else None)
             or Reason(Code.OLDER_JOBS if spec.batch is None else Code.OLDER_IN_BATCH)
         )
@@ -212,10 +208,11 @@ class Jobs:
         record = self.live[number].record
         self.launcher.recall(number)
         self.launcher.rest(holdup)
-        step(self.state, Ended(number, "cancelled"))
+        self.apply(events.LaunchFailed(time.monotonic(), number))
         record.holder, record.state, record.started_at, record.gpus = "", "queued", None, {}
         self.store.save(record)
-        self._line_up(self.live[number])
+        self._unbegun.add(number)
+        del self.minded[number]
 
     def queue_again(self, number: int) -> None:
         """Queue a job that was ended to be restarted. It keeps its GPUs, so its environment holds."""
@@ -226,20 +223,17 @@ class Jobs:
         if live.cancelled:
             self.end(number, "cancelled", None, live.cancelled)
             return
-        self._act(step(self.state, Ended(number, "failed")))
-        record.spec = dataclasses.replace(
-            record.spec, alone=True, restartable=False, allowed=tuple(record.gpus)
-        )
+        self.apply(events.Restarted(time.monotonic(), number))
+        record.spec = self.state.queue[number].spec
         record.state, record.started_at, record.gpus, record.peak_bytes = "queued", None, {}, None
         record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
         self.store.save(record)
-        step(self.state, Submitted(number, record.spec, self.store.history(record.spec)))
         live.notify(notifications.StateChanged(job=number, state="queued", waiting=True))
 
     def end(
         self,
         number: int,
-        outcome: Outcome,
+        outcome: EndState,
         exit_code: int | None,
         reason: Reason | None,
         ram_bytes: int = 0,
@@ -263,8 +257,8 @@ class Jobs:
             record.peak_bytes = job.peak_bytes or (0 if watched and outcome != "lost" else None)
         if job and job.failure and outcome == "failed" and not reason:
             reason = Reason(Code.DATA_LOST if job.has_lost_data else Code.CALL_FAILED, failure=job.failure)
-        self._act(step(self.state, Ended(number, outcome, ram_bytes, watched)))
         record.state, record.exit_code, record.reason = outcome, exit_code, reason
+        self.apply(events.Ended(time.monotonic(), number, outcome, ram_bytes, watched))
         record.ended_at = time.time()
         self.store.save(record)
         self._recorder.end(record)
@@ -282,8 +276,6 @@ class Jobs:
         self.command_characters -= len(record.spec.command)
         self._unbegun.discard(number)
         self.launcher.recall(number)
-        for doomed in self.lineup.leave(number, time.monotonic(), succeeded=record.state == "finished"):
-            self._endings.append(_Ending(doomed, "cancelled", None, _in_vain(record)))
         if batch is not None:
             self.members[batch].remove(number)
             if not self.members[batch]:
@@ -301,7 +293,7 @@ class Jobs:
         """An attached batch reports its own end, since it may have more lines to come."""
         if batch in self.live and self.live[batch].record.spec.ticket and batch not in self.members:
             states = Counter(self.store.states(batch).values()).keys() - {"finished"}
-            outcome: Outcome = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
+            outcome: EndState = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
             self._endings.append(_Ending(batch, outcome, int(bool(states)), None))
 
     def _stopped(self) -> frozenset[int]:
@@ -316,7 +308,7 @@ class Jobs:
     def look(self) -> None:
         for number in self.launcher.reap():
             self.put_back(number, f"its supervisor could not start; see {self.places.governor_log}")
-        self._release()
+        self._refill()
         self._adopt_leftovers()
         foreign_pids = (pid for gpu in self.state.gpus.values() for pid in gpu.foreign)
         needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
@@ -331,13 +323,9 @@ class Jobs:
             if live.standalone and live.standalone.key not in self.observer.shared_pages:
                 self.end(job.id, "finished", None, None)
                 continue
-            if (now_shown := (job.state, job.blocked or job.at_gate or job.away)) != live.shown:
+            if (now_shown := (job.state, job.is_waiting or job.is_parked)) != live.shown:
                 live.shown = now_shown
-                live.notify(
-                    notifications.StateChanged(
-                        job=job.id, state=cast("LiveState", job.state), waiting=now_shown[1]
-                    )
-                )
+                live.notify(notifications.StateChanged(job=job.id, state=job.state, waiting=now_shown[1]))
             if job.peak_bytes > live.saved_peak_bytes * 1.05:
                 live.record.peak_bytes = live.saved_peak_bytes = job.peak_bytes
                 self.store.save(live.record)
@@ -355,11 +343,18 @@ class Jobs:
                     self.observer.shared_pages[process].order(park=isinstance(action, Park))
                 case Restart(number):
                     self.live[number].notify(notifications.Restart(job=number))
+                case Enqueued(number):
+                    self.minded[number] = self.live[number]
+                    self.apply(events.HistoryLoaded(self.store.history(self.live[number].record.spec)))
+                case DependencyFailed(number, awaited):
+                    self._endings.append(
+                        _Ending(number, "cancelled", None, _in_vain(self.live[awaited].record))
+                    )
                 case Start(number, gpus):
                     self._start(self.live[number], gpus)
                 case GiveUp(number, text):
                     self.end(number, "failed", REFUSED, text)
-                case Tell(number, text):
+                case Notify(number, text):
                     self._tell(self.live[number], text)
                 case Learn(key, footprint):
                     self.store.learn(key, footprint)
@@ -382,7 +377,6 @@ class Jobs:
         if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
             self.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))  # since we last read its socket
             return
-        self.lineup.dequeue(record.id)
         record.gpus = {uuid: self.state.gpus[uuid].reading.index for uuid in gpus}
         live.shown = ("running", False)
         if record.holder:
@@ -395,7 +389,10 @@ class Jobs:
             self.launcher.launch(record.id)
 
 
+def _noun(record: Record) -> str:
+    return "batch" if record.kind == "batch" else "job"
+
+
 def _in_vain(earlier: Record) -> Reason:
     how = {"failed": "failed", "lost": "was lost"}.get(earlier.state, "was cancelled")
-    kind = "batch" if earlier.kind == "batch" else "job"
-    return Reason(Code.AFTER_FAILED, kind=kind, id=earlier.id, outcome=how)
+    return Reason(Code.AFTER_FAILED, kind=_noun(earlier), id=earlier.id, outcome=how)

@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from elbowroom._base.sizes import MIB
 from elbowroom._core import reasons
-from elbowroom._core.state import MIB, NEVER, Gpu, Job, State
+from elbowroom._core.job import NEVER, RunningJob
+from elbowroom._core.state import Gpu, State
 from elbowroom._flight.timeline import (
     Began,
     Change,
@@ -26,7 +28,8 @@ from elbowroom._flight.timeline import (
 from elbowroom._flight.writer import Writer
 from elbowroom._governor.observe.observer import Observer
 from elbowroom._governor.queue.store import Record
-from elbowroom._model.events import Action, Answer, Kind
+from elbowroom._model.actions import Action, Answer
+from elbowroom._model.readings import RequestKind
 from elbowroom._platform import cgroup, processes
 from elbowroom._platform.paths import Places
 
@@ -169,7 +172,7 @@ def _is_notable_health(before: Health | None, health: Health) -> bool:
     )
 
 
-def _shares(state: State, uuid: str) -> dict[Job, int]:
+def _shares(state: State, uuid: str) -> dict[RunningJob, int]:
     """What each outermost job holds of a GPU."""
     return {
         job: job.held[uuid]
@@ -179,10 +182,14 @@ def _shares(state: State, uuid: str) -> dict[Job, int]:
 
 
 def _follow(
-    state: State, shares: dict[str, dict[Job, int]], job: Job | None, flight: _Flight, now: float
+    state: State,
+    shares: dict[str, dict[RunningJob, int]],
+    job: RunningJob | None,
+    flight: _Flight,
+    now: float,
 ) -> None:
     # A reason has figures that keep changing, so only its kind counts as a change.
-    current = (job.state, job.waits_for if job.blocked else "") if job else ("queued", "")
+    current = (job.state, (job.is_blocked and job.waits_for) or "") if job else ("queued", "")
     if has_changed := current != flight.state:
         flight.state = current
         reason = str(job.reason)[:_LONGEST_REASON] if job and job.reason and job.state != "running" else None
@@ -207,17 +214,19 @@ def _follow(
         flight.settle()
 
 
-def _sample(job: Job, gpu: Gpu, shares: dict[Job, int], now: float) -> Sample:
+def _sample(job: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], now: float) -> Sample:
     own_bytes = job.held.get(gpu.uuid, 0)
     hidden_bytes = gpu.hidden_bytes if gpu.hidden_bytes > gpu.noise_bytes else 0
-    foreign_bytes = max(0, sum(each.bytes for each in gpu.foreign.values()) + hidden_bytes - gpu.gone_bytes)
+    foreign_bytes = max(0, sum(each.bytes for each in gpu.foreign.values()) + hidden_bytes - gpu.excess_bytes)
     figures = own_bytes, sum(shares.values()) - own_bytes, foreign_bytes, gpu.total_bytes
     return Sample(now, gpu.uuid, gpu.reading.index, *figures)
 
 
-def _note_company(own: Job, gpu: Gpu, shares: dict[Job, int], flight: _Flight, now: float) -> None:
+def _note_company(
+    own: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], flight: _Flight, now: float
+) -> None:
     named = {str(reasons.title(job)): held for job, held in shares.items() if job is not own}
-    if not gpu.has_only_ballast:
+    if not gpu.foreign_is_excess:
         named |= {str(reasons.foreign_process(foreign)): foreign.bytes for foreign in gpu.foreign.values()}
     largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
     if frozenset(largest) != flight.company.get(gpu.uuid, frozenset()):
@@ -236,7 +245,7 @@ def _denials(state: State, actions: list[Action], now: float) -> Iterator[tuple[
         job = state.running.get(process.reading.job)
         for request in process.reading.requests:
             gpu = state.gpus.get(request.gpu)
-            if job and gpu and request.slot == action.slot and request.kind != Kind.ASK:
+            if job and gpu and request.slot == action.slot and request.kind != RequestKind.ASK:
                 own_bytes = job.held.get(gpu.uuid, 0)
                 others_bytes = max(0, gpu.size_bytes - gpu.free_bytes - own_bytes)
                 why = (

@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from elbowroom._flight import secrets
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
 from elbowroom._platform.paths import Places
 
 

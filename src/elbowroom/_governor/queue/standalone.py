@@ -13,7 +13,7 @@ from elbowroom._config import settings
 from elbowroom._config.options import Options
 from elbowroom._config.shell import commands
 from elbowroom._governor.queue.store import Record
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
 from elbowroom._platform import processes
 
 

@@ -15,8 +15,8 @@ from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._governor.queue.store_format import MIGRATIONS, dump_spec, load_spec
 from elbowroom._model import released_reasons
-from elbowroom._model.events import Footprint, Spec
 from elbowroom._model.reasons import Code, Reason, job_title
+from elbowroom._model.spec import Footprint, Spec
 from elbowroom._model.states import JobKind, JobState
 from elbowroom._protocol.schema import Result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from elbowroom._model.events import Spec
+from elbowroom._model.spec import Spec
 
 # The script that leads to each version. The first that was released is 3. Never edit a released script.
 MIGRATIONS = {

@@ -1,0 +1,51 @@
+"""Marks processes for `elbowroom park` and `unpark`. `preemption` and `restore` then move them."""
+
+from __future__ import annotations
+
+from elbowroom._base.errors import UserError
+from elbowroom._core import reasons
+from elbowroom._core.job import RunningJob
+from elbowroom._core.pressure import parkability
+from elbowroom._core.state import Process, State
+from elbowroom._model.readings import ParkReason
+from elbowroom._model.reasons import Code, Reason
+
+
+def park(state: State, job: RunningJob) -> None:
+    """Mark the job's processes to be parked, or raise a UserError if one of them cannot be."""
+    members = state.members(job)
+    holders = [process for process in members if process.is_parked or parkability.gpus_of(process)]
+    if not holders and all(process.has_shim for process in members):
+        raise UserError(f"{reasons.title(job)} holds no GPU memory, so there is nothing to park")
+    for process in members:
+        process.refusals = 0
+        if process.is_resident and (why := parkability.obstacle(state, process)):
+            raise UserError(f"{reasons.title(job)} cannot be parked: {why}")
+    if sum(job.held.values()) > parkability.spare_ram(state):
+        raise UserError(f"{reasons.title(job)} cannot be parked: {Reason(Code.TOO_LITTLE_RAM)}")
+    job.park_failure, job.is_paused = None, True
+    for process in holders:
+        process.park_reason = ParkReason.MANUAL
+
+
+def unpark(state: State, job: RunningJob) -> None:
+    """Mark the job's parked processes to be restored, and cancel any park that has not begun."""
+    for each in state.running.values():
+        each.is_paused &= job not in state.lineage(each)
+    for process in state.members(job):
+        is_staying = process.is_resident and not process.ordered
+        process.park_reason = ParkReason.NONE if is_staying else ParkReason.RESTORE_REQUESTED
+
+
+def is_due(process: Process) -> bool:
+    """Return whether the user has asked to park the process, and that has not begun."""
+    return process.park_reason == ParkReason.MANUAL and process.is_resident and not process.ordered
+
+
+def cancel_impossible(state: State) -> None:
+    """Undo `park` for each job with a process that has become unparkable since."""
+    for process in filter(is_due, state.processes.values()):
+        if (why := parkability.obstacle(state, process)) and (job := state.running.get(process.reading.job)):
+            for each in state.lineage(job):
+                each.park_failure, each.is_paused = why, False
+            unpark(state, job)

@@ -1,0 +1,158 @@
+"""What the governor reads from NVML, the shared pages and the host. Times are monotonic seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, IntFlag
+from typing import Literal
+
+Mode = Literal["shared", "exclusive", "prohibited", "mig"]
+
+
+class RequestKind(IntEnum):
+    ASK = 1  # for permission to allocate
+    FAILED = 2  # the driver had no memory for a call
+    REPORT = 3  # a new context is to be measured
+    RESTORE = 4  # a parked process has a call to make
+    URGENT = 5  # the same, and a signal's handler waits for that call
+
+
+class Residency(IntEnum):
+    RESIDENT = 0
+    PARKING = 1
+    PARKED = 2
+    RESTORING = 3
+    RESTORE_FAILED = 4  # its GPU data is lost
+    LEAVING, RETURNING, STRANDED = 1, 3, 4  # TRANSITIONAL
+
+
+class ParkBlocker(IntFlag):
+    NONE = 0
+    UNSUPPORTED = 1
+    MANAGED = 2
+    SHARED = 4
+    NCCL = 8
+    TOOL = 16
+    REFUSED = 32
+    CAPTURE = 64
+
+
+class ParkReason(IntEnum):
+    """Why a process is parked, or is to be. The shared page stores the value, for the next governor."""
+
+    NONE = 0
+    IDLE = 1
+    DEADLOCK = 2
+    LONG_WAIT = 3
+    MANUAL = 4
+    RESTORE_REQUESTED = 5  # it is to be restored, although no call waits
+    SUMMONED = 5  # TRANSITIONAL
+
+
+@dataclass(frozen=True)
+class NvmlProcess:
+    """A process on a GPU, as NVML lists it. In a container, the pid may be another namespace's."""
+
+    pid: int
+    bytes: int | None
+    display: bool = False
+    user: str | None = None
+    mine: bool = False  # it is this user's
+    job: int | None = None  # the job whose process tree it is in
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    uuid: str
+    index: int
+    name: str
+    total_bytes: int
+    used_bytes: int  # by processes; the driver's own reserve is neither used nor free
+    free_bytes: int
+    mode: Mode = "shared"
+    listed: tuple[NvmlProcess, ...] = ()
+    busy_percent: int = 0  # its utilisation; 0 where NVML gives none
+    has_display: bool = False  # a display server has memory on it, whether or not that is listed
+
+
+@dataclass(frozen=True)
+class Request:
+    """A thread's call that waits in the shim for the governor's answer."""
+
+    slot: int  # in the shared page
+    question: int  # a serial number, which the answer repeats
+    kind: RequestKind
+    gpu: str
+    bytes: int  # 0 if the call has no size
+    since: float
+    alive_at: float  # the thread's latest heartbeat
+    answered: bool = False  # the thread has its answer, and is acting on it
+    where: str = ""  # the line of the program that made the call
+
+
+@dataclass(frozen=True)
+class GpuUsage:
+    """A process's explicit allocations on one GPU."""
+
+    bytes: int
+    peak_bytes: int
+    contexts: int = 1
+    reclaimed_bytes: int = 0  # what it freed when it last emptied its caches
+    reclaimed_down_to_bytes: int = 0  # what it held just after that
+    implicit_bytes: int = 0  # as a governor last stored it
+
+
+@dataclass(frozen=True)
+class ProcessReading:
+    """One process's shared page."""
+
+    key: int
+    pid: int
+    job: int
+    holdings: Mapping[str, GpuUsage]
+    requests: tuple[Request, ...] = ()
+    alive: bool = True  # a dead process is read once more, for its peak
+    steady: bool = True  # it allocated and freed nothing while NVML was read
+    worked: bool = False  # it has used a GPU since the last reading
+    blockers: ParkBlocker = ParkBlocker.NONE
+    residency: Residency = Residency.RESIDENT  # a park or restore that it may yet obey counts as begun
+    park_reason: ParkReason = ParkReason.NONE  # as a governor last stored it
+    reclaiming: bool = False  # it is emptying its caches
+    is_ending: bool = False  # it is its job's command, and its interpreter is shutting down
+    ancestors: frozenset[int] = frozenset()
+
+    @property
+    def linked(self) -> bool:
+        """Whether it works in step with other processes, through shared GPU memory or NCCL."""
+        return bool(self.blockers & (ParkBlocker.SHARED | ParkBlocker.NCCL))
+
+
+@dataclass(frozen=True)
+class TreeUse:
+    """What one job's process tree uses of the host."""
+
+    ram_bytes: int
+    cores: float
+
+
+@dataclass(frozen=True)
+class HostReading:
+    """The host's RAM and CPU, within the cgroup's limits."""
+
+    total_bytes: int
+    available_bytes: int
+    cores: float
+    busy_cores: float
+    trees: Mapping[int, TreeUse] = field(default_factory=dict)  # by job
+
+
+@dataclass(frozen=True)
+class Dependency:
+    """A job or a single process has a pipe to the awaited job, or has started it."""
+
+    job: int | None  # None for a single process: a foreign one, or one of the awaited job's own
+    awaited: int
+    is_certain: bool  # the kernel shows it asleep on that pipe, or waiting for that child
+    pid: int | None = None  # of the single process
+    awaited_pid: int | None = None  # if both are of one job
