@@ -4,8 +4,9 @@ A search for each would take minutes a gigabyte, and so would one regular expres
 cut into 8-byte words. A phrase of 15 letters or more covers a whole word wherever it falls, so for each
 phrase and each of the eight alignments one such word is watched.
 
-Aho-Corasick (ahocorasick_rs 1.0.3) gives the same answers, but the prefilter then takes 1.3 times as long on
-a training log and 1.5 times on the slowest log of benchmarks/explain.py, which has only a tenth to spare.
+Aho-Corasick is too slow: with ahocorasick_rs 1.0.3 in place of this and native/scan, the prefilter takes 1.3
+times as long on a training log, and 1.5 times on the slowest log of benchmarks/explain.py. That log already
+takes nine tenths of the time that docs/explain.md aims at.
 """
 
 from __future__ import annotations
