@@ -83,7 +83,7 @@ def test_an_install_has_working_native_parts(request, tmp_path, source):
     variables = simulator.environment([1 << 30], tmp_path) | {
         "CUDA_VISIBLE_DEVICES": "0",
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")])),
-        "LD_PRELOAD": str(native / "libelbowroom-anchor.so"),
+        "LD_PRELOAD": str(native / "libelbowroom-preload.so"),
         "PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")]),
         "_ELBOWROOM_JOB": "",
         "_ELBOWROOM_SIM_FAIL": "cuMemAlloc:1",
@@ -99,7 +99,7 @@ def test_one_wheel_serves_every_python(wheel):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-@pytest.mark.parametrize("name", ["shim", "anchor"])
+@pytest.mark.parametrize("name", ["shim", "preload"])
 def test_what_loads_into_jobs_suits_an_old_glibc(wheel, name):
     library = zipfile.ZipFile(wheel).read(f"elbowroom/_native/libelbowroom-{name}.so")
     needed = set(re.findall(rb"\0GLIBC_([\w.]+)(?=\0)", library))

@@ -2,29 +2,21 @@
  *
  * On any other thread, and between tasks, they only pass the call on. _executor/allocations.py decides. */
 #include <errno.h>
-#include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
+#include "abi/cuda_errors.h"
+#include "abi/executor.h"
 #include "rebind.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define CUDA_OUT_OF_MEMORY 2
 
-struct watch { /* _executor/native_hooks.py has the same fields */
-    uint64_t held_bytes;
-    uint64_t allowed_bytes; /* 0 between tasks, and while a callback runs */
-    void (*before_growth)(uint64_t bytes);
-    void (*on_pool_growth)(uint64_t bytes); /* it is about to take so much GPU memory from the driver */
-    bool (*after_failure)(uint64_t bytes, int earlier_failures); /* whether to try again */
-};
-static _Thread_local struct watch *this_threads;
+static _Thread_local struct task_watch *this_threads;
 
-EXPORT void hooks_watch_thread(struct watch *watch) { this_threads = watch; }
+EXPORT void hooks_watch_thread(struct task_watch *watch) { this_threads = watch; }
 
 /* Returns the watch of a thread that is in a task, once that task may take so many more bytes. */
-static struct watch *begin(uint64_t bytes) {
-    struct watch *watch = this_threads;
+static struct task_watch *begin(uint64_t bytes) {
+    struct task_watch *watch = this_threads;
     if (!watch || !watch->allowed_bytes) return NULL;
     if (watch->held_bytes + bytes > watch->allowed_bytes) watch->before_growth(bytes);
     return watch;
@@ -44,7 +36,7 @@ struct numpy_handler {
 static struct numpy_handler numpy_default, numpy_hooked;
 
 static void *numpy_allocate(void *context, size_t count, size_t size, bool is_zeroed) {
-    struct watch *watch = begin(count * size);
+    struct task_watch *watch = begin(count * size);
     for (int failures = 0;; failures++) {
         void *memory =
             is_zeroed ? numpy_default.calloc(context, count, size) : numpy_default.malloc(context, size);
@@ -60,7 +52,7 @@ static void *numpy_calloc(void *context, size_t count, size_t size) {
 }
 
 static void *numpy_realloc(void *context, void *old, size_t size) {
-    struct watch *watch = begin(0); /* the old size is not given, so the growth is not counted */
+    struct task_watch *watch = begin(0); /* the old size is not given, so the growth is not counted */
     for (int failures = 0;; failures++) {
         void *memory = numpy_default.realloc(context, old, size);
         if (memory || !watch || !watch->after_failure(size, failures)) return memory;
@@ -68,7 +60,7 @@ static void *numpy_realloc(void *context, void *old, size_t size) {
 }
 
 static void numpy_free(void *context, void *memory, size_t size) {
-    struct watch *watch = this_threads;
+    struct task_watch *watch = this_threads;
     if (watch && watch->allowed_bytes)
         watch->held_bytes -= size < watch->held_bytes ? size : watch->held_bytes;
     numpy_default.free(context, memory, size);
@@ -89,12 +81,12 @@ static int (*cuda_malloc)(void **, size_t), (*cuda_get_last_error)(void);
 static int (*host_memalign)(void **, size_t, size_t);
 
 static int torch_cuda_malloc(void **memory, size_t size) {
-    struct watch *watch = begin(size);
+    struct task_watch *watch = begin(size);
     if (watch) watch->on_pool_growth(size);
     for (int failures = 0;; failures++) {
         int result = cuda_malloc(memory, size);
         if (!result && watch) watch->held_bytes += size;
-        if (result != CUDA_OUT_OF_MEMORY || !watch) return result;
+        if (result != CUDA_ERROR_OUT_OF_MEMORY || !watch) return result;
         cuda_get_last_error(); /* or the next launch would report this failure as its own */
         if (!watch->after_failure(size, failures)) return result;
     }
@@ -103,7 +95,7 @@ static int torch_cuda_malloc(void **memory, size_t size) {
 static int torch_host_memalign(void **memory, size_t alignment, size_t size) {
     for (int failures = 0;; failures++) {
         int result = host_memalign(memory, alignment, size);
-        struct watch *watch = result == ENOMEM ? begin(0) : NULL;
+        struct task_watch *watch = result == ENOMEM ? begin(0) : NULL;
         if (!watch || !watch->after_failure(size, failures)) return result;
     }
 }

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../shim/glibc.h"
+#include "shim/os/glibc.h"
 
 struct request {
     const char *library, *name;

@@ -4,12 +4,21 @@ set(PLACEHOLDER elbowroom-driver)
 file(CONFIGURE OUTPUT placeholder.c CONTENT "typedef int nothing;\n")
 add_library(${PLACEHOLDER} SHARED ${CMAKE_CURRENT_BINARY_DIR}/placeholder.c)
 
+# Into every file, so that none can bind a function of a new glibc by leaving it out.
+add_compile_options(-include ${CMAKE_CURRENT_SOURCE_DIR}/os/glibc.h)
+
 set(HELPER ${PROJECT_SOURCE_DIR}/src/elbowroom/_injected/helper.py)
-set_source_files_properties(python.c PROPERTIES OBJECT_DEPENDS ${HELPER})
+set_source_files_properties(reclaim/python.c PROPERTIES OBJECT_DEPENDS ${HELPER})
 
 add_library(elbowroom-shim MODULE
-  caller.c capture.c context.c crash.c driver.c entry.c flight.c gate.c gated.c helper.c interrupt.c memory.c
-  park.c process.c python.c records.c report.c request.c rescue.c retry.c room.c stacks.c task_wait.c)
+  alloc/alloc_table.c alloc/capture.c alloc/context.c alloc/memory.c alloc/retry.c
+  intercept/driver.c intercept/entry.c intercept/passthrough.c
+  ipc/interrupt.c ipc/process.c ipc/request.c ipc/task_wait.c
+  os/os.c
+  park/orphan_restore.c park/park.c park/park_barrier.c
+  reclaim/caller.c reclaim/helper.c reclaim/python.c reclaim/rescue.c reclaim/stacks.c
+  record/crash.c record/flight.c record/report.c)
+target_include_directories(elbowroom-shim PRIVATE .)
 target_compile_definitions(elbowroom-shim PRIVATE
   PLACEHOLDER_SONAME="lib${PLACEHOLDER}.so" HELPER_SOURCE="${HELPER}")
 # nodelete: the helper thread outlives a dlclose. libdl and libpthread are named for older glibcs.
@@ -19,8 +28,8 @@ target_link_options(elbowroom-shim PRIVATE "LINKER:--disable-new-dtags")
 target_link_libraries(elbowroom-shim PRIVATE ${PLACEHOLDER} -l:libdl.so.2 -l:libpthread.so.0)
 set_target_properties(elbowroom-shim PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
 
-add_library(elbowroom-anchor MODULE anchor.c)
-target_link_options(elbowroom-anchor PRIVATE "LINKER:--no-as-needed")
-target_link_libraries(elbowroom-anchor PRIVATE -l:libdl.so.2)
+add_library(elbowroom-preload MODULE preload.c)
+target_link_options(elbowroom-preload PRIVATE "LINKER:--no-as-needed")
+target_link_libraries(elbowroom-preload PRIVATE -l:libdl.so.2)
 
-install(TARGETS elbowroom-shim elbowroom-anchor DESTINATION elbowroom/_native)
+install(TARGETS elbowroom-shim elbowroom-preload DESTINATION elbowroom/_native)

@@ -7,7 +7,7 @@ import pytest
 
 from elbowroom._core.state import GIB, MIB
 from elbowroom._cuda import driver_errors
-from elbowroom._cuda.probe import Driver
+from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks import judge
 from elbowroom._doctor.display import render
@@ -29,7 +29,7 @@ def trial(*steps, **rest):
 
 HEALTHY = Facts(
     Nvml("570.86", (12, 8), (GPU,)),
-    Driver("/usr/lib/libcuda.so.1", ("GPU-a",)),
+    DriverInfo("/usr/lib/libcuda.so.1", ("GPU-a",)),
     Host(shm_bytes=(64 * GIB, 64 * GIB), user="ann", cgroup=SESSION, logind=Logind(False), toolkit=(12, 4)),
     (TORCH,),
     {0: trial("context", "memory", "arithmetic")},
@@ -69,9 +69,9 @@ CASES = [
     (changed("nvml", fault="gave no answer in 60 s"), "driver", "problem", "journalctl"),
     (changed("nvml", error=driver_errors.of_nvml(15, True)), "driver", "problem", "A GPU cannot be used"),
     (changed("nvml", gpus=()), "driver", "warning", "ELBOWROOM_SIMULATE"),
-    (changed("facts", driver=Driver("/x/stubs/libcuda.so.1", code=34)), "cuda", "problem", "/x/stubs"),
-    (changed("facts", driver=Driver(code=100), visible=""), "cuda", "warning", "hides every GPU"),
-    (changed("facts", driver=Driver(code=100)), "cuda", "problem", "permissions"),
+    (changed("facts", driver=DriverInfo("/x/stubs/libcuda.so.1", code=34)), "cuda", "problem", "/x/stubs"),
+    (changed("facts", driver=DriverInfo(code=100), visible=""), "cuda", "warning", "hides every GPU"),
+    (changed("facts", driver=DriverInfo(code=100)), "cuda", "problem", "permissions"),
     (changed("facts", visible="0,7"), "cuda", "warning", "shows 1 of 1"),
     (changed("host", toolkit=(13, 0)), "toolkit", "warning", "only CUDA 12.8"),
     (changed("host", toolkit=(11, 8)), "toolkit", "warning", "extensions"),

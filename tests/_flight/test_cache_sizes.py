@@ -12,7 +12,7 @@ from elbowroom._cuda import simulator
 from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._platform import native
 
-FAKES = Path(__file__).parents[1] / "guard/programs"
+FAKES = Path(__file__).parents[1] / "_runtime/programs"
 PYTORCH = """
     figures = dict(reserved_bytes=900 << 20, active_bytes=300 << 20, inactive_split_bytes=100 << 20)
     stats = {name: {"all": {"current": value}} for name, value in figures.items()}

@@ -181,7 +181,7 @@ def test_jobs_outlive_the_runtime_folder(machine):
     os.rename(runtime, aside := f"{runtime}.aside")
     shutil.rmtree(aside)
     until(lambda: machine.peek()["governor_pid"] not in (None, pid))
-    until(lambda: any("anchor" in name for _, _, names in os.walk(runtime) for name in names))
+    until(lambda: any("preload" in name for _, _, names in os.walk(runtime) for name in names))
     assert not is_alive(pid) and machine.states() == ["running", "queued"]
     assert "ld.so" not in job.succeeds().err
     queued.succeeds()

@@ -6,7 +6,7 @@ add_executable(scenarios
   driver.c main.c stage.c
   scenarios/counting.c scenarios/entries.c scenarios/governed.c scenarios/parking.c scenarios/processes.c
   scenarios/retrying.c)
-target_include_directories(scenarios PRIVATE . ${PROJECT_SOURCE_DIR}/native/shim)
+target_include_directories(scenarios PRIVATE .)
 find_package(Threads REQUIRED)
 # Linked against the driver, as any program is. The shim takes its place at run time.
 target_link_libraries(scenarios PRIVATE simulated_cuda c10_cuda nccl Threads::Threads ${CMAKE_DL_LIBS})

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-struct shared_page *shared_page;
+struct page *shared_page;
 int shared_page_fd = -1;
 handle primary;
 
@@ -128,33 +128,33 @@ int try_allocate(handle bytes) {
 }
 
 /* A time far ahead, so that however slowly a scenario runs, the shim never takes the governor for dead. */
-void governor_arrive(void) { shared_page->heard_ns = UINT64_MAX / 2; }
+void governor_arrive(void) { shared_page->heartbeat_ns = UINT64_MAX / 2; }
 
-void governor_die(void) { shared_page->heard_ns = 0; }
+void governor_die(void) { shared_page->heartbeat_ns = 0; }
 
-void ring_bell(void) {
-    shared_page->bell++;
-    syscall(SYS_futex, &shared_page->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+void wake_process(void) {
+    shared_page->futex++;
+    syscall(SYS_futex, &shared_page->futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-struct request *next_request(void) {
+struct page_request *next_request(void) {
     for (;; pause_briefly()) {
-        for (struct request *request = shared_page->requests; request < shared_page->requests + MAX_REQUESTS;
-             request++) {
+        for (struct page_request *request = shared_page->requests;
+             request < shared_page->requests + MAX_REQUESTS; request++) {
             uint64_t question = request->question;
             if (question && request->answer >> 2 != question) return request;
         }
     }
 }
 
-void answer(struct request *request, enum verdict verdict) {
+void answer(struct page_request *request, enum answer verdict) {
     request->answer = request->question << 2 | verdict;
-    ring_bell();
+    wake_process();
 }
 
 /* With no governor, each retry of a blocked call shows as a new question. */
 void await_retries(int times) {
-    struct request *request = next_request();
+    struct page_request *request = next_request();
     uint64_t first = request->question;
     AWAIT(request->question >= first + (uint64_t)times);
 }

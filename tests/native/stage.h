@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#include "abi/shared_page.h"
 #include "driver.h"
-#include "shared_page.h"
 
 #define MIB (UINT64_C(1) << 20)
 #define GPU_BYTES (1024 * MIB)
@@ -39,7 +39,7 @@ void check_equal(uint64_t actual, uint64_t expected, const char *text, const cha
 void pause_briefly(void);
 
 /* The process under test */
-extern struct shared_page *shared_page;
+extern struct page *shared_page;
 extern int shared_page_fd;
 extern handle primary;
 void inject(const char *rules); /* before the first driver call */
@@ -71,8 +71,8 @@ int try_allocate(handle bytes);
 /* The governor's side of the shared page */
 void governor_arrive(void); /* from now on the shim does nothing without an answer */
 void governor_die(void);
-void ring_bell(void);
-struct request *next_request(void); /* waits for an unanswered one */
-void answer(struct request *request, enum verdict verdict);
+void wake_process(void);
+struct page_request *next_request(void); /* waits for an unanswered one */
+void answer(struct page_request *request, enum answer verdict);
 void await_retries(int times);
 uint64_t last_asked_ns(void); /* changes whenever a call turns to the governor */

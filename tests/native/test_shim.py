@@ -83,13 +83,13 @@ def test_a_python_jobs_own_cache_is_emptied_before_it_fails(python_job, manner):
     assert python_job(manner) == ["cached 0", "freed 0", "allocated 0"]
 
 
-def test_the_anchor_keeps_the_shim_when_a_script_puts_the_driver_first(
+def test_the_preload_keeps_the_shim_when_a_script_puts_the_driver_first(
     python_job, build, environment, tmp_path
 ):
     environment["LD_LIBRARY_PATH"] = f"{build / 'native/simulator'}:{environment['LD_LIBRARY_PATH']}"
     assert python_job("releasing-gil") == ["cached 0", "allocated 2"]
 
-    anchor = tmp_path / "libelbowroom-anchor.so"
-    anchor.symlink_to(build / "native/shim" / anchor.name)
-    environment["LD_PRELOAD"] += f":{anchor}"
+    preload = tmp_path / "libelbowroom-preload.so"
+    preload.symlink_to(build / "native/shim" / preload.name)
+    environment["LD_PRELOAD"] += f":{preload}"
     assert python_job("releasing-gil") == ["cached 0", "freed 0", "allocated 0"]

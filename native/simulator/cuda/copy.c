@@ -133,5 +133,5 @@ API(cuMemcpyPeerAsync, 4000, CUdeviceptr to, struct context *to_context, CUdevic
     return copy(to, ON_DEVICE, from, ON_DEVICE, size, stream);
 }
 VARIANT(cuMemcpyPeerAsync_ptsz, 7000, cuMemcpyPeerAsync(to, to_context, from, from_context, size, stream),
-        CUdeviceptr to, struct context *to_context, CUdeviceptr from, struct context *from_context, size_t size,
-        struct stream *stream)
+        CUdeviceptr to, struct context *to_context, CUdeviceptr from, struct context *from_context,
+        size_t size, struct stream *stream)

@@ -3,9 +3,11 @@
 static const struct description {
     CUresult code;
     const char *name, *text;
-} descriptions[] = {{CUDA_SUCCESS, "CUDA_SUCCESS", "no error"},
-#define DESCRIPTION(name, code, text) {code, "CUDA_ERROR_" #name, text},
-                    ERRORS(DESCRIPTION)};
+} descriptions[] = {
+    {CUDA_SUCCESS, "CUDA_SUCCESS", "no error"},
+#define CUDA_ERROR(name, code, breaks, text) {code, "CUDA_ERROR_" #name, text},
+#include "abi/cuda_errors.def"
+};
 
 static struct description describe(CUresult code) {
     for (size_t i = 0; i < COUNT(descriptions); i++)

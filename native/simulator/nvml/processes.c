@@ -26,10 +26,10 @@ static nvmlReturn_t list(const struct gpu *gpu, bool graphics, unsigned *count, 
     return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
-#define LISTING(name, graphics)                                                     \
+#define LISTING(name, graphics)                                                   \
     API name(const struct gpu *gpu, unsigned *count, struct process *processes) { \
         ENTER(is_gpu(gpu) && count);                                              \
-        return list(gpu, graphics, count, processes);                              \
+        return list(gpu, graphics, count, processes);                             \
     }
 
 LISTING(nvmlDeviceGetComputeRunningProcesses_v2, false)

@@ -1,4 +1,4 @@
-"""The page that a process shares with us. native/shim/shared_page.h describes each field."""
+"""The governor's side of a process's shared page. native/abi/shared_page.h describes each field."""
 
 from __future__ import annotations
 
@@ -8,59 +8,20 @@ import mmap
 import os
 import struct
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from elbowroom._cuda import abi
+from elbowroom._cuda.driver import format_uuid
 from elbowroom._model.events import Holding, Kind, Motive, Place, ProcessReading, Request, Tie
+from elbowroom._model.shim_enums import Answer
 
-MAGIC = 0x34306D6F6F72626C
-_NOTICE_BYTES = 1024
-_RESCUE_NOTES = 16
-_GO, _FAIL = 1, 2
 _ASK_SECONDS = 2.0
 _PARK_SECONDS, _RESTORE_SECONDS = 1.0, 0.25  # for which an order holds; room that was seen may not last
 _FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(os.uname().machine)  # else waiters poll
 _FUTEX_WAKE = 1
 _FLOCK = struct.Struct("hhqqi4x")
 _libc = ctypes.CDLL(None)
-
-
-def _cells(names: str) -> list[tuple[str, type[ctypes.c_uint64]]]:
-    return [(name, ctypes.c_uint64) for name in names.split()]
-
-
-class _Gpu(ctypes.Structure):
-    _fields_ = (
-        ("uuid", ctypes.c_uint8 * 16),
-        *_cells("known bytes peak_bytes contexts reclaimed_bytes reclaimed_down_to_bytes cached"),
-        *_cells("ask_until_ns ceiling_bytes implicit_bytes"),
-    )
-
-
-class _Request(ctypes.Structure):
-    _fields_ = (
-        *_cells("taken question kind gpu bytes since_ns alive_ns answer"),
-        ("where", ctypes.c_char * 120),
-    )
-
-
-class _Rescue(ctypes.Structure):
-    _fields_ = (*_cells("number bytes"), ("library", ctypes.c_char * 16), ("where", ctypes.c_char * 120))
-
-
-class Page(ctypes.Structure):
-    _fields_ = (
-        *_cells("magic job"),
-        ("bell", ctypes.c_uint32),
-        ("is_ending", ctypes.c_uint32),
-        *_cells("worked ties place order_done changes_begun changes_ended reclaims_done rescues"),
-        *_cells("reclaims_asked sizes_asked rescues_read heard_ns order order_until_ns motive has_notice"),
-        ("notice", ctypes.c_char * _NOTICE_BYTES),
-        ("gpus", _Gpu * 32),
-        ("requests", _Request * 64),
-        ("rescue_notes", _Rescue * _RESCUE_NOTES),
-    )
 
 
 class Changes(NamedTuple):
@@ -82,10 +43,10 @@ def _text(data: bytes) -> str:
 class SharedPage:
     def __init__(self, descriptor: int, key: int, pid: int, ancestors: frozenset[int]) -> None:
         """Takes over the descriptor, unless it raises ValueError for a page of another layout."""
-        if os.fstat(descriptor).st_size != ctypes.sizeof(Page):
+        if os.fstat(descriptor).st_size != ctypes.sizeof(abi.Page):
             raise ValueError("not a shared page")
-        self._page = Page.from_buffer(mmap.mmap(descriptor, 0))  # unmapped when the last view goes
-        if self._page.magic != MAGIC:
+        self._page = abi.Page.from_buffer(mmap.mmap(descriptor, 0))  # unmapped when the last view goes
+        if self._page.magic != abi.SHARED_PAGE_MAGIC:
             raise ValueError("not a shared page")
         self._descriptor, self._ancestors = descriptor, ancestors
         self._gpus, self._requests = list(self._page.gpus), list(self._page.requests)
@@ -102,7 +63,7 @@ class SharedPage:
         """The process announces a move before it looks at the time, so this reads the time first."""
         page = self._page
         is_ordered = time.monotonic_ns() <= page.order_until_ns and page.order != page.order_done
-        place = Place(min(page.place, Place.STRANDED))
+        place = Place(min(page.residency, Place.STRANDED))
         moves = {(Place.RESIDENT, 1): Place.LEAVING, (Place.PARKED, 0): Place.RETURNING}
         return moves.get((place, page.order & 1), place) if is_ordered else place
 
@@ -118,7 +79,7 @@ class SharedPage:
         reclaiming = page.reclaims_asked != page.reclaims_done
         for index, gpu in enumerate(self._gpus):
             if gpu.known and index not in self._uuids:
-                self._uuids[index] = f"GPU-{uuid.UUID(bytes=bytes(gpu.uuid))}"
+                self._uuids[index] = format_uuid(bytes(gpu.uuid))
         requests = tuple(self._read_requests()) if alive else ()
         holdings = {
             name: Holding(
@@ -140,9 +101,9 @@ class SharedPage:
             alive=alive,
             steady=before.ended == page.changes_begun and place == before.place,
             worked=worked,
-            ties=Tie(page.ties & sum(Tie)),
+            ties=Tie(page.park_blockers & sum(Tie)),
             place=place,
-            motive=Motive(min(page.motive, Motive.SUMMONED)),
+            motive=Motive(min(page.park_reason, Motive.SUMMONED)),
             reclaiming=reclaiming,
             is_ending=bool(page.is_ending),
             ancestors=self._ancestors,
@@ -151,12 +112,12 @@ class SharedPage:
     def post(self, now: float, blocked: set[str], ceilings: dict[str, int]) -> None:
         for name, gpu in self._known():
             gpu.ask_until_ns = int((now + _ASK_SECONDS) * 1e9) if name in blocked else 0
-            gpu.ceiling_bytes = ceilings.get(name, 0)
-        self._page.heard_ns = int(now * 1e9)
+            gpu.capacity_bytes = ceilings.get(name, 0)
+        self._page.heartbeat_ns = int(now * 1e9)
 
     def note(self, motive: Motive, implicit: Mapping[str, int]) -> None:
         """What a later governor could not find out of a parked process."""
-        self._page.motive = motive
+        self._page.park_reason = motive
         for name, gpu in self._known():
             gpu.implicit_bytes = implicit.get(name, 0)
 
@@ -168,12 +129,12 @@ class SharedPage:
         self._wake()
 
     def answer(self, slot: int, question: int, *, go: bool) -> None:
-        self._requests[slot].answer = question << 2 | (_GO if go else _FAIL)
+        self._requests[slot].answer = question << abi.ANSWER_BITS | (Answer.GO if go else Answer.FAIL)
         self._wake()
 
     def tell(self, text: str) -> None:
         """For a waiting call to print."""
-        line = f"elbowroom: {text}".encode(errors="replace")[: _NOTICE_BYTES - 2]
+        line = f"elbowroom: {text}".encode(errors="replace")[: abi.NOTICE_SIZE - 2]
         self._page.notice = line + b"\n"
         self._page.has_notice = 1
         self._wake()
@@ -189,7 +150,7 @@ class SharedPage:
 
     def cached_bytes(self) -> dict[str, int]:
         """What it could give back, by GPU, as last measured. A GPU that is absent is unknown."""
-        if self._page.place != Place.RESIDENT:
+        if self._page.residency != Place.RESIDENT:
             return {}
         return {name: cached - 1 for name, gpu in self._known() if (cached := gpu.cached)}
 
@@ -197,17 +158,17 @@ class SharedPage:
         """Those since any governor last took them."""
         page, found = self._page, []
         latest = page.rescues
-        for number in range(max(page.rescues_read, latest - _RESCUE_NOTES) + 1, latest + 1):
-            shared = page.rescue_notes[number % _RESCUE_NOTES]
+        for number in range(max(page.rescues_read, latest - abi.RESCUE_NOTES) + 1, latest + 1):
+            shared = page.rescue_notes[number % abi.RESCUE_NOTES]
             if shared.number < number:  # it is being written
                 break
-            copy = _Rescue.from_buffer_copy(shared)
+            copy = abi.RescueNote.from_buffer_copy(shared)
             if shared.number == number:
                 found.append(Rescued(_text(copy.library), _text(copy.where), copy.bytes))
             page.rescues_read = number
         return found
 
-    def _known(self) -> Iterator[tuple[str, _Gpu]]:
+    def _known(self) -> Iterator[tuple[str, abi.PageGpu]]:
         return ((name, self._gpus[index]) for index, name in self._uuids.items())
 
     def _is_alive(self) -> bool:
@@ -218,7 +179,7 @@ class SharedPage:
         for slot, shared in enumerate(self._requests):
             if not (question := shared.question):
                 continue
-            copy = _Request.from_buffer_copy(shared)
+            copy = abi.PageRequest.from_buffer_copy(shared)
             if copy.gpu in self._uuids and 1 <= copy.kind <= len(Kind):
                 yield Request(
                     slot=slot,
@@ -228,13 +189,13 @@ class SharedPage:
                     bytes=copy.bytes,
                     since=copy.since_ns / 1e9,
                     alive_at=copy.alive_ns / 1e9,
-                    answered=copy.answer >> 2 == question,
+                    answered=copy.answer >> abi.ANSWER_BITS == question,
                     where=_text(copy.where),
                 )
 
     def _wake(self) -> None:
         # Not atomic, so a long stride: it cannot land on the value that the process has just counted to.
-        self._page.bell += 1 << 16
+        self._page.futex += 1 << 16
         if _FUTEX:
-            bell = ctypes.byref(self._page, Page.bell.offset)
-            _libc.syscall(ctypes.c_long(_FUTEX), bell, ctypes.c_long(_FUTEX_WAKE), ctypes.c_long(1 << 30))
+            futex = ctypes.byref(self._page, vars(abi.Page)["futex"].offset)
+            _libc.syscall(ctypes.c_long(_FUTEX), futex, ctypes.c_long(_FUTEX_WAKE), ctypes.c_long(1 << 30))

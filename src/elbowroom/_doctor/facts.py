@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from elbowroom._cuda.probe import Driver
+from elbowroom._cuda.probe import DriverInfo
 from elbowroom._model.events import GpuReading
 
 SILENCE = "gave no answer"  # how the fault of a probe that ran out of time starts
@@ -100,7 +100,7 @@ class Trial:
 @dataclass(frozen=True)
 class Facts:
     nvml: Nvml
-    driver: Driver
+    driver: DriverInfo
     host: Host
     frameworks: tuple[Framework, ...] = ()
     trials: dict[int, Trial] = field(default_factory=dict)  # without the shim, by the GPU's index

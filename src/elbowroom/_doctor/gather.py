@@ -15,7 +15,7 @@ from typing import Any
 from elbowroom._base.errors import UserError
 from elbowroom._core.state import GIB
 from elbowroom._cuda import simulator
-from elbowroom._cuda.probe import Driver
+from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
 from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
 from elbowroom._doctor.probe_process import Throwaway
@@ -104,7 +104,7 @@ class _Examination:
         except UserError as refusal:
             return Trial(step="load", error=str(refusal))
         native.prepend(environ, "LD_LIBRARY_PATH", links)
-        environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.ANCHOR}".lstrip(":")
+        environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.PRELOAD}".lstrip(":")
         if gpu:
             environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
         is_governable = gpu and (facts.is_simulated or not facts.host.is_wsl)
@@ -140,10 +140,10 @@ def _frozen(said: Mapping[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in said.items()}
 
 
-def _driver(said: dict[str, Any]) -> Driver:
+def _driver(said: dict[str, Any]) -> DriverInfo:
     if fault := said.get("fault"):
-        return Driver(fault=f"a process that loaded the driver {fault}; see `dmesg`, and reboot")
-    return Driver(**_frozen(said["driver"]))
+        return DriverInfo(fault=f"a process that loaded the driver {fault}; see `dmesg`, and reboot")
+    return DriverInfo(**_frozen(said["driver"]))
 
 
 def _nvml(said: dict[str, Any]) -> Nvml:

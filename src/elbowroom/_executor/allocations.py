@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from elbowroom._cuda.abi import SlotState, TaskSlot
 from elbowroom._executor import frameworks
 from elbowroom._executor.call import Call
 from elbowroom._executor.device import Venue
-from elbowroom._executor.native_hooks import ShimSlot, SlotState, Watch, set_shim_slot
+from elbowroom._executor.native_hooks import Watch, set_shim_slot
 from elbowroom._executor.policy.device_budget import Lane
 from elbowroom._executor.policy.model import Answer, Version, Wait
 from elbowroom._executor.worker_stream import Seat
@@ -44,7 +45,7 @@ class Allocations:
     def __init__(self, engine: Engine, lane: Lane, venue: Venue, seat: Seat) -> None:
         self._engine, self._lane, self._venue, self._seat = engine, lane, venue, seat
         self._watch = Watch()
-        self._slot: ShimSlot | None = None
+        self._slot: TaskSlot | None = None
         self._unhooked = [frameworks.CUPY if venue.gpu else frameworks.NUMPY, frameworks.TORCH]
         self._undo = contextlib.ExitStack()
         self._call: Call | None = None
@@ -54,7 +55,7 @@ class Allocations:
     def __enter__(self) -> None:
         self._watch.attach(self._before_growth, self._on_pool_growth, self._after_failure)
         self._undo.callback(self._watch.detach)
-        if self._venue.gpu and set_shim_slot(slot := ShimSlot()):
+        if self._venue.gpu and set_shim_slot(slot := TaskSlot()):
             self._slot = slot
             self._undo.callback(set_shim_slot, None)
 

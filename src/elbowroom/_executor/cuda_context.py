@@ -10,8 +10,10 @@ import threading
 from ctypes import byref, c_size_t, c_uint, c_void_p
 
 from elbowroom._cuda import driver
+from elbowroom._cuda.error_codes import CudaError
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
+_NOT_READY = int(CudaError.NOT_READY)  # an enum's members are slow to look up
 _TURN_SECONDS = 0.02
 _IS_MANAGED, _SET_PREFERRED_LOCATION = 8, 3
 
@@ -28,7 +30,7 @@ class Mark:
         self.gpu.spare_events.append(self.event)
 
     def is_passed(self) -> bool:
-        return self.gpu.cuda.cuEventQuery(self.event) != driver.NOT_READY
+        return self.gpu.cuda.cuEventQuery(self.event) != _NOT_READY
 
     def wait(self) -> None:
         """The driver's wait spins, so those who wait for one stream take turns, and look up now and then.

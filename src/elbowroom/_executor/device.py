@@ -13,7 +13,7 @@ import psutil
 
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
-from elbowroom._cuda import driver, loaded_driver
+from elbowroom._cuda import driver
 from elbowroom._executor import frameworks
 from elbowroom._executor.cuda_context import Gpu, open_gpu
 from elbowroom._executor.external_pressure import Neighbours
@@ -71,8 +71,8 @@ class Venue:
 
         return used_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
-    def health(self) -> loaded_driver.Health:
-        return loaded_driver.Health()
+    def health(self) -> driver.Health:
+        return driver.Health()
 
     def trim(self) -> None:
         """Give back what the frameworks cache."""
@@ -91,13 +91,12 @@ class GpuDevice(Venue):
         self.name, self.ordinal, self.gpu = f"cuda:{ordinal}", ordinal, open_gpu(ordinal)
         self.total_bytes = min(self.gpu.total_bytes, capacity_bytes or self.gpu.total_bytes)
         self.neighbours = Neighbours(ordinal)
-        self._loaded = loaded_driver.LoadedDriver(self.gpu.cuda.library)
 
     def read(self) -> Reading:
         """The driver is asked twice, or what moves to or from a pool meanwhile would be counted in both."""
         ordinal, pools = self.gpu.ordinal, {}
         with self.gpu:
-            free_bytes, pooled_bytes = self.gpu.memory()[0], self._loaded.idle_pool_bytes(ordinal)
+            free_bytes, pooled_bytes = self.gpu.memory()[0], self.gpu.cuda.idle_pool_bytes(ordinal)
             for framework in frameworks.on_gpus():
                 with contextlib.suppress(Exception):  # unlike any that we know: the others still count
                     pools[framework] = framework.pool(ordinal)
@@ -118,15 +117,15 @@ class GpuDevice(Venue):
 
     @property
     def is_parked(self) -> bool:
-        return self._loaded.is_parked
+        return self.gpu.cuda.is_parked
 
-    def health(self) -> loaded_driver.Health:
-        return self._loaded.health()
+    def health(self) -> driver.Health:
+        return self.gpu.cuda.health()
 
     def trim(self) -> None:
         with self.gpu:
             empty_caches()
-            self._loaded.trim_pools(self.gpu.ordinal)
+            self.gpu.cuda.trim_pools(self.gpu.ordinal)
 
 
 def open_venues(device: object) -> list[Venue]:
@@ -161,7 +160,7 @@ def _count_gpus(*, is_simulated: bool) -> tuple[int, int]:
     """How many there are, and which is this thread's."""
     if sys.platform != "linux":
         raise OSError("GPUs are served on Linux only")
-    if is_simulated and not loaded_driver.loaded():
+    if is_simulated and not driver.loaded():
         guard()
     cuda, count, current = driver.load(), c_int(), c_int()
     cuda.call("cuInit", 0)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
 import time
-from pathlib import Path
-from typing import Any
 
-from elbowroom._cuda import loaded_driver
+from elbowroom._cuda import abi, driver
 
 _YIELD_SECONDS = 3.0  # a little longer than the governor takes to ask again
 
@@ -25,7 +21,7 @@ class Neighbours:
 
     @property
     def has_governor(self) -> bool:
-        return bool(self._page and self._page.heard_ns)
+        return bool(self._page and self._page.heartbeat_ns)
 
     def want_room(self) -> bool:
         """While a call is blocked on the GPU, and for a moment after each request for our caches."""
@@ -37,15 +33,8 @@ class Neighbours:
         return bool(now < self._yield_until or now * 1e9 < page.gpus[self._ordinal].ask_until_ns)
 
 
-def _find_shared_page() -> Any:
-    """By its address. Closing its file would drop the lock by which the governor knows us alive."""
-    if not hasattr(loaded_driver.loaded(), "elbowroom_join"):
-        return None
-    from elbowroom._cuda.shared_page import MAGIC, Page
-
-    with contextlib.suppress(OSError):
-        maps = Path("/proc/self/maps").read_text(errors="replace")
-        for start in re.findall(r"(?m)^([0-9a-f]+)-\S+ rw-s .*memfd:elbowroom(?: \(deleted\))?$", maps):
-            if (page := Page.from_address(int(start, 16))).magic == MAGIC:
-                return page
-    return None
+def _find_shared_page() -> abi.Page | None:
+    """Return this process's shared page, unless it has no shim, or one with another layout."""
+    cuda = driver.loaded()
+    page = abi.Page.from_address(address) if cuda and (address := cuda.shared_page_address()) else None
+    return page if page and page.magic == abi.SHARED_PAGE_MAGIC else None

@@ -5,31 +5,21 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p, py_object
-from enum import IntEnum
+from ctypes import POINTER, byref, c_char_p, c_void_p, py_object
 from typing import Any
 
 from elbowroom._base.errors import UserError
-from elbowroom._cuda import loaded_driver
+from elbowroom._cuda import abi, driver
 from elbowroom._platform import native
 
-_Before = ctypes.CFUNCTYPE(None, c_uint64)
-_After = ctypes.CFUNCTYPE(c_bool, c_uint64, c_int)
 _SET_HANDLER, _GET_HANDLER, _DEFAULT_HANDLER = 304, 305, 306  # in NumPy's C API, from version 1.22
 _HANDLER_CAPSULE = b"mem_handler"
 
 
-class Watch(ctypes.Structure):
+class Watch(abi.TaskWatch):
     """What one worker's task holds and may hold, and whom its allocator hooks call."""
 
     task = 0  # its number; C has no need of it
-    _fields_ = (
-        ("held_bytes", c_uint64),
-        ("allowed_bytes", c_uint64),  # 0 between tasks, and while a callback runs
-        ("before_growth", _Before),
-        ("on_pool_growth", _Before),
-        ("after_failure", _After),
-    )
 
     def attach(
         self,
@@ -38,34 +28,22 @@ class Watch(ctypes.Structure):
         after_failure: Callable[[int, int], bool],
     ) -> None:
         """Make it the calling thread's."""
-        self.before_growth, self.on_pool_growth = _Before(before_growth), _Before(on_pool_growth)
-        self.after_failure = _After(after_failure)
+        self.before_growth = abi.GrowthCallback(before_growth)
+        self.on_pool_growth = abi.GrowthCallback(on_pool_growth)
+        self.after_failure = abi.FailureCallback(after_failure)
         if library := _library():
             library.hooks_watch_thread(byref(self))
 
     def detach(self) -> None:
         if library := _library():
             library.hooks_watch_thread(None)
-        self.before_growth, self.on_pool_growth, self.after_failure = _Before(), _Before(), _After()
+        self.before_growth = self.on_pool_growth = abi.GrowthCallback()
+        self.after_failure = abi.FailureCallback()
 
 
-class SlotState(IntEnum):
-    OFF = 0
-    READY = 1
-    ASKED = 2
-    RETRY = 3
-    REFUSED = 4
-
-
-class ShimSlot(ctypes.Structure):
-    """Where the shim posts a worker's failed call, for the monitor to answer."""
-
-    _fields_ = (("state", c_uint64), ("size_bytes", c_uint64), ("heartbeat", c_uint64))
-
-
-def set_shim_slot(slot: ShimSlot | None) -> bool:
+def set_shim_slot(slot: abi.TaskSlot | None) -> bool:
     """Make it the calling thread's. Returns False if the shim is not loaded."""
-    if function := getattr(loaded_driver.loaded(), "elbowroom_set_task_slot", None):
+    if function := getattr(driver.loaded(), "elbowroom_set_task_slot", None):
         function(byref(slot) if slot else None)
     return bool(function)
 

@@ -1,4 +1,4 @@
-"""The in-job helper: the shim compiles this text in, and runs it in the job's own interpreter.
+"""Frees and measures a job's caches. The shim compiles this text in, and runs it in the job's interpreter.
 
 So it suits Python 3.8, uses the standard library alone, and imports no framework: it acts only on those
 that the job has loaded. `serve` is called on the shim's helper thread, never on the job's own.
@@ -18,13 +18,49 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-RECLAIM, LOOK, INTERRUPTED, WHERE, PREPARE, MEASURE, WATCH = range(7)
-PERMIT_CACHES, PERMIT_TORCH, PERMIT_DEEP = 1, 2, 4
+# Generated from native/abi by tools/generate_abi.py. Do not edit.
+SPARE_SIGNAL = 63
+NOTE_SLOTS = 64
+OP_RECLAIM = 0
+OP_CHECK_PRIVATE_POOL = 1
+OP_INTERRUPTED = 2
+OP_WHERE = 3
+OP_PREPARE = 4
+OP_MEASURE = 5
+OP_WATCH = 6
+ALLOW_CACHES = 1
+ALLOW_TORCH = 2
+ALLOW_CALLBACKS = 4
+
+
+class HelperRequest:
+    """The argument of `serve`."""
+
+    op = 0
+    thread = 0
+    gpu = 0
+    allowed = 0
+    stage = 0
+    stacks_fd = 0
+
+
+class HelperReply:
+    """The result of `serve`."""
+
+    torch_unlocks = False
+    has_next_stage = False
+    in_private_pool = False
+    has_faulthandler = False
+    is_measured = False
+    cached_bytes = 0
+    where = b""
+
+
+# End of the generated part.
 
 _UNLOCK = "release_lock_on_cudamalloc"
 _RESET_BY_ANY_SETTING = ("max_split_size_mb", "garbage_collection_threshold", "roundup_power2_divisions")
 _TOOLKITS = ("_tkinter", "PyQt5.QtCore", "PyQt6.QtCore", "PySide2.QtCore", "PySide6.QtCore", "wx")
-_SPARE_SIGNAL, _NOTE_SLOTS = 63, 64
 _MOST_TRACEBACK = 32 << 10
 _SECRET_NAMES = (
     "KEY",
@@ -88,28 +124,28 @@ def _empty_numba() -> None:
 
 
 def empty_caches(may_empty_torch: bool = True) -> None:
-    """PyTorch's comes last: the others may hold its memory, when they borrow its allocator."""
+    """Empty every loaded framework's cache. PyTorch's is last, since the others may borrow its allocator."""
     for empty in (_empty_numba, _empty_cupy, _empty_torch)[: 3 if may_empty_torch else 2]:
         _quietly(empty)
 
 
-def _cached_bytes(gpu: int, permits: int) -> str:
-    """In decimal, or empty if it cannot be told now. The GPU's context is current."""
+def _cached_bytes(gpu: int, allowed: int) -> int | None:
+    """Return what emptying the caches would free, or None if unknown. The GPU's context must be current."""
     try:
         cuda = sys.modules.get("torch.cuda")
         if cuda is not None and not cuda.is_initialized():
             cuda = None
-        if not permits & (PERMIT_CACHES if cuda is None else PERMIT_TORCH):
-            return ""
+        if not allowed & (ALLOW_CACHES if cuda is None else ALLOW_TORCH):
+            return None
         idle = sum(pool.free_bytes() for pool in _cupy_pools())
         if cuda is not None:  # the gaps between live tensors cannot be given back
             stats = cuda.memory_stats_as_nested_dict(gpu)
             names = ("reserved_bytes", "active_bytes", "inactive_split_bytes")
             reserved, active, gaps = (stats[name]["all"]["current"] for name in names)
             idle += max(0, reserved - active - gaps)
-        return f"{idle:d}"
+        return int(idle)
     except Exception:  # a framework half imported, or unlike any we know
-        return ""
+        return None
 
 
 def _callbacks() -> list[Callable[[], object]]:
@@ -117,7 +153,7 @@ def _callbacks() -> list[Callable[[], object]]:
 
 
 def _collect_garbage() -> None:
-    """Not beside a window toolkit, whose objects abort the process if another thread destroys them."""
+    """Collect garbage, unless a GUI toolkit is loaded: its objects abort if another thread destroys them."""
     if not any(name in sys.modules for name in _TOOLKITS):
         gc.collect()
 
@@ -125,22 +161,22 @@ def _collect_garbage() -> None:
 def _call_back(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except Exception as error:  # only its first gets here
+    except Exception as error:  # only a callback's first error is raised this far
         name = getattr(callback, "__qualname__", type(callback).__name__)
         os.write(2, f"elbowroom: the on_pressure callback {name} raised {error!r}\n".encode(errors="replace"))
 
 
-def _reclaim(rung: int, permits: int) -> bool:
-    """Caches; then garbage; then each callback, and the garbage that they left. True if there is more."""
+def _reclaim(stage: int, allowed: int) -> bool:
+    """Run one stage, and return whether there is another: caches, garbage, each callback, garbage again."""
     callbacks = _callbacks()
     last = len(callbacks) + 2 if callbacks else 1
-    if permits & PERMIT_DEEP and rung in (1, last):
+    if allowed & ALLOW_CALLBACKS and stage in (1, last):
         _collect_garbage()
-    elif permits & PERMIT_DEEP and 1 < rung < last:
-        _quietly(lambda: _call_back(callbacks[rung - 2]))
-    if permits & PERMIT_CACHES:
-        empty_caches(bool(permits & PERMIT_TORCH))
-    return bool(permits & PERMIT_DEEP) and rung < last
+    elif allowed & ALLOW_CALLBACKS and 1 < stage < last:
+        _quietly(lambda: _call_back(callbacks[stage - 2]))
+    if allowed & ALLOW_CACHES:
+        empty_caches(bool(allowed & ALLOW_TORCH))
+    return bool(allowed & ALLOW_CALLBACKS) and stage < last
 
 
 def torch_settings() -> dict[str, str]:
@@ -176,7 +212,7 @@ def unlock_torch() -> bool:
 
 
 def split_settings(text: str) -> dict[str, str]:
-    """`a:1,b:[2:3,4:5]` has two."""
+    """Parse allocator settings, such as `a:1,b:[2:3,4:5]`."""
     items: list[str] = []
     for piece in text.replace(" ", "").split(","):
         if items and items[-1].count("[") > items[-1].count("]"):
@@ -187,7 +223,7 @@ def split_settings(text: str) -> dict[str, str]:
 
 
 def _in_private_torch_pool() -> bool:
-    """Whether a `use_mem_pool` block is open. Inside one, PyTorch neither empties its cache nor retries."""
+    """Return whether a `use_mem_pool` block is open, in which PyTorch does not retry a failure."""
     for module, name in (
         ("torch.cuda.memory", "use_mem_pool"),
         ("torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"),
@@ -219,7 +255,7 @@ def _let_signal_replace_torch_error() -> None:
 
 
 def _users_line(thread: int) -> str:
-    """The innermost line of that thread outside the standard library and installed packages."""
+    """Return that thread's innermost line outside the standard library and installed packages."""
     frames = sys._current_frames()
     frames.pop(_thread.get_ident())  # or a cycle through this frame would keep every thread's tensors alive
     frame: FrameType | None = frames.get(thread)
@@ -266,7 +302,7 @@ def without_secrets(text: str, environ: Mapping[str, str]) -> str:
 
 
 def _note_exception(folder: str) -> None:
-    """The interpreter keeps the exception that ended the program, so no hook of the program's is touched."""
+    """Record the exception that ended the program. Reading it from `sys` leaves `excepthook` alone."""
     error = getattr(sys, "last_exc", None) or getattr(sys, "last_value", None)
     if not isinstance(error, Exception):
         return
@@ -277,12 +313,12 @@ def _note_exception(folder: str) -> None:
     text = without_secrets(text, os.environ)
     if len(text) > _MOST_TRACEBACK:
         text = f"{text[: _MOST_TRACEBACK // 2]}\n{text[-_MOST_TRACEBACK // 2 :]}"
-    with open(f"{folder}/exception-{os.getpid() % _NOTE_SLOTS}.v1", "wb") as note:
+    with open(f"{folder}/exception-{os.getpid() % NOTE_SLOTS}.v1", "wb") as note:
         note.write(f"{os.getpid()} {int(time.time() * 1000)}\n{text}".encode(errors="replace"))
 
 
 def _watch(descriptor: int) -> bool:
-    """For the flight record; crash.c has the other half. True if the program's own faulthandler is on."""
+    """Arrange to record a crash (see crash.c) or an exception. Return whether faulthandler is enabled."""
     import faulthandler  # built in, so from no file
 
     if folder := os.environ.get("_ELBOWROOM_FLIGHT"):
@@ -290,30 +326,34 @@ def _watch(descriptor: int) -> bool:
     if "_ELBOWROOM_NO_POOLS" in os.environ:  # for --sanitize
         _quietly(lambda: sys.modules["cupy"].cuda.set_allocator(None))
     if descriptor >= 0:
-        faulthandler.register(_SPARE_SIGNAL, descriptor, all_threads=True)
+        faulthandler.register(SPARE_SIGNAL, descriptor, all_threads=True)
     return faulthandler.is_enabled()
 
 
-def serve(task: int, thread: int, gpu: int, rung: int, permits: int) -> bytes:
-    """Returns the task's yes or no, whether PyTorch unlocks, and the thread's line or the measure."""
+def serve(request: HelperRequest) -> HelperReply | None:
+    """Carry out one request of the shim's. Return None once the interpreter has begun to shut down."""
     if not _serving.acquire(False):
-        return b""
+        return None
     try:
+        op, reply = request.op, HelperReply()
         # PyTorch's setting is changed only for a process that has run short, or has something else to empty.
-        if (thread and task != WHERE) or (
-            task == PREPARE and (_callbacks() or {"cupy", "numba.cuda"} & sys.modules.keys())
+        if (request.thread and op != OP_WHERE) or (
+            op == OP_PREPARE and (_callbacks() or {"cupy", "numba.cuda"} & sys.modules.keys())
         ):
             _quietly(unlock_torch)
-        yes = False
-        if task == LOOK:
-            yes = _in_private_torch_pool()
-        elif task == INTERRUPTED:
+        if op == OP_CHECK_PRIVATE_POOL:
+            reply.in_private_pool = _in_private_torch_pool()
+        elif op == OP_INTERRUPTED:
             _let_signal_replace_torch_error()
-        elif task == RECLAIM:
-            yes = _reclaim(rung, permits)
-        elif task == WATCH:
-            yes = _watch(rung)
-        line = _users_line(thread) if thread else _cached_bytes(gpu, permits) if task == MEASURE else ""
-        return f"{yes:d}{bool(_torch_unlocks):d}{line}".encode(errors="replace")
+        elif op == OP_RECLAIM:
+            reply.has_next_stage = _reclaim(request.stage, request.allowed)
+        elif op == OP_WATCH:
+            reply.has_faulthandler = _watch(request.stacks_fd)
+        elif op == OP_MEASURE and (cached_bytes := _cached_bytes(request.gpu, request.allowed)) is not None:
+            reply.is_measured, reply.cached_bytes = True, cached_bytes
+        if request.thread:
+            reply.where = _users_line(request.thread).encode(errors="replace")
+        reply.torch_unlocks = bool(_torch_unlocks)
+        return reply
     finally:
         _serving.release()

@@ -55,7 +55,7 @@ def for_job(
         native.prepend(result, "LD_LIBRARY_PATH", links)
         result["_ELBOWROOM_FLIGHT"] = places.flight(job)
         # Last, and with the check off: a sanitizer's runtime insists on being loaded first.
-        result["LD_PRELOAD"] = ":".join(filter(None, [result.get("LD_PRELOAD"), f"{links}/{native.ANCHOR}"]))
+        result["LD_PRELOAD"] = ":".join(filter(None, [result.get("LD_PRELOAD"), f"{links}/{native.PRELOAD}"]))
         if "verify_asan_link_order" not in result.get("ASAN_OPTIONS", ""):
             native.prepend(result, "ASAN_OPTIONS", "verify_asan_link_order=0")
     return result
@@ -66,7 +66,7 @@ def link_mender(environ: Mapping[str, str]) -> Callable[[], None]:
     folder, name = os.path.split(environ.get("LD_PRELOAD", "").rpartition(":")[2])
     links: dict[str, str] = {}
     with contextlib.suppress(OSError):
-        if name == native.ANCHOR:
+        if name == native.PRELOAD:
             links = {entry.path: os.readlink(entry) for entry in os.scandir(folder)}
 
     def mend() -> None:

@@ -10,10 +10,10 @@ import elbowroom
 from elbowroom._base.errors import UserError
 from elbowroom._platform.paths import Places
 
-ANCHOR = "libelbowroom-anchor.so"
+PRELOAD = "libelbowroom-preload.so"
 JOB_VARIABLE = "_ELBOWROOM_JOB"
 _SHIM = "libelbowroom-shim.so"
-_LOADED_BY_JOBS = (_SHIM, ANCHOR, "simulator/libcuda.so.1", "simulator/libnvidia-ml.so.1")
+_LOADED_BY_JOBS = (_SHIM, PRELOAD, "simulator/libcuda.so.1", "simulator/libnvidia-ml.so.1")
 _LINKS_PREFIX = "elbowroom-shim-"
 
 
@@ -74,7 +74,7 @@ def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
         "libcuda.so.1": shim,
         "libcuda.so": shim,
         "libelbowroom-driver.so": Path(driver),
-        ANCHOR: native / ANCHOR,
+        PRELOAD: native / PRELOAD,
     }
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)

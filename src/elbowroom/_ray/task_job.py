@@ -15,7 +15,7 @@ import ray
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cuda import loaded_driver
+from elbowroom._cuda import driver
 from elbowroom._jobs import environment, submission
 from elbowroom._platform import native
 from elbowroom._protocol import notifications, requests
@@ -93,8 +93,8 @@ def _has_own_gpus() -> bool:
     """Return whether the task needs no lease: Ray gave it more than a sliver, or CUDA has chosen its GPUs."""
     group = ray.util.get_current_placement_group()
     shares = [ray.get_runtime_context().get_assigned_resources(), *(group.bundle_specs if group else ())]
-    driver = loaded_driver.find()
-    return any(each.get("GPU", 0) > 2 * SLIVER for each in shares) or bool(driver and driver.uuids())
+    cuda = driver.loaded()
+    return any(each.get("GPU", 0) > 2 * SLIVER for each in shares) or bool(cuda and cuda.uuids())
 
 
 def _queue(node: NodeGovernor, own: list[str], description: Submission) -> int:

@@ -14,7 +14,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._core.queue.validate import visible_gpus
 from elbowroom._core.state import Gpu
-from elbowroom._cuda import driver_errors, free_memory, loaded_driver, probe, simulator
+from elbowroom._cuda import driver, driver_errors, free_memory, probe, simulator
 from elbowroom._model.events import GpuReading
 from elbowroom._platform import native, paths
 from elbowroom._platform.host import Host, within_address_limit
@@ -46,7 +46,7 @@ def _on_gpu(ordinal: int | None) -> int:
     if sys.platform != "linux":
         raise UserError("GPUs can be measured on Linux only")
     chosen = settings.load({}, os.environ)
-    cuda = loaded_driver.find()
+    cuda = driver.loaded()
     if cuda and cuda.is_parked:
         cuda = None
     gpus = _visible(_read(chosen.simulated_gpus, in_process=cuda is not None), cuda)
@@ -66,7 +66,7 @@ def _on_gpu(ordinal: int | None) -> int:
     return max(0, min(gpu.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
 
 
-def _cached(cuda: loaded_driver.LoadedDriver, ordinal: int) -> pools.Pool:
+def _cached(cuda: driver.Driver, ordinal: int) -> pools.Pool:
     with cuda.entered(ordinal) as has_context:
         if not has_context:
             return pools.Pool()
@@ -93,9 +93,7 @@ def _read(simulated: tuple[int, ...], *, in_process: bool) -> list[free_memory.L
     return gpus
 
 
-def _visible(
-    gpus: list[free_memory.Level], cuda: loaded_driver.LoadedDriver | None
-) -> list[free_memory.Level]:
+def _visible(gpus: list[free_memory.Level], cuda: driver.Driver | None) -> list[free_memory.Level]:
     by_uuid = {gpu.uuid: gpu for gpu in gpus}
     # Once CUDA is initialised it knows best: it ignores any later change to the variables.
     uuids = cuda.uuids() if cuda else None

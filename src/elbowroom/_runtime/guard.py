@@ -11,7 +11,7 @@ from pathlib import Path
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import probe, simulator
-from elbowroom._cuda.loaded_driver import SONAME, loaded
+from elbowroom._cuda.driver import SONAME, loaded
 from elbowroom._platform import native, paths
 
 _TOO_LATE = (
@@ -38,14 +38,14 @@ def load_shim() -> None:
     if sys.platform != "linux":
         raise UserError("it works on Linux only")
     shim = loaded()
-    if shim and not hasattr(shim, "elbowroom_join"):
+    if shim and not shim.is_shim:
         raise UserError(_TOO_LATE)
     simulated = settings.load({}, os.environ).simulated_gpus
     found = paths.find(os.environ, simulated)
     if not shim:
         path = _simulated_driver(simulated, found.runtime) if simulated else _real_driver()
-        shim = ctypes.CDLL(f"{native.links(found.runtime, path)}/{SONAME}")
-        if not hasattr(loaded(), "elbowroom_join"):  # another thread got to the driver first
+        ctypes.CDLL(f"{native.links(found.runtime, path)}/{SONAME}")
+        if not (shim := loaded()) or not shim.is_shim:  # another thread got to the driver first
             raise UserError(_TOO_LATE)
     shim.elbowroom_join(os.fsencode(found.notify_socket))
 

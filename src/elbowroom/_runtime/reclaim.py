@@ -7,7 +7,7 @@ import gc
 import sys
 import threading
 
-from elbowroom._cuda import loaded_driver
+from elbowroom._cuda import driver
 from elbowroom._injected.helper import empty_caches
 from elbowroom._runtime import callbacks
 from elbowroom._runtime.arguments import name_of
@@ -24,7 +24,7 @@ def reclaim(*, call_back: bool) -> None:
         _call_back()
     gc.collect()
     empty_caches()
-    if (cuda := loaded_driver.find()) and (ordinal := cuda.current_ordinal()) is not None:
+    if (cuda := driver.loaded()) and (ordinal := cuda.current_ordinal()) is not None:
         cuda.trim_pools(ordinal)
 
 

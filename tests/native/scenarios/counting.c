@@ -224,9 +224,9 @@ SCENARIO(work_and_sharing_are_flagged) {
     SUCCEEDS(cu.MemcpyDtoH(text, address, 4));
     CHECK(shared_page->worked && strcmp(text, "abc") == 0);
 
-    EQUAL(shared_page->ties, 0);
+    EQUAL(shared_page->park_blockers, 0);
     SUCCEEDS(cu.IpcGetMemHandle(text, address));
-    EQUAL(shared_page->ties, TIE_SHARED);
+    EQUAL(shared_page->park_blockers, BLOCKER_SHARED);
 }
 
 enum { THREADS = 16, ROUNDS = 100 };

@@ -8,8 +8,8 @@
 
 #include "stage.h"
 
-static struct request *expect(enum request_kind kind, int gpu, uint64_t bytes) {
-    struct request *request = next_request();
+static struct page_request *expect(enum request_kind kind, int gpu, uint64_t bytes) {
+    struct page_request *request = next_request();
     EQUAL(request->kind, kind);
     EQUAL(request->gpu, gpu);
     EQUAL(request->bytes, bytes);
@@ -56,13 +56,13 @@ SCENARIO(a_new_context_asks_before_and_reports_after) {
     governor_arrive();
     struct background call;
     background_start(&call, retain_primary, 1);
-    struct request *request = expect(REQUEST_ASK, 1, 0);
+    struct page_request *request = expect(REQUEST_ASK, 1, 0);
     EQUAL(shared_page->gpus[1].contexts, 0);
-    answer(request, VERDICT_GO);
+    answer(request, ANSWER_GO);
     request = expect(REQUEST_REPORT, 1, 0);
     EQUAL(shared_page->gpus[1].contexts, 1);
     CHECK(!call.done);
-    answer(request, VERDICT_GO);
+    answer(request, ANSWER_GO);
     SUCCEEDS(background_finish(&call));
 }
 
@@ -72,9 +72,9 @@ SCENARIO(a_blocked_call_retries_only_on_the_governors_word) {
     governor_arrive();
     struct background call;
     background_start(&call, try_allocate, 500 * MIB);
-    struct request *request = expect(REQUEST_FAILED, 0, 500 * MIB);
+    struct page_request *request = expect(REQUEST_FAILED, 0, 500 * MIB);
     uint64_t since_ns = request->since_ns;
-    answer(request, VERDICT_GO); /* too soon */
+    answer(request, ANSWER_GO); /* too soon */
 
     request = expect(REQUEST_FAILED, 0, 500 * MIB);
     EQUAL(request->since_ns, since_ns); /* it keeps its place in the queue */
@@ -84,7 +84,7 @@ SCENARIO(a_blocked_call_retries_only_on_the_governors_word) {
         AWAIT(request->alive_ns != alive_ns || call.done);
     }
     EQUAL(counted(), 0);
-    answer(request, VERDICT_GO);
+    answer(request, ANSWER_GO);
     SUCCEEDS(background_finish(&call));
     EQUAL(counted(), 500 * MIB);
 }
@@ -95,8 +95,8 @@ SCENARIO(a_refusal_becomes_out_of_memory) {
     governor_arrive();
     struct background call;
     background_start(&call, launch, load_kernel());
-    struct request *request = expect(REQUEST_FAILED, 0, 0);
-    answer(request, VERDICT_FAIL);
+    struct page_request *request = expect(REQUEST_FAILED, 0, 0);
+    answer(request, ANSWER_FAIL);
     EQUAL(background_finish(&call), OUT_OF_MEMORY);
     CHECK(!request->taken && !request->question);
 }
@@ -108,11 +108,11 @@ SCENARIO(growth_asks_first_only_while_the_flag_is_up) {
     shared_page->gpus[0].ask_until_ns = UINT64_MAX;
     struct background call;
     background_start(&call, try_allocate, 8 * MIB);
-    struct request *request = expect(REQUEST_ASK, 0, 8 * MIB);
+    struct page_request *request = expect(REQUEST_ASK, 0, 8 * MIB);
     SUCCEEDS(cu.MemFree(earlier));
     SUCCEEDS(launch(load_kernel()));
     EQUAL(counted(), 0);
-    answer(request, VERDICT_GO);
+    answer(request, ANSWER_GO);
     SUCCEEDS(background_finish(&call));
 
     shared_page->gpus[0].ask_until_ns = 1; /* long past */
@@ -135,7 +135,7 @@ SCENARIO(a_wait_outlives_the_governor) {
 
 static void reclaim(void) {
     shared_page->reclaims_asked++;
-    ring_bell();
+    wake_process();
     AWAIT(shared_page->reclaims_done == shared_page->reclaims_asked);
 }
 

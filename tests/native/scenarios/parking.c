@@ -7,21 +7,21 @@
 
 enum { NOT_INITIALIZED_HERE = 3, CONTEXT_IS_DESTROYED = 709 };
 
-static enum place order_until(bool park, uint64_t until_ns) {
+static enum residency order_until(bool park, uint64_t until_ns) {
     shared_page->order_until_ns = until_ns;
     shared_page->order = (shared_page->order | 1) + 1 + park;
-    ring_bell();
+    wake_process();
     AWAIT(shared_page->order_done == shared_page->order);
-    return shared_page->place;
+    return shared_page->residency;
 }
 
-static enum place order(bool park) { return order_until(park, UINT64_MAX); }
+static enum residency order(bool park) { return order_until(park, UINT64_MAX); }
 
 static void begin_parked(void) {
     begin();
     allocate(100 * MIB);
     governor_arrive();
-    EQUAL(order(true), PLACE_PARKED);
+    EQUAL(order(true), RESIDENCY_PARKED);
 }
 
 static int synchronize(handle unused) { return (void)unused, cu.CtxSynchronize(); }
@@ -32,18 +32,18 @@ SCENARIO(a_call_waits_at_the_gate_and_keeps_its_arguments) {
     begin_parked();
     struct background call;
     background_start(&call, measure, 0);
-    EQUAL(next_request()->kind, REQUEST_RETURN);
+    EQUAL(next_request()->kind, REQUEST_RESTORE);
     CHECK(!call.done);
-    EQUAL(order(false), PLACE_RESIDENT);
+    EQUAL(order(false), RESIDENCY_RESIDENT);
     EQUAL(background_finish(&call), 1024 - 16 - 100);
     EQUAL(counted(), 100 * MIB);
 }
 
 SCENARIO(a_stale_order_is_void) {
     begin_parked();
-    EQUAL(order_until(false, 1), PLACE_PARKED);
-    EQUAL(order(false), PLACE_RESIDENT);
-    EQUAL(order_until(true, 1), PLACE_RESIDENT);
+    EQUAL(order_until(false, 1), RESIDENCY_PARKED);
+    EQUAL(order(false), RESIDENCY_RESIDENT);
+    EQUAL(order_until(true, 1), RESIDENCY_RESIDENT);
     SUCCEEDS(synchronize(0));
 }
 
@@ -51,8 +51,8 @@ SCENARIO(managed_memory_rules_parking_out_before_the_driver_is_asked) {
     begin();
     handle address;
     SUCCEEDS(cu.MemAllocManaged(&address, MIB, 1));
-    EQUAL(order(true), PLACE_RESIDENT);
-    EQUAL(shared_page->ties, TIE_MANAGED);
+    EQUAL(order(true), RESIDENCY_RESIDENT);
+    EQUAL(shared_page->park_blockers, BLOCKER_MANAGED);
 }
 
 SCENARIO(a_capture_rules_parking_out_while_it_lasts) {
@@ -60,34 +60,34 @@ SCENARIO(a_capture_rules_parking_out_while_it_lasts) {
     handle stream, graph;
     SUCCEEDS(cu.StreamCreate(&stream, 0));
     SUCCEEDS(cu.StreamBeginCapture(stream, 2));
-    EQUAL(order(true), PLACE_RESIDENT);
+    EQUAL(order(true), RESIDENCY_RESIDENT);
     SUCCEEDS(cu.StreamEndCapture(stream, &graph));
-    EQUAL(order(true), PLACE_PARKED);
+    EQUAL(order(true), RESIDENCY_PARKED);
 }
 
 SCENARIO(a_stream_made_by_nccl_rules_parking_out) {
     begin();
     handle stream;
     SUCCEEDS(cu.StreamCreate(&stream, 0));
-    EQUAL(shared_page->ties, 0);
+    EQUAL(shared_page->park_blockers, 0);
     SUCCEEDS(from_nccl(cu.StreamCreate, &stream));
-    EQUAL(shared_page->ties, TIE_NCCL);
+    EQUAL(shared_page->park_blockers, BLOCKER_NCCL);
 }
 
 SCENARIO(a_checkpoint_that_the_driver_refuses_is_undone_and_not_tried_again) {
     inject("cuCheckpointProcessCheckpoint:1:801");
     begin();
-    EQUAL(order(true), PLACE_RESIDENT);
+    EQUAL(order(true), RESIDENCY_RESIDENT);
     SUCCEEDS(synchronize(0));
-    EQUAL(order(true), PLACE_RESIDENT);
-    EQUAL(shared_page->ties, TIE_REFUSED);
+    EQUAL(order(true), RESIDENCY_RESIDENT);
+    EQUAL(shared_page->park_blockers, BLOCKER_REFUSED);
 }
 
 SCENARIO(a_lock_that_times_out_may_be_tried_again) {
     inject("cuCheckpointProcessLock:1:600");
     begin();
-    EQUAL(order(true), PLACE_RESIDENT);
-    EQUAL(order(true), PLACE_PARKED);
+    EQUAL(order(true), RESIDENCY_RESIDENT);
+    EQUAL(order(true), RESIDENCY_PARKED);
 }
 
 SCENARIO(after_a_failed_restore_calls_fail_rather_than_hang) {
@@ -97,9 +97,9 @@ SCENARIO(after_a_failed_restore_calls_fail_rather_than_hang) {
     char text[512] = "";
     SUCCEEDS(pipe(line));
     dup2(line[1], STDERR_FILENO);
-    enum place place = order(false);
+    enum residency residency = order(false);
     dup2(saved, STDERR_FILENO);
-    EQUAL(place, PLACE_STRANDED);
+    EQUAL(residency, RESIDENCY_RESTORE_FAILED);
     CHECK(read(line[0], text, sizeof text - 1) > 0 && strstr(text, "took its room"));
     EQUAL(synchronize(0), CONTEXT_IS_DESTROYED);
     EQUAL(try_allocate(MIB), CONTEXT_IS_DESTROYED);

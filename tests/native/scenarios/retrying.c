@@ -80,7 +80,7 @@ SCENARIO(a_request_that_its_own_memory_rules_out_fails) {
     begin();
     allocate(600 * MIB);
     EQUAL(try_allocate(600 * MIB), OUT_OF_MEMORY);
-    shared_page->gpus[0].ceiling_bytes = free_bytes() + counted();
+    shared_page->gpus[0].capacity_bytes = free_bytes() + counted();
     EQUAL(try_allocate(free_bytes() + 2 * MIB), OUT_OF_MEMORY);
     EQUAL(counted(), 600 * MIB);
 }

@@ -1,4 +1,4 @@
-"""The demo's job, which knows nothing of Elbowroom. Its memory use has the shape of a training's.
+"""The demo's job, whose memory use has the shape of a training's. It only calls the CUDA driver.
 
 It holds a model throughout, and at each step takes activations and gives them back.
 Arguments: a seed, the MiB of each, and the number of steps.
@@ -9,40 +9,33 @@ from __future__ import annotations
 import ctypes
 import sys
 import time
-from typing import Any
 
-from cuda.bindings import driver
+from elbowroom._cuda import driver
 
 _WORDS = 1 << 18  # that each step fills and checks
 _STEP_SECONDS = 0.25
 _LOADING_SECONDS = 0.5
 
 
-def _checked(what: str, result: tuple[Any, ...]) -> Any:
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
-        sys.exit(f"{result[0].name} {what}")
-    return result[-1]
-
-
 def train(seed: int, model_mib: int, activation_mib: int, steps: int) -> int:
-    _checked("at the start", driver.cuInit(0))
-    device = _checked("at the start", driver.cuDeviceGet(0))
-    _checked(
-        "at the start",
-        driver.cuCtxSetCurrent(_checked("at the start", driver.cuDevicePrimaryCtxRetain(device))),
-    )
-    model = _checked("for the model", driver.cuMemAlloc(model_mib << 20))
-    host, total = (ctypes.c_uint32 * _WORDS)(), 0
-    for step in range(1, steps + 1):
-        when = f"at step {step}"
-        time.sleep(_LOADING_SECONDS)
-        activations = _checked(when, driver.cuMemAlloc(activation_mib << 20))
-        _checked(when, driver.cuMemsetD32(activations, seed * step, _WORDS))
-        time.sleep(_STEP_SECONDS)
-        _checked(when, driver.cuMemcpyDtoD(model, activations, ctypes.sizeof(host)))
-        _checked(when, driver.cuMemFree(activations))
-        _checked(when, driver.cuMemcpyDtoH(ctypes.addressof(host), model, ctypes.sizeof(host)))
-        total += sum(host) // _WORDS
+    cuda, host, total, when = driver.load(), (ctypes.c_uint32 * _WORDS)(), 0, "at the start"
+    try:
+        cuda.call("cuInit", 0)
+        cuda.call("cuCtxSetCurrent", cuda.create("cuDevicePrimaryCtxRetain", 0))
+        when = "for the model"
+        model = cuda.create("cuMemAlloc_v2", model_mib << 20)
+        for step in range(1, steps + 1):
+            when = f"at step {step}"
+            time.sleep(_LOADING_SECONDS)
+            activations = cuda.create("cuMemAlloc_v2", activation_mib << 20)
+            cuda.call("cuMemsetD32_v2", activations, seed * step, _WORDS)
+            time.sleep(_STEP_SECONDS)
+            cuda.call("cuMemcpyDtoD_v2", model, activations, ctypes.sizeof(host))
+            cuda.call("cuMemFree_v2", activations)
+            cuda.call("cuMemcpyDtoH_v2", host, model, ctypes.sizeof(host))
+            total += sum(host) // _WORDS
+    except driver.DriverError as error:
+        sys.exit(f"{cuda.error_name(error.code)} {when}")
     return total
 
 

@@ -18,7 +18,7 @@ class DriverStatus:
     def __init__(self, state: State, gpus: Gpus, *, simulated: bool) -> None:
         self._state, self._gpus = state, gpus
         self._queue_only = not simulated and "microsoft" in os.uname().release.lower()
-        self._probed = probe.Driver()
+        self._probed = probe.DriverInfo()
         self._said: set[str] = set()
 
     def check(self) -> str | None:

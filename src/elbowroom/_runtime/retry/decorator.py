@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from elbowroom._cuda import loaded_driver
+from elbowroom._cuda import driver
 from elbowroom._runtime import pools, tracebacks
 from elbowroom._runtime.arguments import Arguments, SizeParameter, name_of
 from elbowroom._runtime.oom import Verdict, classify
@@ -171,8 +171,8 @@ class _Call:
         if verdict in (Verdict.OTHER, Verdict.FATAL):
             return False
         # Read while the traceback still holds the memory. A library hides a dead context in its own codes.
-        cuda = loaded_driver.find()
-        health = cuda.health() if cuda else loaded_driver.Health()
+        cuda = driver.loaded()
+        health = cuda.health() if cuda else driver.Health()
         # A second attempt would be recorded into the graph after the first, and reclaiming would spoil it.
         if health.is_destroyed or (health.total_bytes and pools.is_capturing()):
             return False

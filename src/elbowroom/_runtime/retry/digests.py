@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from elbowroom._cuda import driver
 from elbowroom._runtime.reachable import by_type
 
 _LARGE_BYTES = 1 << 20
@@ -212,7 +213,7 @@ def _of_jax(array: Any) -> object:
 
 def _of_device_array(array: Any) -> object:
     """Numba's, or any other library's: it is read through the driver."""
-    described, cuda = array.__cuda_array_interface__, ctypes.CDLL("libcuda.so.1")
+    described, cuda = array.__cuda_array_interface__, driver.load()
     address, size_bytes = _span(
         described["data"][0], described["shape"], described.get("strides"), int(described["typestr"][2:])
     )
@@ -220,7 +221,7 @@ def _of_device_array(array: Any) -> object:
     cuda.cuCtxSynchronize()
     for offset in range(0, size_bytes, len(buffer) or 1):
         count = min(len(buffer), size_bytes - offset)
-        if cuda.cuMemcpyDtoH_v2(buffer, ctypes.c_uint64(address + offset), ctypes.c_size_t(count)):
+        if cuda.cuMemcpyDtoH_v2(buffer, address + offset, count):
             return unknown()
         digest.update(memoryview(buffer)[:count])
     return digest.intdigest()

@@ -1,0 +1,116 @@
+/* The page of memory that each process shares with its governor.
+ *
+ * It holds states, never messages, so a lost wake-up or a new governor loses nothing. Each field has
+ * one writer unless it says otherwise, and nobody locks it, so a killed process stalls no one. */
+#pragma once
+#include <stdint.h>
+
+#define SHARED_PAGE_MAGIC 0x34306d6f6f72626cull /* change it whenever the layout changes */
+#define MAX_GPUS 32
+#define MAX_REQUESTS 64
+#define WHERE_SIZE 120 /* of a "file:line" */
+#define NOTICE_SIZE 1024
+#define RESCUE_NOTES 16
+#define ANSWER_BITS 2
+
+typedef _Atomic uint64_t atomic_u64;
+
+/* Why a call is waiting for the governor. */
+enum request_kind {
+    REQUEST_ASK = 1,     /* it asks before it allocates */
+    REQUEST_FAILED = 2,  /* the driver has refused its allocation */
+    REQUEST_REPORT = 3,  /* it has made a context, which the governor is to measure */
+    REQUEST_RESTORE = 4, /* its process is parked */
+    REQUEST_URGENT = 5,  /* the same, and a signal's handler is waiting for the call */
+};
+
+/* What the governor tells a waiting call. */
+enum answer { ANSWER_NONE = 0, ANSWER_GO = 1, ANSWER_FAIL = 2 };
+
+/* Where a process's GPU memory is. */
+enum residency {
+    RESIDENCY_RESIDENT = 0,
+    RESIDENCY_PARKING = 1,
+    RESIDENCY_PARKED = 2,
+    RESIDENCY_RESTORING = 3,
+    RESIDENCY_RESTORE_FAILED = 4, /* permanent: the driver allows no second try */
+};
+
+/* What rules out parking, as bits. */
+enum park_blocker {
+    BLOCKER_NONE = 0,
+    BLOCKER_UNSUPPORTED = 1,
+    BLOCKER_MANAGED = 2,
+    BLOCKER_SHARED = 4,
+    BLOCKER_NCCL = 8,
+    BLOCKER_TOOL = 16,
+    BLOCKER_REFUSED = 32,
+    BLOCKER_CAPTURE = 64,
+};
+
+/* The process's use of one CUDA device ordinal. */
+struct page_gpu {
+    uint8_t uuid[16];
+    atomic_u64 known; /* uuid is valid */
+    atomic_u64 bytes; /* explicit allocations */
+    atomic_u64 peak_bytes;
+    atomic_u64 contexts;
+    atomic_u64 reclaimed_bytes;         /* what the last reclaim for another process freed, */
+    atomic_u64 reclaimed_down_to_bytes; /* and what was left after it */
+    atomic_u64 cached;                  /* 1 + what a reclaim would free, as last measured; 0 if unknown */
+    /* Written by the governor: */
+    atomic_u64 ask_until_ns;   /* ask before allocating; it lapses by itself if the governor dies */
+    atomic_u64 capacity_bytes; /* the most that `bytes` could ever be; 0 if unknown */
+    atomic_u64 implicit_bytes; /* the rest of its footprint, which NVML cannot tell once it is parked */
+};
+
+/* One waiting call. */
+struct page_request {
+    atomic_u64 taken;
+    atomic_u64 question; /* 0 if there is none; a new number for each answer wanted */
+    atomic_u64 kind;     /* enum request_kind */
+    atomic_u64 gpu;
+    atomic_u64 bytes; /* 0 if the call has no size */
+    atomic_u64 since_ns;
+    atomic_u64 alive_ns; /* goes stale when the process is stopped */
+    atomic_u64 answer;   /* by the governor: question << ANSWER_BITS | enum answer */
+    char where[WHERE_SIZE];
+};
+
+/* One rescue, for the flight record. The latest few are kept, each at its number modulo RESCUE_NOTES. */
+struct rescue_note {
+    atomic_u64 number; /* counted from 1; 0 while the rest is written */
+    atomic_u64 bytes;
+    char library[16];
+    char where[WHERE_SIZE];
+};
+
+/* The whole page. */
+struct page {
+    uint64_t magic;
+    uint64_t job;               /* 0 for a standalone process */
+    _Atomic uint32_t futex;     /* either side changes it to wake the process's waiting threads */
+    _Atomic uint32_t is_ending; /* its Python has begun to shut down */
+    atomic_u64 worked;          /* set by GPU work, cleared by the governor */
+    atomic_u64 park_blockers;
+    atomic_u64 residency;
+    atomic_u64 order_done;
+    /* NVML's figure and `bytes` agree only if these two are equal, and do not change while NVML is read. */
+    atomic_u64 changes_begun;
+    atomic_u64 changes_ended;
+    atomic_u64 reclaims_done;
+    atomic_u64 rescues;
+    /* Written by the governor: */
+    atomic_u64 reclaims_asked;
+    atomic_u64 sizes_asked; /* changes when `cached` is to be measured again */
+    atomic_u64 rescues_read;
+    atomic_u64 heartbeat_ns;
+    atomic_u64 order;          /* a new number for each; odd to park, even to restore */
+    atomic_u64 order_until_ns; /* the order is void unless it is begun by then */
+    atomic_u64 park_reason;    /* only for the next governor to read */
+    atomic_u64 has_notice;     /* a waiting call prints the notice, and clears this */
+    char notice[NOTICE_SIZE];
+    struct page_gpu gpus[MAX_GPUS];
+    struct page_request requests[MAX_REQUESTS];
+    struct rescue_note rescue_notes[RESCUE_NOTES];
+};

@@ -1,0 +1,57 @@
+/* Counting what the process allocates, and retrying the calls that run out of memory. */
+#pragma once
+#include "intercept/intercept.h"
+
+/* retry.c: makes a call that takes GPU memory, and waits for the memory if need be. */
+struct need {
+    int gpu;
+    uint64_t bytes; /* 0 if unknown */
+    bool ask_first;
+    enum { NOT_POOLED, POOL_BLOCK, POOL_PAGE, POOL_ASYNC } pooling; /* how a framework's pool would use it */
+    void (*on_success)(struct call *, const struct need *);
+    void *context;
+};
+int retry_attempt(struct call *call, const struct need *need);
+int retry_call(struct call *call, const struct need *need);
+int retry_implicit(struct call *call);
+extern HIDDEN atomic_int retry_forwarded_ooms;
+void retry_end_forwarded_oom(void);
+handler on_launch, on_implicit, on_stream_create;
+
+/* alloc_table.c: what the process owns. */
+enum resource_kind {
+    RESOURCE_POINTER,
+    RESOURCE_ARRAY,
+    RESOURCE_HANDLE,
+    RESOURCE_MAPPING,
+    RESOURCE_POOL,
+    RESOURCE_CONTEXT,
+    RESOURCE_CAPTURE
+};
+struct resource {
+    enum resource_kind kind;
+    word key;
+    int gpu;
+    uint64_t bytes;
+    void *context; /* it is freed with this context; NULL if it outlives contexts */
+    word handle;   /* of a mapping */
+    int references;
+};
+bool table_add(struct resource resource);
+bool table_find(enum resource_kind kind, word key, struct resource *found);
+bool table_take(enum resource_kind kind, word key, struct resource *taken);
+bool table_retain(enum resource_kind kind, word key);
+size_t table_list(enum resource_kind kind, int gpu, word keys[], size_t most);
+void table_drop_context(void *context, void (*each)(const struct resource *));
+
+/* memory.c, context.c and capture.c: the calls that change what it owns. */
+extern atomic_u64 memory_freed_bytes; /* ever, on any GPU */
+void memory_credit(const struct resource *resource);
+handler on_alloc, on_alloc_pitch, on_alloc_async, on_alloc_from_pool, on_free;
+handler on_array_create, on_array_3d_create, on_array_destroy;
+handler on_mem_create, on_mem_release, on_mem_retain, on_mem_map, on_mem_unmap;
+handler on_pool_create, on_pool_at_location, on_pool_destroy, on_share, on_managed;
+handler on_primary_retain, on_primary_release, on_primary_reset, on_ctx_create, on_ctx_create_v3,
+    on_ctx_create_v4, on_ctx_destroy;
+handler on_begin_capture, on_end_capture;
+bool capture_is_under_way(void);

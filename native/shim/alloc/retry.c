@@ -1,0 +1,140 @@
+/* Retries a call that runs out of GPU memory: after emptying the process's own caches, after the other
+ * tasks of an Executor, and then whenever the governor says so. */
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "alloc/alloc.h"
+#include "intercept/intercept.h"
+#include "ipc/ipc.h"
+#include "park/park.h"
+#include "reclaim/reclaim.h"
+#include "record/record.h"
+
+#define BRIEF_WAIT (100 * MS)
+
+/* The size of the allocation whose failure this thread has forwarded to PyTorch's pool, until it succeeds. */
+static _Thread_local uint64_t forwarded_bytes;
+atomic_int retry_forwarded_ooms; /* of all threads; it spares launches the thread-local access */
+
+int retry_attempt(struct call *call, const struct need *need) {
+    if (!need->on_success) return invoke(call);
+    shared_page->changes_begun++;
+    int result = invoke(call);
+    if (result == CUDA_SUCCESS) need->on_success(call, need);
+    shared_page->changes_ended++;
+    return result;
+}
+
+static bool is_set(const char *name) {
+    const char *value = getenv(name);
+    return value && *value && strcmp(value, "0") != 0;
+}
+
+/* Returns whether PyTorch would answer a failure by emptying its cache and retrying. Where it would not, a
+ * failure that we forwarded would end the job. */
+static bool torch_will_retry(const struct need *need, bool holds_torch_lock) {
+    if (need->pooling == POOL_ASYNC || forwarded_bytes == need->bytes || capture_is_under_way()) return false;
+    if (is_set("PYTORCH_NO_CUDA_MEMORY_CACHING")) return false;
+    helper_ask(
+        &(struct helper_call){.request.op = OP_CHECK_PRIVATE_POOL, .holds_torch_lock = holds_torch_lock});
+    return !torch_in_private_pool; /* if the helper is stuck in a reclaim, this is from just before it */
+}
+
+static int wait_for_room(struct call *call, const struct need *need, struct pending *pending) {
+    int result = CUDA_ERROR_OUT_OF_MEMORY;
+    while (result == CUDA_ERROR_OUT_OF_MEMORY && request_await(pending, REQUEST_FAILED, need) == ANSWER_GO)
+        result = retry_attempt(call, need);
+    return result;
+}
+
+static int rescue_or_wait(struct call *call, const struct need *need, struct rescue *rescue,
+                          struct pending *pending) {
+    int result = rescue_call(call, need, rescue, true);
+    bool could_fit = need->bytes <= process_gpu_total(need->gpu);
+    while (result == CUDA_ERROR_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
+        result = rescue_call(call, need, rescue, true);
+        if (result != CUDA_ERROR_OUT_OF_MEMORY) return result; /* a wait is no rescue, and is not reported */
+    }
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && could_fit) {
+        memcpy(pending->where, rescue->where, WHERE_SIZE);
+        result = wait_for_room(call, need, pending);
+        if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+        if (interrupt_since(pending->since_ns)) {
+            helper_ask(&(struct helper_call){.request.op = OP_INTERRUPTED,
+                                             .holds_torch_lock = rescue->holds_torch_lock});
+            return result;
+        }
+        /* Our other threads may have cached what was freed while this one waited. */
+        if (now_ns() - pending->since_ns > BRIEF_WAIT) result = rescue_call(call, need, rescue, false);
+    }
+    if (result == CUDA_ERROR_OUT_OF_MEMORY || (result == CUDA_SUCCESS && rescue->reclaimed_bytes))
+        report(rescue, need, result == CUDA_SUCCESS);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) flight_ran_out(call, need, rescue);
+    return result;
+}
+
+static int recover(struct call *call, const struct need *need, struct pending *pending,
+                   bool torch_had_unlocked) {
+    if ((uint64_t)pthread_self() == helper_thread())
+        return CUDA_ERROR_OUT_OF_MEMORY; /* from a user's callback */
+    struct rescue rescue = {.caller = caller_identify()};
+    bool from_torch_pool = rescue.caller.is_torch && need->pooling != NOT_POOLED;
+    rescue.holds_torch_lock = from_torch_pool && !(need->pooling == POOL_BLOCK && torch_had_unlocked);
+    if (from_torch_pool && torch_will_retry(need, rescue.holds_torch_lock)) {
+        retry_forwarded_ooms += !forwarded_bytes;
+        forwarded_bytes = need->bytes;
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    threads_holding_torch_lock += rescue.holds_torch_lock;
+    int result = rescue_or_wait(call, need, &rescue, pending);
+    threads_holding_torch_lock -= rescue.holds_torch_lock;
+    return result;
+}
+
+int retry_call(struct call *call, const struct need *need) {
+    struct page_gpu *gpu = process_gpu(need->gpu);
+    if (!gpu) return invoke(call);
+    int saved_errno = errno;
+    bool torch_had_unlocked = torch_unlocks; /* a change from now on is too late for this call */
+    struct pending pending = {0};
+    if (need->ask_first || (need->bytes && now_ns() < gpu->ask_until_ns))
+        request_await(&pending, REQUEST_ASK, need);
+    int result = retry_attempt(call, need);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) result = recover(call, need, &pending, torch_had_unlocked);
+    request_withdraw(&pending);
+    errno = saved_errno;
+    return result;
+}
+
+/* Marks PyTorch's retry as over. One success does not show that, since an expandable segment takes many
+ * calls. */
+void retry_end_forwarded_oom(void) {
+    if (!retry_forwarded_ooms || !forwarded_bytes) return;
+    forwarded_bytes = 0;
+    retry_forwarded_ooms--;
+}
+
+int retry_implicit(struct call *call) {
+    struct need need = {0};
+    need.gpu = driver_current_gpu(&need.context);
+    return retry_call(call, &need);
+}
+
+int on_implicit(struct call *call) {
+    int result = invoke(call);
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? retry_implicit(call) : result;
+}
+
+/* Every communicator makes streams, and not every one shares memory in a way that we see. */
+int on_stream_create(struct call *call) {
+    if (caller_is_nccl()) park_rule_out(BLOCKER_NCCL);
+    return on_implicit(call);
+}
+
+int on_launch(struct call *call) {
+    note_work();
+    retry_end_forwarded_oom();
+    return on_implicit(call);
+}

@@ -1,0 +1,113 @@
+/* Posts a thread's request on the shared page, and decides alone when no governor answers. */
+#include <string.h>
+
+#include "alloc/alloc.h"
+#include "ipc/ipc.h"
+
+#define SILENCE (2 * SECOND)           /* a governor that has not looked at us for this long is gone */
+#define UNGOVERNED_WAIT (600 * SECOND) /* without one, nobody would notice a deadlock */
+
+static atomic_u64 questions;
+static atomic_u64 silent_since_ns;
+
+static struct page_request *take_slot(void) {
+    for (int slot = 0; slot < MAX_REQUESTS; slot++)
+        if (!atomic_exchange(&shared_page->requests[slot].taken, 1)) return &shared_page->requests[slot];
+    return NULL;
+}
+
+static uint64_t publish(struct pending *pending, enum request_kind kind, const struct need *need) {
+    if (!pending->request && !(pending->request = take_slot())) return 0;
+    struct page_request *request = pending->request;
+    request->kind = kind;
+    request->gpu = (uint64_t)need->gpu;
+    request->bytes = need->bytes;
+    request->since_ns = pending->since_ns;
+    request->alive_ns = now_ns();
+    memcpy(request->where, pending->where, WHERE_SIZE);
+    return request->question = ++questions;
+}
+
+/* With no governor: retry now and then, unless the request could not fit on an empty GPU. */
+static enum answer decide_alone(const struct pending *pending, const struct need *need) {
+    const struct page_gpu *gpu = &shared_page->gpus[need->gpu];
+    uint64_t capacity = gpu->capacity_bytes ? gpu->capacity_bytes : process_gpu_total(need->gpu);
+    if (gpu->bytes + need->bytes >= capacity) return ANSWER_FAIL;
+    uint64_t from =
+        pending->since_ns > shared_page->heartbeat_ns ? pending->since_ns : shared_page->heartbeat_ns;
+    if (now_ns() - from < UNGOVERNED_WAIT) return ANSWER_GO;
+    write_stderr("elbowroom: gave up waiting for GPU memory: the governor has been gone for ten minutes.\n");
+    return ANSWER_FAIL;
+}
+
+static enum answer decode(uint64_t answer) { return answer & ((1 << ANSWER_BITS) - 1); }
+
+static void print_notice(void) {
+    if (!atomic_exchange(&shared_page->has_notice, 0)) return;
+    char text[NOTICE_SIZE] = "";
+    memcpy(text, shared_page->notice, NOTICE_SIZE - 1);
+    write_stderr(text);
+}
+
+static enum answer await_answer(struct pending *pending, enum request_kind kind, const struct need *need) {
+    uint64_t question = publish(pending, kind, need), asked_ns = now_ns();
+    bool delivered = question && process_notify_governor();
+    for (bool slept = false;; slept = true) {
+        uint32_t futex = shared_page->futex;
+        uint64_t answer = question ? pending->request->answer : 0, heartbeat_ns = shared_page->heartbeat_ns,
+                 now = now_ns();
+        print_notice();
+        if (question && answer >> ANSWER_BITS == question) return decode(answer);
+        if (interrupt_since(pending->since_ns)) return kind == REQUEST_FAILED ? ANSWER_FAIL : ANSWER_GO;
+
+        bool heard = now < heartbeat_ns + SILENCE;
+        bool expected = delivered && now < asked_ns + SILENCE && silent_since_ns <= heartbeat_ns;
+        if (!question || !(heard || expected)) {
+            if (delivered && !heard) silent_since_ns = now; /* it is stopped: do not wait for it again */
+            if (kind != REQUEST_FAILED) return ANSWER_GO;
+            /* A standalone process that no governor has accepted has nobody to wait for. */
+            if (process_is_standalone() && heartbeat_ns < pending->since_ns) return ANSWER_FAIL;
+            if (slept) return decide_alone(pending, need);
+        }
+        if (question) pending->request->alive_ns = now;
+        if (question && now > heartbeat_ns + 10 * POLL && slept) delivered |= process_notify_governor();
+        process_sleep(futex, POLL);
+    }
+}
+
+static void begin(struct pending *pending) {
+    if (pending->since_ns) return;
+    pending->since_ns = now_ns();
+    interrupt_watch();
+}
+
+enum answer request_await(struct pending *pending, enum request_kind kind, const struct need *need) {
+    begin(pending);
+    return await_answer(pending, kind, need);
+}
+
+/* Asks for a restore, without waiting. The answer is ANSWER_FAIL or none: success shows as an open
+ * barrier. */
+enum answer request_restore(struct pending *pending, int gpu) {
+    begin(pending);
+    enum request_kind kind = interrupt_since(pending->since_ns) ? REQUEST_URGENT : REQUEST_RESTORE;
+    uint64_t now = now_ns(), heartbeat_ns = shared_page->heartbeat_ns;
+    if (!pending->request || pending->request->kind != kind) {
+        if (publish(pending, kind, &(struct need){.gpu = gpu})) process_notify_governor();
+    }
+    print_notice();
+    if (kind == REQUEST_URGENT && (!pending->request || now > heartbeat_ns + SILENCE)) return ANSWER_FAIL;
+    if (!pending->request) return ANSWER_NONE;
+    pending->request->alive_ns = now;
+    uint64_t answer = pending->request->answer;
+    return answer >> ANSWER_BITS == pending->request->question ? decode(answer) : ANSWER_NONE;
+}
+
+void request_withdraw(struct pending *pending) {
+    if (pending->request) {
+        pending->request->question = 0;
+        pending->request->taken = 0;
+    }
+    if (pending->since_ns) interrupt_unwatch();
+    *pending = (struct pending){0};
+}

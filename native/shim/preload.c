@@ -1,0 +1,25 @@
+/* Preloaded into every program of a job, in case a script has changed LD_LIBRARY_PATH.
+ *
+ * The shim is normally found through that path, so programs that never use the GPU never load the
+ * driver. If our folder is no longer first in it, we load the shim now, and its soname wins later lookups. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+__attribute__((constructor)) static void preload(void) {
+    static const char shim[] = "/libcuda.so.1";
+    Dl_info self;
+    const char *slash = dladdr((void *)preload, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    if (!slash) return;
+    size_t length = (size_t)(slash - self.dli_fname);
+    const char *search = getenv("LD_LIBRARY_PATH");
+    if (search && strncmp(search, self.dli_fname, length) == 0 && (search[length] == ':' || !search[length]))
+        return;
+
+    char path[PATH_MAX];
+    if (length + sizeof shim > sizeof path) return;
+    memcpy(path, self.dli_fname, length);
+    memcpy(path + length, shim, sizeof shim);
+    if (!dlopen(path, RTLD_LAZY)) dlerror();
+}

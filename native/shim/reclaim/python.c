@@ -1,0 +1,144 @@
+/* Runs helper.py in the job's own interpreter, whatever its version or environment.
+ *
+ * Every CPython exports its C API for its extension modules, so we look it up rather than link
+ * to it. Nothing is put on the job's path, and -I, -S or a new PYTHONPATH make no difference. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "ipc/ipc.h"
+#include "reclaim/python_api.h"
+#include "reclaim/reclaim.h"
+
+__asm__(".pushsection .rodata\n"
+        "helper_source: .incbin \"" HELPER_SOURCE "\"\n"
+        ".byte 0\n"
+        ".popsection");
+extern HIDDEN const char helper_source[];
+
+#define PY_FILE_INPUT 257
+#define PY_METH_NOARGS 4
+
+struct python_api py;
+static void *(*current_thread_state)(void);
+static bool found;
+atomic_bool torch_unlocks, torch_in_private_pool;
+
+/* Looks up the C API. It runs at the first use of a GPU, when an embedding program has loaded its Python. */
+void python_find(void) {
+    current_thread_state = dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked");
+    if (!current_thread_state) current_thread_state = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
+#define FIND(result, name, ...) &&(py.name = dlsym(RTLD_DEFAULT, #name))
+    found = current_thread_state PYTHON_FUNCTIONS(FIND);
+    dlerror();
+}
+
+bool python_is_running(void) { return found && py.Py_IsInitialized(); }
+
+/* Not PyGILState_Check, which always says yes once there has been a subinterpreter. */
+bool python_gil_is_mine(void) {
+    void *mine = python_is_running() ? py.PyGILState_GetThisThreadState() : NULL;
+    return mine && mine == current_thread_state();
+}
+
+void *python_release_gil(void) { return py.PyEval_SaveThread(); }
+
+void python_restore_gil(void *state) { py.PyEval_RestoreThread(state); }
+
+void *python_attribute(void *object, const char *name) {
+    void *value = object ? py.PyObject_GetAttrString(object, name) : NULL;
+    if (!value) py.PyErr_Clear();
+    return value;
+}
+
+static void *note_ending(void *self, void *arguments) {
+    (void)self, (void)arguments;
+    if (process_is_attached()) { /* a forked child has the same exit handlers */
+        shared_page->is_ending = 1;
+        process_notify_governor();
+    }
+    return py.Py_BuildValue("");
+}
+
+/* Has Python's atexit tell the governor of the shutdown. C's exit handlers would be too late: most of the
+ * time goes on taking Python's modules apart. */
+static void watch_for_ending(void *globals) {
+    static struct { /* PyMethodDef, of the stable ABI */
+        const char *name;
+        void *(*function)(void *, void *);
+        int flags;
+        const char *doc;
+    } method = {"elbowroom_ending", note_ending, PY_METH_NOARGS, NULL};
+    py.Py_DecRef(py.PyObject_CallFunction(py.PyDict_GetItemString(globals, "call_at_exit"), "N",
+                                          py.PyCFunction_NewEx(&method, NULL, NULL)));
+    py.PyErr_Clear();
+}
+
+/* Runs helper.py, and returns its globals, which are never freed. */
+static void *load(void) {
+    void *globals = py.PyDict_New();
+    void *result =
+        globals ? py.PyRun_StringFlags(helper_source, PY_FILE_INPUT, globals, globals, NULL) : NULL;
+    if (!result) return NULL;
+    py.Py_DecRef(result);
+    watch_for_ending(globals);
+    return globals;
+}
+
+static bool set_number(void *object, const char *name, long long number) {
+    void *value = py.Py_BuildValue("L", number);
+    bool is_set = value && py.PyObject_SetAttrString(object, name, value) == 0;
+    py.Py_DecRef(value);
+    return is_set;
+}
+
+/* Returns what helper.py's `serve` does: a HelperReply, None, or NULL after an exception. */
+static void *serve(void *globals, const struct helper_request *request) {
+    void *argument = py.PyObject_CallFunction(py.PyDict_GetItemString(globals, "HelperRequest"), NULL);
+#define SET(field) set_number(argument, #field, (long long)request->field)
+    bool is_filled =
+        argument && SET(op) && SET(thread) && SET(gpu) && SET(allowed) && SET(stage) && SET(stacks_fd);
+    void *result =
+        is_filled ? py.PyObject_CallFunction(py.PyDict_GetItemString(globals, "serve"), "O", argument) : NULL;
+    py.Py_DecRef(argument);
+    return result;
+}
+
+static uint64_t number_in(void *object, const char *name) {
+    void *value = python_attribute(object, name);
+    uint64_t number = value ? py.PyLong_AsUnsignedLong(value) : 0;
+    py.Py_DecRef(value);
+    return number;
+}
+
+/* Copies a HelperReply into `reply`, and returns whether the object was one. */
+static bool read_reply(void *object, struct helper_reply *reply) {
+    void *where = python_attribute(object, "where");
+    const char *text = where ? py.PyBytes_AsString(where) : NULL;
+    if (text) {
+#define NUMBER(field) .field = number_in(object, #field)
+        *reply =
+            (struct helper_reply){NUMBER(torch_unlocks),    NUMBER(has_next_stage), NUMBER(in_private_pool),
+                                  NUMBER(has_faulthandler), NUMBER(is_measured),    NUMBER(cached_bytes)};
+        memcpy(reply->where, text, strnlen(text, WHERE_SIZE - 1));
+    }
+    py.Py_DecRef(where);
+    return text != NULL;
+}
+
+/* Serves a call in helper.py, from the helper thread. `allowed` is asked once we have the GIL, since its
+ * answer may change while we wait. If it is NULL, nothing is allowed. */
+void python_serve(struct helper_call *call, int (*allowed)(void)) {
+    static void *globals;
+    if (!python_is_running()) return;
+    int gil = py.PyGILState_Ensure();
+    if (!globals) globals = load();
+    call->request.allowed = allowed ? allowed() : 0;
+    void *result = globals ? serve(globals, &call->request) : NULL;
+    if (read_reply(result, &call->reply)) {
+        if (call->request.op == OP_CHECK_PRIVATE_POOL) torch_in_private_pool = call->reply.in_private_pool;
+        torch_unlocks = call->reply.torch_unlocks;
+    }
+    py.Py_DecRef(result);
+    py.PyErr_Clear();
+    py.PyGILState_Release(gil);
+}

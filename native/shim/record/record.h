@@ -1,0 +1,17 @@
+/* Recording rescues, failures and crashes: on stderr, and in the job's flight record. */
+#pragma once
+#include "reclaim/reclaim.h"
+
+/* report.c: tells the user, once for each call site. */
+void report(const struct rescue *rescue, const struct need *need, bool rescued);
+
+/* flight.c: notes in the flight record. A note begins with a line of numbers. */
+void flight_read_environment(void);
+bool flight_is_recorded(void);
+int flight_begin_note(const char *kind, const uint64_t figures[], int count); /* safe in a signal handler */
+void flight_ran_out(const struct call *call, const struct need *need, const struct rescue *rescue);
+void flight_failed(driver_function real, int code);
+
+/* crash.c: the note of a fatal signal. */
+void crash_watch(void);
+void crash_install_alternate_stack(void);

@@ -1,0 +1,83 @@
+/* Tells the user of a rescue, or of a failure, once for each call site.
+ *
+ * It writes from the failing thread, so its line comes before the library's own message or abort. */
+#include <stdio.h>
+#include <string.h>
+
+#include "alloc/alloc.h"
+#include "ipc/ipc.h"
+#include "reclaim/reclaim.h"
+#include "record/record.h"
+
+#define MOST_SITES 256
+
+static atomic_u64 sites[MOST_SITES];
+
+EXPORT uint64_t elbowroom_rescues(void) { return shared_page ? shared_page->rescues : 0; }
+
+static uint64_t mix(uint64_t hash, const char *text) {
+    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001b3ull;
+    return hash;
+}
+
+static bool is_new(const struct rescue *rescue, bool rescued) {
+    uint64_t seed = rescue->where[0] ? 0xcbf29ce484222325ull : rescue->caller.site;
+    uint64_t key = mix(mix(mix(seed, rescue->where), rescue->caller.library), rescued ? "+" : "-") | 1;
+    for (int index = 0; index < MOST_SITES; index++) {
+        uint64_t found = 0;
+        if (atomic_compare_exchange_strong(&sites[index], &found, key)) return true;
+        if (found == key) return false;
+    }
+    return false;
+}
+
+struct size {
+    char text[32];
+};
+
+/* Formats a size, with integers only, so that the program's locale cannot change it. */
+static struct size size(uint64_t bytes) {
+    struct size size;
+    unsigned long long mib = (bytes >> 20) + (bytes >> 19 & 1), tenths = (mib * 10 + 512) >> 10;
+    if (mib >= 1024) snprintf(size.text, sizeof size.text, "%llu.%llu GiB", tenths / 10, tenths % 10);
+    else if (bytes >> 20 || !bytes) snprintf(size.text, sizeof size.text, "%llu MiB", mib);
+    else snprintf(size.text, sizeof size.text, "%llu bytes", (unsigned long long)bytes);
+    return size;
+}
+
+static void note_rescue(const struct rescue *rescue) {
+    uint64_t number = ++shared_page->rescues;
+    struct rescue_note *note = &shared_page->rescue_notes[number % RESCUE_NOTES];
+    note->number = 0;
+    note->bytes = rescue->reclaimed_bytes;
+    snprintf(note->library, sizeof note->library, "%s", rescue->caller.library);
+    memcpy(note->where, rescue->where, WHERE_SIZE);
+    note->number = number;
+}
+
+void report(const struct rescue *rescue, const struct need *need, bool rescued) {
+    static const char *const obstacles[] = {
+        [OBSTACLE_NONE] = "",
+        [OBSTACLE_CAPTURE] = " No cache can be emptied during a graph capture: empty them before it.",
+        [OBSTACLE_GIL] =
+            " It holds the GIL while other threads run, so caches could not be emptied: try again.",
+        [OBSTACLE_TIMEOUT] = " Emptying the caches took too long: a lock that this call holds may be needed.",
+    };
+    if (rescued) note_rescue(rescue);
+    if (!is_new(rescue, rescued)) return;
+    char effort[64] = "nothing could be reclaimed", called_by[32] = "", outcome[288], line[576];
+    if (rescue->caller.called_by)
+        snprintf(called_by, sizeof called_by, ", called by %s,", rescue->caller.called_by);
+    struct size reclaimed = size(rescue->reclaimed_bytes);
+    if (rescue->reclaimed_bytes)
+        snprintf(effort, sizeof effort, "reclaiming %s did not help", reclaimed.text);
+    if (rescued) snprintf(outcome, sizeof outcome, "was rescued by reclaiming %s.", reclaimed.text);
+    else
+        snprintf(outcome, sizeof outcome, "%s. This process holds %s of the GPU's %s.%s", effort,
+                 size(shared_page->gpus[need->gpu].bytes).text, size(process_gpu_total(need->gpu)).text,
+                 obstacles[rescue->obstacle]);
+    snprintf(line, sizeof line, "elbowroom: %s%s%s%s ran out of GPU memory%s%s, and %s\n", rescue->where,
+             rescue->where[0] ? ": " : "", rescue->caller.library, called_by,
+             need->bytes ? " asking for " : "", need->bytes ? size(need->bytes).text : "", outcome);
+    write_stderr(line);
+}
