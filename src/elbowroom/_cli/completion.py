@@ -29,7 +29,7 @@ def _item(value: str, **more: str) -> CompletionItem:
 
 def ids(states: Collection[str]) -> Completer:
     def offer(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[CompletionItem]:
-        """A key press starts no governor, and does not wait long for one."""
+        """Return the ids that match. This starts no governor, and does not wait long for one."""
         from elbowroom._config import settings
         from elbowroom._protocol import requests, wire
         from elbowroom._protocol.client import Client
@@ -52,7 +52,7 @@ def files(_context: click.Context, _parameter: click.Parameter, begun: str) -> l
 
 
 def command(context: click.Context, parameter: click.Parameter, begun: str) -> list[CompletionItem]:
-    """A program, and then files."""
+    """Offer programs for the first word, and files for the rest."""
     if context.params.get(parameter.name or "") or "/" in begun:
         return files(context, parameter, begun)
     names: set[str] = set()

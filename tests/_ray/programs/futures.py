@@ -35,7 +35,7 @@ ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.path.dirname(__file__)}})
 with Executor(max_workers=2) as executor:
     seen = {"nodes": sorted(set(executor.map(meet, [os.getcwd()] * 4)))}
     seen["squares"] = list(executor.map(pow, range(30), [2] * 30, buffersize=8))
-    seen["large"] = list(executor.map(use, [6000] * 4))
+    seen["large"] = list(executor.options(retry=True).map(use, [6000] * 4))
     seen["fallback"] = executor.options(fallback=lambda _: "on the CPU").submit(use, 20_000).result()
     failures = [
         executor.submit(use, 20_000),

@@ -4,7 +4,7 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, moves
+from elbowroom._cli import ids, parking
 from elbowroom._protocol import requests
 
 
@@ -12,7 +12,7 @@ from elbowroom._protocol import requests
 @ids.argument("job", "ID", ids.LIVE)
 def command(job: int) -> None:
     """Pause a job, and move its GPU memory to host RAM until `unpark`."""
-    _, now = moves.move(requests.Park(job=job))
+    _, now = parking.move(requests.Park(job=job))
     if now["unparkable"] or not now["parked"]:
         why = now["unparkable"] or now["reason"] or "it was brought back meanwhile"
         raise UserError(f"{now['title']} cannot be parked: {why}")

@@ -4,16 +4,16 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count, say
-from elbowroom._cli import moves, options
+from elbowroom._cli import options, parking
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
 
 def _restore_the_parked(client: Client, *, force: bool) -> None:
-    """Even for --force, so that a job can save its work as it ends."""
+    """Unpark every job. Do so even for --force, so that a job can save its work as it ends."""
     for title in client.ask(requests.UnparkAll())["paused"]:
         say(f"{title} is no longer held parked.")
-    jobs = moves.until_still(lambda: client.ask(requests.UnparkAll())["jobs"])
+    jobs = parking.until_settled(lambda: client.ask(requests.UnparkAll())["jobs"])
     if not force and (job := next((job for job in jobs if job["parked"]), None)):
         raise UserError(
             f"the governor is still needed by {job['title']}, which is parked ({job['reason']});"

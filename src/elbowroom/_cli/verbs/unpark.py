@@ -4,7 +4,7 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, moves
+from elbowroom._cli import ids, parking
 from elbowroom._protocol import requests
 
 
@@ -12,7 +12,7 @@ from elbowroom._protocol import requests
 @ids.argument("job", "ID", ids.LIVE)
 def command(job: int) -> None:
     """Bring a parked job back to its GPU, now or as soon as there is room."""
-    was_away, now = moves.move(requests.Park(job=job, unpark=True))
+    was_away, now = parking.move(requests.Park(job=job, unpark=True))
     if now["stranded"]:
         raise UserError(
             f"{now['title']} could not be brought back, and its GPU data is lost; it has to be run again"

@@ -1,4 +1,4 @@
-"""What `park`, `unpark` and `shutdown` share."""
+"""Waits for parks and restores to finish, for `park`, `unpark` and `shutdown`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from elbowroom._protocol.schema import ParkState
 _PAUSE_SECONDS = 0.05
 
 
-def until_still(ask: Callable[[], list[ParkState]]) -> list[ParkState]:
+def until_settled(ask: Callable[[], list[ParkState]]) -> list[ParkState]:
     jobs = ask()
     while any(job["in_motion"] for job in jobs):
         time.sleep(_PAUSE_SECONDS)
@@ -22,10 +22,10 @@ def until_still(ask: Callable[[], list[ParkState]]) -> list[ParkState]:
 
 
 def move(request: requests.Park) -> tuple[bool, ParkState]:
-    """Whether the job was away before, and its whereabouts once it has stopped moving."""
+    """Park or unpark a job. Return whether it was parked before, and its state afterwards."""
     client = Client(*options.load({}))
     first = client.ask(request)
-    [last] = until_still(lambda: [client.ask(requests.GetParkState(job=request.job))])
+    [last] = until_settled(lambda: [client.ask(requests.GetParkState(job=request.job))])
     if last["has_lost_data"] and not first["had_lost_data"]:  # its process may have gone already
         last["stranded"] = True
     return first["was_away"], last
