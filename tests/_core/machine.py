@@ -7,6 +7,7 @@ from _core.programs import Process
 
 from elbowroom._base.sizes import GIB, MIB
 from elbowroom._core.queue import validate
+from elbowroom._core.queue.pending import WINDOW, PendingQueue
 from elbowroom._core.state import State
 from elbowroom._core.step import step
 from elbowroom._model.actions import (
@@ -22,7 +23,16 @@ from elbowroom._model.actions import (
     Restore,
     Start,
 )
-from elbowroom._model.events import Adopted, Ended, HistoryLoaded, Observed, RefillAsked, Restarted, Submitted
+from elbowroom._model.events import (
+    Adopted,
+    Ended,
+    HistoryLoaded,
+    LaunchFailed,
+    Observed,
+    RefillAsked,
+    Restarted,
+    Submitted,
+)
 from elbowroom._model.readings import Dependency, GpuReading, HostReading, NvmlProcess, TreeUse
 from elbowroom._model.spec import Footprint, Spec
 
@@ -142,6 +152,8 @@ class Machine:
     stopped = frozenset()  # the jobs whose commands are
     foreign_needs = ()
     shows_sleepers = True  # whether the kernel says what a process is blocked in
+    failing_launches = 0  # of the next detached jobs' supervisors
+    launches_resume_at = 0.0
 
     def __init__(
         self,
@@ -154,13 +166,15 @@ class Machine:
         tick=0.25,
         parking=False,
         load=0.0,
+        window=WINDOW,
     ):
         self.gpus = [Gpu(self, index, size, mode) for index, size in enumerate(sizes)]
         self.nvml, self.ram, self.cores, self.tick = nvml, ram, cores, tick
         self.parking, self.load, self.stranded = parking, load, []
         self.context_bytes = CONTEXT_BYTES
         self.outside_ram, self.outside_cores = 0, 0.0
-        self.state = State(capacity_bytes=capacity)
+        self.window = window
+        self.state = State(capacity, pending=PendingQueue(window))
         self.now = 1000.0
         self.processes, self.runs, self.live, self.actions, self.refusals = [], {}, {}, [], []
         self.history = {}
@@ -190,7 +204,7 @@ class Machine:
         )
         self.runs[number] = Run(number, spec, scripts)
         self._submit(self.runs[number])
-        self._feed(RefillAsked())
+        self._feed(RefillAsked(with_detached=self.now >= self.launches_resume_at))
         return self.runs[number]
 
     def _submit(self, run):
@@ -239,7 +253,7 @@ class Machine:
 
     def restart_governor(self):
         """The new one has only what is in the store and in the shared pages."""
-        old, self.state = self.state, State(capacity_bytes=self.state.capacity_bytes)
+        old, self.state = self.state, State(self.state.capacity_bytes, pending=PendingQueue(self.window))
         for run in self.unended:
             if job := old.running.get(run.id):
                 self._feed(Adopted(self.now, job.id, job.spec, job.gpus, job.peak_bytes))
@@ -318,7 +332,7 @@ class Machine:
 
     def observe(self):
         """Show the core the machine once. Returns whether that changed anything."""
-        self._feed(RefillAsked())
+        self._feed(RefillAsked(with_detached=self.now >= self.launches_resume_at))
         seen = Observed(
             self.now,
             tuple(gpu.reading() for gpu in self.gpus),
@@ -362,6 +376,9 @@ class Machine:
         by_pid = {process.pid: process for process in self.processes}
         for action in actions:
             match action:
+                case Start() if self.failing_launches and self.runs[action.job].spec.ticket:
+                    self.failing_launches, self.launches_resume_at = self.failing_launches - 1, self.now + 1
+                    self._feed(LaunchFailed(self.now, action.job))
                 case Start():
                     self._start(self.runs[action.job], action.gpus)
                 case GiveUp():

@@ -1,4 +1,4 @@
-"""The real core under random jobs, pipelines, outsiders, kills, stops and governor restarts.
+"""The real core under random jobs, pipelines, stages, --after, outsiders, kills, stops and restarts.
 
 make simulate                      100,000 seeds, on every core
 make simulate SEEDS="--replay 41"  one seed, with all that the core decided
@@ -9,6 +9,7 @@ import multiprocessing
 import random
 import sys
 import traceback
+from collections import Counter
 
 from _core.machine import Machine
 from _core.programs import (
@@ -31,6 +32,7 @@ from _core.programs import (
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import GIB, MIB
+from elbowroom._core.queue.pending import WINDOW, PendingQueue
 from elbowroom._model.actions import Answer
 from elbowroom._model.events import ParkAsked, UnparkAsked
 from elbowroom._model.readings import ParkBlocker, Residency
@@ -38,6 +40,7 @@ from elbowroom._model.readings import ParkBlocker, Residency
 GPU = 16 * GIB
 OWN_LIMIT = GPU - GIB  # so that each process fits alone, with its context and its code
 LASTING_BYTES = 300 * MIB
+PENDING_SHARE = 0.3  # of the seeds, which have a small window, stages and --after
 
 
 class Checked(Machine):
@@ -59,12 +62,23 @@ class Checked(Machine):
             roots = {self._root(process.job) for process in gpu.processes}
             for run in (run for run in roots if run.spec.alone):
                 assert roots <= {run, *run.may_meet}, "a job is not alone"
-        assert not self.state.queue.keys() & self.state.running.keys()
+        state = self.state
+        assert not state.queue.keys() & state.running.keys()
+        assert not any(job.id in state.pending for job in state.jobs)
+        # A higher priority or a restart may join a full window.
+        ordinary = (
+            job for job in state.queue.values() if not (job.spec.priority or self.runs[job.id].restarts)
+        )
+        lanes = Counter(job.spec.batch for job in ordinary if job.spec.batch)
+        assert max(lanes.values(), default=0) <= self.window, "a batch has too many jobs in the queue"
         return actions
 
     def _start(self, run, uuids):
         """A stage of a pipeline may join jobs that have long been waiting, perhaps for that pipeline."""
         super()._start(run, uuids)
+        assert all(self.runs[each].outcome == "finished" for each in run.spec.after), "it ignored --after"
+        mates = (each for each in self.unended if run.spec.batch and each.spec.batch == run.spec.batch)
+        assert all(each.spec.stage >= run.spec.stage for each in mates), "it ignored a `wait`"
         for process in self.processes if run.reader or run.writer else ():
             if process.request and self.now - process.request.since >= 30:
                 run.may_meet.append(self._root(process.job))
@@ -144,6 +158,25 @@ def submit_joined_processes(machine, rng):
     machine.submit(holder, other, vram=MIB, share=True, idle_after=None).may_fail = tied
 
 
+def submit_pending_jobs(machine, rng):
+    """Detached jobs in stages and after others. One may be cancelled early, and supervisors may not start."""
+    machine.failing_launches, stage = rng.choice([0, 0, 1, 3]), 0
+    for _ in range(rng.randint(3, 7)):
+        stage += rng.random() < 0.25
+        earlier = [number for number, run in machine.runs.items() if not run.spec.parent]
+        machine.submit(
+            random_script(rng, tied=False, lingers=False),
+            vram=rng.choice([0, MIB, 8 * GIB]),
+            share=True,
+            ticket="ticket",
+            priority=rng.choice([0, 0, 0, 1]),
+            after=tuple(rng.sample(earlier, min(len(earlier), rng.choice([0, 0, 1, 2])))),
+            **rng.choice([{}, *[{"batch": 3, "stage": stage}] * 3]),
+        )
+    if rng.random() < 0.3 and (detached := [run for run in machine.unended if run.spec.ticket]):
+        machine.cancel(rng.choice(detached))
+
+
 def run_under_foreign_script(machine, rng):
     """A foreign process holds memory until a job that needs that memory has ended."""
     script = machine.outsider(9 * GIB)
@@ -192,7 +225,10 @@ def make_trouble(machine, rng, outsider):
 def simulate(seed, *, lingers=True, has_extras=True, verbose=False):
     rng = random.Random(seed)
     nvml = rng.choice(["plain", "plain", "plain", "other namespace", "no sizes", "hidden"])
-    machine = Checked(*[GPU] * rng.choice([1, 1, 1, 2]), nvml=nvml, cores=16, tick=0.5, parking=True)
+    pending = random.Random(f"{seed} pending")
+    has_pending = has_extras and pending.random() < PENDING_SHARE
+    gpus, window = [GPU] * rng.choice([1, 1, 1, 2]), 2 if has_pending else WINDOW
+    machine = Checked(*gpus, nvml=nvml, cores=16, tick=0.5, parking=True, window=window)
     machine.is_verbose = verbose
     outsider = machine.outsider(0, user=rng.choice(["me", "someone"]), busy=True)
     extras = random.Random(f"{seed} extras")  # of its own, so that the rest of a seed stays as it is
@@ -207,6 +243,8 @@ def simulate(seed, *, lingers=True, has_extras=True, verbose=False):
     for _ in range(rng.randint(2, 6)):
         submit(machine, rng, lingers=lingers)
         machine.run(rng.choice([0, 0, 1]))
+    if has_pending:
+        submit_pending_jobs(machine, pending)
     for _ in range(rng.randint(0, 10)):
         make_trouble(machine, rng, outsider)
         machine.run(rng.choice([0.5, 1, 3]))
@@ -232,10 +270,13 @@ def check_the_end(machine):
             assert any(words in text for text in run.told), run.told
         else:
             assert run.outcome in ("finished", "cancelled", "failed")
+        if any(machine.runs[each].outcome != "finished" for each in run.spec.after):
+            assert (run.outcome, run.started_at) == ("cancelled", None)
     steps = sum(len(script) for run in machine.runs.values() for script in run.scripts)
     assert sum(run.parks for run in machine.runs.values()) <= steps, "it thrashes"
     machine.observe()
     assert not (machine.state.processes or machine.state.retries or machine.state.deadlock)
+    assert vars(machine.state.pending) == vars(PendingQueue(machine.window)), "the pending queue leaks"
     assert not any(gpu.blocked for gpu in machine.state.gpus.values())
 
 

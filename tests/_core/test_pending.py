@@ -79,7 +79,7 @@ def test_every_job_is_released_once_or_doomed_and_never_early(seed):
             pending.free_place(running[-1])
         else:
             end(chance.choice(running), chance.random() < 0.9)
-    assert released(pending) == [] and not any(vars(pending).values())
+    assert released(pending) == [] and vars(pending) == vars(PendingQueue())
 
 
 def test_a_lower_priority_starts_first_only_where_it_delays_nobody():

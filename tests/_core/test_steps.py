@@ -1,12 +1,22 @@
 """Single observations, for the moments that the fake machine steps over."""
 
+import copy
 from dataclasses import replace
 
 from elbowroom._base.sizes import GIB
+from elbowroom._core.queue import placement
 from elbowroom._core.state import State
 from elbowroom._core.step import step
 from elbowroom._model.actions import Answer, Enqueued, Learn, Notify, Reclaim, Start
-from elbowroom._model.events import Adopted, Ended, Observed, RefillAsked, Submitted
+from elbowroom._model.events import (
+    Adopted,
+    CapacityOffered,
+    Ended,
+    GpusLent,
+    Observed,
+    RefillAsked,
+    Submitted,
+)
 from elbowroom._model.readings import (
     GpuReading,
     GpuUsage,
@@ -180,3 +190,41 @@ def test_a_self_sizing_program_that_fails_in_company_is_told_what_to_pass():
     step(state, observed(0, listed=[NvmlProcess(77, 8 * GIB)]))
     (told,) = step(state, Ended(0, 1, "failed"))
     assert "--alone or --vram" in str(told.reason)
+
+
+def test_the_usual_size_is_weighted_by_time_whatever_comes_between_observations():
+    state = running(1)
+    for now, gib in [(0, 2), *((100 + tenth / 10, 8) for tenth in range(20))]:
+        submit(state, 2, SPEC)
+        step(state, Ended(now, 2, "cancelled"))
+        step(state, observed(now, process(1, gib)))
+    learned, _ = step(state, Ended(102, 1, "finished"))
+    assert (learned.footprint.usual_bytes, learned.footprint.vram_bytes) == (2 * GIB, 8 * GIB)
+
+
+def test_the_capacity_cannot_change_under_a_job():
+    state = running(1)
+    step(state, CapacityOffered(8 * GIB))
+    assert state.capacity_bytes is None
+    step(state, Ended(0, 1, "finished"))
+    step(state, CapacityOffered(8 * GIB))
+    assert state.capacity_bytes == 8 * GIB
+
+
+def test_a_queued_job_may_use_a_gpu_that_is_lent_later_if_that_is_large_enough():
+    state = State()
+    step(state, observed(0))
+    for number, gib in (1, 8), (2, 20):
+        submit(state, number, replace(SPEC, vram_bytes=gib * GIB, allowed=("GPU-9",)))
+        step(state, GpusLent(number, ["GPU-0"]))
+    assert [job.spec.allowed for job in state.queue.values()] == [("GPU-9", "GPU-0"), ("GPU-9",)]
+
+
+def test_asking_where_a_job_would_go_uses_its_history_and_changes_nothing():
+    state = running(1)
+    step(state, observed(0, process(1, 10)))
+    before = repr(state), copy.deepcopy(vars(state.pending))
+    history = {"exact": (Footprint(9 * GIB, 0, True),), "family": ()}
+    obstacle, most_bytes = placement.preview(state, SPEC, history)
+    assert (obstacle.kind, obstacle.lacks, most_bytes) == ("memory", {"GPU-0": 3 * GIB}, 9 * GIB)
+    assert (repr(state), vars(state.pending)) == before

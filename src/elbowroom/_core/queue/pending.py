@@ -57,7 +57,8 @@ def _lane_of(number: int, spec: Spec) -> Hashable:
 
 
 class PendingQueue:
-    def __init__(self) -> None:
+    def __init__(self, window: int = WINDOW) -> None:
+        self._window = window
         self._specs: dict[int, Spec] = {}  # of every live job
         self._stages: dict[int, Stages] = {}  # by batch
         self._awaited: dict[int, dict[int, str]] = {}
@@ -92,7 +93,7 @@ class PendingQueue:
                 number = lane.behind[0][1].job
                 if number in self._ready_at:
                     spec = self._specs[number]
-                    has_place = len(lane.queued) < WINDOW or spec.priority > max(lane.queued.values())
+                    has_place = len(lane.queued) < self._window or spec.priority > max(lane.queued.values())
                     if not has_place or self._awaits_stage(spec) or (spec.ticket and not with_detached):
                         break
                     lane.queued[number] = spec.priority
