@@ -28,7 +28,7 @@ def judged(outcome, entries=(), calls=(), raised=(), **facts):
         outcome,
         Ending(END, 7, **facts),
         Timeline([Began(0.0, 0.0, "b"), *entries]),
-        Notes([*calls], [], [*raised]),
+        Notes([*calls], [], [*raised], []),
     )
     found = first_cause.judge(record)
     return found.cause, found.summary.split(":")[0]

@@ -4,6 +4,7 @@
 #include "ipc/ipc.h"
 #include "park/park.h"
 #include "reclaim/reclaim.h"
+#include "record/record.h"
 
 #define LOCATION_DEVICE 1
 #define ARRAY_WITHOUT_BACKING (0x40 | 0x80) /* sparse, or mapped later */
@@ -49,6 +50,7 @@ static void charge(enum resource_kind kind, struct call *call, const struct need
     uint64_t now = gpu->bytes += bytes, peak = gpu->peak_bytes;
     while (now > peak && !atomic_compare_exchange_weak(&gpu->peak_bytes, &peak, now)) {}
     helper_use_context(need->gpu, need->context);
+    flight_allocated();
     note_work();
 }
 

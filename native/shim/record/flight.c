@@ -22,6 +22,8 @@
 
 static char folder[PATH_MAX - 32];
 static atomic_bool has_failed, has_sticky_error, codes_seen[MOST_CODES];
+/* This process's while its latest allocation is one that was refused. A forked child has another pid. */
+static atomic_int refused_pid;
 
 void flight_read_environment(void) {
     const char *path = getenv("_ELBOWROOM_FLIGHT");
@@ -81,9 +83,23 @@ static void note(const char *call, int code, const struct need *need, const stru
     close(file);
 }
 
+static void note_exit(int status, void *unused) {
+    (void)unused;
+    if (!status || refused_pid != getpid()) return;
+    int file = flight_begin_note("exit", &(uint64_t){(uint8_t)status}, 1);
+    if (file >= 0) close(file);
+}
+
 void flight_ran_out(const struct call *call, const struct need *need, const struct rescue *rescue) {
-    if (flight_is_recorded() && !has_sticky_error)
-        note(entry_name(call->real), CUDA_ERROR_OUT_OF_MEMORY, need, rescue);
+    static atomic_bool watches_exit;
+    if (!flight_is_recorded() || has_sticky_error) return;
+    note(entry_name(call->real), CUDA_ERROR_OUT_OF_MEMORY, need, rescue);
+    refused_pid = getpid();
+    if (!atomic_exchange(&watches_exit, true)) on_exit(note_exit, NULL);
+}
+
+void flight_allocated(void) {
+    if (refused_pid) refused_pid = 0;
 }
 
 void flight_failed(driver_function real, int code) {

@@ -10,6 +10,7 @@ void flight_read_environment(void);
 bool flight_is_recorded(void);
 int flight_begin_note(const char *kind, const uint64_t figures[], int count); /* safe in a signal handler */
 void flight_ran_out(const struct call *call, const struct need *need, const struct rescue *rescue);
+void flight_allocated(void); /* after a refusal, it shows that the process has gone on */
 void flight_failed(driver_function real, int code);
 
 /* crash.c: the note of a fatal signal. */

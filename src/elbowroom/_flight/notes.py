@@ -7,7 +7,7 @@ import os
 import re
 from typing import NamedTuple
 
-_NAME = re.compile(r"(first|latest|sticky|signal|exception)-\d+\.v1")
+_NAME = re.compile(r"(first|latest|sticky|signal|exception|exit)-\d+\.v1")
 _MOST_BYTES = 256 << 10
 
 
@@ -43,17 +43,42 @@ class Raised(NamedTuple):
     traceback: str
 
 
+class Exit(NamedTuple):
+    """An exit with an error status, by a process whose last allocation was refused."""
+
+    pid: int
+    at: float
+    status: int
+
+
+Fatal = Call | Signal | Raised | Exit
+
+
 class Notes(NamedTuple):
     """Each list is oldest first."""
 
     calls: list[Call]
     signals: list[Signal]
     raised: list[Raised]
+    exits: list[Exit]
+
+    def fatal(self) -> list[Fatal]:
+        """Return the first note of each process that failed for good, oldest first."""
+        found: list[Fatal] = [
+            *(call for call in self.calls if call.is_sticky),
+            *self.signals,
+            *self.raised,
+            *self.exits,
+        ]
+        first: dict[int, Fatal] = {}
+        for note in sorted(found, key=lambda note: note.at):
+            first.setdefault(note.pid, note)
+        return list(first.values())
 
 
 def read(folder: str) -> Notes:
     """Return the notes in a flight record. One that is incomplete is skipped."""
-    notes = Notes([], [], [])
+    notes = Notes([], [], [], [])
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             if match := _NAME.fullmatch(name):
@@ -73,6 +98,9 @@ def _add(notes: Notes, kind: str, text: str) -> None:
     at = milliseconds / 1000
     if kind == "exception":
         notes.raised.append(Raised(pid, at, body))
+    elif kind == "exit":
+        [status] = figures
+        notes.exits.append(Exit(pid, at, status))
     elif kind == "signal":
         number, sender, *_ = figures
         notes.signals.append(Signal(pid, at, number, sender, body))
