@@ -12,7 +12,7 @@ from elbowroom._diagnose.log import phrase_search
 from elbowroom._diagnose.log.transcript import compact_regex
 from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda, libraries, memory
 from elbowroom._diagnose.patterns.model import Meaning, Weight
-from elbowroom._runtime.oom import Verdict, classify
+from elbowroom._runtime.oom import ErrorKind, classify
 
 bindings = pytest.importorskip("cuda.bindings.driver"), pytest.importorskip("cuda.bindings.runtime")
 CODES = [code for code in (*bindings[0].CUresult, *bindings[1].cudaError_t) if code]
@@ -30,10 +30,10 @@ def test_every_cuda_code_is_known_by_its_name():
 
 def test_retry_on_oom_agrees_on_what_is_fatal_and_what_is_memory():
     for code in CODES:
-        meaning, verdict = cuda._meaning(code, ""), classify(RuntimeError(code.name))
+        meaning, kind = cuda._meaning(code, ""), classify(RuntimeError(code.name))
         if meaning.cause in causes.STICKY and meaning.weight is Weight.STATED:
-            assert verdict is Verdict.FATAL, code.name
-        assert (meaning.cause in causes.GPU_MEMORY) == (verdict is Verdict.NO_MEMORY), code.name
+            assert kind is ErrorKind.FATAL, code.name
+        assert (meaning.cause in causes.GPU_MEMORY) == (kind is ErrorKind.NO_MEMORY), code.name
 
 
 def test_what_is_gpu_memory_in_a_log_is_so_in_an_exception_unless_the_table_says_otherwise():

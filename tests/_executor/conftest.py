@@ -16,8 +16,8 @@ def make():
     yield make
     for executor in made:
         executor.shutdown(wait=False, cancel_futures=True)
-        executor._desk.engine.monitor.join(20)
-        assert executor._desk.engine.monitor.is_over, executor.stats()
+        executor._frontend.engine.join(20)
+        assert executor._frontend.engine.is_over, executor.stats()
 
 
 @pytest.fixture

@@ -32,10 +32,10 @@ def test_declared_sizes_fill_the_budget_and_no_more(make):
 def test_a_size_is_learned_for_each_size_of_input(make):
     def task(mebibytes):
         block = numpy.ones(mebibytes * MIB, "u1")
-        until(lambda: any(call.measurement.seen_bytes > 0.9 * block.nbytes for call in lane.admitted))
+        until(lambda: any(call.measurement.seen_bytes > 0.9 * block.nbytes for call in budget.admitted))
 
     ex = make(32, memory="400M")
-    lane = ex._desk.engine.lanes[0]
+    budget = ex._frontend.engine.budgets[0]
     gc.collect()  # what earlier tests left would be freed in the middle of the measurement
     assert ex.capacity(task, 120) == 3
     assert 7 <= ex.capacity(task, 40) <= 11

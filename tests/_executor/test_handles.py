@@ -10,6 +10,7 @@ import pytest
 
 from _executor.helpers import KIB, PATIENCE, Gate, add, block, until
 from _executor.programs import graphs
+from elbowroom._executor.policy import accounting
 
 
 def bump_two(values):
@@ -92,7 +93,7 @@ def test_handles_may_be_in_containers_and_keywords(make):
 def test_a_task_may_return_a_handle_even_during_shutdown(make):
     with make() as ex:
         future = ex.submit(
-            lambda a: until(lambda: ex._desk.engine.refusal) and ex.put(a + 1), ex.put(block(1)).read
+            lambda a: until(lambda: ex._frontend.engine.refusal) and ex.put(a + 1), ex.put(block(1)).read
         )
     assert (future.result().get() == 2).all()
 
@@ -118,7 +119,7 @@ def test_nothing_is_left_of_a_cycle(make):
         for _ in range(300):
             ex.submit(lambda part, a: add(part, 1) or a + 1, total.reduce(), ex.put(block()).read)
         total.get()
-        until(lambda: not ex._desk.engine.scheduler.busy and not ex.stats()["result_bytes"])
+        until(lambda: not ex._frontend.engine._scheduler.busy and not ex.stats()["result_bytes"])
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[2] - counts[1] < 150
@@ -275,17 +276,17 @@ def test_a_snapshot_neither_waits_nor_tears(make, budget_bytes):
 
 def test_a_snapshot_taken_as_one_version_replaces_another_does_not_wait_for_later_writers(make, monkeypatch):
     ex, gate, seen = make(), Gate(), []
-    handle, [lane] = ex.put(block(1)), ex._desk.engine.lanes
+    handle = ex.put(block(1))
     reader = threading.Thread(target=lambda: seen.append(handle.snapshot()[0]))
 
-    def drop(version, drop=lane.drop):
+    def drop(budget, version, drop=accounting.drop):
         """Freeing a tensor lets go of the GIL."""
         if not reader.ident:
             reader.start()
             reader.join(0.05)
-        drop(version)
+        drop(budget, version)
 
-    monkeypatch.setattr(lane, "drop", drop)
+    monkeypatch.setattr(accounting, "drop", drop)
     ex.submit(lambda a: (gate(), add(a, 1)), handle.write)
     ex.submit(lambda a: (until(lambda: seen), add(a, 1)), handle.write)
     gate.open()

@@ -39,11 +39,11 @@ def test_random_graphs_on_two_gpus_and_every_shelf(machine, install):
         place, used = OnTheGpus({install}), set()
         def make(*positional, **named):
             ex = elbowroom.Executor(*positional, device="all", **named)
-            storeroom = ex._desk.engine.traffic.storeroom
-            storeroom.pinned.limit_bytes = storeroom.pageable.limit_bytes = 20_000
+            spill = ex._frontend.engine.spill
+            spill.pinned.limit_bytes = spill.pageable.limit_bytes = 20_000
             for name in ("pinned", "pageable", "disk"):
-                shelf = getattr(storeroom, name)
-                shelf.move = lambda *a, name=name, move=shelf.move, **k: used.add(name) or move(*a, **k)
+                tier = getattr(spill, name)
+                tier.move = lambda *a, name=name, move=tier.move, **k: used.add(name) or move(*a, **k)
             return ex
         peers = spy("cuMemcpyPeerAsync")
         for seed in range(8):
@@ -99,7 +99,7 @@ def test_a_footprint_is_learned_and_workers_are_counted(machine, install):
         def task(rows):
             Kind(80 * MIB), Kind(10 * MIB)
         use(0)
-        print((ex.capacity(task, Kind(MIB)), ex._desk.engine.lanes[0].worker_cost_bytes // MIB))
+        print((ex.capacity(task, Kind(MIB)), ex._frontend.engine.budgets[0].worker_cost_bytes // MIB))
     """
     count, cost = evaluate(machine, text)
     assert 24 <= cost <= 28 and count == 4
@@ -196,10 +196,10 @@ def test_a_workers_cost_is_measured_again_if_the_first_could_not_tell(machine, b
         {before}
         (ex := elbowroom.Executor(2)).submit(int).result()
         install_cupy()
-        vars(sys.modules["elbowroom._executor.frameworks"].CUPY).pop("module", None)
+        vars(sys.modules["elbowroom._runtime.frameworks"].CUPY).pop("module", None)
         barrier = threading.Barrier(2)
         list(ex.options(memory=0).map(lambda _: barrier.wait(), range(2)))
-        print(ex._desk.engine.lanes[0].worker_cost_bytes // MIB)
+        print(ex._frontend.engine.budgets[0].worker_cost_bytes // MIB)
     """
     assert 24 <= evaluate(machine, text) <= 28
 
@@ -220,7 +220,7 @@ def test_handles_that_pytorch_hands_on_do_not_make_workers_seem_free(machine):
         install_torch()
         sys.modules["torch"].linalg.cholesky_ex = lambda _: None
         (ex := elbowroom.Executor()).submit(int).result()
-        print(ex._desk.engine.lanes[0].worker_cost_bytes // MIB)
+        print(ex._frontend.engine.budgets[0].worker_cost_bytes // MIB)
     """
     assert evaluate(machine, text) == 256
 
@@ -285,7 +285,7 @@ def test_tasks_that_come_one_by_one_all_use_the_oldest_workers_stream(machine):
         install_cupy()
         ex, barrier = elbowroom.Executor(4), threading.Barrier(4)
         names = list(ex.map(lambda _: (barrier.wait(), threading.current_thread().name)[1], range(4)))
-        until(lambda: not ex._desk.engine.scheduler.busy)
+        until(lambda: not ex._frontend.engine._scheduler.busy)
         print(ex.submit(lambda: threading.current_thread().name).result() == min(names))
     """
     assert evaluate(machine, text)
@@ -309,8 +309,9 @@ def test_a_handle_is_kept_until_its_copy_has_ended(machine):
 def test_in_steady_state_nothing_is_pinned_unpinned_or_created(machine):
     text = """
         install_cupy()
-        from elbowroom._executor.data import transfer as depot, tiers as shelves
-        depot._WORTH_PINNING_BYTES = shelves._SLAB_BYTES = 64 * KIB
+        from elbowroom._executor.data import put_get
+        from elbowroom._executor.storage import tiers
+        put_get._WORTH_PINNING_BYTES = tiers._SLAB_BYTES = 64 * KIB
         ex = elbowroom.Executor(1, memory="256K")
         def cycle(count):
             for n in range(count):
@@ -336,7 +337,7 @@ def test_placement(machine):
         left, right = ([ex.put(ones, group=name) for _ in range(3)] for name in ("left", "right"))
         moved = left[0].to("cuda:1")
         use(1)
-        barrier, scheduler = threading.Barrier(2), ex._desk.engine.scheduler
+        barrier, scheduler = threading.Barrier(2), ex._frontend.engine._scheduler
         print((
             [each.device for each in (*left, *right, moved)],
             [ex.submit(where, *arguments).result() for arguments in (
@@ -395,11 +396,11 @@ def test_under_the_governor_it_narrows_for_a_neighbour_and_widens_again(machine)
         Kind = install_cupy()
         ex, gauge = elbowroom.Executor(4).options(memory="120M"), Gauge()
         use(0)
-        idle, lane, yielded = ex.put(Kind(200 * MIB)), ex._desk.engine.lanes[0], set()
+        idle, budget, yielded = ex.put(Kind(200 * MIB)), ex._frontend.engine.budgets[0], set()
         def task(_):
             with gauge.holding(1):
                 block = Kind(120 * MIB)
-                yielded.add(lane.is_yielding)
+                yielded.add(budget.is_yielding)
                 time.sleep(0.05)
                 return gauge.level
         levels = ex.map(task, itertools.count(), buffersize=8)
@@ -429,7 +430,7 @@ def test_a_small_task_does_not_get_to_cut_up_a_large_ones_cached_block(machine):
         counts = []
         for memory in ("600M", "590M", "1M", "1M"):
             counts.append(ex.options(memory=memory).submit(look).result())
-            while ex._desk.engine.scheduler.busy:  # so that the same worker is next
+            while ex._frontend.engine._scheduler.busy:  # so that the same worker is next
                 time.sleep(0.001)
         print(counts)
     """

@@ -7,15 +7,15 @@ import statistics
 
 import pytest
 
-from elbowroom._executor.data.extents import Extents, rounded
-from elbowroom._executor.policy import oom_policy
-from elbowroom._executor.policy.concurrency import Width
-from elbowroom._executor.policy.device_budget import Cost, Lane
+from elbowroom._executor.policy import accounting, oom_policy, worker_budget
+from elbowroom._executor.policy.concurrency import Concurrency
 from elbowroom._executor.policy.footprints import Footprints
-from elbowroom._executor.policy.model import Mode, Record, Task, Use, Version
-from elbowroom._executor.policy.oom_policy import Rung
+from elbowroom._executor.policy.model import DeviceBudget, HandleRecord, Mode, Task, Use, Version
+from elbowroom._executor.policy.oom_policy import RetryLevel
 from elbowroom._executor.policy.scheduler import STALL_SECONDS, Scheduler
-from elbowroom._executor.policy.warmup_pause import HEAD_START_SECONDS, LONGEST_SECONDS, Lull
+from elbowroom._executor.policy.warmup_pause import HEAD_START_SECONDS, LONGEST_SECONDS, WarmupPause
+from elbowroom._executor.policy.worker_budget import WorkerCost
+from elbowroom._executor.storage.extents import Extents, rounded
 
 TICK = 0.004
 
@@ -32,11 +32,11 @@ class World:
     """Devices on which a task fails if its true size does not fit. `slowdown(n)` is for n tasks at once."""
 
     def __init__(self, capacities, max_workers, worker_bytes=0, slowdown=lambda count: 1):
-        self.lanes = [Lane(index, each, max_workers) for index, each in enumerate(capacities)]
-        for lane in self.lanes:
-            lane.has_costly_workers = bool(worker_bytes)
-            lane.price_workers(Cost(worker_bytes, 0, 0))
-        self.scheduler, self.footprints = Scheduler(self.lanes, max_workers), Footprints()
+        self.budgets = [DeviceBudget(index, each, max_workers) for index, each in enumerate(capacities)]
+        for budget in self.budgets:
+            budget.has_costly_workers = bool(worker_bytes)
+            worker_budget.set_worker_cost(budget, WorkerCost(worker_bytes, 0, 0))
+        self.scheduler, self.footprints = Scheduler(self.budgets, max_workers), Footprints()
         self.now, self.failures, self.fetches, self.ended = 0.0, 0, 0, []
         self._slowdown, self._events, self._count = slowdown, [], itertools.count()
 
@@ -47,7 +47,7 @@ class World:
         return job
 
     def store(self, size_bytes):
-        record = Record(size_bytes)
+        record = HandleRecord(size_bytes)
         record.version = Version(record, stored=[])
         return record
 
@@ -67,41 +67,45 @@ class World:
         return self
 
     def _begin(self, job):
-        lane, job.began_at = job.lane, self.now
+        budget, job.began_at = job.budget, self.now
         if job.phase == "staging":
             heapq.heappush(self._events, (self.now + 0.001, next(self._count), self._stage, job))
             return
-        job.is_inside, lane.is_warming = True, False
-        if job.crowd_limit == 1:
-            lane.workers = lane.busy
-        running = [each for each in lane.admitted if each.phase == "running" and not each.has_failed]
-        used_bytes = sum(each.true_bytes for each in running) + lane.worker_bytes
-        job.has_failed, job.attempts = used_bytes > lane.limit_bytes, job.attempts + 1
+        job.is_executing, budget.is_warming = True, False
+        if job.task_limit == 1:
+            budget.workers = budget.busy
+        running = [each for each in budget.admitted if each.phase == "running" and not each.has_failed]
+        used_bytes = sum(each.true_bytes for each in running) + budget.worker_bytes
+        job.has_failed, job.attempts = used_bytes > budget.limit_bytes, job.attempts + 1
         job.seconds = 0.001 if job.has_failed else job.alone_seconds * self._slowdown(len(running))
         heapq.heappush(self._events, (self.now + job.seconds, next(self._count), self._end, job))
 
     def _stage(self, job):
         for version in job.awaits_room:
-            if version in job.lane.data.leaving:
-                version.stored = version.arrays[job.lane]
-            job.lane.see_off(version)
+            if version in job.budget.data.leaving:
+                version.stored = version.arrays[job.budget]
+            accounting.end_write_back(job.budget, version)
         for use in job.uses:
-            if use.pinned and job.lane not in use.pinned.arrays:
-                use.pinned.arrays[job.lane] = contents(use.pinned)
+            if use.pinned and job.budget not in use.pinned.arrays:
+                use.pinned.arrays[job.budget] = contents(use.pinned)
                 self.fetches += 1
         job.awaits_room = ()
         self.scheduler.staged(job)
 
     def _end(self, job):
-        scheduler, crowd = self.scheduler, self.scheduler.crowd(job)
-        scheduler.rest(job)
+        scheduler, concurrent_tasks = self.scheduler, self.scheduler.count_concurrent(job)
+        scheduler.free_worker(job)
         if job.has_failed:
-            rung = oom_policy.after(
-                job.rung, crowd=crowd, may_retry=True, may_split=False, has_fallback=False
+            retry_level = oom_policy.after(
+                job.retry_level,
+                concurrent_tasks=concurrent_tasks,
+                may_retry=True,
+                may_split=False,
+                has_fallback=False,
             )
-            assert rung is not Rung.FAILED
+            assert retry_level is not RetryLevel.FAILED
             job.has_failed, self.failures = False, self.failures + 1
-            scheduler.retry(job, rung, crowd, 0)
+            scheduler.retry(job, retry_level, concurrent_tasks, 0)
             return
         job.saw = [contents(use.record.version) for use in job.uses]
         for use, seen in zip(job.uses, job.saw, strict=True):
@@ -112,15 +116,15 @@ class World:
 
     def _check(self):
         assert self.scheduler.busy <= self.scheduler.max_workers
-        for lane in self.lanes:
-            data = lane.data
-            assert lane.reserved_bytes == sum(each.reserved_bytes for each in lane.admitted)
-            assert lane.room_bytes >= 0 or len(lane.admitted) <= 1 or lane.worker_cost_bytes
-            assert all(len(lane.admitted) <= limit for limit in lane.crowd_limits.values())
+        for budget in self.budgets:
+            data = budget.data
+            assert budget.reserved_bytes == sum(each.reserved_bytes for each in budget.admitted)
+            assert budget.room_bytes >= 0 or len(budget.admitted) <= 1 or budget.worker_cost_bytes
+            assert all(len(budget.admitted) <= limit for limit in budget.task_limits.values())
             assert data.bytes == sum(
                 each.record.size_bytes for each in (*data.pins, *data.idle, *data.leaving)
             )
-            assert all(lane in each.arrays for each in (*data.idle, *data.leaving))
+            assert all(budget in each.arrays for each in (*data.idle, *data.leaving))
 
 
 def contents(version):
@@ -138,10 +142,10 @@ def test_whatever_fits_alone_finishes(seed):
     ]
     world.run()
     assert max(each.attempts for each in jobs) <= 4
-    assert not world.failures or not declares or world.lanes[0].worker_cost_bytes
-    assert [(lane.reserved_bytes, lane.busy, lane.ahead) for lane in world.lanes] == [(0, 0, 0)] * len(
-        world.lanes
-    )
+    assert not world.failures or not declares or world.budgets[0].worker_cost_bytes
+    assert [(budget.reserved_bytes, budget.busy, budget.ahead) for budget in world.budgets] == [
+        (0, 0, 0)
+    ] * len(world.budgets)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -156,7 +160,7 @@ def test_tasks_on_shared_data_see_what_they_would_in_order(seed):
             for each in rng.sample(list(records), rng.randint(0, 3))
         ]
         job = world.submit(
-            rng.randint(0, 200), rng.uniform(0.001, 0.01), uses=uses, place=rng.choice(world.lanes)
+            rng.randint(0, 200), rng.uniform(0.001, 0.01), uses=uses, place=rng.choice(world.budgets)
         )
         expected[job] = [records[each] for each, _ in uses]
         records |= {each: [*records[each], job.number] for each, mode in uses if mode is Mode.WRITE}
@@ -164,7 +168,7 @@ def test_tasks_on_shared_data_see_what_they_would_in_order(seed):
     assert {job: job.saw for job in expected} == expected
     for record in records:
         world.scheduler.free(record)
-    assert not any(lane.data.bytes for lane in world.lanes)
+    assert not any(budget.data.bytes for budget in world.budgets)
 
 
 def test_small_tasks_overtake_a_large_one_without_delaying_it():
@@ -193,7 +197,7 @@ def test_workers_are_added_while_throughput_grows(useful, seconds):
     for _ in range(count := 3000):
         world.submit(0, seconds)
     world.run()
-    assert useful <= world.lanes[0].workers <= 2 * useful
+    assert useful <= world.budgets[0].workers <= 2 * useful
     assert world.now < 1.05 * count * seconds / useful + 0.3
 
 
@@ -207,32 +211,32 @@ def test_long_tasks_that_hinder_each_other_are_given_fewer_workers():
 
 @pytest.mark.parametrize("useful", [1, 4, 16])
 def test_a_short_queue_that_is_fed_as_it_drains_keeps_only_the_workers_that_help(useful):
-    width, values = Width(16), []
+    concurrency, values = Concurrency(16), []
     for tick in range(50):  # the first task is slow
-        width.tick(tick * TICK, 64)
-    assert width.value == 16
+        concurrency.tick(tick * TICK, 64)
+    assert concurrency.value == 16
     for tick in range(50, 2000):
-        for _ in range(min(width.value, useful)):
-            width.finish(tick * TICK, TICK)
-        width.tick(tick * TICK, 0 if tick % 3 == 0 else 10)
-        values.append(width.value)
+        for _ in range(min(concurrency.value, useful)):
+            concurrency.finish(tick * TICK, TICK)
+        concurrency.tick(tick * TICK, 0 if tick % 3 == 0 else 10)
+        values.append(concurrency.value)
     assert statistics.mode(values) == useful
 
 
 def test_no_worker_is_added_beside_one_that_waits_for_its_callers_stream():
     world = World([1000], 16)
-    world.lanes[0].width.value = 16
+    world.budgets[0].concurrency.value = 16
     first, *later = [world.submit(0) for _ in range(4)]
-    first.is_behind = True
+    first.awaits_caller = True
     assert world.scheduler.dispatch(0) == [first]
-    first.is_behind = False
+    first.awaits_caller = False
     assert world.scheduler.dispatch(0) == later
 
 
 def test_a_stream_that_stays_busy_does_not_keep_other_tasks_from_a_worker():
     world = World([1000], 16)
-    world.lanes[0].width.value = 16
-    world.submit(0).is_behind = True
+    world.budgets[0].concurrency.value = 16
+    world.submit(0).awaits_caller = True
     other = world.submit(0)
     assert other not in world.scheduler.dispatch(0)
     world.scheduler.tick(STALL_SECONDS)
@@ -244,66 +248,68 @@ def test_a_stream_that_stays_busy_does_not_keep_other_tasks_from_a_worker():
     [(0, HEAD_START_SECONDS), (0.4, 0.4 + HEAD_START_SECONDS), (60, LONGEST_SECONDS)],
 )
 def test_a_lull_ends_soon_after_the_gpu_is_quiet_or_else_at_its_limit(busy_seconds, held_seconds):
-    lull, moments = Lull(), [tick * TICK for tick in range(1000)]
-    lull.begin(7)
-    held = [each for each in moments if lull.holds(7 + each, is_wanted=True, is_busy=each < busy_seconds)]
+    pause, moments = WarmupPause(), [tick * TICK for tick in range(1000)]
+    pause.begin(7)
+    held = [each for each in moments if pause.holds(7 + each, is_wanted=True, is_busy=each < busy_seconds)]
     assert held == moments[: len(held)]
     assert held[-1] == pytest.approx(held_seconds, abs=3 * TICK)
-    assert not lull.holds(7 + moments[-1], is_wanted=True, is_busy=True)
+    assert not pause.holds(7 + moments[-1], is_wanted=True, is_busy=True)
 
 
 def test_lulls_do_not_begin_late_and_take_a_second_in_all():
-    lull, held = Lull(), 0
-    lull.begin(0)
-    assert not lull.holds(LONGEST_SECONDS, is_wanted=True, is_busy=True)
+    pause, held = WarmupPause(), 0
+    pause.begin(0)
+    assert not pause.holds(LONGEST_SECONDS, is_wanted=True, is_busy=True)
     for start in range(10, 100, 10):
-        lull.begin(start)
-        held += sum(lull.holds(start + tick * TICK, is_wanted=tick < 75, is_busy=True) for tick in range(200))
+        pause.begin(start)
+        held += sum(
+            pause.holds(start + tick * TICK, is_wanted=tick < 75, is_busy=True) for tick in range(200)
+        )
     assert held * TICK == pytest.approx(LONGEST_SECONDS, abs=3 * TICK)
 
 
 def test_work_that_comes_in_rounds_reaches_every_worker():
-    width, left = Width(16), 0
+    concurrency, left = Concurrency(16), 0
     for tick in range(500):
-        done = min(left := left or 32, width.value)
+        done = min(left := left or 32, concurrency.value)
         for _ in range(done):
-            width.finish(tick * TICK, TICK)
-        width.tick(tick * TICK, left := left - done)
-        if width.value == 16:
+            concurrency.finish(tick * TICK, TICK)
+        concurrency.tick(tick * TICK, left := left - done)
+        if concurrency.value == 16:
             break
-    assert width.value == 16
+    assert concurrency.value == 16
 
 
 def test_a_large_task_that_is_running_keeps_no_worker_from_small_ones():
     world = World([8000], 16, worker_bytes=100)
-    world.lanes[0].width.value = 16
+    world.budgets[0].concurrency.value = 16
     jobs = [world.submit(size, declares=True) for size in (6000, *[1] * 15)]
     begun = world.scheduler.dispatch(0)
-    world.lanes[0].is_warming = False
+    world.budgets[0].is_warming = False
     assert begun + world.scheduler.dispatch(0) == jobs
 
 
 @pytest.mark.parametrize(("seconds", "value"), [(0.3, 2), (0.001, 1)])
 def test_a_long_first_task_counts_as_a_stall_although_no_tick_saw_it(seconds, value):
-    width = Width(16)
-    width.tick(0, 50)
-    width.finish(0.3, seconds)
-    width.finish(9, 8)
-    assert width.value == value
+    concurrency = Concurrency(16)
+    concurrency.tick(0, 50)
+    concurrency.finish(0.3, seconds)
+    concurrency.finish(9, 8)
+    assert concurrency.value == value
 
 
 def test_tiny_tasks_stay_on_one_worker():
     world = World([1000], 64)
     for _ in range(10_000):
         world.submit(0, 1e-5)
-    assert world.run().lanes[0].workers == 1
+    assert world.run().budgets[0].workers == 1
 
 
 def test_a_worker_is_added_only_if_its_own_cost_fits():
     world = World([1024], 50, worker_bytes=160)
     for _ in range(50):
         world.submit(50, 0.2, declares=True)
-    assert (world.run().lanes[0].workers, world.failures) == (5, 0)
+    assert (world.run().budgets[0].workers, world.failures) == (5, 0)
 
 
 @pytest.mark.parametrize(("largest_bytes", "workers"), [(24, range(16, 17)), (2400, range(4, 9))])
@@ -311,7 +317,7 @@ def test_small_tasks_get_no_workers_that_would_crowd_out_the_large_ones(largest_
     world, rng = World([6000], 16, worker_bytes=160), random.Random(0)
     for _ in range(300):
         world.submit(int(24 * (largest_bytes / 24) ** rng.random()), 0.1, declares=True)
-    assert world.run().lanes[0].workers in workers
+    assert world.run().budgets[0].workers in workers
     assert not world.failures
 
 
@@ -327,17 +333,17 @@ def test_small_tasks_get_no_workers_that_would_crowd_out_the_large_ones(largest_
 def test_a_cache_is_freed_only_if_it_is_far_too_large_and_room_is_short(
     capacity_bytes, need_bytes, has_handles, is_freed
 ):
-    lane, task = Lane(0, capacity_bytes, 4), Job(None, need_bytes, 0, declares=True)
-    lane.workers, task.reserved_bytes = 4, need_bytes
-    task.uses = (Use(Record(1), Mode.READ),) if has_handles else ()
-    assert lane.would_waste(2000, task) == is_freed
+    budget, task = DeviceBudget(0, capacity_bytes, 4), Job(None, need_bytes, 0, declares=True)
+    budget.workers, task.reserved_bytes = 4, need_bytes
+    task.uses = (Use(HandleRecord(1), Mode.READ),) if has_handles else ()
+    assert worker_budget.would_waste(budget, 2000, task) == is_freed
 
 
 def test_an_index_is_not_taken_for_a_size_for_long():
     world = World([10_000], 16, worker_bytes=200)
     for index in range(2000):
         world.scheduler.add(Job(world.footprints.find("f", 0, index), 100, 0.01, False), 0)
-    assert world.run().lanes[0].workers == 16
+    assert world.run().budgets[0].workers == 16
 
 
 def test_workers_leave_room_for_a_task_of_unknown_size():
@@ -346,77 +352,77 @@ def test_workers_leave_room_for_a_task_of_unknown_size():
         world.submit(size_bytes, 0.1)
     for tick in range(100):
         for job in world.scheduler.dispatch(tick * TICK):
-            job.is_inside, job.lane.is_warming = True, False
+            job.is_executing, job.budget.is_warming = True, False
         world.scheduler.tick(tick * TICK)
-    assert world.lanes[0].worker_bytes == 1000
+    assert world.budgets[0].worker_bytes == 1000
 
 
 def test_what_workers_do_not_spend_goes_to_tasks_and_never_to_more_workers_than_would_fit():
     world = World([1000], 16, worker_bytes=200)
-    [lane] = world.lanes
+    [budget] = world.budgets
     for _ in range(16):
         world.submit(150, declares=True)
     running = []
     for is_audited in (False, True):
         for tick in range(100):
             for job in world.scheduler.dispatch(world.now):
-                job.is_inside, lane.is_warming = True, False
+                job.is_executing, budget.is_warming = True, False
             if is_audited:
-                lane.audit_workers(-10_000, lane.workers - 1)
+                worker_budget.correct_worker_cost(budget, -10_000, budget.workers - 1)
             world.scheduler.tick(tick * TICK + is_audited)
-        running.append(lane.busy)
+        running.append(budget.busy)
     assert running == [3, 4]
 
 
 @pytest.mark.parametrize(("made_bytes", "unspent_bytes"), [(0, 100), (120, 40), (150, 0), (900, 0)])
 def test_a_cold_workers_workspace_is_counted_with_its_handles(made_bytes, unspent_bytes):
-    lane = Lane(0, 1000, 4)
-    lane.price_workers(Cost(200, 200, 0, outside_share=0.75))
-    lane.workers = 2
-    lane.audit_workers(made_bytes, 1)
-    assert lane.unspent_bytes == unspent_bytes
+    budget = DeviceBudget(0, 1000, 4)
+    worker_budget.set_worker_cost(budget, WorkerCost(200, 200, 0, outside_share=0.75))
+    budget.workers = 2
+    worker_budget.correct_worker_cost(budget, made_bytes, 1)
+    assert budget.unspent_bytes == unspent_bytes
 
 
 def test_a_task_that_is_to_run_alone_waits_for_a_worker_that_is_in_a_callback():
     world = World([1000], 4)
-    scheduler, world.lanes[0].width.value = world.scheduler, 4
+    scheduler, world.budgets[0].concurrency.value = world.scheduler, 4
     first, alone = world.submit(), world.submit()
-    alone.crowd_limit = 1
+    alone.task_limit = 1
     assert scheduler.dispatch(0) == [first]
     scheduler.finish(first, 0, None)
     assert scheduler.dispatch(0) == []
-    scheduler.rest(first)
+    scheduler.free_worker(first)
     assert scheduler.dispatch(0) == [alone]
 
 
 def test_the_first_worker_is_paid_for_although_its_task_has_been_admitted():
-    lane = Lane(0, 1000, 4)
-    lane.survey(1000, 0)
-    lane.admit(Job(None, 300, 0, declares=True))
-    lane.price_workers(Cost(200, 200, 0))
-    lane.survey(800, 0)
-    assert lane.capacity_bytes == 800
+    budget = DeviceBudget(0, 1000, 4)
+    accounting.update_capacity(budget, 1000, 0)
+    accounting.admit(budget, Job(None, 300, 0, declares=True))
+    worker_budget.set_worker_cost(budget, WorkerCost(200, 200, 0))
+    accounting.update_capacity(budget, 800, 0)
+    assert budget.capacity_bytes == 800
 
 
 def test_the_room_follows_other_users_of_the_device():
-    lane = Lane(0, 1000, 4)
-    lane.survey(800, 0)
+    budget = DeviceBudget(0, 1000, 4)
+    accounting.update_capacity(budget, 800, 0)
     task = Job(None, 300, 0, declares=True)
-    lane.admit(task)
+    accounting.admit(budget, task)
     seen = []
     for available_bytes in (800, 500, 100, 600, 900):
-        lane.survey(available_bytes, 0)
-        seen.append(lane.capacity_bytes)
+        accounting.update_capacity(budget, available_bytes, 0)
+        seen.append(budget.capacity_bytes)
     assert seen == [800, 800, 400, 800, 900]
 
 
-def climb(crowd, **can):
+def climb(concurrent_tasks, **can):
     can = {"may_retry": True, "may_split": False, "has_fallback": False} | can
-    rungs = [Rung.FIRST]
-    while rungs[-1] is not Rung.FAILED:
-        rungs.append(oom_policy.after(rungs[-1], crowd=crowd, **can))
-        can["may_split"] &= rungs[-1] is not Rung.SPLIT
-    return " ".join(each.name.lower() for each in rungs[1:-1])
+    levels = [RetryLevel.FIRST]
+    while levels[-1] is not RetryLevel.FAILED:
+        levels.append(oom_policy.after(levels[-1], concurrent_tasks=concurrent_tasks, **can))
+        can["may_split"] &= levels[-1] is not RetryLevel.SPLIT
+    return " ".join(each.name.lower() for each in levels[1:-1])
 
 
 def test_the_ladder():

@@ -58,7 +58,7 @@ print(ex.stats()["disk_bytes"])
 def test_the_disk_comes_back_though_nothing_else_happens(make):
     ex = make(memory=64 * KIB)
     handles = [ex.put(block()) for _ in range(3)]
-    descriptor = ex._desk.engine.traffic.storeroom.disk._descriptor
+    descriptor = ex._frontend.engine.spill.disk._descriptor
     assert os.fstat(descriptor).st_size == 128 * KIB
     time.sleep(0.2)  # for the monitor to fall asleep
     del handles
@@ -69,7 +69,7 @@ def test_the_disk_comes_back_though_nothing_else_happens(make):
 def test_the_disk_comes_back_after_shutdown(make, is_freed):
     with make(memory=64 * KIB) as ex:
         handles = [ex.put(block()) for _ in range(3)]
-    descriptor = ex._desk.engine.traffic.storeroom.disk._descriptor
+    descriptor = ex._frontend.engine.spill.disk._descriptor
     assert os.fstat(descriptor).st_size == 128 * KIB
     if is_freed:
         for handle in handles:
@@ -88,7 +88,7 @@ first, access = handles[0], handles[0].read
 if not os.fork():
     for handle in handles[1:]:
         handle.free()
-    ex._desk.engine.traffic.relieve()
+    ex._frontend.engine.evict_all()
     for attempt in (
         lambda: ex.put(numpy.zeros(1 << 17)), lambda: ex.submit(len, access), lambda: ex.capacity(int),
         lambda: first.to("cpu"), first.get, first.snapshot, ex.stats,

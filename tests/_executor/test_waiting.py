@@ -5,9 +5,8 @@ import random
 import pytest
 
 from elbowroom._executor.policy import waiting
-from elbowroom._executor.policy.device_budget import Lane
 from elbowroom._executor.policy.footprints import Footprints
-from elbowroom._executor.policy.model import Answer, Task, Wait
+from elbowroom._executor.policy.model import Answer, DeviceBudget, Task, Wait
 from elbowroom._executor.policy.scheduler import Scheduler
 
 CAPACITY, TICK = 1_000_000, 0.02
@@ -23,8 +22,8 @@ class Job(Task):
 
 def run(programs, *, is_active=True, seconds=600):
     """Returns the jobs, each with its outcome and when that came."""
-    lane, footprint = Lane(0, CAPACITY, 8), Footprints().find("task", 0, 0)
-    scheduler, jobs = Scheduler([lane], 8), [Job(footprint, steps) for steps in programs]
+    budget, footprint = DeviceBudget(0, CAPACITY, 8), Footprints().find("task", 0, 0)
+    scheduler, jobs = Scheduler([budget], 8), [Job(footprint, steps) for steps in programs]
     for job in jobs:
         scheduler.add(job, 0.0)
 
@@ -33,18 +32,18 @@ def run(programs, *, is_active=True, seconds=600):
             scheduler.learn(job, job.held_bytes, job.held_bytes)
         job.outcome, job.ended_at, job.held_bytes = outcome, now, 0
         scheduler.finish(job, now, None)
-        scheduler.rest(job)
+        scheduler.free_worker(job)
 
     for now in (TICK * count for count in range(int(seconds / TICK))):
         scheduler.tick(now)
         for job in scheduler.dispatch(now):
-            job.is_inside, job.next_at = True, now + job.steps[0][0]
-        for wait, answer in list(scheduler.answer_waits(lane, now)) if lane.waits else ():
+            job.is_executing, job.next_at = True, now + job.steps[0][0]
+        for wait, answer in list(scheduler.answer_waits(budget, now)) if budget.waits else ():
             if answer is Answer.REFUSE:
                 end(wait.task, "failed")
-        for job in [each for each in lane.admitted if each not in lane.waits]:
+        for job in [each for each in budget.admitted if each not in budget.waits]:
             if is_active:
-                lane.active_at = now
+                budget.active_at = now
             if now < job.next_at:
                 continue
             size_bytes = job.steps[0][1]
@@ -59,7 +58,7 @@ def run(programs, *, is_active=True, seconds=600):
                 else:
                     end(job, "finished")
         if not scheduler.unfinished:
-            assert not (lane.waits or lane.reserved_bytes)
+            assert not (budget.waits or budget.reserved_bytes)
             break
     return jobs
 

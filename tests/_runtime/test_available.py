@@ -8,7 +8,7 @@ from _runtime.simulated import CACHES, evaluate
 from support.harness import without_a_gpu
 
 from elbowroom import available
-from elbowroom._runtime.devices import Device, parse
+from elbowroom._runtime.device_names import DeviceName, parse
 
 WHY_NOT = """
 try:
@@ -48,10 +48,11 @@ def test_what_torch_cannot_give_back_does_not_count(machine):
     program = """
         use()
         split = {"allocated_size": MIB}
-        kinds = {"segment_pool_id": (1, 0)}, split, split | {"is_expandable": True}
+        graph, expandable = {"segment_pool_id": (1, 0)}, split | {"is_expandable": True}
+        kinds = graph, split, expandable, graph | split, graph | expandable
         print([cache_in_torch(1000, **details) or room() for details in kinds])
     """
-    assert evaluate(machine, program) == [7176, 7176, 8175]
+    assert evaluate(machine, program) == [7176, 7176, 8175, 7176, 7176]
 
 
 @pytest.mark.parametrize("visible", ["2,0", "GPU-5102,GPU-5100", "2,0,7,1"])
@@ -99,16 +100,16 @@ def test_the_host():
 @pytest.mark.parametrize(
     ("device", "expected"),
     [
-        (None, Device(True)),
-        ("cuda", Device(True)),
-        ("cuda:12", Device(True, 12)),
-        (0, Device(True, 0)),
-        (SimpleNamespace(type="cuda", index=None), Device(True)),
-        (SimpleNamespace(type="cuda", index=0), Device(True, 0)),
-        (SimpleNamespace(type="cpu", index=None), Device(False)),
-        (SimpleNamespace(id=1), Device(True, 1)),
-        (SimpleNamespace(platform="gpu", id=9, local_hardware_id=1), Device(True, 1)),
-        (SimpleNamespace(platform="cpu", id=0), Device(False)),
+        (None, DeviceName(True)),
+        ("cuda", DeviceName(True)),
+        ("cuda:12", DeviceName(True, 12)),
+        (0, DeviceName(True, 0)),
+        (SimpleNamespace(type="cuda", index=None), DeviceName(True)),
+        (SimpleNamespace(type="cuda", index=0), DeviceName(True, 0)),
+        (SimpleNamespace(type="cpu", index=None), DeviceName(False)),
+        (SimpleNamespace(id=1), DeviceName(True, 1)),
+        (SimpleNamespace(platform="gpu", id=9, local_hardware_id=1), DeviceName(True, 1)),
+        (SimpleNamespace(platform="cpu", id=0), DeviceName(False)),
     ],
 )
 def test_the_ways_to_name_a_device(device, expected):

@@ -6,7 +6,7 @@ import errno
 import pytest
 from cuda.bindings import driver, runtime
 
-from elbowroom._runtime.oom import Verdict, classify
+from elbowroom._runtime.oom import ErrorKind, classify
 
 Group = getattr(builtins, "ExceptionGroup", None)
 needs_groups = pytest.mark.skipif(Group is None, reason="needs Python 3.11")
@@ -97,34 +97,39 @@ OTHER = [
     named("RpcError", "RESOURCE_EXHAUSTED: Received message larger than max"),
     named("ResourceExhaustedError", "checkpoint.tmp; No space left on device"),
 ]
-CASES = {Verdict.NO_MEMORY: NO_MEMORY, Verdict.DOUBTFUL: DOUBTFUL, Verdict.FATAL: FATAL, Verdict.OTHER: OTHER}
+CASES = {
+    ErrorKind.NO_MEMORY: NO_MEMORY,
+    ErrorKind.DOUBTFUL: DOUBTFUL,
+    ErrorKind.FATAL: FATAL,
+    ErrorKind.OTHER: OTHER,
+}
 
 
-@pytest.mark.parametrize("verdict", CASES, ids=lambda verdict: verdict.name)
-def test_each_way_of_saying_it(verdict):
-    assert [(error, classify(error)) for error in CASES[verdict] if classify(error) is not verdict] == []
+@pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.name)
+def test_each_way_of_saying_it(kind):
+    assert [(error, classify(error)) for error in CASES[kind] if classify(error) is not kind] == []
 
 
 def test_a_cause_counts_but_a_handlers_own_mistake_does_not():
-    assert classify(chained(ValueError("in layer 3"), cause=MemoryError())) is Verdict.NO_MEMORY
-    assert classify(chained(NameError("cleanup"), context=MemoryError())) is Verdict.OTHER
+    assert classify(chained(ValueError("in layer 3"), cause=MemoryError())) is ErrorKind.NO_MEMORY
+    assert classify(chained(NameError("cleanup"), context=MemoryError())) is ErrorKind.OTHER
 
 
 @pytest.mark.parametrize("link", ["cause", "context"])
 def test_a_fatal_error_anywhere_in_the_chain_decides(link):
-    assert classify(chained(MemoryError(), **{link: FATAL[0]})) is Verdict.FATAL
+    assert classify(chained(MemoryError(), **{link: FATAL[0]})) is ErrorKind.FATAL
 
 
 def test_what_the_caller_was_handling_does_not_count():
-    assert classify(chained(MemoryError(), context=FATAL[0]), outside=FATAL[0]) is Verdict.NO_MEMORY
-    assert classify(chained(ValueError(), cause=NO_MEMORY[0]), outside=NO_MEMORY[0]) is Verdict.OTHER
+    assert classify(chained(MemoryError(), context=FATAL[0]), outside=FATAL[0]) is ErrorKind.NO_MEMORY
+    assert classify(chained(ValueError(), cause=NO_MEMORY[0]), outside=NO_MEMORY[0]) is ErrorKind.OTHER
 
 
 @needs_groups
 def test_a_group_lacks_memory_only_if_every_member_does():
-    assert classify(Group("", [MemoryError(), Group("", [MemoryError()])])) is Verdict.NO_MEMORY
-    assert classify(Group("out of memory", [MemoryError(), ValueError()])) is Verdict.OTHER
-    assert classify(Group("", [MemoryError(), FATAL[0]])) is Verdict.FATAL
+    assert classify(Group("", [MemoryError(), Group("", [MemoryError()])])) is ErrorKind.NO_MEMORY
+    assert classify(Group("out of memory", [MemoryError(), ValueError()])) is ErrorKind.OTHER
+    assert classify(Group("", [MemoryError(), FATAL[0]])) is ErrorKind.FATAL
 
 
 def test_odd_exceptions_do_no_harm():
@@ -133,5 +138,5 @@ def test_odd_exceptions_do_no_harm():
             raise ZeroDivisionError
 
     looped = ValueError()
-    assert classify(chained(looped, cause=chained(ValueError(), cause=looped))) is Verdict.OTHER
-    assert classify(Unprintable()) is Verdict.OTHER
+    assert classify(chained(looped, cause=chained(ValueError(), cause=looped))) is ErrorKind.OTHER
+    assert classify(Unprintable()) is ErrorKind.OTHER

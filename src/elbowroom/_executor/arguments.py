@@ -5,17 +5,15 @@ from __future__ import annotations
 import copy
 import gc
 import itertools
+import sys
 from collections.abc import Callable, Collection, Iterable
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from elbowroom._executor import frameworks
-from elbowroom._executor.frameworks.base import Framework
-from elbowroom._executor.policy.model import Mode
+from elbowroom._executor.policy.model import HandleRecord, Mode
+from elbowroom._runtime import frameworks
+from elbowroom._runtime.frameworks.base import Framework
 from elbowroom._runtime.reachable import PLAIN as PLAIN
-
-if TYPE_CHECKING:
-    from elbowroom._executor.data.handle import Handle
 
 Container = list[Any] | tuple[Any, ...] | dict[Any, Any]
 
@@ -28,7 +26,7 @@ ONLY_AS_ARGUMENT = (
 
 
 class NoArray:
-    """What is easily taken for an array, and says so when it is used as one."""
+    """A base for objects that are easily mistaken for arrays. Using one as an array raises `_WHY`."""
 
     __slots__ = ()
     _WHY = ""
@@ -41,13 +39,24 @@ class NoArray:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
 
 
+class RecordOwner(NoArray):
+    """Keeps a record's data alive, and frees it when dropped. It is a handle, or a reduction's buffer."""
+
+    def __init__(self, frontend: object, record: HandleRecord, free: Callable[[HandleRecord], None]) -> None:
+        self._frontend, self._record, self._free, self._is_freed = frontend, record, free, False
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not (self._is_freed or is_finalizing()):  # by then, the modules may have been emptied
+            self._free(self._record)
+
+
 class Access(NoArray):
     """A handle, and what a task will do with it. The task gets an array in its place."""
 
     __slots__ = ("handle", "identity", "mode", "operation")
     _WHY = f"a handle's read, write or reduce is no array yet: {ONLY_AS_ARGUMENT}"
 
-    def __init__(self, handle: Handle, mode: Mode, operation: Any = None, identity: Any = None) -> None:
+    def __init__(self, handle: RecordOwner, mode: Mode, operation: Any = None, identity: Any = None) -> None:
         self.handle, self.mode, self.operation, self.identity = handle, mode, operation, identity
 
     def __repr__(self) -> str:
@@ -62,7 +71,10 @@ class Access(NoArray):
 
 
 class Contents:
-    """To miss an array only costs a guess, but to miss a handle is wrong. So with those, it is `thorough`."""
+    """The arrays and handles within some values. Long containers are only sampled, unless `thorough`.
+
+    Missing an array only worsens an estimate, but missing a handle would be wrong.
+    """
 
     __slots__ = ("_seen", "accesses", "arrays", "has_bare_reduce", "number", "objects")
 
@@ -130,7 +142,7 @@ def _is_plain(items: Collection[Any]) -> bool:
 
 
 def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied to each leaf. A container in which nothing changes is the same object."""
+    """Return the value with `change` applied to each leaf. An unchanged container is the same object."""
     return _replaced(value, change, {}, 0)
 
 

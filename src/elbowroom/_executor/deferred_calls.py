@@ -1,4 +1,4 @@
-"""How a finalizer reaches the engine. It may run anywhere, under any lock, so it only enqueues."""
+"""Calls that are to run under the engine's lock. A finalizer, which may run under any lock, queues them."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Mailbox:
+class DeferredCalls:
     def __init__(self) -> None:
-        self.errands: deque[Callable[[], object]] = deque()  # each is run under the engine's lock
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.pending: deque[Callable[[], object]] = deque()  # each is run under the engine's lock
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def post(self, errand: Callable[[], object]) -> None:
-        self.errands.append(errand)
-        self.ring()
+    def post(self, action: Callable[[], object]) -> None:
+        self.pending.append(action)
+        self.wake()
 
-    def ring(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+    def wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def sleep(self, seconds: float | None) -> None:
         with contextlib.suppress(queue.Empty):
-            self._bell.get(timeout=seconds)
+            self._wakeups.get(timeout=seconds)
 
-    def empty(self) -> None:
-        while self.errands:
-            self.errands.popleft()()
+    def run(self) -> None:
+        while self.pending:
+            self.pending.popleft()()

@@ -14,18 +14,17 @@ import psutil
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import driver
-from elbowroom._executor import frameworks
-from elbowroom._executor.cuda_context import Gpu, open_gpu
-from elbowroom._executor.external_pressure import Neighbours
+from elbowroom._cuda.context import Gpu, open_gpu
+from elbowroom._executor.external_pressure import ExternalPressure
 from elbowroom._injected.helper import empty_caches
 from elbowroom._platform.host import Host, within_address_limit
-from elbowroom._runtime import devices
+from elbowroom._runtime import device_names, frameworks
 from elbowroom._runtime.guard import guard
 
 _MARGIN, _GOVERNED_MARGIN = 1 / 16, 1 / 8  # for fragmentation; and so that a neighbour can grow at once
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     available_bytes: int
     cached_bytes: int = 0
     outside_pools_bytes: int = 0  # a level that rises by what the libraries take for themselves
@@ -35,13 +34,13 @@ class Reading(NamedTuple):
         return self.available_bytes - self.cached_bytes
 
 
-class Venue:
-    """The host."""
+class Device:
+    """The host as a device, and the interface that a GPU shares."""
 
     name = "cpu"
     gpu: Gpu | None = None
     ordinal: int | None = None
-    neighbours: Neighbours | None = None
+    pressure: ExternalPressure | None = None
 
     def __init__(self) -> None:
         self._host = Host(time.monotonic()) if sys.platform == "linux" else None
@@ -54,17 +53,17 @@ class Venue:
 
     @property
     def margin(self) -> float:
-        return _GOVERNED_MARGIN if self.neighbours and self.neighbours.has_governor else _MARGIN
+        return _GOVERNED_MARGIN if self.pressure and self.pressure.has_governor else _MARGIN
 
-    def read(self) -> Reading:
-        return Reading(self._memory()[1])
+    def read(self) -> MemoryReading:
+        return MemoryReading(self._memory()[1])
 
     def used_bytes(self) -> int:
-        """A level that rises by what tasks allocate."""
+        """Return a figure that rises by what tasks allocate. Only its changes mean anything."""
         return self._process.memory_info().rss
 
     def high_water_bytes(self, used_bytes: int) -> tuple[int, int]:
-        """A level now, and the highest that it has been. It is only read: it may be the program's too."""
+        """Return the use now, and its peak. The peak is never reset, since the program may read it too."""
         if sys.platform != "linux":
             return 0, 0
         import resource
@@ -84,16 +83,16 @@ class Venue:
         return (machine := psutil.virtual_memory()).total, machine.available
 
 
-class GpuDevice(Venue):
+class GpuDevice(Device):
     gpu: Gpu
 
     def __init__(self, ordinal: int, capacity_bytes: int | None) -> None:
         self.name, self.ordinal, self.gpu = f"cuda:{ordinal}", ordinal, open_gpu(ordinal)
         self.total_bytes = min(self.gpu.total_bytes, capacity_bytes or self.gpu.total_bytes)
-        self.neighbours = Neighbours(ordinal)
+        self.pressure = ExternalPressure(ordinal)
 
-    def read(self) -> Reading:
-        """The driver is asked twice, or what moves to or from a pool meanwhile would be counted in both."""
+    def read(self) -> MemoryReading:
+        """Read the free and cached memory. The driver is asked twice, so that no block counts as both."""
         ordinal, pools = self.gpu.ordinal, {}
         with self.gpu:
             free_bytes, pooled_bytes = self.gpu.memory()[0], self.gpu.cuda.idle_pool_bytes(ordinal)
@@ -103,10 +102,10 @@ class GpuDevice(Venue):
             free_bytes = min(free_bytes, self.gpu.memory()[0])
         jax = pools.pop(frameworks.JAX, None)
         if jax and jax.most_bytes is not None and not any(pool.held_bytes for pool in pools.values()):
-            return Reading(min(jax.most_bytes, free_bytes + jax.idle_bytes))
+            return MemoryReading(min(jax.most_bytes, free_bytes + jax.idle_bytes))
         cached_bytes = pooled_bytes + sum(pool.idle_bytes for pool in pools.values())
         held_bytes = sum(pool.held_bytes for pool in pools.values())
-        return Reading(free_bytes + cached_bytes, cached_bytes, -free_bytes - held_bytes)
+        return MemoryReading(free_bytes + cached_bytes, cached_bytes, -free_bytes - held_bytes)
 
     def used_bytes(self) -> int:
         return -self.read().available_bytes
@@ -128,15 +127,15 @@ class GpuDevice(Venue):
             self.gpu.cuda.trim_pools(self.gpu.ordinal)
 
 
-def open_venues(device: object) -> list[Venue]:
-    """Raises ValueError for a device that does not exist, and RuntimeError if no GPU can be used at all."""
+def open_devices(device: object) -> list[Device]:
+    """Open what `device=` names. Raises ValueError for no such device, and RuntimeError for no usable GPU."""
     is_all = isinstance(device, str) and device == "all"
     named = list(device) if isinstance(device, list | tuple) else [None if is_all else device]
-    wanted = [devices.parse(each) for each in named]
+    wanted = [device_names.parse(each) for each in named]
     if not wanted or (len(wanted) > 1 and not all(each.is_gpu for each in wanted)):
         raise ValueError(f'device must be "cpu", or one or more GPUs, not {device!r}')
     if not wanted[0].is_gpu:
-        return [Venue()]
+        return [Device()]
     try:
         chosen = settings.load({}, os.environ)
     except UserError as why:
@@ -145,19 +144,17 @@ def open_venues(device: object) -> list[Venue]:
         count, current = _count_gpus(is_simulated=bool(chosen.simulated_gpus))
     except (OSError, driver.DriverError) as why:
         if device is None:
-            return [Venue()]
+            return [Device()]
         raise RuntimeError(f'there is no GPU to be used ({why}); give device="cpu"') from None
     ordinals = (
         range(count) if is_all else [current if each.ordinal is None else each.ordinal for each in wanted]
     )
-    if max(ordinals) >= count:
-        last = f" to cuda:{count - 1}" if count > 1 else ""
-        raise ValueError(f"there is no cuda:{max(ordinals)}; this process sees only cuda:0{last}")
+    device_names.check_exists(max(ordinals), count)
     return [GpuDevice(ordinal, chosen.capacity_bytes) for ordinal in dict.fromkeys(ordinals)]
 
 
 def _count_gpus(*, is_simulated: bool) -> tuple[int, int]:
-    """How many there are, and which is this thread's."""
+    """Return the number of GPUs, and the ordinal of this thread's."""
     if sys.platform != "linux":
         raise OSError("GPUs are served on Linux only")
     if is_simulated and not driver.loaded():

@@ -1,4 +1,4 @@
-"""The public face: `elbowroom.Executor`."""
+"""The public class, `elbowroom.Executor`."""
 
 from __future__ import annotations
 
@@ -10,16 +10,15 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from elbowroom._executor import lifetime, mapping, trial
-from elbowroom._executor.data.handle import Handle
-from elbowroom._executor.device import open_venues
-from elbowroom._executor.engine import Engine
+from elbowroom._executor import lifetime, mapping, monitor, trial
+from elbowroom._executor.data import put_get, transfer
+from elbowroom._executor.device import open_devices
+from elbowroom._executor.engine import Engine, Routines
+from elbowroom._executor.handle import Handle
 from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes, read_size
-from elbowroom._executor.policy.device_budget import own_bytes
-from elbowroom._executor.policy.model import Mode
-from elbowroom._executor.submit import Desk
-from elbowroom._executor.worker import this_thread
+from elbowroom._executor.submit import Frontend
+from elbowroom._executor.worker import Worker
 from elbowroom._runtime.arguments import Arguments, name_of
 from elbowroom._runtime.callbacks import on_pressure
 
@@ -27,15 +26,15 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _WORKERS_PER_GPU = 16
-_COUNTS = ("submitted", "finished", "failed", "cancelled", "waits", "retries", "splits", "fallbacks")
+_ROUTINES = Routines(Worker, monitor.run, transfer.stage, transfer.write_back)
 
 
 class Submitter(concurrent.futures.Executor):
     """An executor with some options set. Shutting it down shuts down the executor."""
 
-    def __init__(self, desk: Desk, options: Options) -> None:
-        self._desk, self._options = desk, options
-        self._max_workers = desk.engine.scheduler.max_workers  # dask reads it from any executor
+    def __init__(self, frontend: Frontend, options: Options) -> None:
+        self._frontend, self._options = frontend, options
+        self._max_workers = frontend.engine.max_workers  # dask reads it from any executor
 
     def options(
         self,
@@ -52,11 +51,11 @@ class Submitter(concurrent.futures.Executor):
         alone, `split` divides its arguments into parts; it is `divide(*args)`, or a pair of that and
         `combine(results)`. Failing that, `fallback` is called in its place. Those two imply `retry=True`.
         """
-        return Submitter(self._desk, self._options.changed(memory, split, fallback, retry))
+        return Submitter(self._frontend, self._options.changed(memory, split, fallback, retry))
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Queue `fn(*args, **kwargs)`. It is called when it fits, and by default only once."""
-        return self._desk.submit(self._options, fn, args, kwargs)
+        return self._frontend.submit(self._options, fn, args, kwargs)
 
     def map(
         self,
@@ -73,7 +72,7 @@ class Submitter(concurrent.futures.Executor):
         bar = None
 
         def submit(positional: tuple[Any, ...]) -> Future[_T]:
-            future = self._desk.submit(self._options, fn, positional, {}, is_patient=True)
+            future = self._frontend.submit(self._options, fn, positional, {}, is_mapped=True)
             if bar:
                 bar.watch(future)
             return future
@@ -97,63 +96,43 @@ class Submitter(concurrent.futures.Executor):
         If their size is neither declared nor known yet, this runs one on a copy of the arguments, to measure
         it. Its result is dropped, and so is what it writes to handles.
         """
-        engine, prepare = self._desk.engine, deferring_signals(self._desk.prepare)
+        engine, prepare = self._frontend.engine, deferring_signals(self._frontend.prepare)
         call = prepare(self._options, fn, args, kwargs)[0]
         if call.declared_bytes is None and call.footprint.known_bytes is None:
             function, arguments = trial.copied(call.name, fn, Arguments(args, kwargs))
             measured, *merges = prepare(self._options, function, *arguments)
-            future, measured.is_trial, measured.is_ours = measured.future, True, True
+            future, measured.is_trial, measured.is_internal = measured.future, True, True
             deferring_signals(engine.submit)(measured)
             future.result()
             del future, merges, function, arguments
-        deferring_signals(engine.monitor.freshen)(always=True)
-        read_bytes = sum(use.record.size_bytes for use in call.uses if use.mode is Mode.READ)
-        with engine.lock:
-            lanes = [call.place] if call.place else engine.lanes
-            count = sum(lane.count_fitting(own_bytes(call) + read_bytes) for lane in lanes)
-        call.let_go()
-        return 1 if call.crowd_limit else max(1, min(count, engine.scheduler.max_workers))
+        deferring_signals(engine.refresh_capacity)()
+        count = engine.count_fitting(call)
+        call.drop_references()
+        return 1 if call.task_limit else max(1, min(count, engine.max_workers))
 
     @deferring_signals
     def put(self, array: Any, *, group: Hashable | None = None) -> Handle:
         """A handle to a copy of a NumPy, PyTorch or CuPy array. Those of one `group` stay on one GPU."""
-        return Handle(self._desk, *self._desk.depot.put(array, group))
+        return Handle(self._frontend, *put_get.put(self._frontend.engine, array, group))
 
     @deferring_signals
     def stats(self) -> dict[str, int]:
         """What has happened so far, and what is held now. Sizes are summed over the devices."""
-        engine = self._desk.engine
+        engine = self._frontend.engine
         engine.check_process()
-        scheduler, lanes, storeroom = engine.scheduler, engine.lanes, engine.traffic.storeroom
-        engine.traffic.tidy()
-        with engine.lock:
-            engine.mailbox.empty()
-            counts = {name: engine.counts[name] for name in _COUNTS}
-            running = engine.count_running()
-            figures = {
-                "running": running,
-                "queued": counts["submitted"] - sum(counts[name] for name in _COUNTS[1:4]) - running,
-                "peak_running": scheduler.peak_running,
-                "workers": sum(lane.workers for lane in lanes),
-                "budget_bytes": sum(lane.capacity_bytes for lane in lanes),
-                "reserved_bytes": sum(lane.reserved_bytes for lane in lanes),
-                "result_bytes": sum(lane.result_bytes for lane in lanes),
-                "resident_bytes": sum(lane.data.bytes for lane in lanes),
-                "evictions": sum(lane.evictions for lane in lanes),
-                "fetched_bytes": engine.counts["fetched_bytes"],
-                "written_back_bytes": engine.counts["written_back_bytes"],
-            }
-        shelves = {"pinned": storeroom.pinned, "pageable": storeroom.pageable, "disk": storeroom.disk}
-        return counts | figures | {f"{name}_bytes": shelf.used_bytes for name, shelf in shelves.items()}
+        engine.collect_arrivals()
+        figures, spill = engine.stats(), engine.spill
+        tiers = {"pinned": spill.pinned, "pageable": spill.pageable, "disk": spill.disk}
+        return figures | {f"{name}_bytes": tier.used_bytes for name, tier in tiers.items()}
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As a thread pool's. Handles can still be read afterwards."""
-        engine = self._desk.engine
+        engine = self._frontend.engine
         engine.close()
         if cancel_futures:
             engine.cancel()
         if wait:
-            if (worker := this_thread.worker) and worker.engine is engine:
+            if engine.this_thread.worker:
                 raise RuntimeError("a task cannot wait for its own executor; call shutdown(wait=False)")
             lifetime.await_end(engine)
 
@@ -161,7 +140,7 @@ class Submitter(concurrent.futures.Executor):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> Literal[False]:
         if isinstance(error, KeyboardInterrupt):
-            self._desk.engine.abandon()
+            self._frontend.engine.abandon()
         else:
             self.shutdown()
         return False
@@ -180,19 +159,19 @@ class Executor(Submitter):
         self, max_workers: int | None = None, *, device: object = None, memory: int | str | None = None
     ) -> None:
         check_max_workers(max_workers)
-        budget = None if memory is None else read_size(memory, least_bytes=1)
-        venues = open_venues(device)
+        limit = None if memory is None else read_size(memory, least_bytes=1)
+        devices = open_devices(device)
         if max_workers is None:
             max_workers = (
-                _WORKERS_PER_GPU * len(venues) if venues[0].gpu else min(32, (os.cpu_count() or 1) + 4)
+                _WORKERS_PER_GPU * len(devices) if devices[0].gpu else min(32, (os.cpu_count() or 1) + 4)
             )
         limits_bytes = [
-            min(venue.total_bytes, in_bytes(budget, venue.total_bytes)) if budget else venue.total_bytes
-            for venue in venues
+            min(device.total_bytes, in_bytes(limit, device.total_bytes)) if limit else device.total_bytes
+            for device in devices
         ]
-        engine = Engine(venues, limits_bytes, operator.index(max_workers))
-        engine.monitor.freshen(always=True)
-        if venues[0].gpu:
-            on_pressure(engine.traffic.relieve)
-        lifetime.adopt(engine)
-        super().__init__(Desk(engine, has_budget=budget is not None), Options())
+        engine = Engine(devices, limits_bytes, operator.index(max_workers), _ROUTINES)
+        engine.refresh_capacity()
+        if devices[0].gpu:
+            on_pressure(engine.evict_all)
+        lifetime.register(engine)
+        super().__init__(Frontend(engine, has_budget=limit is not None), Options())

@@ -9,7 +9,7 @@ from elbowroom._cuda import abi, driver
 _YIELD_SECONDS = 3.0  # a little longer than the governor takes to ask again
 
 
-class Neighbours:
+class ExternalPressure:
     def __init__(self, ordinal: int) -> None:
         self._page, self._ordinal = _find_shared_page(), ordinal
         self._asked = self._page.reclaims_asked if self._page else 0
@@ -23,8 +23,8 @@ class Neighbours:
     def has_governor(self) -> bool:
         return bool(self._page and self._page.heartbeat_ns)
 
-    def want_room(self) -> bool:
-        """While a call is blocked on the GPU, and for a moment after each request for our caches."""
+    def is_on(self) -> bool:
+        """Return whether a call is blocked on the GPU, or our caches were asked for a moment ago."""
         if not (page := self._page):
             return False
         now = time.monotonic()

@@ -25,14 +25,14 @@ _sigaction = ctypes.PyDLL(None).sigaction  # PyDLL keeps the GIL
 
 
 class Condition(threading.Condition):
-    """`with` goes straight to the lock. Through the inherited methods, a signal could leave it held."""
+    """A condition whose `with` goes straight to the lock, so that no signal can leave that held."""
 
     __enter__: Any = property(attrgetter("_lock.__enter__"))
     __exit__: Any = property(attrgetter("_lock.__exit__"))
 
 
-class _StandIn:
-    """It notes signals. Left in place, by a fork or a second signal, it passes them on."""
+class _DeferringHandler:
+    """A signal handler that only notes signals. Left installed, as by a fork, it forwards them."""
 
     __slots__ = ("arrived", "replaced", "thread")
 
@@ -47,7 +47,7 @@ class _StandIn:
         else:
             self.replaced[number][0](number, frame)
 
-    def step_in(self) -> None:
+    def install(self) -> None:
         for number in _SIGNALS:
             if callable(handler := _signal.getsignal(number)):
                 _sigaction(number, None, action := _Action())
@@ -57,7 +57,7 @@ class _StandIn:
                 except ValueError:  # in an embedded Python, what `threading` calls main may handle no signals
                     return
 
-    def step_out(self) -> None:
+    def uninstall(self) -> None:
         for number, (handler, action) in self.replaced.items():
             if _signal.getsignal(number) is self:
                 _signal.signal(number, handler)
@@ -73,22 +73,22 @@ class _StandIn:
 
 
 def deferring_signals(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """A signal that comes during the call is handled as it ends. So it must never wait for a task."""
+    """Wrap a function so that signals are handled only as it ends. It must never wait for a task."""
 
     @functools.wraps(function)
     def call(*positional: _P.args, **named: _P.kwargs) -> _T:
         if (thread := threading.get_ident()) != threading.main_thread().ident:
             return function(*positional, **named)
-        stand_in = _StandIn(thread)
+        deferring = _DeferringHandler(thread)
         try:
-            stand_in.step_in()
+            deferring.install()
             return function(*positional, **named)
         finally:
             try:
-                stand_in.step_out()
+                deferring.uninstall()
             finally:
-                stand_in.thread = None
-                if stand_in.arrived:
-                    stand_in.deliver()
+                deferring.thread = None
+                if deferring.arrived:
+                    deferring.deliver()
 
     return call

@@ -1,4 +1,4 @@
-"""What becomes of the engines when the interpreter exits, or forks."""
+"""Closes the engines when the interpreter exits, and disables them in a forked child."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _is_exiting = False
 
 
-def adopt(engine: Engine) -> None:
+def register(engine: Engine) -> None:
     _engines.add(engine)
     if _is_exiting:
         engine.close("interpreter shutdown")
@@ -24,14 +24,14 @@ def adopt(engine: Engine) -> None:
 
 def await_end(engine: Engine) -> None:
     try:
-        engine.monitor.join()
+        engine.join()
     except KeyboardInterrupt:
         engine.abandon()
         raise
 
 
 def _at_exit() -> None:
-    """As a thread pool does, finish what was submitted; but not after Ctrl-C."""
+    """Finish what was submitted, as a thread pool does, except after Ctrl-C."""
     global _is_exiting
     _is_exiting, engines = True, list(_engines)
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
@@ -42,12 +42,12 @@ def _at_exit() -> None:
         if is_interrupted:
             engine.abandon()
     for engine in engines:
-        engine.monitor.join(_GRACE_SECONDS if engine.is_broken else None)
+        engine.join(_GRACE_SECONDS if engine.is_broken else None)
 
 
 def _in_child() -> None:
     for engine in list(_engines):
-        engine.disown()
+        engine.reset_after_fork()
     _engines.clear()
 
 

@@ -27,7 +27,7 @@ def run(
 def _results(
     futures: deque[Future[Any]], later: Iterator[Future[Any]] | None, deadline: float | None
 ) -> Iterator[Any]:
-    """No variable holds a result or its future: the caller must be able to free each as it comes."""
+    """Yield the results in order. No variable holds one, so the caller can free each as it comes."""
     try:
         while futures:
             if deadline is not None or later:

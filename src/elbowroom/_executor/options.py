@@ -1,4 +1,4 @@
-"""What `Executor` and its `options` take, checked."""
+"""Checks the arguments of `Executor` and of its `options`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Options(NamedTuple):
         fallback: Function | None = None,
         retry: bool | None = None,
     ) -> Options:
-        """What is given as None stays as it is."""
+        """Return a copy with the given settings. Those that are None stay as they are."""
         options = self
         if memory is not None:
             options = options._replace(memory=read_size(memory, least_bytes=0))

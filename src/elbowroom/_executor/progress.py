@@ -19,7 +19,7 @@ from rich.progress import (
 
 
 class Bar:
-    """It counts tasks as they end, and stops when the last has, or when the caller stops taking results."""
+    """Counts tasks as they end. It stops when the last has, or when the caller stops taking results."""
 
     def __init__(self, name: str, total: int | None) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()

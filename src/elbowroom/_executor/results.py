@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from elbowroom._executor import frameworks
 from elbowroom._executor.arguments import Contents
 from elbowroom._executor.call import Call
-from elbowroom._executor.deferred_calls import Mailbox
-from elbowroom._executor.frameworks.base import Framework
-from elbowroom._executor.policy.device_budget import Lane
+from elbowroom._executor.deferred_calls import DeferredCalls
+from elbowroom._executor.policy.model import DeviceBudget
+from elbowroom._runtime import frameworks
+from elbowroom._runtime.frameworks.base import Framework
 from elbowroom._runtime.reachable import reachable
 
 
-class Found(NamedTuple):
+class ResultArray(NamedTuple):
     owner: Any
     size_bytes: int
 
 
-def find(result: Any, call: Call, ordinal: int | None) -> list[Found]:
-    """Those on the device, less views of its arguments."""
+def find(result: Any, call: Call, ordinal: int | None) -> list[ResultArray]:
+    """Return the memory of a result's arrays on the device, except views of the call's arguments."""
     if not (arrays := Contents((result,)).arrays):
         return []
     found = {}
@@ -30,7 +30,7 @@ def find(result: Any, call: Call, ordinal: int | None) -> list[Found]:
         for framework, array in arrays:
             if framework.ordinal(array) == ordinal:
                 owner, size_bytes = framework.owner(array)
-                found[id(owner)] = Found(owner, size_bytes)
+                found[id(owner)] = ResultArray(owner, size_bytes)
         for framework, array in call.arrays:
             found.pop(id(framework.owner(array)[0]), None)
     return list(found.values())
@@ -44,26 +44,27 @@ def to_hand_over(result: Any) -> list[tuple[Framework, Any]]:
     return contents.arrays + [(framework, each) for each in held if (framework := frameworks.of(each))]
 
 
-class Results:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+class LiveResults:
+    """Holds a weak reference to the memory of each result, to learn when that is freed."""
+
+    def __init__(self, deferred: DeferredCalls) -> None:
+        self._deferred = deferred
         self._alive: dict[int, object] = {}
 
-    def count(self, found: Found, lane: Lane) -> None:
-        """Under the engine's lock, with the mailbox just emptied."""
-        if (key := id(found.owner)) in self._alive:
-            return
-        forget = functools.partial(self._forget, key, lane, found.size_bytes)
+    def track(self, owner: object, budget: DeviceBudget, on_death: Callable[[], None]) -> bool:
+        """Return whether it is newly tracked. Run the deferred calls first, since ids are reused."""
+        if (key := id(owner)) in self._alive:
+            return False
+
+        def forget() -> None:
+            del self._alive[key]
+            on_death()
+
+        def defer(_: object) -> None:
+            self._deferred.pending.append(forget)
+            if budget.waits or not budget.admitted:  # else the next task to end will see it
+                self._deferred.wake()
+
         with contextlib.suppress(TypeError):  # it can have no weak reference
-            self._alive[key] = weakref.ref(found.owner, lambda _: self._on_death(forget, lane))
-            lane.result_bytes += found.size_bytes
-
-    def _on_death(self, forget: functools.partial[None], lane: Lane) -> None:
-        self._mailbox.errands.append(forget)
-        if lane.waits or not lane.admitted:  # else the next task to end will see it
-            self._mailbox.ring()
-
-    def _forget(self, key: int, lane: Lane, size_bytes: int) -> None:
-        del self._alive[key]
-        lane.result_bytes -= size_bytes
-        lane.releases += 1
+            self._alive[key] = weakref.ref(owner, defer)
+        return key in self._alive

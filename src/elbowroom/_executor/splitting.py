@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from elbowroom._executor import frameworks
 from elbowroom._executor.arguments import PLAIN, Contents
 from elbowroom._executor.call import Call
-from elbowroom._executor.frameworks.base import Framework
 from elbowroom._executor.policy.model import Mode
+from elbowroom._runtime import frameworks
+from elbowroom._runtime.frameworks.base import Framework
 
 _DEEPEST = 24
 
 
 def run(call: Call, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """It leaves in the call how the next attempt should divide, and whether that can help."""
+    """Run the call in parts. It notes in the call how a next attempt should divide, and whether it can."""
     return _run_part(call, positional, named, 0, max(call.split_depth, 1), call.oversize)
 
 
@@ -39,7 +39,7 @@ def _run_part(
 
 
 def _divide(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """Nothing, if a part is the whole again: halving one row gives none, and that row."""
+    """Return the parts, or none if one of them is the whole again, as when a single row is halved."""
     assert call.options.divide
     parts = [each if type(each) is tuple else (each,) for each in call.options.divide(*arguments) or ()]
     if len(parts) < 2 or _outline(arguments) in map(_outline, parts):
@@ -49,10 +49,10 @@ def _divide(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 
 
 def _check_that_writes_land(call: Call, arguments: tuple[Any, ...], parts: list[tuple[Any, ...]]) -> None:
-    """What a part wrote to a copy of a handle's array would be lost, and only when memory is short."""
+    """Raise unless the parts view all of each written array: a write to a copy would be silently lost."""
     for use in call.uses:
         framework = use.record.layout.framework
-        if use.mode is Mode.READ or framework is frameworks.BARE:  # its views are of types that we cannot see
+        if use.mode is Mode.READ or framework is frameworks.RAW:  # its views are of types that we cannot see
             continue
         whole_bytes = min(use.record.size_bytes, _viewed_bytes(framework, use.array, arguments))
         if _viewed_bytes(framework, use.array, parts) < whole_bytes:
@@ -63,9 +63,8 @@ def _check_that_writes_land(call: Call, arguments: tuple[Any, ...], parts: list[
 
 
 def _viewed_bytes(framework: Framework, array: Any, values: Iterable[Any]) -> int:
-    owner = framework.owner(array)[0]
-    alike = (each for kind, each in Contents(values, thorough=True).arrays if kind is framework)
-    return sum(framework.size_bytes(each) for each in alike if framework.owner(each)[0] is owner)
+    arrays = Contents(values, thorough=True).arrays
+    return sum(framework.size_bytes(each) for _, each in arrays if framework.shares_memory(each, array))
 
 
 def _outline(arguments: tuple[Any, ...]) -> list[object]:

@@ -46,7 +46,7 @@ def copied(name: str, function: Any, arguments: Arguments) -> tuple[Any, Argumen
 
 
 def _copy_function(function: Any, memo: dict[int, Any]) -> Any:
-    """To `deepcopy`, a built-in method such as `array.sort` is as constant as a function."""
+    """Copy a function with what is bound to it. `deepcopy` would keep a method such as `array.sort`."""
     if type(function) is functools.partial:
         positional, named = copy.deepcopy((function.args, function.keywords), memo)
         return functools.partial(_copy_function(function.func, memo), *positional, **named)

@@ -101,7 +101,7 @@ def _empty_torch() -> None:
         cuda.empty_cache()
 
 
-def _cupy_pools() -> set[Any]:
+def cupy_pools() -> set[Any]:
     cupy = sys.modules.get("cupy")
     if cupy is None:
         return set()
@@ -111,22 +111,38 @@ def _cupy_pools() -> set[Any]:
 
 
 def _empty_cupy() -> None:
-    for pool in _cupy_pools():
+    for pool in cupy_pools():
         pool.free_all_blocks()
 
 
-def _empty_numba() -> None:
+def numba_managers() -> dict[int, Any]:
+    """Return Numba's memory manager for each GPU on which it has a context."""
     module = sys.modules.get("numba.cuda.cudadrv.driver")
     # Not getattr: a missing attribute of Numba's driver object initialises CUDA.
-    for device in list(vars(module.driver).get("devices", {}).values()) if module else ():
-        if device.primary_context is not None:
-            device.primary_context.memory_manager.deallocations.clear()
+    devices = dict(vars(module.driver).get("devices", {})) if module else {}
+    contexts = {ordinal: device.primary_context for ordinal, device in devices.items()}
+    return {ordinal: context.memory_manager for ordinal, context in contexts.items() if context is not None}
+
+
+def _empty_numba() -> None:
+    for manager in numba_managers().values():
+        manager.deallocations.clear()
 
 
 def empty_caches(may_empty_torch: bool = True) -> None:
     """Empty every loaded framework's cache. PyTorch's is last, since the others may borrow its allocator."""
     for empty in (_empty_numba, _empty_cupy, _empty_torch)[: 3 if may_empty_torch else 2]:
         _quietly(empty)
+
+
+def torch_pool(stats: Any) -> tuple[int, int]:
+    """Return the bytes that PyTorch holds, and the part that can be given back, from its statistics.
+
+    Gaps between live tensors cannot be, except in expandable segments, whose gaps it does not count.
+    """
+    names = ("reserved_bytes", "active_bytes", "inactive_split_bytes")
+    reserved, active, gaps = (stats[name]["all"]["current"] for name in names)
+    return reserved, max(0, reserved - active - gaps)
 
 
 def _cached_bytes(gpu: int, allowed: int) -> int | None:
@@ -137,13 +153,8 @@ def _cached_bytes(gpu: int, allowed: int) -> int | None:
             cuda = None
         if not allowed & (ALLOW_CACHES if cuda is None else ALLOW_TORCH):
             return None
-        idle = sum(pool.free_bytes() for pool in _cupy_pools())
-        if cuda is not None:  # the gaps between live tensors cannot be given back
-            stats = cuda.memory_stats_as_nested_dict(gpu)
-            names = ("reserved_bytes", "active_bytes", "inactive_split_bytes")
-            reserved, active, gaps = (stats[name]["all"]["current"] for name in names)
-            idle += max(0, reserved - active - gaps)
-        return int(idle)
+        torch_bytes = 0 if cuda is None else torch_pool(cuda.memory_stats_as_nested_dict(gpu))[1]
+        return torch_bytes + sum(int(pool.free_bytes()) for pool in cupy_pools())
     except Exception:  # a framework half imported, or unlike any we know
         return None
 
@@ -158,25 +169,35 @@ def _collect_garbage() -> None:
         gc.collect()
 
 
-def _call_back(callback: Callable[[], object]) -> None:
-    try:
-        callback()
-    except Exception as error:  # only a callback's first error is raised this far
-        name = getattr(callback, "__qualname__", type(callback).__name__)
-        os.write(2, f"elbowroom: the on_pressure callback {name} raised {error!r}\n".encode(errors="replace"))
+def reclaim_steps(
+    callbacks: list[Callable[[], object]], collect: Callable[[], object], report: Callable[[str], object]
+) -> list[Callable[[], object]]:
+    """Return the steps that free memory into the caches, in order: garbage, each callback, garbage again."""
+
+    def guarded(callback: Callable[[], object]) -> Callable[[], None]:
+        def call() -> None:
+            try:
+                callback()
+            except Exception as error:  # only a callback's first error is raised this far
+                report(f"the on_pressure callback {callback.__qualname__} raised {error!r}")
+
+        return call
+
+    return [collect, *map(guarded, callbacks), collect] if callbacks else [collect]
+
+
+def _report(text: str) -> None:
+    os.write(2, f"elbowroom: {text}\n".encode(errors="replace"))
 
 
 def _reclaim(stage: int, allowed: int) -> bool:
-    """Run one stage, and return whether there is another: caches, garbage, each callback, garbage again."""
-    callbacks = _callbacks()
-    last = len(callbacks) + 2 if callbacks else 1
-    if allowed & ALLOW_CALLBACKS and stage in (1, last):
-        _collect_garbage()
-    elif allowed & ALLOW_CALLBACKS and 1 < stage < last:
-        _quietly(lambda: _call_back(callbacks[stage - 2]))
+    """Take one step (none at stage 0) and empty the caches. Return whether there is another step."""
+    steps = reclaim_steps(_callbacks(), _collect_garbage, _report) if allowed & ALLOW_CALLBACKS else []
+    if 0 < stage <= len(steps):
+        _quietly(steps[stage - 1])
     if allowed & ALLOW_CACHES:
         empty_caches(bool(allowed & ALLOW_TORCH))
-    return bool(allowed & ALLOW_CALLBACKS) and stage < last
+    return stage < len(steps)
 
 
 def torch_settings() -> dict[str, str]:

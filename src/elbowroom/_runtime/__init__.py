@@ -1,1 +1,1 @@
-"""What goes inside a job: the shim and its Python helper."""
+"""What a program calls from inside: `guard`, `on_pressure`, `available`, `retry_on_oom`, and the adapters."""

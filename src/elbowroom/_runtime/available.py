@@ -12,13 +12,12 @@ import psutil
 
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
-from elbowroom._core.queue.validate import visible_gpus
-from elbowroom._core.state import Gpu
+from elbowroom._core.queue.validate import visible_uuids
 from elbowroom._cuda import driver, driver_errors, free_memory, probe, simulator
-from elbowroom._model.events import GpuReading
 from elbowroom._platform import native, paths
 from elbowroom._platform.host import Host, within_address_limit
-from elbowroom._runtime import devices, pools
+from elbowroom._runtime import device_names, frameworks
+from elbowroom._runtime.frameworks.base import Pool
 
 
 def available(device: object = None) -> int:
@@ -28,7 +27,7 @@ def available(device: object = None) -> int:
     numbered as CUDA numbers them in this process. It frees nothing, makes no context, and may be called
     before `guard()`. A device that does not exist is a ValueError; no usable GPU at all, a RuntimeError.
     """
-    wanted = devices.parse(device)
+    wanted = device_names.parse(device)
     if not wanted.is_gpu:
         has_cgroups = sys.platform == "linux"
         return (
@@ -52,13 +51,11 @@ def _on_gpu(ordinal: int | None) -> int:
     gpus = _visible(_read(chosen.simulated_gpus, in_process=cuda is not None), cuda)
     if ordinal is None:
         ordinal = (cuda.current_ordinal() if cuda else None) or 0
-    if ordinal >= len(gpus):
-        last = f" to cuda:{len(gpus) - 1}" if len(gpus) > 1 else ""
-        raise ValueError(f"there is no cuda:{ordinal}; this process sees only cuda:0{last}{_restriction()}")
+    device_names.check_exists(ordinal, len(gpus), _restriction())
     gpu = gpus[ordinal]
     if gpu.is_mig:
         raise UserError(f"cuda:{ordinal} is in MIG mode, which Elbowroom cannot measure")
-    cached = _cached(cuda, ordinal) if cuda else pools.Pool()
+    cached = _cached(cuda, ordinal) if cuda else Pool()
     if chosen.capacity_bytes is None:
         return gpu.free_bytes + cached.idle_bytes
     # What others hold is taken to be the ballast, and so to lie beyond the capacity, as far as it can.
@@ -66,13 +63,13 @@ def _on_gpu(ordinal: int | None) -> int:
     return max(0, min(gpu.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
 
 
-def _cached(cuda: driver.Driver, ordinal: int) -> pools.Pool:
+def _cached(cuda: driver.Driver, ordinal: int) -> Pool:
     with cuda.entered(ordinal) as has_context:
         if not has_context:
-            return pools.Pool()
-        held_bytes, idle_bytes = pools.pools(ordinal)
+            return Pool()
+        held_bytes, idle_bytes, _ = frameworks.caches(ordinal)
         pooled_bytes = cuda.idle_pool_bytes(ordinal)
-    return pools.Pool(held_bytes + pooled_bytes, idle_bytes + pooled_bytes)
+    return Pool(held_bytes + pooled_bytes, idle_bytes + pooled_bytes)
 
 
 def _read(simulated: tuple[int, ...], *, in_process: bool) -> list[free_memory.Level]:
@@ -101,8 +98,7 @@ def _visible(gpus: list[free_memory.Level], cuda: driver.Driver | None) -> list[
         # CUDA puts the fastest first, and GPUs that are alike in the order of the bus.
         is_mixed = len({gpu.name for gpu in gpus}) > 1
         order = _fastest_first() if is_mixed and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" else ()
-        named = [Gpu(GpuReading(uuid, 0, "", 0, 0, 0)) for uuid in order or by_uuid]
-        uuids = [gpu.uuid for gpu in visible_gpus(named, os.environ.get("CUDA_VISIBLE_DEVICES"))]
+        uuids = visible_uuids(list(order or by_uuid), os.environ.get("CUDA_VISIBLE_DEVICES"))
     if not uuids:
         raise UserError(f"this process sees no GPU{_restriction()}")
     if not by_uuid.keys() >= set(uuids):

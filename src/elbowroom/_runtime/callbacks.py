@@ -1,4 +1,4 @@
-"""The caches that the program has offered to give up."""
+"""Keeps the `on_pressure` callbacks, which free the program's own caches."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _check(callback: object) -> None:
 
 
 class _Entry:
-    """It raises only its callback's first exception, so the guard and `retry_on_oom` report one in all."""
+    """One callback. Only its first exception is raised, so the guard and `retry_on_oom` report one in all."""
 
     def __init__(self, callback: Callable[[], object]) -> None:
         self.__qualname__ = name_of(callback)
@@ -76,7 +76,7 @@ class _Entry:
         return held is callback or (isinstance(callback, MethodType | BuiltinMethodType) and callback == held)
 
     def _forget(self, _: object, entries: list[_Entry] = registered) -> None:
-        """It takes no lock and reads no global: the collector calls it anywhere, at shutdown too."""
+        """Remove the entry. It takes no lock and reads no global, as the collector calls it anywhere."""
         if self in entries:
             entries.remove(self)
 
@@ -84,7 +84,7 @@ class _Entry:
 def _weakly(
     method: Callable[[], object], forget: Callable[[object], None]
 ) -> Callable[[], Callable[[], object] | None] | None:
-    """Were it kept alive for its cache's sake, a discarded model would hold its GPU memory for ever."""
+    """Return a weak reference to a bound method, if it can have one: a discarded model must not live on."""
     if not isinstance(method, MethodType | BuiltinMethodType):
         return None
 

@@ -1,6 +1,6 @@
-"""Tells a lack of memory from other errors, whoever raised it. Pure: it reads only the exception.
+"""Tells a lack of memory from other errors, whoever raised it. Pure.
 
-It goes by the names of classes and by text, so that no framework has to be imported.
+It goes by the names of classes and by the table in `oom_messages`, so that no framework has to be imported.
 """
 
 from __future__ import annotations
@@ -8,18 +8,14 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Iterator
-from enum import IntEnum
+
+from elbowroom._base import oom_messages
+from elbowroom._base.oom_messages import ErrorKind as ErrorKind
+from elbowroom._cuda.driver import Health
+from elbowroom._cuda.error_codes import STICKY, CudaError
 
 _MOST_LINKS = 50
-
-
-class Verdict(IntEnum):
-    """Where an error and its causes differ, the greatest holds."""
-
-    OTHER = 0
-    DOUBTFUL = 1  # what a library says when it lacks memory, but for other reasons too
-    NO_MEMORY = 2
-    FATAL = 3  # the context is destroyed: every later call in this process will fail
+_ROOMY_BYTES = 1 << 30  # more than any library's handle or a context takes
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -27,10 +23,9 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 _FATAL = _any_of(
-    # The driver's names, such as CUDA_ERROR_ILLEGAL_ADDRESS, and the runtime's, such as cudaErrorAssert.
-    r"cuda_?error_?(illegal_?(address|instruction)|misaligned_?address|invalid_?(address_?space|pc\b)"
-    r"|launch_?(fail|timeout)|hardware_?stack|assert|(ecc|nvlink)_?uncorrectable|contained"
-    r"|context_?is_?destroyed|tensor_?memory_?leak|external_?device|mps_?client_?terminated)",
+    # The driver's names, such as CUDA_ERROR_ILLEGAL_ADDRESS. The runtime's are alike, but for one.
+    *(f"cuda_?error_?{CudaError(code).name.replace('_', '_?')}" for code in STICKY),
+    "cudaErrorLaunchFailure",
     # The same errors in words, which is all that PyTorch and Triton give.
     r"illegal (memory access|instruction) was encountered",
     r"device-side assert triggered",
@@ -43,51 +38,38 @@ _FATAL = _any_of(
 )
 # The second is both PyTorch's and CuPy's.
 _NO_MEMORY_CLASSES = frozenset({"MemoryError", "OutOfMemoryError"})
-_NO_MEMORY = _any_of(
-    r"\bout[ _]of[ _](device |host |GPU )?memory\b",  # PyTorch, XLA, NCCL, Triton, and CUDA's own words
-    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",  # Numba, CuPy, cuda.core, cuda-bindings
-    r"\b(CU|NVRTC|NVJPEG|MAGMA)\w*_(ALLOC(ATION)?_FAILED|ALLOCATOR_FAILURE|OUT_OF_MEMORY|(DEVICE|HOST)_ALLOC)\b",
-    r"\bALLOC(ATION)?_FAILED \(\d+\)",  # nvmath-python leaves out the library's prefix
-    r"^cu\w+AllocFailed\b",  # scikit-cuda has a class for each status
-    r"\bcu(BLAS|SOLVER|SPARSE|FFT|DNN|RAND)\b.{0,80}\ballocation fail",  # JAX's words for those codes
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory",
-    r"OOM when allocating|Dst tensor is not initialized",  # TensorFlow
-    r"RESOURCE[_ ]EXHAUSTED: .{0,200}(fail\w* to allocate|could not allocate|error allocating)",  # XLA
-    r"Failed to allocated? memory for requested buffer",  # ONNX Runtime's arena
-    r"Available memory of \d+ is smaller than requested bytes",  # the same, at its limit
-    r"Failed to CUDA (calloc|malloc|host alloc)",  # NCCL
-    r"std::bad_alloc",  # RMM, and C++ at large
-)
-_DOUBTFUL = _any_of(
-    r"\bCU(BLAS|SOLVER|SPARSE|DNN|RAND|TENSOR|DSS)_STATUS_"
-    r"(INTERNAL_ERROR|NOT_INITIALIZED|INITIALIZATION_FAILED|EXECUTION_FAILED|INSUFFICIENT_RESOURCES)\b",
-    r"\bCUDNN_STATUS_EXECUTION_FAILED_CU|\bCUFFT_(INTERNAL_ERROR|EXEC_FAILED|SETUP_FAILED)\b",
-    r"cuDNN error: CUDNN_STATUS_NOT_SUPPORTED\b",  # when no algorithm's workspace fits
-    r"unable to find (an engine to execute|a valid cuDNN algorithm)",
-    r"Failed to get convolution algorithm|No algorithm worked",  # TensorFlow
-    r"\b(DNN|BLAS) library initialization failed|Blas \w+ launch failed|Failed to create cuFFT",
-    r"\bcu(BLAS|SOLVER|SPARSE|FFT) (internal error|has not been initialized|execution failed)",  # JAX
-    r"^cu(BLAS|SOLVER|SPARSE|FFT|RAND|TENSOR|DSS)\w*(Error )?(INTERNAL_?ERROR|NOT_?INITIALIZED)\b",
-    r"unhandled[ _]?cuda[ _]?error",  # NCCL
-)
 _ANOTHER_RESOURCE = _any_of(r"no space left|quota|too many open files|file too large|larger than max")
 # These quote the program's own data, which may say anything.
 _NEVER_BY_TEXT = (LookupError, AttributeError, NameError, SyntaxError, ImportError, FileNotFoundError)
 
 
-def classify(error: BaseException, outside: BaseException | None = None) -> Verdict:
-    """`outside` is the exception that was being handled before the work began: no part of this failure.
+def classify(error: BaseException, outside: BaseException | None = None) -> ErrorKind:
+    """Return what an error says about memory. `outside` was being handled before the work, and is ignored.
 
-    A cause counts. An error that merely came while another was handled is a fault of the handler's, so
-    its context counts only if that was fatal. A group lacks memory only if every member does.
+    A cause counts. An error that merely came while another was handled is a fault of the handler's, so its
+    context counts only if that was fatal. A group lacks memory only if every member does.
     """
-    if any(_own_verdict(each) is Verdict.FATAL for each in related(error, outside)):
-        return Verdict.FATAL
-    return _verdict(error, frozenset({id(outside)}) - {id(error)})
+    if any(_own_kind(each) is ErrorKind.FATAL for each in related(error, outside)):
+        return ErrorKind.FATAL
+    return _kind(error, frozenset({id(outside)}) - {id(error)})
+
+
+def lacks_memory(kind: ErrorKind, health: Health) -> bool:
+    """Return whether the failure counts as a lack of memory. A doubtful one does not, if much was free."""
+    free_bytes, total_bytes = health.free_bytes, health.total_bytes
+    had_room = free_bytes and total_bytes and free_bytes > min(_ROOMY_BYTES, total_bytes // 4)
+    return kind is ErrorKind.NO_MEMORY or (kind is ErrorKind.DOUBTFUL and not had_room)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # a broken __str__ must not replace the program's error
+        return type(error).__name__
 
 
 def related(error: BaseException, outside: BaseException | None = None) -> Iterator[BaseException]:
-    """The error and every exception that it keeps alive, each once."""
+    """Yield the error and every exception that it keeps alive, each once."""
     seen, pending = {id(error), id(outside)}, [error]
     while pending:
         yield (current := pending.pop())
@@ -97,42 +79,40 @@ def related(error: BaseException, outside: BaseException | None = None) -> Itera
                 pending.append(other)
 
 
-def _verdict(error: BaseException, above: frozenset[int]) -> Verdict:
+def _kind(error: BaseException, above: frozenset[int]) -> ErrorKind:
     if id(error) in above or len(above) > _MOST_LINKS or not isinstance(error, Exception):
-        return Verdict.OTHER
+        return ErrorKind.OTHER
     above |= {id(error)}
     if members := _members(error):
-        return min(_verdict(member, above) for member in members)
-    own, cause = _own_verdict(error), error.__cause__
-    return own if cause is None else max(own, _verdict(cause, above))
+        return min(_kind(member, above) for member in members)
+    own, cause = _own_kind(error), error.__cause__
+    return own if cause is None else max(own, _kind(cause, above))
 
 
-def _own_verdict(error: BaseException) -> Verdict:
+def _own_kind(error: BaseException) -> ErrorKind:
     text = "" if isinstance(error, _NEVER_BY_TEXT) else _text(error)
     if _FATAL.search(text):
-        return Verdict.FATAL
-    if _NO_MEMORY_CLASSES & _class_names(error) or _NO_MEMORY.search(text):
-        return Verdict.NO_MEMORY
+        return ErrorKind.FATAL
+    kind = oom_messages.kind_of(text)
+    if kind is ErrorKind.NO_MEMORY or _NO_MEMORY_CLASSES & _class_names(error):
+        return ErrorKind.NO_MEMORY
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
-        return Verdict.NO_MEMORY
+        return ErrorKind.NO_MEMORY
     if "ResourceExhaustedError" in _class_names(error):  # TensorFlow's
-        return Verdict.OTHER if _ANOTHER_RESOURCE.search(text) else Verdict.NO_MEMORY
-    return Verdict.DOUBTFUL if _DOUBTFUL.search(text) else Verdict.OTHER
+        return ErrorKind.OTHER if _ANOTHER_RESOURCE.search(text) else ErrorKind.NO_MEMORY
+    return kind
 
 
 def _class_names(error: BaseException) -> set[str]:
-    return {kind.__name__ for kind in type(error).__mro__}
+    return {each.__name__ for each in type(error).__mro__}
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
-    """By name, for Python 3.10 has groups only from the `exceptiongroup` package."""
+    """Return a group's exceptions. It goes by name, as Python 3.10 has groups only from `exceptiongroup`."""
     return tuple(getattr(error, "exceptions", ())) if "BaseExceptionGroup" in _class_names(error) else ()
 
 
 def _text(error: BaseException) -> str:
     # cuda-bindings returns statuses, and programs raise them as they are. Only its name tells one from 2.
-    names = [getattr(each, "name", "") for each in error.args if isinstance(each, int)]
-    try:
-        return " ".join([type(error).__name__, str(error), *names])
-    except Exception:  # a broken __str__ must not replace the program's error
-        return type(error).__name__
+    names = [str(getattr(each, "name", "")) for each in error.args if isinstance(each, int)]
+    return " ".join([f"{type(error).__name__}:", message_of(error), *names])

@@ -6,23 +6,23 @@ import contextlib
 import gc
 import sys
 import threading
+from collections.abc import Callable, Iterator
 
 from elbowroom._cuda import driver
-from elbowroom._injected.helper import empty_caches
+from elbowroom._injected.helper import empty_caches, reclaim_steps
 from elbowroom._runtime import callbacks
-from elbowroom._runtime.arguments import name_of
 
-_TURN_SECONDS = 5  # a callback on another thread may be waiting for a lock that this thread holds
+_LOCK_SECONDS = 5  # a callback on another thread may be waiting for a lock that this thread holds
 
-_turn = threading.Lock()
+_lock = threading.Lock()
 _this_thread = threading.local()
 
 
 def reclaim(*, call_back: bool) -> None:
-    """Caches come last, because what the callbacks and the collector free goes into them."""
-    if call_back and callbacks.registered:
-        _call_back()
-    gc.collect()
+    """Take all of the guard's steps at once, with or without the callbacks, and then empty the caches."""
+    with _callbacks(call_back) as chosen:
+        for step in reclaim_steps(chosen, gc.collect, say):
+            step()
     empty_caches()
     if (cuda := driver.loaded()) and (ordinal := cuda.current_ordinal()) is not None:
         cuda.trim_pools(ordinal)
@@ -33,17 +33,16 @@ def say(text: str) -> None:
         sys.stderr.write(f"elbowroom: {text}\n")
 
 
-def _call_back() -> None:
-    """One thread at a time, and never from within a callback that has run out of memory itself."""
-    if getattr(_this_thread, "is_calling_back", False) or not _turn.acquire(timeout=_TURN_SECONDS):
+@contextlib.contextmanager
+def _callbacks(are_wanted: bool) -> Iterator[list[Callable[[], object]]]:
+    """Yield the callbacks to one thread at a time, and none to a callback that is itself out of memory."""
+    is_nested = getattr(_this_thread, "is_calling_back", False)
+    if not (are_wanted and callbacks.registered) or is_nested or not _lock.acquire(timeout=_LOCK_SECONDS):
+        yield []
         return
     try:
         _this_thread.is_calling_back = True
-        for callback in list(callbacks.registered):
-            try:
-                callback()
-            except Exception as error:
-                say(f"the on_pressure callback {name_of(callback)} raised {error!r}")
+        yield list(callbacks.registered)
     finally:
         _this_thread.is_calling_back = False
-        _turn.release()
+        _lock.release()

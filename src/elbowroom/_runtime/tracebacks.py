@@ -15,7 +15,7 @@ from elbowroom._runtime.oom import related
 
 
 def _blank_generator() -> CodeType:
-    """It has no columns, or the traceback would underline them in somebody else's line."""
+    """Return a generator's code with no columns, which a traceback would underline in another's line."""
     tree = ast.parse("def blank(): yield")
     for node in ast.walk(tree):
         vars(node).update(col_offset=-1, end_col_offset=-1)
@@ -32,12 +32,18 @@ def release(error: BaseException, outside: BaseException | None = None) -> None:
         copy = None
         for frame, line in reversed(list(traceback.walk_tb(each.__traceback__))):
             line = max(line or 0, 0)  # compiled code may have none
-            copy = TracebackType(copy, _stand_in(frame, line), _AT_YIELD, line)
+            copy = TracebackType(copy, _empty_frame(frame, line), _AT_YIELD, line)
         BaseException.with_traceback(each, copy)  # a frozen dataclass would refuse an assignment
 
 
-def _stand_in(frame: FrameType, line: int) -> FrameType:
-    """A generator's frame, since that alone has no link to its caller's."""
+def add_note(error: BaseException, text: str) -> None:
+    """Add a line to the error's traceback, once, as `BaseException.add_note` does from Python 3.11."""
+    if (note := f"elbowroom: {text}") not in (notes := vars(error).setdefault("__notes__", [])):
+        notes.append(note)
+
+
+def _empty_frame(frame: FrameType, line: int) -> FrameType:
+    """Return an empty frame at the same line. It is a generator's, as only that has no link to a caller."""
     code = _BLANK.replace(
         co_filename=frame.f_code.co_filename, co_name=frame.f_code.co_name, co_firstlineno=line
     )

@@ -64,7 +64,7 @@ class Step:
 def check(seed, make, place):
     rng = random.Random(seed)
     ex = make(rng.randint(1, 6), memory=8 * LENGTH * rng.choice([5, 6, 9, 100]))
-    model, spoilt, expected, results = {}, set(), [], []
+    model, caused_by_failure, expected, results = {}, set(), [], []
 
     short = set()  # totals that lack a failed reducer's part
 
@@ -75,10 +75,13 @@ def check(seed, make, place):
     def compare(handle):
         try:
             assert numpy.array_equal(place.view(handle.get()), model[handle]), seed
-            assert handle not in spoilt | short, seed
+            assert handle not in caused_by_failure | short, seed
         except RuntimeError as error:
-            assert handle in spoilt | short and isinstance(error.__cause__, ArithmeticError), (seed, error)
-        if handle in short - spoilt:
+            assert handle in caused_by_failure | short and isinstance(error.__cause__, ArithmeticError), (
+                seed,
+                error,
+            )
+        if handle in short - caused_by_failure:
             assert numpy.array_equal(place.view(handle.get(partial=True)), model[handle]), seed
 
     def submit(number):
@@ -88,11 +91,11 @@ def check(seed, make, place):
         accesses = [each.read for each in reads], [each.write for each in writes]
         submitter = ex.options(memory=rng.choice([None, 0, 8 * LENGTH]), retry=True)
         results.append(submitter.submit(step, *accesses, [each.reduce(*how[:2]) for each, *how in sums]))
-        if not (spoilt | short).isdisjoint(reads + writes):
-            spoilt.update(writes, [each[0] for each in sums])
+        if not (caused_by_failure | short).isdisjoint(reads + writes):
+            caused_by_failure.update(writes, [each[0] for each in sums])
             return RuntimeError
         if step.is_faulty:
-            spoilt.update(writes)
+            caused_by_failure.update(writes)
             short.update(each[0] for each in sums)
             return ArithmeticError
         parts = [numpy.full_like(model[each[0]], each[4]) for each in sums]
@@ -108,12 +111,12 @@ def check(seed, make, place):
         if choice < 0.1:
             del model[handle]
             short.discard(handle)
-            handle.free() if choice < 0.05 else spoilt.discard(handle)
+            handle.free() if choice < 0.05 else caused_by_failure.discard(handle)
         elif choice < 0.14:
             compare(handle)
         elif choice < 0.2:
             model[copy := handle.to(rng.choice(place.devices))] = model[handle].copy()
-            spoilt.update([copy] * (handle in spoilt | short))
+            caused_by_failure.update([copy] * (handle in caused_by_failure | short))
         else:
             expected.append(submit(number))
     assert [
@@ -122,7 +125,7 @@ def check(seed, make, place):
     for handle in model:
         compare(handle)
     ex.shutdown()
-    for handle in (*model, *spoilt):
+    for handle in (*model, *caused_by_failure):
         handle.free()
     copy = handle = None
     held = {name: count for name, count in ex.stats().items() if count}

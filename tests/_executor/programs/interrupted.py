@@ -20,9 +20,9 @@ def interrupt_at(step, attempt):
     steps, sent = itertools.count(), []
 
     def profile(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith("elbowroom")
+        is_internal = frame.f_globals.get("__name__", "").startswith("elbowroom")
         is_finalizer = frame.f_code.co_name == "__del__"  # Python drops what is raised there
-        if event in ("call", "c_return") and is_ours and not is_finalizer and next(steps) == step:
+        if event in ("call", "c_return") and is_internal and not is_finalizer and next(steps) == step:
             sent.append(step)
             signal.raise_signal(number)
 

@@ -313,7 +313,7 @@ def install_torch():
         from_numpy=lambda array: array,
         **UFUNCS,
     )
-    from elbowroom._executor import frameworks
+    from elbowroom._runtime import frameworks
 
     vars(frameworks.TORCH)["sees_gpu_growth"] = False  # there is no libc10_cuda.so to hook
     frameworks.TORCH.extremes = frameworks.NUMPY.extremes  # these tensors have NumPy's types

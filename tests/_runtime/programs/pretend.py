@@ -82,11 +82,21 @@ def cache_in_numba(mebibytes):
 
 
 def cache_in_torch(mebibytes, *, is_capturing=False, **details):
+    def stats(ordinal):
+        held = sum(block.size for block in blocks if block.ordinal == ordinal)
+        active = held and segment["allocated_size"]
+        gaps = held - active if active and not segment["is_expandable"] else 0
+        figures = {"reserved_bytes": held, "active_bytes": active, "inactive_split_bytes": gaps}
+        return {name: {"all": {"current": value}} for name, value in figures.items()}
+
     blocks = [Block(mebibytes)]
-    idle = {"device": current(), "allocated_size": 0, "segment_pool_id": (0, 0), "is_expandable": False}
-    sys.modules["torch.cuda"] = SimpleNamespace(
+    segment = {"device": current(), "allocated_size": 0, "segment_pool_id": (0, 0), "is_expandable": False}
+    segment |= details
+    sys.modules["torch.cuda"] = sys.modules.setdefault("torch", SimpleNamespace()).cuda = SimpleNamespace(
         is_initialized=lambda: True,
         is_current_stream_capturing=lambda: is_capturing,
         empty_cache=blocks.clear,
-        memory_snapshot=lambda: [idle | {"total_size": block.size} | details for block in blocks],
+        get_allocator_backend=lambda: "native",
+        memory_stats_as_nested_dict=stats,
+        memory_snapshot=lambda: [segment | {"total_size": block.size} for block in blocks],
     )

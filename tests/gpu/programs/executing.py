@@ -265,9 +265,9 @@ def a_destroyed_context_fails_the_queue():
 
 def handles_survive_every_shelf():
     ex = executor(memory="64M")
-    storeroom = ex._desk.engine.traffic.storeroom
+    spill = ex._frontend.engine.spill
     if library.device != "cpu":
-        storeroom.pinned.limit_bytes = storeroom.pageable.limit_bytes = 64 * MIB
+        spill.pinned.limit_bytes = spill.pageable.limit_bytes = 64 * MIB
     with ex:
         handles = [ex.put(block(20 * MIB) + n if n % 2 else numpy.full(5 * MIB, n, "f4")) for n in range(16)]
         total, least = ex.put(block(4)), ex.put(block(4) + 99)

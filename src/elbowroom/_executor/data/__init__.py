@@ -1,1 +1,1 @@
-"""Data handles, and moving their arrays between the device, host memory and disk."""
+"""Copies handles' data in, out and between devices, and checks how tasks use it."""

@@ -5,27 +5,26 @@ from __future__ import annotations
 import ctypes
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from elbowroom._executor import frameworks
+from elbowroom._cuda.context import Copier
 from elbowroom._executor.arguments import Access, Contents
 from elbowroom._executor.call import Call
-from elbowroom._executor.data.tiers import Route, host_buffer
-from elbowroom._executor.frameworks.base import is_integer
+from elbowroom._executor.engine import Engine
 from elbowroom._executor.policy.model import Mode, Use
-from elbowroom._runtime.retry import digests
-
-if TYPE_CHECKING:
-    from elbowroom._executor.engine import Engine
+from elbowroom._executor.storage.tiers import host_buffer
+from elbowroom._runtime import frameworks
+from elbowroom._runtime.frameworks.base import is_integer
+from elbowroom._runtime.frameworks.digest import settle
 
 
 def read_digests(call: Call) -> list[tuple[Use, object]]:
     """Return a digest of each array that the task reads, if its library cannot make that read-only."""
-    assert call.lane
+    assert call.budget
     found = []
     for use in call.uses:
         if use.mode is Mode.READ and use.pinned:
-            digest = use.record.layout.framework.read_digest(use.pinned.arrays[call.lane])
+            digest = use.record.layout.framework.read_digest(use.pinned.arrays[call.budget])
             if digest is not None:
                 found.append((use, digest))
     return found
@@ -33,7 +32,7 @@ def read_digests(call: Call) -> list[tuple[Use, object]]:
 
 def changed_reads(call: Call, before: list[tuple[Use, object]]) -> list[Use]:
     after = dict(read_digests(call))
-    return [use for use, digest in before if digests.settle(after[use]) != digests.settle(digest)]
+    return [use for use, digest in before if settle(after[use]) != settle(digest)]
 
 
 def check_nothing_is_lost(call: Call, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -51,26 +50,26 @@ def check_nothing_is_lost(call: Call, positional: tuple[Any, ...], named: dict[s
         )
 
 
-def _differs(given: Any, lent: Any, targets: dict[int, Use], seen: set[int]) -> bool:
+def _differs(given: Any, passed: Any, targets: dict[int, Use], seen: set[int]) -> bool:
     """Return whether the copy was changed. A task may pop an array from a dict, or replace one it reads."""
     if type(given) is Access:
-        return (use := targets[id(given)]).mode is not Mode.READ and lent is not use.view
-    if given is lent or id(given) in seen:
+        return (use := targets[id(given)]).mode is not Mode.READ and passed is not use.view
+    if given is passed or id(given) in seen:
         return False
-    if type(given) is not type(lent) or not isinstance(given, list | tuple | dict):
+    if type(given) is not type(passed) or not isinstance(given, list | tuple | dict):
         return True
     seen.add(id(given))
     if isinstance(given, dict):
-        keys = [key for key, value in given.items() if key in lent or type(value) is not Access]
-        if set(keys) != lent.keys():
+        keys = [key for key, value in given.items() if key in passed or type(value) is not Access]
+        if set(keys) != passed.keys():
             return True
-        return any(_differs(given[key], lent[key], targets, seen) for key in keys)
-    return len(given) != len(lent) or any(
-        _differs(*pair, targets, seen) for pair in zip(given, lent, strict=True)
+        return any(_differs(given[key], passed[key], targets, seen) for key in keys)
+    return len(given) != len(passed) or any(
+        _differs(*pair, targets, seen) for pair in zip(given, passed, strict=True)
     )
 
 
-def check_work_was_written(engine: Engine, call: Call, result: Any, route: Route) -> None:
+def check_work_was_written(engine: Engine, call: Call, result: Any, copier: Copier) -> None:
     """Raise TypeError if the task wrote nothing, and returned what looks like the new contents.
 
     That takes a copy to the host, so it is not done once the function has been seen to write.
@@ -80,12 +79,12 @@ def check_work_was_written(engine: Engine, call: Call, result: Any, route: Route
         suspects := [(use, work) for use in written for work in _work(use, result)]
     ):
         return
-    contents = {use: _host_bytes(use.array, use, route) for use in written}
+    contents = {use: _host_bytes(use.array, use, copier) for use in written}
     if any(contents[use] != _first_bytes(engine, use) for use in written):
         family.is_seen_to_write = True
         return
     for use, work in suspects:
-        returned = _host_bytes(work, use, route) if frameworks.of(work) else _filled_bytes(use, work)
+        returned = _host_bytes(work, use, copier) if frameworks.of(work) else _filled_bytes(use, work)
         if returned != contents[use]:
             what = "its part of the total" if use.mode is Mode.CONTRIBUTE else "the new contents"
             raise TypeError(
@@ -109,14 +108,14 @@ def _work(use: Use, result: Any) -> list[Any]:
     ]
 
 
-def _host_bytes(array: Any, use: Use, route: Route) -> bytes | None:
-    """None for an array that could not be the handle's contents as it is."""
+def _host_bytes(array: Any, use: Use, copier: Copier) -> bytes | None:
+    """Return an array's bytes, or None if it could not be the handle's contents as it is."""
     framework = frameworks.of(array)
     if not (framework and framework.has_handles) or framework.size_bytes(array) != use.record.size_bytes:
         return None
     packed, (memory, address) = framework.packed(array), host_buffer(use.record.size_bytes)
-    route.copy(address, framework.address(packed), use.record.size_bytes)
-    route.drain()
+    copier.copy(address, framework.address(packed), use.record.size_bytes)
+    copier.synchronize()
     return bytes(memory[: use.record.size_bytes])
 
 
@@ -136,8 +135,7 @@ def _first_bytes(engine: Engine, use: Use) -> bytes | None:
     if use.mode is Mode.CONTRIBUTE:
         return _filled_bytes(use, use.identity)
     assert use.record.version
-    with engine.lock:
-        read = engine.traffic.source(use.record.version, None)
+    read = engine.read_version(use.record.version, None)
     memory, address = host_buffer(use.record.size_bytes)
-    read(address, Route())
+    read(address, Copier())
     return bytes(memory[: use.record.size_bytes])

@@ -6,15 +6,18 @@ _FIRST_STALL_SECONDS, _LONGEST_STALL_SECONDS = 0.008, 1.0
 _WINDOW_SECONDS = 0.02
 _WORTHWHILE_GAIN = 1.1
 _TINY_SECONDS = 30e-6  # handing out such a task takes as long as running it, and needs the GIL
-_FIRST_REST_WINDOWS, _LONGEST_REST_WINDOWS = 2, 256
+_FIRST_HOLD_WINDOWS, _LONGEST_HOLD_WINDOWS = 2, 256
 _SUCCESSES_PER_PLACE = 8
 _ROUNDS_WORTH_A_TRIAL = 4
 _SHARE_TO_COME = 0.25  # of the tasks so far: a queue that is fed as it drains never looks long
 
 
-class Width:
-    """It doubles when nothing finishes, since the tasks may be waiting for each other. Otherwise it doubles
-    or halves on trial, and keeps the wider of the two only if clearly more tasks finish each second."""
+class Concurrency:
+    """A limit on running tasks, in `value`, that is tuned by their throughput.
+
+    It doubles when nothing finishes, since the tasks may be waiting for each other. Otherwise it doubles or
+    halves on trial, and keeps the higher of the two only if clearly more tasks finish each second.
+    """
 
     def __init__(self, most: int) -> None:
         self.most, self.value = most, 1
@@ -26,7 +29,7 @@ class Width:
         self._was_backed_up = self._has_run_dry = self._tries_fewer = False
         self._leftovers = 0  # tasks that began when it was wider, and say nothing of the present
         self._trial_from, self._rate = 0, 0.0
-        self._rest_windows, self._next_rest_windows = 0, _FIRST_REST_WINDOWS
+        self._hold_windows, self._next_hold_windows = 0, _FIRST_HOLD_WINDOWS
 
     def finish(self, now: float, seconds: float) -> None:
         is_first = self._was_backed_up and not self._typical_seconds
@@ -46,25 +49,25 @@ class Width:
             if self._successes >= _SUCCESSES_PER_PLACE * self._ceiling:
                 self._set_ceiling(self._ceiling + 1)
 
-    def excuse(self, now: float) -> None:
-        """The workers are warming up, or waiting for the GIL. That is no stall: more would not help."""
+    def note_progress(self, now: float) -> None:
+        """Count no stall: the workers are warming up or waiting for the GIL, and more would not help."""
         self._progress_at = now
 
     def suspend(self, now: float) -> None:
-        """Tasks are being kept back on purpose, so their rate says nothing."""
-        self.excuse(now)
+        """Discard the current measurement, since tasks are being kept back on purpose."""
+        self.note_progress(now)
         self._open_window(now)
 
-    def meet_new_work(self) -> None:
-        self._typical_seconds, self._rest_windows = 0.0, 0
+    def reset_for_new_function(self) -> None:
+        self._typical_seconds, self._hold_windows = 0.0, 0
 
-    def run_short(self, crowd: int) -> None:
-        """A task ran out of memory among so many. Those that fail together all say the same."""
-        if crowd > 1:
-            self._set_ceiling(min(self._ceiling, max(crowd * 3 // 4, 1)))
+    def back_off(self, concurrent_tasks: int) -> None:
+        """Lower the ceiling, after a task ran out of memory among so many. Repeating it changes nothing."""
+        if concurrent_tasks > 1:
+            self._set_ceiling(min(self._ceiling, max(concurrent_tasks * 3 // 4, 1)))
 
     def tick(self, now: float, queued: int) -> None:
-        """A queue that empties now and then, as a bounded map's does, is no stall. Its rate still counts."""
+        """Adjust the limit. A queue that empties now and then, as a bounded map's does, is still measured."""
         was_backed_up, self._was_backed_up = self._was_backed_up, queued > 0
         is_flowing = was_backed_up or now - self._backed_up_at < _WINDOW_SECONDS
         if queued:
@@ -76,7 +79,7 @@ class Width:
         elif now - self._progress_at >= self._patience_seconds():
             self._unstall(now)
         elif now - self._window_at >= _WINDOW_SECONDS and self._finished >= 2 * self.value:
-            self._judge(self._finished / (now - self._window_at), queued)
+            self._compare_rates(self._finished / (now - self._window_at), queued)
             self._open_window(now)
 
     def _patience_seconds(self) -> float:
@@ -91,7 +94,7 @@ class Width:
         self._stall_seconds = min(_LONGEST_STALL_SECONDS, 1.5 * self._stall_seconds)
         self._open_window(now)
 
-    def _judge(self, rate: float, queued: int) -> None:
+    def _compare_rates(self, rate: float, queued: int) -> None:
         before, self._trial_from = self._trial_from, 0
         if self._spent_seconds < _TINY_SECONDS * self._finished:
             self._want(max(1, self.value // 2))
@@ -100,18 +103,18 @@ class Width:
         ):
             self._tries_fewer = self.value > before
             if not self._tries_fewer and before >= self._ceiling:  # only fewer can be tried, at a cost
-                self._next_rest_windows *= 8
+                self._next_hold_windows *= 8
             self._want(before)
-            self._rest()
-        elif self._rest_windows and rate > self._rate / 4:  # a far lower rate means different tasks
-            self._rest_windows -= 1
+            self._hold()
+        elif self._hold_windows and rate > self._rate / 4:  # a far lower rate means different tasks
+            self._hold_windows -= 1
         else:
-            if before or self._rest_windows:
-                self._rest_windows, self._next_rest_windows = 0, _FIRST_REST_WINDOWS
+            if before or self._hold_windows:
+                self._hold_windows, self._next_hold_windows = 0, _FIRST_HOLD_WINDOWS
             self._try_another(rate, queued, has_gained=bool(before))
 
     def _try_another(self, rate: float, queued: int, *, has_gained: bool) -> None:
-        """After a gain it goes on the same way, or rests. Fewer are tried only if the queue will repay it."""
+        """Begin a trial: in the same direction after a gain, and of fewer only if the queue is long."""
         may_add = self.value < self._ceiling and (self._most_queued >= self.value or not self._has_run_dry)
         to_come = max(queued, _SHARE_TO_COME * self._ever_finished)
         may_drop = self.value > 1 and to_come >= _ROUNDS_WORTH_A_TRIAL * self.value
@@ -123,11 +126,11 @@ class Width:
             self._trial_from = self.value
             self._want(self.value // 2 if self._tries_fewer else 2 * self.value)
         elif has_gained:
-            self._rest()
+            self._hold()
 
-    def _rest(self) -> None:
-        self._rest_windows = min(_LONGEST_REST_WINDOWS, self._next_rest_windows)
-        self._next_rest_windows = 4 * self._rest_windows
+    def _hold(self) -> None:
+        self._hold_windows = min(_LONGEST_HOLD_WINDOWS, self._next_hold_windows)
+        self._next_hold_windows = 4 * self._hold_windows
 
     def _open_window(self, now: float) -> None:
         self._window_at, self._finished, self._spent_seconds = now, 0, 0.0

@@ -20,9 +20,9 @@ class Family:
         self.is_sized_in_bytes = is_sized_in_bytes
         self.members: dict[int, Footprint] = {}
         self.known: list[Footprint] = []
-        self.glimpsed_bytes = 0  # in calls that have not ended
+        self.running_bytes = 0  # in calls that have not ended
         self.noted_bytes = 0  # what that was when it last rose by much
-        self.pilot_began_at: float | None = None
+        self.first_call_at: float | None = None
         self.is_seen_to_write = False  # to its handles
 
 
@@ -39,7 +39,7 @@ class Footprint:
             return self.known_bytes
         family = self.family
         if not family.known:
-            return max(self._prior_bytes, family.glimpsed_bytes)
+            return max(self._prior_bytes, family.running_bytes)
         if self._guessed_from != len(family.known):
             self._guess_bytes, self._guessed_from = _extrapolate(family.known, self.size), len(family.known)
         return self._guess_bytes
@@ -51,23 +51,23 @@ class Footprint:
         """
         if self.known_bytes is not None:
             return self.known_bytes - min(self.known_bytes, int(self._most_bytes))
-        return 0 if self.family.known else max(0, self.family.glimpsed_bytes - self._prior_bytes)
+        return 0 if self.family.known else max(0, self.family.running_bytes - self._prior_bytes)
 
     def drop_guess(self) -> bool:
         """Stop guessing the size from the input's. Returns whether it is still unknown."""
         self._prior_bytes = 0
         return not self.family.known
 
-    def glimpse(self, seen_bytes: int) -> None:
-        self.family.glimpsed_bytes = max(self.family.glimpsed_bytes, seen_bytes)
+    def note_running(self, seen_bytes: int) -> None:
+        self.family.running_bytes = max(self.family.running_bytes, seen_bytes)
 
     def count_run(self) -> bool:
-        """Whether this one is to be measured: the first few are, and then ever fewer."""
+        """Count a run, and return whether to measure it: the first few are, and then ever fewer."""
         self._runs = runs = self._runs + 1
         return self.known_bytes is None or runs in _MEASURED_RUNS
 
     def learn(self, least_bytes: int, most_bytes: int) -> None:
-        """A call's peak lay between the two. The largest that is certain stays, for tails are heavy."""
+        """Learn that a call's peak lay between the two. The largest certain peak is kept: tails are heavy."""
         if self.known_bytes is None:
             self.family.known.append(self)
         self._least_bytes = max(self._least_bytes, least_bytes)
@@ -81,7 +81,10 @@ class Footprints:
         self._families: dict[Hashable, Family] = {}
 
     def find(self, function: Hashable, input_bytes: int, number: int) -> Footprint:
-        """`number` is the largest integer among the arguments. Beside arrays, a small one is a mere axis."""
+        """Return the footprint for a function and an input. `number` is the largest integer argument.
+
+        Beside arrays, a small integer is taken for an axis, and not for a size.
+        """
         is_sized_in_bytes = input_bytes > 0 and number <= _LARGEST_AXIS
         key = function, None if is_sized_in_bytes else input_bytes and _class_of(input_bytes)
         if (family := self._families.get(key)) is None:
@@ -99,7 +102,7 @@ def _class_of(size: int) -> int:
 
 
 def _extrapolate(known: list[Footprint], size: int) -> int:
-    """From the nearest size, along the power law through the extremes: neighbours differ mostly by noise."""
+    """Estimate from the nearest known size, by the power law through the smallest and the largest."""
     nearest = min(known, key=lambda each: abs(math.log((each.size + 1) / (size + 1))))
     ratio = (size + 1) / (nearest.size + 1)
     if len(known) > 1:

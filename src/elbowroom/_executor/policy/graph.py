@@ -27,7 +27,7 @@ def link(task: Task) -> None:
 
 
 def unlink(task: Task) -> list[Task]:
-    """Returns the tasks that waited for nothing else."""
+    """Remove a task that has ended, and return the tasks that waited for nothing else."""
     for use in task.uses:
         record = use.record
         record.readers.discard(task)
@@ -42,22 +42,22 @@ def unlink(task: Task) -> list[Task]:
     return [each for each in later if not each.before]
 
 
-def inherit(task: Task) -> None:
-    """A task whose turn has come does not run if its data is spoilt, or is a total that lacks a part.
+def skip_if_failed(task: Task) -> None:
+    """Skip a task whose turn has come if its data is invalid, or is a total that lacks a part.
 
     The other parts are still merged into such a total, so that they are not lost.
     """
     for use in task.uses:
         if cause := use.record.failure or (None if task.is_merge else use.record.omission):
-            task.is_void, task.cause = True, cause
+            task.is_skipped, task.cause = True, cause
             return
     if task.is_merge:
         total, part = (use.record for use in task.uses)
         if part.omission:
-            task.is_void, total.omission = True, total.omission or part.omission
+            task.is_skipped, total.omission = True, total.omission or part.omission
 
 
-def spoil(task: Task, failure: Failure) -> None:
+def mark_failed(task: Task, failure: Failure) -> None:
     for use in task.uses:
         if use.mode is Mode.CONTRIBUTE and not task.cause:
             use.record.omission = failure._replace(mode=Mode.CONTRIBUTE)
@@ -66,7 +66,7 @@ def spoil(task: Task, failure: Failure) -> None:
 
 
 def prerequisites(task: Task) -> Iterator[Task]:
-    """It, and every task that has to end before it can."""
+    """Yield the task, and every task that has to end before it can."""
     seen, pending = {task}, [task]
     while pending:
         yield (current := pending.pop())

@@ -1,11 +1,11 @@
-"""What is tried next when a task runs out of memory."""
+"""Decides what is tried next when a task runs out of memory."""
 
 from __future__ import annotations
 
 from enum import IntEnum
 
 
-class Rung(IntEnum):
+class RetryLevel(IntEnum):
     FIRST = 0
     RECLAIMED = 1
     FEWER = 2
@@ -15,21 +15,23 @@ class Rung(IntEnum):
     FAILED = 6
 
 
-def after(rung: Rung, *, crowd: int, may_retry: bool, may_split: bool, has_fallback: bool) -> Rung:
-    """`crowd` counts the tasks that ran with it, and itself. SPLIT is repeated for as long as it may be."""
+def after(
+    retry_level: RetryLevel, *, concurrent_tasks: int, may_retry: bool, may_split: bool, has_fallback: bool
+) -> RetryLevel:
+    """Return the next level. `concurrent_tasks` includes the task itself. SPLIT repeats while `may_split`."""
     if may_retry:
-        if rung is Rung.FIRST:
-            return Rung.RECLAIMED
-        if rung is Rung.RECLAIMED and crowd > 3:  # half of fewer than that is alone
-            return Rung.FEWER
-        if rung < Rung.ALONE:
-            return Rung.ALONE
-        if rung <= Rung.SPLIT and may_split:
-            return Rung.SPLIT
-    return Rung.FALLBACK if has_fallback and rung < Rung.FALLBACK else Rung.FAILED
+        if retry_level is RetryLevel.FIRST:
+            return RetryLevel.RECLAIMED
+        if retry_level is RetryLevel.RECLAIMED and concurrent_tasks > 3:  # half of fewer than that is alone
+            return RetryLevel.FEWER
+        if retry_level < RetryLevel.ALONE:
+            return RetryLevel.ALONE
+        if retry_level <= RetryLevel.SPLIT and may_split:
+            return RetryLevel.SPLIT
+    return RetryLevel.FALLBACK if has_fallback and retry_level < RetryLevel.FALLBACK else RetryLevel.FAILED
 
 
-def crowd_limit(rung: Rung, crowd: int) -> int:
-    if rung is Rung.FEWER:
-        return crowd // 2
-    return 1 if rung in (Rung.ALONE, Rung.SPLIT) else 0
+def task_limit(retry_level: RetryLevel, concurrent_tasks: int) -> int:
+    if retry_level is RetryLevel.FEWER:
+        return concurrent_tasks // 2
+    return 1 if retry_level in (RetryLevel.ALONE, RetryLevel.SPLIT) else 0

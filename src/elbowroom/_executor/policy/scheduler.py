@@ -1,4 +1,4 @@
-"""Which task goes next, and where."""
+"""Decides which task starts next, and on which device."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from elbowroom._executor.policy import graph, oom_policy, waiting
-from elbowroom._executor.policy.device_budget import Lane, own_bytes
-from elbowroom._executor.policy.model import Answer, Failure, Record, Task, Version, Wait
-from elbowroom._executor.policy.oom_policy import Rung
-from elbowroom._executor.policy.worker_budget import Outlook, would_stay_busy
+from elbowroom._executor.policy import accounting, graph, oom_policy, waiting
+from elbowroom._executor.policy.accounting import own_bytes
+from elbowroom._executor.policy.model import Answer, DeviceBudget, Failure, HandleRecord, Task, Version, Wait
+from elbowroom._executor.policy.oom_policy import RetryLevel
+from elbowroom._executor.policy.worker_budget import WorkerAllowance, would_stay_busy
 
 MOST_AHEAD = 3  # tasks whose data is fetched before there is a worker for them
-PILOT_SECONDS = 0.25  # for which the first call of a function may keep the others back, after it last grew
+FIRST_CALL_SECONDS = (
+    0.25  # for which the first call of a function may keep the others back, after it last grew
+)
 CONSUMER_SECONDS = 30.0  # for which a map waits for earlier results to be let go
 STALL_SECONDS = 1.0  # after which tasks are taken to be waiting for others, in some way that we cannot see
 IDLE_GUESS_SECONDS = 5.0  # without CPU use, after which a guessed size keeps no task from starting
@@ -27,8 +29,8 @@ _number = attrgetter("number")
 
 
 class Scheduler:
-    def __init__(self, lanes: list[Lane], max_workers: int) -> None:
-        self.lanes, self.max_workers = lanes, max_workers
+    def __init__(self, budgets: list[DeviceBudget], max_workers: int) -> None:
+        self.budgets, self.max_workers = budgets, max_workers
         self.unfinished: dict[Task, None] = {}
         self.wanted: set[Task] = set()  # by threads that are not workers
         self.is_closed = False
@@ -39,20 +41,20 @@ class Scheduler:
         self._urgent: list[Task] = []
         self._children: dict[Task, None] = {}
         self._has_data = self._is_stalled = False
-        self._count = self._impatient = 0
-        self._outlook = Outlook()
+        self._count = self._unmapped = 0
+        self._allowance = WorkerAllowance()
 
     def add(self, task: Task, now: float) -> None:
         if not self.unfinished:
             self.progress_at, self._is_stalled = now, False
-            self._outlook.clear()
+            self._allowance = WorkerAllowance()
         self._count = task.number = self._count + 1
         self.unfinished[task] = None
-        self._impatient += not task.is_patient
+        self._unmapped += not task.is_mapped
         if task.parent:
             self._children[task] = None
-        if self.lanes[0].has_costly_workers:
-            self._outlook.add(task)
+        if self.budgets[0].has_costly_workers:
+            self._allowance.add(task)
         if task.uses:
             self._has_data = True
             graph.link(task)
@@ -60,56 +62,58 @@ class Scheduler:
             self._enqueue(task)
 
     def dispatch(self, now: float) -> list[Task]:
-        """The tasks that are now STAGING or RUNNING, and need a thread."""
+        """Admit and start what fits. Returns the tasks that are now staging or running, and need a thread."""
         begun: list[Task] = []
         self.is_holding = False
-        if len(self.lanes) == 1:
-            lane = self.lanes[0]
-            while (lane.busy < lane.width.value or self._has_data or self._urgent) and self._advance(
-                lane, now, begun
-            ):
+        if len(self.budgets) == 1:
+            budget = self.budgets[0]
+            while (
+                budget.busy < budget.concurrency.value or self._has_data or self._urgent
+            ) and self._advance(budget, now, begun):
                 pass
         else:
-            while any(self._advance(each, now, begun) for each in sorted(self.lanes, key=attrgetter("busy"))):
+            while any(
+                self._advance(each, now, begun) for each in sorted(self.budgets, key=attrgetter("busy"))
+            ):
                 pass
         return begun
 
     def staged(self, task: Task) -> None:
-        assert task.lane
+        assert task.budget
         task.phase = "staged"
-        bisect.insort(task.lane.staged, task, key=_number)
+        bisect.insort(task.budget.staged, task, key=_number)
 
     def unstart(self, task: Task) -> None:
-        """There is no thread to be had for it."""
-        assert task.lane
-        self.rest(task)
-        task.lane.workers -= 1
-        task.lane.is_warming = False
-        task.lane.ahead += 1
+        """Take back the start of a task for which no thread could be made."""
+        assert task.budget
+        self.free_worker(task)
+        task.budget.workers -= 1
+        task.budget.is_warming = False
+        task.budget.ahead += 1
         self.staged(task)
 
     def finish(self, task: Task, now: float, failure: Failure | None) -> None:
-        """Its worker stays busy until `rest`: it has the future's callbacks to run."""
-        lane = task.lane
-        assert lane
-        lane.release(task)
-        lane.width.finish(now, task.seconds)
+        """End a task. Its worker stays busy until `free_worker`, as it has the future's callbacks to run."""
+        budget = task.budget
+        assert budget
+        accounting.release(budget, task)
+        budget.concurrency.finish(now, task.seconds)
         task.phase = "done"
-        self.progress_at = lane.active_at = now
+        self.progress_at = budget.active_at = now
         del self.unfinished[task]
-        self._impatient -= not task.is_patient
+        self._unmapped -= not task.is_mapped
         if task.parent:
             task.parent = None
             del self._children[task]
         if not task.uses:
             return
         if failure:
-            graph.spoil(task, failure)
+            graph.mark_failed(task, failure)
         for use in task.uses:
             array, use.array = use.array, None
             if array is not None and not failure:
-                self._replace(use.record, version := Version(use.record, {lane: array}))
-                lane.data.keep(version)
+                self._replace(use.record, version := Version(use.record, {budget: array}))
+                budget.data.keep(version)
         for later in graph.unlink(task):
             self._enqueue(later)
         for use in task.uses:
@@ -117,88 +121,88 @@ class Scheduler:
                 self._replace(use.record, None)
         task.uses = ()
 
-    def retry(self, task: Task, rung: Rung, crowd: int, seen_bytes: int) -> None:
-        lane = task.lane
-        assert lane
-        lane.release(task)
-        lane.width.run_short(crowd)
+    def retry(self, task: Task, retry_level: RetryLevel, concurrent_tasks: int, seen_bytes: int) -> None:
+        budget = task.budget
+        assert budget
+        accounting.release(budget, task)
+        budget.concurrency.back_off(concurrent_tasks)
         task.tried_at = task.cleared_at = task.refused_at = -1
-        task.rung, task.crowd_limit = rung, oom_policy.crowd_limit(rung, crowd)
-        if rung is Rung.FALLBACK:
+        task.retry_level, task.task_limit = retry_level, oom_policy.task_limit(retry_level, concurrent_tasks)
+        if retry_level is RetryLevel.FALLBACK:
             task.declared_bytes = task.floor_bytes = 0
         else:
             task.floor_bytes = max(task.floor_bytes, seen_bytes)
         self._requeue(task)
 
-    def rest(self, task: Task) -> None:
-        assert task.lane
-        task.lane.busy -= 1
-        task.lane.releases += 1
+    def free_worker(self, task: Task) -> None:
+        assert task.budget
+        task.budget.busy -= 1
+        task.budget.releases += 1
         self.busy -= 1
         while task.awaited:
             self.unblock(task, next(iter(task.awaited)))
 
-    def crowd(self, task: Task) -> int:
-        """How many ran with it, and itself. A waiting parent cannot be made to leave, so is not counted."""
-        lane = task.lane
-        assert lane
-        has_had_company = lane.starts != task.start_count
-        return max(task.crowd, len(lane.admitted) - lane.blocked, 1 + has_had_company)
+    def count_concurrent(self, task: Task) -> int:
+        """Return how many tasks ran with this one, itself included, but not those that wait for another."""
+        budget = task.budget
+        assert budget
+        has_overlapped = budget.starts != task.start_count
+        return max(task.concurrent_tasks, len(budget.admitted) - budget.blocked, 1 + has_overlapped)
 
     def learn(self, task: Task, least_bytes: int, most_bytes: int) -> None:
         task.footprint.learn(least_bytes, most_bytes)
-        self._outlook.revise()
+        self._allowance.revise()
 
-    def glimpse(self, task: Task, seen_bytes: int, now: float) -> None:
-        """A call of unknown size is using that much."""
-        lane, footprint = task.lane, task.footprint
-        assert lane
-        if seen_bytes - footprint.family.noted_bytes > _NOTABLE_GROWTH * lane.capacity_bytes:
-            footprint.family.noted_bytes, lane.grew_at = seen_bytes, now
-        footprint.glimpse(seen_bytes)
+    def note_running(self, task: Task, seen_bytes: int, now: float) -> None:
+        """Note how much a running call of unknown size has been seen to use."""
+        budget, footprint = task.budget, task.footprint
+        assert budget
+        if seen_bytes - footprint.family.noted_bytes > _NOTABLE_GROWTH * budget.capacity_bytes:
+            footprint.family.noted_bytes, budget.grew_at = seen_bytes, now
+        footprint.note_running(seen_bytes)
         if task.phase == "running":
-            lane.reserve(task, max(own_bytes(task), seen_bytes))
+            accounting.reserve(budget, task, max(own_bytes(task), seen_bytes))
 
-    def ran_short(self, task: Task, crowd: int, seen_bytes: int) -> None:
-        """A task has failed for lack of memory, and will not run again. Those like it should not fail too."""
-        assert task.lane
-        task.lane.width.run_short(crowd)
-        if crowd > 1 and seen_bytes and task.footprint.family.known:
+    def note_out_of_memory(self, task: Task, concurrent_tasks: int, seen_bytes: int) -> None:
+        """Learn from a task that has failed for good for lack of memory, so that others like it do not."""
+        assert task.budget
+        task.budget.concurrency.back_off(concurrent_tasks)
+        if concurrent_tasks > 1 and seen_bytes and task.footprint.family.known:
             self.learn(task, seen_bytes, seen_bytes)
-        elif crowd > 1:
-            task.footprint.glimpse(seen_bytes)
+        elif concurrent_tasks > 1:
+            task.footprint.note_running(seen_bytes)
 
     def wait(self, wait: Wait) -> None:
-        """While any task waits for memory, only those that a running task awaits are admitted."""
-        task, lane = wait.task, wait.task.lane
-        assert lane
-        lane.waits[task] = wait
-        if wait.has_failed and task.tried_at == lane.releases:
-            lane.retried_at = -1  # it is the next one's turn
+        """Queue a waiting allocation. While there is one, only tasks that another awaits are admitted."""
+        task, budget = wait.task, wait.task.budget
+        assert budget
+        budget.waits[task] = wait
+        if wait.has_failed and task.tried_at == budget.releases:
+            budget.retried_at = -1  # it is the next one's turn
         elif wait.has_failed and task.tried_at < 0:
-            lane.width.run_short(self.crowd(task))
+            budget.concurrency.back_off(self.count_concurrent(task))
 
-    def answer_waits(self, lane: Lane, now: float) -> Iterator[tuple[Wait, Answer]]:
-        awaits_consumer = self._awaits_consumer(lane, now)
+    def answer_waits(self, budget: DeviceBudget, now: float) -> Iterator[tuple[Wait, Answer]]:
+        awaits_consumer = self._awaits_consumer(budget, now)
         self.is_holding |= awaits_consumer
-        for wait, answer in waiting.answers(lane, now, awaits_consumer=awaits_consumer):
-            while answer is Answer.CLEAR and lane.staged:  # their data gives way too
-                lane.ahead -= 1
-                lane.release(task := lane.staged.pop())
+        for wait, answer in waiting.answers(budget, now, awaits_consumer=awaits_consumer):
+            while answer is Answer.CLEAR and budget.staged:  # their data gives way too
+                budget.ahead -= 1
+                accounting.release(budget, task := budget.staged.pop())
                 self._requeue(task)
             yield wait, answer
 
     def block(self, waiter: Task, awaited: Task) -> bool:
-        """The waiter's worker waits for that task. False if it would wait for ever."""
+        """Note that one task waits for another. Returns False if it would wait for ever."""
         needed = list(graph.prerequisites(awaited))
         if waiter in needed and waiter.phase != "done":
             return False
         for task in needed:
-            self._hurry(task)
+            self._make_urgent(task)
         if not waiter.awaited:
-            assert waiter.lane
+            assert waiter.budget
             waiter.awaited = []
-            waiter.lane.blocked += 1
+            waiter.budget.blocked += 1
             self.blocked += 1
         assert isinstance(waiter.awaited, list)
         waiter.awaited.append(awaited)
@@ -206,13 +210,13 @@ class Scheduler:
 
     def unblock(self, waiter: Task, awaited: Task) -> None:
         if awaited in waiter.awaited:
-            assert isinstance(waiter.awaited, list) and waiter.lane
+            assert isinstance(waiter.awaited, list) and waiter.budget
             waiter.awaited.remove(awaited)
             if not waiter.awaited:
-                waiter.lane.blocked -= 1
+                waiter.budget.blocked -= 1
                 self.blocked -= 1
 
-    def free(self, record: Record) -> None:
+    def free(self, record: HandleRecord) -> None:
         if not record.is_freed:
             record.is_freed = True
             if record.home:
@@ -221,41 +225,43 @@ class Scheduler:
                 self._replace(record, None)
 
     def tick(self, now: float) -> None:
-        for lane in self.lanes:
-            if lane.waits and not lane.blocked:
-                lane.width.suspend(now)
-            elif {task.is_inside for task in lane.admitted if task.phase == "running"} == {False}:
-                lane.width.excuse(now)
-            lane.width.tick(now, sum(map(len, (lane.ready, lane.staged, self._anywhere, self._urgent))))
+        for budget in self.budgets:
+            if budget.waits and not budget.blocked:
+                budget.concurrency.suspend(now)
+            elif {task.is_executing for task in budget.admitted if task.phase == "running"} == {False}:
+                budget.concurrency.note_progress(now)
+            budget.concurrency.tick(
+                now, sum(map(len, (budget.ready, budget.staged, self._anywhere, self._urgent)))
+            )
         self._is_stalled = now - self.progress_at >= STALL_SECONDS
         if self._is_stalled:
-            for lane in self.lanes:
-                if now - lane.active_at >= IDLE_GUESS_SECONDS:
-                    self._drop_guesses(lane)
+            for budget in self.budgets:
+                if now - budget.active_at >= IDLE_GUESS_SECONDS:
+                    self._drop_guesses(budget)
             for task in self._children:
                 if task.phase == "ready" and task.parent and task.parent.phase == "running":
                     task.is_forced, self.progress_at = True, now
-                    self._hurry(task)
+                    self._make_urgent(task)
                     break
 
-    def _drop_guesses(self, lane: Lane) -> None:
+    def _drop_guesses(self, budget: DeviceBudget) -> None:
         """Count tasks of unknown size by what they are seen to use: idle ones may be waiting for the next."""
-        if not (queued := [queue[0] for queue in (lane.ready, self._anywhere) if queue]):
+        if not (queued := [queue[0] for queue in (budget.ready, self._anywhere) if queue]):
             return
-        for task in (*lane.admitted, *queued):
-            if task.declared_bytes is None and task.footprint.drop_guess() and task in lane.admitted:
-                lane.unreserve(task, own_bytes(task))
+        for task in (*budget.admitted, *queued):
+            if task.declared_bytes is None and task.footprint.drop_guess() and task in budget.admitted:
+                accounting.unreserve(budget, task, own_bytes(task))
 
-    def _replace(self, record: Record, successor: Version | None) -> None:
-        """In one step: `snapshot` looks without the lock, and would take a gap for an unfilled handle."""
+    def _replace(self, record: HandleRecord, successor: Version | None) -> None:
+        """Replace a record's version in one assignment, since `snapshot` reads it without the lock."""
         version, record.version = record.version, successor
         if version:
             version.is_dead, version.stored = True, None
-            for lane in self.lanes:
-                lane.drop(version)
+            for budget in self.budgets:
+                accounting.drop(budget, version)
 
-    def _hurry(self, task: Task) -> None:
-        """Its old place in the queue is skipped when that is reached."""
+    def _make_urgent(self, task: Task) -> None:
+        """Put a task ahead of the queue. Its old place is skipped when that is reached."""
         if not task.is_urgent:
             task.is_urgent = True
             if task.phase == "ready":
@@ -268,167 +274,181 @@ class Scheduler:
 
     def _enqueue(self, task: Task) -> None:
         task.phase = "ready"
-        if task.uses and not task.is_void:
-            graph.inherit(task)
+        if task.uses and not task.is_skipped:
+            graph.skip_if_failed(task)
         if task.is_urgent:
             self._urgent.append(task)
             return
-        lane = task.place if len(self.lanes) > 1 else self.lanes[0]
-        queue = lane.ready if lane else self._anywhere
+        budget = task.place if len(self.budgets) > 1 else self.budgets[0]
+        queue = budget.ready if budget else self._anywhere
         if queue and queue[-1].number > task.number:
             bisect.insort(queue, task, key=_number)
         else:
             queue.append(task)
 
-    def _advance(self, lane: Lane, now: float, begun: list[Task]) -> bool:
+    def _advance(self, budget: DeviceBudget, now: float, begun: list[Task]) -> bool:
         """Start or admit one task, if that can be done."""
-        if lane.staged and self._has_worker(lane, 0, lends=True):
-            lane.ahead -= 1
-            begun.append(self._start(lane, lane.staged.popleft()))
+        if budget.staged and self._has_worker(budget, 0, lends=True):
+            budget.ahead -= 1
+            begun.append(self._start(budget, budget.staged.popleft()))
             return True
-        task = self._take(lane, now)
+        task = self._take(budget, now)
         if task is None:
             return False
-        family, lane.active_at = task.footprint.family, now
-        if family.pilot_began_at is None and not task.is_void:
-            family.pilot_began_at = lane.grew_at = now
-            lane.width.meet_new_work()
-        if lane.admit(task):
+        family, budget.active_at = task.footprint.family, now
+        if family.first_call_at is None and not task.is_skipped:
+            family.first_call_at = budget.grew_at = now
+            budget.concurrency.reset_for_new_function()
+        if accounting.admit(budget, task):
             task.phase = "staging"
-            lane.ahead += 1
+            budget.ahead += 1
             begun.append(task)
         elif task.uses:
-            lane.ahead += 1
+            budget.ahead += 1
             self.staged(task)
         else:
-            begun.append(self._start(lane, task))
+            begun.append(self._start(budget, task))
         return True
 
-    def _start(self, lane: Lane, task: Task) -> Task:
-        lane.busy += 1
+    def _start(self, budget: DeviceBudget, task: Task) -> Task:
+        budget.busy += 1
         self.busy += 1
-        if lane.busy > lane.workers:
-            lane.workers += 1
-            lane.is_warming = lane.has_costly_workers and (lane.workers == 1 or not lane.is_priced)
-        task.phase, task.crowd = "running", len(lane.admitted) - lane.blocked
-        task.start_count = lane.starts = lane.starts + 1
+        if budget.busy > budget.workers:
+            budget.workers += 1
+            budget.is_warming = budget.has_costly_workers and (
+                budget.workers == 1 or not budget.is_cost_known
+            )
+        task.phase, task.concurrent_tasks = "running", len(budget.admitted) - budget.blocked
+        task.start_count = budget.starts = budget.starts + 1
         if self.busy > self.peak_running:  # a worker is still busy for a moment after its task
-            running = sum(len(each.admitted) - each.ahead - each.blocked for each in self.lanes)
+            running = sum(len(each.admitted) - each.ahead - each.blocked for each in self.budgets)
             self.peak_running = max(self.peak_running, running)
         return task
 
-    def _take(self, lane: Lane, now: float) -> Task | None:
+    def _take(self, budget: DeviceBudget, now: float) -> Task | None:
         for task in reversed(self._urgent):  # the newest first, so that a recursion goes deep and not wide
-            if task.place in (None, lane):
-                if not self._may_hurry(lane, task):
+            if task.place in (None, budget):
+                if not self._may_start_urgent(budget, task):
                     return None
                 self._urgent.remove(task)
                 return task
-        if lane.waits or (lane.busy >= lane.width.value and not self._has_data):
+        if budget.waits or (budget.busy >= budget.concurrency.value and not self._has_data):
             return None
-        here, anywhere = lane.ready, self._anywhere
+        here, anywhere = budget.ready, self._anywhere
         while here and here[0].is_urgent:
             here.popleft()
         while anywhere and anywhere[0].is_urgent:
             anywhere.popleft()
         if not (here or anywhere):
             return None
-        if chosen := self._choose(lane, heapq.merge(here, anywhere, key=_number) if anywhere else here, now):
+        if chosen := self._choose(
+            budget, heapq.merge(here, anywhere, key=_number) if anywhere else here, now
+        ):
             (anywhere if anywhere and chosen.place is None else here).remove(chosen)
         return chosen
 
-    def _may_hurry(self, lane: Lane, task: Task) -> bool:
-        need_bytes, active = lane.need(task), len(lane.admitted) - lane.blocked - len(lane.waits)
+    def _may_start_urgent(self, budget: DeviceBudget, task: Task) -> bool:
+        need_bytes, active = (
+            accounting.need(budget, task),
+            len(budget.admitted) - budget.blocked - len(budget.waits),
+        )
         if task.is_forced:
             return self.busy - self.blocked < self.max_workers
-        if not self._has_worker(lane, need_bytes, lends=True) or lane.must_clear_for(task):
+        if not self._has_worker(budget, need_bytes, lends=True) or budget.must_clear_for(task):
             return False
-        return active <= 0 or (need_bytes <= lane.room_bytes and not self._is_crowded(lane, task))
+        return active <= 0 or (need_bytes <= budget.room_bytes and not self._is_at_task_limit(budget, task))
 
-    def _choose(self, lane: Lane, queued: Iterable[Task], now: float) -> Task | None:
-        """The oldest; or a later one, if the oldest would still fit beside all that have overtaken it."""
+    def _choose(self, budget: DeviceBudget, queued: Iterable[Task], now: float) -> Task | None:
+        """Return the oldest task if it fits; else a later one, if the oldest would still fit beside it."""
         later = iter(queued)
         head = next(later)
-        if not self._has_place(lane, head, 0) or lane.must_clear_for(head):
+        if not self._has_place(budget, head, 0) or budget.must_clear_for(head):
             return None
-        if head.is_void or not (lane.admitted or lane.result_bytes):
+        if head.is_skipped or not (budget.admitted or budget.result_bytes):
             return head
-        need_bytes = lane.need(head)
-        if not lane.admitted:
-            self.is_holding |= (is_held := need_bytes > lane.room_bytes and self._awaits_consumer(lane, now))
+        need_bytes = accounting.need(budget, head)
+        if not budget.admitted:
+            self.is_holding |= (
+                is_held := need_bytes > budget.room_bytes and self._awaits_consumer(budget, now)
+            )
             return None if is_held else head
-        if self._is_crowded(lane, head):
+        if self._is_at_task_limit(budget, head):
             return None
-        if self._fits(lane, head, need_bytes, now):
+        if self._fits(budget, head, need_bytes, now):
             return head
-        spare_bytes = lane.ceiling_bytes - need_bytes - lane.data.pinned_bytes
-        spare_bytes -= sum(task.reserved_bytes for task in lane.admitted if task.number > head.number)
+        spare_bytes = budget.ceiling_bytes - need_bytes - budget.data.pinned_bytes
+        spare_bytes -= sum(task.reserved_bytes for task in budget.admitted if task.number > head.number)
         for task in itertools.islice(later, _WINDOW if spare_bytes >= 0 else 0):
-            if task.is_urgent or task.crowd_limit:
+            if task.is_urgent or task.task_limit:
                 continue
-            if (need_bytes := lane.need(task)) <= spare_bytes and self._fits(lane, task, need_bytes, now):
+            if (need_bytes := accounting.need(budget, task)) <= spare_bytes and self._fits(
+                budget, task, need_bytes, now
+            ):
                 return task
         return None
 
-    def _fits(self, lane: Lane, task: Task, need_bytes: int, now: float) -> bool:
-        if need_bytes > lane.room_bytes:
+    def _fits(self, budget: DeviceBudget, task: Task, need_bytes: int, now: float) -> bool:
+        if need_bytes > budget.room_bytes:
             return False
-        if not task.footprint.family.known and not self._is_safe_to_guess(lane, task, now):
+        if not task.footprint.family.known and not self._is_safe_to_guess(budget, task, now):
             return False
-        return self._has_place(lane, task, need_bytes)
+        return self._has_place(budget, task, need_bytes)
 
-    def _is_safe_to_guess(self, lane: Lane, task: Task, now: float) -> bool:
+    def _is_safe_to_guess(self, budget: DeviceBudget, task: Task, now: float) -> bool:
         """Return whether a call may start before any call of its function has ended."""
-        began_at = task.footprint.family.pilot_began_at
+        began_at = task.footprint.family.first_call_at
         if began_at is None or task.declared_bytes is not None:
             return True
-        if task.is_careful and now - max(began_at, 0.0 if task.may_retry else lane.grew_at) < PILOT_SECONDS:
+        if (
+            task.may_grow_unseen
+            and now - max(began_at, 0.0 if task.may_retry else budget.grew_at) < FIRST_CALL_SECONDS
+        ):
             return False
         sizes = {
             each: each.allowed_bytes if each.footprint.varies else each.reserved_bytes
-            for each in lane.admitted
+            for each in budget.admitted
         }
         sizes[task] = own_bytes(task)
-        return task.may_retry or waiting.leaves_room_to_finish(lane, sizes, now)
+        return task.may_retry or waiting.leaves_room_to_finish(budget, sizes, now)
 
-    def _is_crowded(self, lane: Lane, task: Task) -> bool:
-        if not (lane.crowd_limits or task.crowd_limit or lane.is_yielding):
+    def _is_at_task_limit(self, budget: DeviceBudget, task: Task) -> bool:
+        if not (budget.task_limits or task.task_limit or budget.is_yielding):
             return False
-        limits = [limit for other, limit in lane.crowd_limits.items() if not other.awaited]
-        limit = 1 if lane.is_yielding else min([*limits, task.crowd_limit or self.max_workers + MOST_AHEAD])
-        return len(lane.admitted) - lane.blocked >= limit
+        limits = [limit for other, limit in budget.task_limits.items() if not other.awaited]
+        limit = 1 if budget.is_yielding else min([*limits, task.task_limit or self.max_workers + MOST_AHEAD])
+        return len(budget.admitted) - budget.blocked >= limit
 
-    def _has_place(self, lane: Lane, task: Task, need_bytes: int) -> bool:
-        return lane.ahead < MOST_AHEAD and (
-            bool(task.uses) or self._has_worker(lane, need_bytes, lends=False)
+    def _has_place(self, budget: DeviceBudget, task: Task, need_bytes: int) -> bool:
+        return budget.ahead < MOST_AHEAD and (
+            bool(task.uses) or self._has_worker(budget, need_bytes, lends=False)
         )
 
-    def _has_worker(self, lane: Lane, need_bytes: int, *, lends: bool) -> bool:
-        """A worker that waits for a task lends its place, but only to tasks that may be in that one's way."""
-        busy_here, busy = lane.busy, self.busy
+    def _has_worker(self, budget: DeviceBudget, need_bytes: int, *, lends: bool) -> bool:
+        """Return whether there is, or may be, a worker. If `lends`, one that awaits a task is not counted."""
+        busy_here, busy = budget.busy, self.busy
         if lends:
-            busy_here, busy = busy_here - lane.blocked, busy - self.blocked
-        if busy_here >= lane.width.value or busy >= self.max_workers:
+            busy_here, busy = busy_here - budget.blocked, busy - self.blocked
+        if busy_here >= budget.concurrency.value or busy >= self.max_workers:
             return False
-        if lane.busy < lane.workers or not busy_here:
+        if budget.busy < budget.workers or not busy_here:
             return True
-        if lane.is_warming or lane.is_yielding:
+        if budget.is_warming or budget.is_yielding:
             return False
-        if lane.awaits_a_caller and not self._is_stalled:
+        if budget.awaits_a_caller and not self._is_stalled:
             return False
-        if not lane.worker_cost_bytes:
+        if not budget.worker_cost_bytes:
             return True
-        spare_bytes = self._outlook.spare_bytes(lane, is_stalled=self._is_stalled)
-        if lane.worker_cost_bytes > min(spare_bytes, lane.room_bytes - need_bytes):
+        spare_bytes = self._allowance.spare_bytes(budget, is_stalled=self._is_stalled)
+        if budget.worker_cost_bytes > min(spare_bytes, budget.room_bytes - need_bytes):
             return False
         if lends or self._is_stalled:
             return True
-        queued = itertools.islice(itertools.chain(lane.ready, self._anywhere), _WINDOW)
-        return would_stay_busy(lane, list(queued))
+        queued = itertools.islice(itertools.chain(budget.ready, self._anywhere), _WINDOW)
+        return would_stay_busy(budget, list(queued))
 
-    def _awaits_consumer(self, lane: Lane, now: float) -> bool:
-        """Only results stand in its way, and nobody is waiting for anything."""
-        if self._impatient or self.is_closed or not lane.result_bytes:
+    def _awaits_consumer(self, budget: DeviceBudget, now: float) -> bool:
+        """Return whether a `map` should wait for its caller to drop results: only if nobody is waiting."""
+        if self._unmapped or self.is_closed or not budget.result_bytes:
             return False
         if any(task.phase != "done" for task in list(self.wanted)):  # its waiter may not have woken yet
             return False

@@ -1,7 +1,7 @@
-"""For how long the next tasks wait, so that new workers can set themselves up on a quiet GPU.
+"""Holds back the next tasks briefly, so that new workers can set themselves up on a quiet GPU.
 
-Beside tasks that are always in the driver, such as PyTorch's SVDs, making a stream or a library's handle gets
-on only in the gaps between them. It then takes seconds in place of milliseconds, or outlasts the queue.
+Beside tasks that are always in the driver, such as PyTorch's SVDs, making a stream or a library's handle
+advances only in the gaps between them. It then takes seconds in place of milliseconds.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ LONGEST_SECONDS = 1.0  # after a worker is added; and of all the waits together,
 HEAD_START_SECONDS = 0.05  # for a worker that makes its handles inside its first task, where we cannot see it
 
 
-class Lull:
+class WarmupPause:
     def __init__(self) -> None:
         self._left_seconds, self._until, self._busy_at = LONGEST_SECONDS, 0.0, 0.0
         self._held_at: float | None = None
@@ -20,11 +20,11 @@ class Lull:
         return self._held_at is not None
 
     def begin(self, now: float) -> None:
-        """A worker has been added."""
+        """Note that a worker has been added."""
         self._until, self._busy_at = now + LONGEST_SECONDS, now
 
     def holds(self, now: float, *, is_wanted: bool, is_busy: bool) -> bool:
-        """`is_busy` while a worker is seen to be warming, or one of the older ones is still in a task."""
+        """Return whether tasks must still wait. `is_busy` while a worker warms up, or an older one works."""
         if self._held_at is not None:
             self._left_seconds -= now - self._held_at
         if is_busy or self._held_at is None:

@@ -18,7 +18,9 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from elbowroom._runtime.arguments import Arguments
-from elbowroom._runtime.oom import Verdict, classify
+from elbowroom._runtime.frameworks.digest import settle, unknown
+from elbowroom._runtime.frameworks.torch import version
+from elbowroom._runtime.oom import ErrorKind, classify
 from elbowroom._runtime.reachable import PLAIN, by_type, is_data, reachable
 from elbowroom._runtime.retry import digests, models
 
@@ -33,7 +35,7 @@ _RESTARTING = (
 )
 
 
-class Kind(Enum):
+class ChangeKind(Enum):
     ARRAY = auto()
     CONTAINER = auto()
     ITERATOR = auto()
@@ -43,31 +45,32 @@ class Kind(Enum):
     UNREADABLE = auto()
 
 
-_SENTENCES = {
-    Kind.ARRAY: "changed an array in {}. Work on a copy, or change it only after the last allocation",
-    Kind.CONTAINER: "changed what {} holds. Work on a copy, or return what was to be added",
-    Kind.ITERATOR: "may have taken items from an iterator in {}. Pass a list or a DataLoader",
-    Kind.FILE: "may have read or written a file in {}. Pass its path, and open it inside the function",
-    Kind.GRADIENT: "added to gradients that {} already had. Unless they accumulate on purpose, begin the"
-    " function with zero_grad(); if they do, put all of those steps inside it",
-    Kind.UNREADABLE: "may have changed {}, which cannot be checked. If it has not, pass it through a closure",
-    Kind.SCHEDULER: "stepped a learning-rate scheduler in {}. Step it last, or outside the function",
+_MESSAGES = {
+    ChangeKind.ARRAY: "changed an array in {}. Work on a copy, or change it only after the last allocation",
+    ChangeKind.CONTAINER: "changed what {} holds. Work on a copy, or return what was to be added",
+    ChangeKind.ITERATOR: "may have taken items from an iterator in {}. Pass a list or a DataLoader",
+    ChangeKind.FILE: "may have read or written a file in {}. Pass its path, and open it inside the function",
+    ChangeKind.GRADIENT: "added to gradients that {} already had. Unless they accumulate on purpose,"
+    " begin the function with zero_grad(); if they do, put all of those steps inside it",
+    ChangeKind.UNREADABLE: "may have changed {}, which cannot be checked. If it has not,"
+    " pass it through a closure",
+    ChangeKind.SCHEDULER: "stepped a learning-rate scheduler in {}. Step it last, or outside the function",
 }
 
 
 class Change(NamedTuple):
-    kind: Kind
+    kind: ChangeKind
     argument: str
 
     def error(self, name: str, cause: BaseException) -> MemoryError:
-        what = _SENTENCES[self.kind].format(self.argument)
+        what = _MESSAGES[self.kind].format(self.argument)
         error = MemoryError(f"{name}() ran out of memory, and is not run again: the failed attempt {what}.")
         error.__cause__ = cause
         return error
 
 
 class _Check(NamedTuple):
-    kind: Kind
+    kind: ChangeKind
     source: int | str | None  # a position, a keyword, or None for what is bound to the function
     before: object
     read: Callable[[], object]
@@ -93,7 +96,7 @@ class Snapshot:
         """Return the first change. If there is none, undo what forward and backward passes left in models."""
         for check in self._walk.checks:
             try:
-                is_same = digests.settle(check.read()) == digests.settle(check.before)
+                is_same = settle(check.read()) == settle(check.before)
             except Exception:  # what can no longer be read cannot be vouched for
                 is_same = False
             if not is_same:
@@ -129,9 +132,9 @@ class _Walk:
         try:
             self._add(root)
         except Exception as error:
-            if classify(error) is not Verdict.OTHER:
+            if classify(error) is not ErrorKind.OTHER:
                 raise
-            self._check(Kind.UNREADABLE, digests.unknown)
+            self._check(ChangeKind.UNREADABLE, unknown)
 
     def _add(self, root: object) -> None:
         pending = [root]
@@ -149,13 +152,13 @@ class _Walk:
                 for held in reachable(value, _is_leaf, self._seen):
                     self._add_leaf(held, is_held=True)
         for read in self.models.take_readers() if not self._is_nested else ():
-            self._check(Kind.ARRAY, read)
+            self._check(ChangeKind.ARRAY, read)
 
     def finish(self) -> None:
         self.models.save_buffers()
         self._seen.clear()
 
-    def _check(self, kind: Kind, read: Callable[[], object]) -> None:
+    def _check(self, kind: ChangeKind, read: Callable[[], object]) -> None:
         self.checks.append(_Check(kind, self._source, read(), read))
 
     def _add_container(self, container: Collection[Any]) -> Collection[Any]:
@@ -163,10 +166,10 @@ class _Walk:
         self._seen.add(id(container))
         if len(container) > _LONG and not self._is_nested:
             before = digests.remembered(container, _digest(container, is_sampled=True), _digest)
-            self.checks.append(_Check(Kind.CONTAINER, self._source, before, lambda: _digest(container)))
+            self.checks.append(_Check(ChangeKind.CONTAINER, self._source, before, lambda: _digest(container)))
             return ()
         items = _items(container, is_sampled=self._is_sampled)
-        self._check(Kind.CONTAINER, functools.partial(_outline, container, is_sampled=self._is_sampled))
+        self._check(ChangeKind.CONTAINER, functools.partial(_outline, container, is_sampled=self._is_sampled))
         return () if PLAIN.issuperset(map(type, items)) else items
 
     def _add_leaf(self, value: Any, *, is_held: bool) -> None:
@@ -179,13 +182,13 @@ class _Walk:
         elif digest := digests.digester(type(value)):
             self._add_array(value, digest, is_held=is_held)
         elif _is_stream(type(value)):
-            kind = Kind.FILE if isinstance(value, io.IOBase) else Kind.ITERATOR
+            kind = ChangeKind.FILE if isinstance(value, io.IOBase) else ChangeKind.ITERATOR
             if not is_held or _is_input(value):
                 self._check(kind, functools.partial(_position, value, is_strict=not is_held))
         elif isinstance(value, list | set | deque):
-            self._check(Kind.CONTAINER, functools.partial(_has_lost_items, value, len(value)))
+            self._check(ChangeKind.CONTAINER, functools.partial(_has_lost_items, value, len(value)))
         elif models.is_instance(value, "torch.optim.lr_scheduler", "LRScheduler"):
-            self._check(Kind.SCHEDULER, lambda: getattr(value, "last_epoch", None))
+            self._check(ChangeKind.SCHEDULER, lambda: getattr(value, "last_epoch", None))
         elif is_data(type(value)) and not isinstance(value, _CONTAINERS):
             self._add_attributes(value)
 
@@ -194,14 +197,17 @@ class _Walk:
             if models.is_lazy(array):
                 return
             if not self._is_nested and (read := self.models.add_tensor(array)):
-                self._check(Kind.GRADIENT, read)
+                self._check(ChangeKind.GRADIENT, read)
             if (is_held or self._is_nested) and not array.is_inference():
-                digest = digests.version  # there may be thousands, and each digest takes two launches
-        before = digest(array) if digest is digests.version else digests.recent(array, digest)
+                digest = version  # there may be thousands, and each digest takes two launches
+        before = digest(array) if digest is version else digests.recent(array, digest)
         find = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
         self.checks.append(
             _Check(
-                Kind.ARRAY, self._source, before, lambda: before if (each := find()) is None else digest(each)
+                ChangeKind.ARRAY,
+                self._source,
+                before,
+                lambda: before if (each := find()) is None else digest(each),
             )
         )
 
@@ -210,7 +216,9 @@ class _Walk:
         attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
         for name, value in list(attributes.items()) if isinstance(attributes, dict) else ():
             if type(value) not in PLAIN and type(value).__weakrefoffset__ and digests.digester(type(value)):
-                self._check(Kind.ARRAY, functools.partial(_is_kept, attributes, name, weakref.ref(value)))
+                self._check(
+                    ChangeKind.ARRAY, functools.partial(_is_kept, attributes, name, weakref.ref(value))
+                )
 
 
 def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> bool:
@@ -269,7 +277,7 @@ def _position(stream: Any, *, is_strict: bool) -> object:
             return _outline(inspect.getgeneratorlocals(stream))
     elif not is_strict and type(stream).__dictoffset__:
         return _outline(vars(stream))
-    return digests.unknown() if is_strict else None
+    return unknown() if is_strict else None
 
 
 def _items(container: Collection[Any], *, is_sampled: bool = False) -> tuple[Any, ...]:
@@ -293,4 +301,4 @@ def _digest(container: Collection[Any], *, is_sampled: bool = False) -> int:
     """Return one number for all that a long container holds, so that it can be remembered between calls."""
     walk = _Walk(is_nested=True, is_sampled=is_sampled)
     walk.add(None, container)
-    return hash(tuple(digests.settle(check.before) for check in walk.checks))
+    return hash(tuple(settle(check.before) for check in walk.checks))

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from elbowroom._cuda import driver
-from elbowroom._runtime import pools, tracebacks
+from elbowroom._runtime import frameworks, tracebacks
 from elbowroom._runtime.arguments import Arguments, SizeParameter, name_of
-from elbowroom._runtime.oom import Verdict, classify
+from elbowroom._runtime.oom import ErrorKind, classify, lacks_memory
 from elbowroom._runtime.reclaim import reclaim, say
 from elbowroom._runtime.retry import strides
-from elbowroom._runtime.retry.attempts import Attempts, Step, has_room
+from elbowroom._runtime.retry.attempts import Attempts, Step
 from elbowroom._runtime.retry.changes import Snapshot
 from elbowroom._runtime.retry.size_search import Search
 
@@ -52,7 +52,7 @@ def retry_on_oom(function: Any = None, /, *, shrink: str | None = None, fallback
         return type(function)(retry_on_oom(function.__func__, shrink=shrink, fallback=fallback))
     _check(function, fallback)
     wrap = _wrap_async if _is(inspect.iscoroutinefunction, function) else _wrap
-    wrapper = wrap(function, fallback, _Subject(function, shrink))
+    wrapper = wrap(function, fallback, _FunctionState(function, shrink))
     # The attributes of a callable object, such as a model, are its state: a copy would go stale.
     copied = functools.WRAPPER_UPDATES if inspect.isroutine(function) else ()
     return functools.update_wrapper(wrapper, function, updated=copied)
@@ -80,7 +80,7 @@ def _check(function: object, fallback: object) -> None:
         raise TypeError(f"the fallback is async and {name}() is not, so nothing would await it")
 
 
-class _Subject:
+class _FunctionState:
     """What is remembered of one decorated function.
 
     It has no lock, so that it survives a fork and can be pickled. `search` is replaced whole, and a
@@ -91,7 +91,7 @@ class _Subject:
         self.name = name_of(function)
         self.parameter = SizeParameter(function, shrink) if shrink else None
         self.search = Search()
-        self.last_visit: strides.Visit | None = None
+        self.last_loop_step: strides.LoopStep | None = None
         self._said: dict[str, object] = {}
 
     def say_once(self, text: str) -> None:
@@ -102,25 +102,23 @@ class _Subject:
 class _Call:
     """One call's attempts. On leaving its block it holds nothing, though a traceback may hold it."""
 
-    def __init__(self, subject: _Subject, arguments: Arguments) -> None:
-        self._subject, self.given = subject, arguments
-        self._attempts = Attempts(
-            subject.search, subject.parameter.read(arguments) if subject.parameter else 1
-        )
+    def __init__(self, state: _FunctionState, arguments: Arguments) -> None:
+        self._state, self.given = state, arguments
+        self._attempts = Attempts(state.search, state.parameter.read(arguments) if state.parameter else 1)
         self._outside = sys.exc_info()[1]
         self._error: Exception | None = None
         self._step = Step.RETRY
         self._snapshot: Snapshot | None = None
-        self._visit = strides.visit(arguments, self._attempts.wanted) if subject.parameter else None
+        self._loop_step = strides.loop_step(arguments, self._attempts.wanted) if state.parameter else None
         self._has_fixed_stride = False
 
     def __enter__(self) -> _Call:
-        if self._visit:
-            last, self._subject.last_visit = self._subject.last_visit, self._visit
-            self._has_fixed_stride = strides.has_fixed_stride(last, self._visit)
+        if self._loop_step:
+            last, self._state.last_loop_step = self._state.last_loop_step, self._loop_step
+            self._has_fixed_stride = strides.has_fixed_stride(last, self._loop_step)
             if last and last.was_shrunk and self._has_fixed_stride:
                 self._refuse_to_drop_items(f"the last call ran with {last.ran_with}")
-        if self._attempts.is_venturing:  # blocks cached for a smaller size could fail one that fits
+        if self._attempts.is_stepping_up:  # blocks cached for a smaller size could fail one that fits
             reclaim(call_back=False)
         return self
 
@@ -129,54 +127,54 @@ class _Call:
         self._snapshot = None
 
     def invoke(self, function: _Callable) -> Any:
-        parameter, attempts, arguments = self._subject.parameter, self._attempts, self.given
+        parameter, attempts, arguments = self._state.parameter, self._attempts, self.given
         if parameter and attempts.size < attempts.wanted:
             if self._has_fixed_stride:
                 self._refuse_to_drop_items(f"this call would run with {attempts.size}")
             arguments = parameter.replace(arguments, attempts.size)
-        if not pools.is_capturing():  # or its kernels would be recorded into the graph
+        if not frameworks.is_capturing():  # or its kernels would be recorded into the graph
             self._snapshot = Snapshot(function, arguments)
         return function(*arguments.positional, **arguments.named)
 
     def _refuse_to_drop_items(self, shortfall: str) -> None:
-        assert self._subject.parameter
-        name, wanted = self._subject.parameter.name, self._attempts.wanted
+        assert self._state.parameter
+        name, wanted = self._state.parameter.name, self._attempts.wanted
         raise ValueError(
-            f"items would be dropped: the caller of {self._subject.name}() steps through its data by"
+            f"items would be dropped: the caller of {self._state.name}() steps through its data by"
             f" {name}={wanted}, but for lack of memory {shortfall}."
             " Move the loop over the batches inside the decorated function. If the integer argument that"
             " changed is no position in the data, pass it as a float, or through a closure."
         ) from self._error
 
     def succeed(self, result: object) -> None:
-        subject, attempts = self._subject, self._attempts
-        if self._visit:
-            subject.last_visit = self._visit._replace(
+        state, attempts = self._state, self._attempts
+        if self._loop_step:
+            state.last_loop_step = self._loop_step._replace(
                 ran_with=attempts.size, returned_length=strides.length_of(result)
             )
-        subject.search = subject.search.after(attempts.wanted, attempts.size, attempts.failed_size)
+        state.search = state.search.after(attempts.wanted, attempts.size, attempts.failed_size)
         if not attempts.has_reclaimed:
             return
-        if subject.parameter and attempts.failed_size:
-            name = subject.parameter.name
-            subject.say_once(
+        if state.parameter and attempts.failed_size:
+            name = state.parameter.name
+            state.say_once(
                 f"ran out of memory, and worked with {name}={attempts.size}, not {attempts.wanted}."
             )
         else:
-            subject.say_once("ran out of memory, and worked after memory was reclaimed.")
+            state.say_once("ran out of memory, and worked after memory was reclaimed.")
 
-    def absorb(self, error: Exception) -> bool:
-        """False if the error must pass through as it is."""
-        verdict = classify(error, self._outside)
-        if verdict in (Verdict.OTHER, Verdict.FATAL):
+    def handle(self, error: Exception) -> bool:
+        """Note a failure and choose the next step. Returns False if the error must pass through as it is."""
+        kind = classify(error, self._outside)
+        if kind in (ErrorKind.OTHER, ErrorKind.FATAL):
             return False
         # Read while the traceback still holds the memory. A library hides a dead context in its own codes.
         cuda = driver.loaded()
         health = cuda.health() if cuda else driver.Health()
-        # A second attempt would be recorded into the graph after the first, and reclaiming would spoil it.
-        if health.is_destroyed or (health.total_bytes and pools.is_capturing()):
+        # A second attempt would be recorded into the graph after the first, and reclaiming would ruin it.
+        if health.is_destroyed or (health.total_bytes and frameworks.is_capturing()):
             return False
-        self._step = self._attempts.fail(verdict, had_room=has_room(health.free_bytes, health.total_bytes))
+        self._step = self._attempts.fail(lacks_memory=lacks_memory(kind, health))
         if self._step is Step.PASS_ON:
             return False
         tracebacks.release(error, self._outside)
@@ -184,41 +182,39 @@ class _Call:
         return True
 
     def recover(self, *, has_fallback: bool) -> bool:
-        """Whether to try again. Not for an `except` block: up to Python 3.10, that holds the old frames."""
+        """Reclaim, and return whether to try again. Call it outside `except`, which holds frames in 3.10."""
         assert self._error is not None
         snapshot, self._snapshot = self._snapshot, None
         runs_again = has_fallback or self._step is not Step.GIVE_UP
         if snapshot and runs_again and (change := snapshot.roll_back()):
             del snapshot  # this frame will be in the traceback
-            raise change.error(self._subject.name, self._error)
+            raise change.error(self._state.name, self._error)
         reclaim(call_back=self._step is Step.RETRY)
         return self._step is not Step.GIVE_UP
 
     def fall_back(self, fallback: _Callable) -> Any:
-        self._subject.say_once(f"ran out of memory{self._extent()}, so {name_of(fallback)}() runs instead.")
+        self._state.say_once(f"ran out of memory{self._extent()}, so {name_of(fallback)}() runs instead.")
         return fallback(*self.given.positional, **self.given.named)
 
     def last_error(self) -> Exception:
         assert self._error is not None
-        note = f"elbowroom: {self._subject.name}() ran out of memory again after reclaiming{self._extent()}."
-        notes = vars(self._error).setdefault("__notes__", [])  # what `add_note` does, from Python 3.11
-        if note not in notes:
-            notes.append(note)
+        text = f"{self._state.name}() ran out of memory again after reclaiming{self._extent()}."
+        tracebacks.add_note(self._error, text)
         return self._error
 
     def _extent(self) -> str:
-        return f", even with {parameter.name}=1" if (parameter := self._subject.parameter) else ""
+        return f", even with {parameter.name}=1" if (parameter := self._state.parameter) else ""
 
 
-def _wrap(function: _Callable, fallback: _Callable | None, subject: _Subject) -> _Callable:
+def _wrap(function: _Callable, fallback: _Callable | None, state: _FunctionState) -> _Callable:
     def retrying(*positional: Any, **named: Any) -> Any:
-        with _Call(subject, Arguments(positional, named)) as call:
+        with _Call(state, Arguments(positional, named)) as call:
             del positional, named  # this frame will be in the traceback
             while True:
                 try:
                     result = call.invoke(function)
                 except Exception as error:
-                    if not call.absorb(error):
+                    if not call.handle(error):
                         raise
                 else:
                     call.succeed(result)
@@ -232,15 +228,15 @@ def _wrap(function: _Callable, fallback: _Callable | None, subject: _Subject) ->
     return retrying
 
 
-def _wrap_async(function: _Callable, fallback: _Callable | None, subject: _Subject) -> _Callable:
+def _wrap_async(function: _Callable, fallback: _Callable | None, state: _FunctionState) -> _Callable:
     async def retrying(*positional: Any, **named: Any) -> Any:
-        with _Call(subject, Arguments(positional, named)) as call:
+        with _Call(state, Arguments(positional, named)) as call:
             del positional, named  # this frame will be in the traceback
             while True:
                 try:
                     result = await call.invoke(function)
                 except Exception as error:
-                    if not call.absorb(error):
+                    if not call.handle(error):
                         raise
                 else:
                     call.succeed(result)

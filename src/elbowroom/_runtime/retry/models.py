@@ -9,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elbowroom._runtime.retry import digests
+from elbowroom._runtime import frameworks
+from elbowroom._runtime.frameworks.digest import Pending
+from elbowroom._runtime.frameworks.torch import is_dense, version
 
 _MOST_SAVED_ELEMENTS = 1 << 16  # of a buffer; batch normalisation has one for each channel
 
@@ -19,7 +21,7 @@ def is_module(value: object) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return is_instance(value, "torch", "Tensor")
+    return frameworks.of(value) is frameworks.TORCH
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -57,7 +59,7 @@ class ModelState:
             for name, tensor in module._buffers.items():
                 if tensor is None:
                     continue
-                is_small = digests.is_dense(tensor) and tensor.numel() <= _MOST_SAVED_ELEMENTS
+                is_small = is_dense(tensor) and tensor.numel() <= _MOST_SAVED_ELEMENTS
                 if module.training and is_small and tensor.dtype is not boolean:
                     self._buffers[tensor.device, tensor.dtype].append((module._buffers, name))
                 else:
@@ -67,17 +69,17 @@ class ModelState:
         """Return a function that reads the state of its gradient, if it has one."""
         if not (tensor.requires_grad and tensor.is_leaf):
             return None
-        if digests.is_dense(tensor):
+        if is_dense(tensor):
             self._parameters[tensor.device, tensor.dtype].append(tensor)
         if (gradient := tensor.grad) is None:
             self._without_gradient.append(weakref.ref(tensor))
             return None
-        owner, kept, before = weakref.ref(tensor), weakref.ref(gradient), digests.version(gradient)
+        owner, kept, before = weakref.ref(tensor), weakref.ref(gradient), version(gradient)
 
         def read() -> object:
             """One that the attempt began by dropping will be dropped again by the next."""
             current = getattr(owner(), "grad", None)
-            return digests.version(current) if current is not None and current is kept() else before
+            return version(current) if current is not None and current is kept() else before
 
         return read
 
@@ -107,6 +109,6 @@ def _norms(place: object, references: list[weakref.ref[Any]], first: list[object
     if first and any(each is None or (each.device, each.dtype) != place for each in tensors):
         return first[0]
     with torch.no_grad():
-        digest = digests.Pending(None, (torch.stack(torch._foreach_norm(tensors)),))
+        digest = Pending(None, (torch.stack(torch._foreach_norm(tensors)),))
     first.append(digest)
     return digest

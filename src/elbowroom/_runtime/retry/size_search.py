@@ -18,19 +18,19 @@ class Search(NamedTuple):
     patience_calls: int = FIRST_PATIENCE_CALLS  # after so many, `fails` is tried again
 
     def first(self, wanted: int) -> int:
-        """The size with which a call begins."""
+        """Return the size with which a call begins."""
         if self.fails is None or wanted < self.fails:
             return wanted
         if self.settled_calls >= self.patience_calls:  # the shortage may have passed
             return self.fails
         return (self.fits + self.fails) // 2
 
-    def is_venture(self, size: int) -> bool:
-        """Whether the size is a step upwards, whose failure is no news."""
+    def is_step_up(self, size: int) -> bool:
+        """Return whether the size is above any that is known to work, so that it may well fail."""
         return self.fails is not None and size > self.fits
 
     def below(self, failed: int) -> int:
-        """The size to try next, or 0 if there is none."""
+        """Return the size to try next, or 0 if there is none."""
         return max(failed // 2, self.fits if self.fits < failed else 0)
 
     def after(self, wanted: int, worked: int, failed: int | None) -> Search:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from elbowroom._runtime.arguments import Arguments
 
 
-class Visit(NamedTuple):
+class LoopStep(NamedTuple):
     """What one call says about the caller's loop."""
 
     wanted: int
@@ -23,8 +23,8 @@ class Visit(NamedTuple):
         return 0 < self.ran_with < self.wanted
 
 
-def visit(arguments: Arguments, wanted: int) -> Visit:
-    """A call that is also told where its batch ends, or is handed just that batch, has no offsets."""
+def loop_step(arguments: Arguments, wanted: int) -> LoopStep:
+    """Read a call's offsets. It has none if it is also told where its batch ends, or given just that."""
     offsets: dict[int | str, int] = {}
     lengths = set()
     for key, value in arguments.items():
@@ -36,7 +36,7 @@ def visit(arguments: Arguments, wanted: int) -> Visit:
     if wanted in others:
         others.remove(wanted)
     knows_its_end = wanted in lengths or any(each + wanted in others for each in others)
-    return Visit(wanted, {} if knows_its_end else offsets, frozenset(lengths))
+    return LoopStep(wanted, {} if knows_its_end else offsets, frozenset(lengths))
 
 
 def length_of(value: object) -> int | None:
@@ -46,7 +46,7 @@ def length_of(value: object) -> int | None:
         return None
 
 
-def has_fixed_stride(last: Visit | None, this: Visit) -> bool:
+def has_fixed_stride(last: LoopStep | None, this: LoopStep) -> bool:
     """Return whether the caller has moved on by one whole batch of the size that it asked for.
 
     That is an offset which rose by that size, or an index which rose by one after a single batch came back.

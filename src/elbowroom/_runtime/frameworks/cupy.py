@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from elbowroom._executor.frameworks import cupy_allocator
-from elbowroom._executor.frameworks.base import Framework, Meter, Pool
-from elbowroom._executor.native_hooks import Watch
-from elbowroom._runtime.retry import digests
-
-if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Gpu
+from elbowroom._cuda.context import Gpu
+from elbowroom._injected import helper
+from elbowroom._runtime.frameworks import cupy_allocator
+from elbowroom._runtime.frameworks.base import Framework, Meter, Pool
+from elbowroom._runtime.frameworks.digest import Pending, extent
+from elbowroom._runtime.frameworks.hooks import Watch
 
 _SMALL_BLOCK_BYTES = 1 << 20
+_CHECKSUM = r"""
+typedef unsigned long long u64;
+template <typename Word> __device__ void add(const Word *words, u64 count, u64 *total) {
+    u64 sum = 0, stride = (u64)gridDim.x * blockDim.x;
+    for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < count; at += stride) {
+        u64 mixed = words[at] + at * 0x9e3779b97f4a7c15ull;
+        for (int round = 0; round < 2; round++) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull;
+        sum += mixed ^ mixed >> 32;
+    }
+    for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
+    if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
+}
+extern "C" __global__ void checksum(u64 address, u64 bytes, u64 *total) {
+    if ((address | bytes) % 8 == 0) add((const u64 *)address, bytes / 8, total);
+    else add((const unsigned char *)address, bytes, total);
+}
+"""
 
 
 class _Foreign:
@@ -35,9 +52,6 @@ class CuPy(Framework):
         self._streams: dict[int, Any] = {}
         self._handed_over: set[int] = set()
 
-    def owns(self, kind: type) -> bool:
-        return issubclass(kind, self.module.ndarray)
-
     def ordinal(self, array: Any) -> int | None:
         return int(array.data.device_id)
 
@@ -45,6 +59,19 @@ class CuPy(Framework):
         if array.flags.forc:
             return array.data.ptr, array.nbytes
         return array.data.mem.ptr, array.data.mem.size
+
+    def digest(self, array: Any) -> object:
+        address, size_bytes = extent(array.data.ptr, array.shape, array.strides, array.itemsize)
+        word = sys.modules["numpy"].uint64
+        with array.device:
+            total = self.module.zeros(1, word)
+            blocks = min(1024, 1 + size_bytes // 8192)
+            self._checksum((blocks,), (256,), (word(address), word(size_bytes), total))
+        return Pending(array.shape, (total,))
+
+    @functools.cached_property
+    def _checksum(self) -> Any:
+        return self.module.RawKernel(_CHECKSUM, "checksum")
 
     def packed(self, array: Any) -> Any:
         return array if array.flags.c_contiguous else array.copy(order="C")
@@ -64,7 +91,7 @@ class CuPy(Framework):
             previous.use()
 
     def read_digest(self, array: Any) -> object:
-        return digests.of_cupy(array)
+        return self.digest(array)
 
     @property
     def sees_gpu_growth(self) -> bool:
@@ -82,12 +109,12 @@ class CuPy(Framework):
         return stream, stream.ptr
 
     def bind(self, gpu: Gpu, stream: int, undo: contextlib.ExitStack) -> None:
-        """Entered, and not only used: a `with` in a task goes back to the stream that was last entered."""
+        """The stream is entered, and not only used: a `with` in a task goes back to the last one entered."""
         self.module.cuda.Device(gpu.ordinal).use()
         self._wrap(stream).__enter__()
 
     def prime(self, size_bytes: int) -> None:
-        """With no small free block, a small result is cut from a large one, which no task can reuse."""
+        """Cache a small block too, or a small result would be cut from the large one, and pin it."""
         small = self.module.empty(_SMALL_BLOCK_BYTES, "u1")
         self.module.empty(size_bytes, "u1")
         del small
@@ -96,8 +123,12 @@ class CuPy(Framework):
         return [self.module.cuda.device.get_cublas_handle, self.module.cuda.device.get_cusolver_handle]
 
     def pool(self, ordinal: int) -> Pool:
-        pool = self._pool()
-        return Pool(pool.total_bytes(), pool.free_bytes()) if pool else Pool()
+        pools = helper.cupy_pools()
+        return Pool(sum(each.total_bytes() for each in pools), sum(each.free_bytes() for each in pools))
+
+    def is_capturing(self) -> bool:
+        stream = self.module.cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())
 
     def empty_cache(self, stream: int) -> None:
         if pool := self._pool():
@@ -110,14 +141,16 @@ class CuPy(Framework):
         """CuPy has no `record_stream`. The block is kept until the worker's stream has been told to wait."""
         if id(owner := self.owner(array)[0]) not in self._handed_over:
             self._handed_over.add(id(owner))
-            weakref.finalize(owner, self._let_go, id(owner), owner.data, gpu, made_on, used_on).atexit = False
+            weakref.finalize(
+                owner, self._release_block, id(owner), owner.data, gpu, made_on, used_on
+            ).atexit = False
 
-    def _let_go(self, key: int, _memory: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
+    def _release_block(self, key: int, _memory: Any, gpu: Gpu, made_on: int, used_on: Any) -> None:
         self._handed_over.discard(key)
         with gpu, contextlib.suppress(RuntimeError):  # the context, or the stream, has gone
             if used_on.ptr and used_on.is_capturing():
                 return
-            gpu.follow(made_on, gpu.mark(used_on.ptr))
+            gpu.follow(made_on, gpu.record_event(used_on.ptr))
 
     def _pool(self) -> Any:
         pool = getattr(self.module.cuda.get_allocator(), "__self__", None)
@@ -138,7 +171,7 @@ class CuPy(Framework):
 
 
 class _Counter:
-    """CuPy calls a memory hook only for the thread that entered it, so this sees one task exactly."""
+    """A memory hook that measures one task exactly: CuPy calls it only for the thread that entered it."""
 
     name = "elbowroom"
 

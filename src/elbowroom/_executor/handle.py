@@ -1,35 +1,30 @@
-"""An array that the executor keeps, wherever there is room."""
+"""`Handle`: an array that the executor keeps, wherever there is room."""
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from elbowroom._executor import frameworks
-from elbowroom._executor.arguments import Access, NoArray
-from elbowroom._executor.data.transfer import FREED
-from elbowroom._executor.frameworks.base import is_integer
+from elbowroom._executor import errors
+from elbowroom._executor.arguments import Access, RecordOwner
+from elbowroom._executor.data import put_get
 from elbowroom._executor.interrupts import deferring_signals
 from elbowroom._executor.options import Function
-from elbowroom._executor.policy.model import Mode, Record
-from elbowroom._runtime import devices
+from elbowroom._executor.policy.model import HandleRecord, Mode
+from elbowroom._executor.submit import Frontend
+from elbowroom._runtime import device_names, frameworks
+from elbowroom._runtime.frameworks.base import is_integer
 
-if TYPE_CHECKING:
-    from elbowroom._executor.submit import Desk
 
-
-class Handle(NoArray):
+class Handle(RecordOwner):
     """Made by `Executor.put`. Pass its `read`, `write` or `reduce(...)` to a task, which gets an array."""
 
     _WHY = "a handle is no array; pass its read, write or reduce(...) to a task, or call its get()"
 
-    def __init__(self, desk: Desk, record: Record, group: object = None) -> None:
-        self._desk, self._record, self._group = desk, record, group
-        self._is_freed = False
+    _frontend: Frontend
 
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not (self._is_freed or is_finalizing()):  # by then, the modules may have been emptied
-            self._desk.engine.free(self._record)
+    def __init__(self, frontend: Frontend, record: HandleRecord, group: object = None) -> None:
+        super().__init__(frontend, record, frontend.engine.free)
+        self._group = group
 
     def __repr__(self) -> str:
         state = "freed" if self._is_freed else f"on {self.device}"
@@ -54,7 +49,7 @@ class Handle(NoArray):
     def device(self) -> str:
         """Where its tasks go, such as "cuda:1"."""
         assert self._record.home
-        return self._desk.engine.venues[self._record.home.index].name
+        return self._frontend.engine.devices[self._record.home.index].name
 
     @property
     def read(self) -> Access:
@@ -90,24 +85,29 @@ class Handle(NoArray):
         A total that lacks a failed reducer's part is an error, unless `partial`.
         """
         self._check()
-        self._desk.engine.await_writer(self._record)
-        return self._desk.depot.export(self._record, is_snapshot=False, is_partial=partial)
+        self._frontend.engine.await_writer(self._record)
+        return put_get.get(self._frontend.engine, self._record, is_snapshot=False, is_partial=partial)
 
     def snapshot(self, *, partial: bool = False) -> Any:
         """A copy of the last complete version, without waiting for a task that is writing the next."""
         self._check()
         if self._record.version is None:  # `to` has yet to make the first
-            self._desk.engine.await_writer(self._record)
-        return self._desk.depot.export(self._record, is_snapshot=True, is_partial=partial)
+            self._frontend.engine.await_writer(self._record)
+        return put_get.get(self._frontend.engine, self._record, is_snapshot=True, is_partial=partial)
 
+    @deferring_signals
     def to(self, device: object) -> Handle:
         """A new handle on another of the executor's devices. It returns at once, and copies in its turn."""
         self._check()
-        engine, wanted = self._desk.engine, devices.parse(device)
-        for lane, venue in zip(engine.lanes, engine.venues, strict=True):
-            if wanted.is_gpu == bool(venue.gpu) and wanted.ordinal in (None, venue.ordinal):
-                return self._desk.copy(self, lane)
-        names = ", ".join(venue.name for venue in engine.venues)
+        engine, wanted = self._frontend.engine, device_names.parse(device)
+        for home, each in zip(engine.budgets, engine.devices, strict=True):
+            if wanted.is_gpu == bool(each.gpu) and wanted.ordinal in (None, each.ordinal):
+                what = "copies a handle that, with its copy, takes"
+                errors.check_fits("to", what, 2 * self.nbytes, engine.largest_limit_bytes)
+                engine.add_record(record := HandleRecord(self.nbytes, home, self._record.layout))
+                self._frontend.copy(self, target := Handle(self._frontend, record))
+                return target
+        names = ", ".join(each.name for each in engine.devices)
         raise ValueError(f"this executor runs on {names}, and not on {device!r}; for an array, use get()")
 
     @deferring_signals
@@ -115,8 +115,8 @@ class Handle(NoArray):
         """Return at once. The memory comes back when the tasks that have been submitted are done with it."""
         if not self._is_freed:
             self._is_freed = True
-            self._desk.engine.free(self._record)
-            self._desk.engine.catch_up()
+            self._frontend.engine.free(self._record)
+            self._frontend.engine.try_deferred()
 
     def _check_identity(self, identity: Any) -> None:
         """Or it would be the task that failed as its buffer was filled, or began from another value."""
@@ -137,6 +137,6 @@ class Handle(NoArray):
         return Access(self, mode, operation, identity)
 
     def _check(self) -> None:
-        self._desk.engine.check_process()
+        self._frontend.engine.check_process()
         if self._is_freed:
-            raise ValueError(FREED)
+            raise ValueError(errors.FREED)

@@ -5,9 +5,13 @@ The frameworks key their caches and workspaces by stream, so a stream is used ag
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import threading
+from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint, c_void_p
+from typing import NamedTuple
 
 from elbowroom._cuda import driver
 from elbowroom._cuda.error_codes import CudaError
@@ -18,8 +22,8 @@ _TURN_SECONDS = 0.02
 _IS_MANAGED, _SET_PREFERRED_LOCATION = 8, 3
 
 
-class Mark:
-    """A point in a stream. Its event goes back to the pool with the last reference to it."""
+class StreamEvent:
+    """A recorded CUDA event. It is reused once the last reference to it has gone."""
 
     __slots__ = ("event", "gpu", "stream")
 
@@ -29,18 +33,19 @@ class Mark:
     def __del__(self) -> None:
         self.gpu.spare_events.append(self.event)
 
-    def is_passed(self) -> bool:
+    def is_complete(self) -> bool:
         return self.gpu.cuda.cuEventQuery(self.event) != _NOT_READY
 
     def wait(self) -> None:
-        """The driver's wait spins, so those who wait for one stream take turns, and look up now and then.
+        """Block until the event is complete.
 
-        Events that let the waiter sleep are no answer: with some 56 of them pending, recording one blocks.
+        The driver's wait spins, so only one thread for each stream calls it, and the others poll. Events that
+        let the waiter sleep are no answer: with some 56 of them pending, recording one blocks.
         """
-        turn, has_turn = self.gpu.turns.setdefault(self.stream, threading.Lock()), False
+        turn, has_turn = self.gpu.wait_locks.setdefault(self.stream, threading.Lock()), False
         try:
             with self.gpu:
-                while not (has_turn or self.is_passed()):
+                while not (has_turn or self.is_complete()):
                     has_turn = turn.acquire(timeout=_TURN_SECONDS)
                 self.gpu.cuda.call("cuEventSynchronize", self.event)
         finally:
@@ -49,14 +54,14 @@ class Mark:
 
 
 class Gpu:
-    """Its methods need its context to be current: on a worker it is; elsewhere, use `with gpu`."""
+    """A GPU's primary context. The methods need it to be current: on a worker it is; else use `with gpu`."""
 
     def __init__(self, ordinal: int) -> None:
         self.cuda, self.ordinal = driver.load(), ordinal
         self.context = self.cuda.create("cuDevicePrimaryCtxRetain", ordinal)
         self.spare_events: list[int] = []
         self.spare_streams: list[int] = []
-        self.turns: dict[int, threading.Lock] = {}  # by stream
+        self.wait_locks: dict[int, threading.Lock] = {}  # by stream
         self.worker_bytes = 0  # what one of PyTorch's was last seen to cost
         self._popped = byref(c_void_p())
         with self:
@@ -74,7 +79,7 @@ class Gpu:
         self.cuda.cuCtxSetCurrent(self.context)
 
     def memory(self) -> tuple[int, int]:
-        """What is free, and the total."""
+        """Return the free and the total bytes."""
         free, total = c_size_t(), c_size_t()
         self.cuda.call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value, total.value
@@ -85,33 +90,33 @@ class Gpu:
         except IndexError:
             return self.cuda.create("cuStreamCreate", _NON_BLOCKING)
 
-    def mark(self, stream: int) -> Mark | None:
-        """None if the stream has nothing left to do."""
+    def record_event(self, stream: int) -> StreamEvent | None:
+        """Return an event at the end of the stream's work, or None if it has none left."""
         if not self.is_busy(stream):
             return None
         try:
             event = self.spare_events.pop()
         except IndexError:
             event = self.cuda.create("cuEventCreate", _DISABLE_TIMING)
-        mark = Mark(self, stream, event)
+        recorded = StreamEvent(self, stream, event)
         self.cuda.call("cuEventRecord", event, stream)
-        return mark
+        return recorded
 
-    def follow(self, stream: int, mark: Mark | None) -> None:
-        """What is put on the stream from now on comes after the mark."""
-        if mark is not None:
-            self.cuda.call("cuStreamWaitEvent", stream, mark.event, 0)
+    def follow(self, stream: int, after: StreamEvent | None) -> None:
+        """Make the stream's further work wait for the event."""
+        if after is not None:
+            self.cuda.call("cuStreamWaitEvent", stream, after.event, 0)
 
     def is_busy(self, stream: int) -> bool:
-        """An error counts, so that the wait which follows reports it."""
+        """Return whether the stream has work left. An error counts, so that the next wait reports it."""
         return bool(self.cuda.cuStreamQuery(stream))
 
-    def drain(self, stream: int) -> None:
+    def synchronize(self, stream: int) -> None:
         if self.is_busy(stream):
             self.cuda.call("cuStreamSynchronize", stream)
 
-    def attract(self, address: int, size_bytes: int, stream: int) -> None:
-        """Bring managed memory here. These are hints, which some systems refuse."""
+    def prefetch_managed(self, address: int, size_bytes: int, stream: int) -> None:
+        """Move the memory to this GPU, if it is managed. These are hints, which some systems refuse."""
         is_managed = c_uint()
         self.cuda.cuPointerGetAttribute(byref(is_managed), _IS_MANAGED, address)
         if is_managed.value and size_bytes:
@@ -122,3 +127,40 @@ class Gpu:
 @functools.cache
 def open_gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
+
+
+class Copier(NamedTuple):
+    """Copies bytes on a GPU's stream or, with no GPU, on the host."""
+
+    gpu: Gpu | None = None
+    stream: int = 0
+
+    def copy(self, target: int, source: int, size_bytes: int, target_gpu: Gpu | None = None) -> None:
+        """`target_gpu` may be another GPU. The driver goes through the host if the two have no link."""
+        if not size_bytes:
+            return
+        if not self.gpu:
+            ctypes.memmove(target, source, size_bytes)
+        elif target_gpu is None or target_gpu is self.gpu:
+            self.gpu.cuda.call("cuMemcpyAsync", target, source, size_bytes, self.stream)
+        else:
+            ends = (target, target_gpu.context, source, self.gpu.context)
+            self.gpu.cuda.call("cuMemcpyPeerAsync", *ends, size_bytes, self.stream)
+
+    def synchronize(self) -> None:
+        if self.gpu:
+            self.gpu.synchronize(self.stream)
+
+
+@contextlib.contextmanager
+def borrow_copier(gpu: Gpu | None) -> Iterator[Copier]:
+    """Yield a copier on a spare stream, with the GPU's context current."""
+    if gpu is None:
+        yield Copier()
+        return
+    with gpu:
+        stream = gpu.take_stream()
+        try:
+            yield Copier(gpu, stream)
+        finally:
+            gpu.spare_streams.append(stream)

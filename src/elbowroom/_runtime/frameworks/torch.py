@@ -4,28 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from elbowroom._executor import native_hooks
-from elbowroom._executor.frameworks.base import Framework, Meter, Pool
+from elbowroom._cuda.context import Gpu
 from elbowroom._injected import helper
-from elbowroom._runtime.retry import digests
+from elbowroom._runtime.frameworks import hooks
+from elbowroom._runtime.frameworks.base import Framework, Meter, Pool
+from elbowroom._runtime.frameworks.digest import Pending
 
-if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Gpu
+
+def version(tensor: Any) -> int | None:
+    """Return PyTorch's count of a tensor's in-place changes. An inference tensor has none."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Return whether a tensor is an ordinary one, whose memory can be read."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not (
+            tensor.is_quantized or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        )
+        and tensor.untyped_storage().nbytes() > 0
+    )
 
 
 class Torch(Framework):
     name = "torch"
+    array_type = "Tensor"
     has_streams = True
 
     def __init__(self) -> None:
         self._streams: dict[int, Any] = {}
         self._seen_streams: dict[tuple[int, int], Any] = {}
-
-    def owns(self, kind: type) -> bool:
-        return issubclass(kind, self.module.Tensor)
 
     def size_bytes(self, array: Any) -> int:
         return int(array.numel() * array.element_size()) if array.layout is self.module.strided else 0
@@ -42,6 +58,35 @@ class Torch(Framework):
 
     def concatenate(self, arrays: Sequence[Any]) -> Any:
         return self.module.cat(list(arrays))
+
+    def digest(self, array: Any) -> object:
+        """Return the version, which misses changes through `.data`, NumPy or a custom kernel, and some sums.
+
+        Sums in the tensor's own width need no temporary copy. The bits show any single change. The sum and
+        the norm show a change of sign or scale, which can cancel out in the bits.
+        """
+        if not is_dense(array):
+            return version(array)
+        torch, plain = self.module, array.detach()
+        if plain.is_conj() or plain.is_neg():
+            return version(array)
+        if plain.is_complex():
+            plain = torch.view_as_real(plain)
+        word = getattr(torch, f"int{8 * plain.element_size()}")
+        bits = plain.view(word)
+        if bits.is_contiguous() and bits.nbytes % 8 == 0 == bits.storage_offset() * bits.element_size() % 8:
+            bits = bits.view(-1).view(torch.int64)
+        sums = [bits.sum(dtype=bits.dtype)]
+        if plain.is_floating_point() and plain.element_size() > 1:
+            wider = torch.float32 if word is torch.int16 and plain.is_cuda else None
+            sums += [plain.sum(dtype=wider), torch.linalg.vector_norm(plain, dtype=wider)]
+        return Pending((version(array), tuple(array.shape)), tuple(sums))
+
+    def digested_bytes(self, array: Any) -> int:
+        return self.size_bytes(array) if is_dense(array) else 0
+
+    def sample(self, array: Any) -> object:
+        return version(array)
 
     def packed(self, array: Any) -> Any:
         is_plain = array.layout is self.module.strided and not (array.is_quantized or array.is_nested)
@@ -87,7 +132,7 @@ class Torch(Framework):
         return bool(view.data_ptr() == array.data_ptr() and view.is_contiguous())
 
     def read_digest(self, array: Any) -> object:
-        return digests.version(array)
+        return version(array)
 
     def clone(self, array: Any) -> Any:
         return array.clone()
@@ -107,14 +152,14 @@ class Torch(Framework):
 
     @functools.cached_property
     def sees_gpu_growth(self) -> bool:
-        """With expandable segments or `cudaMallocAsync`, it grows under its lock, where nothing can wait."""
+        """False with expandable segments or `cudaMallocAsync`: it then grows under its lock."""
         if not self.uses_gpus() or helper.torch_settings().get("expandable_segments") == "True":
             return False
-        return helper.unlock_torch() and native_hooks.wrap_torch_cuda()
+        return helper.unlock_torch() and hooks.wrap_torch_cuda()
 
-    def hook(self, watch: native_hooks.Watch, *, on_gpu: bool) -> None:
+    def hook(self, watch: hooks.Watch, *, on_gpu: bool) -> None:
         if not on_gpu:
-            native_hooks.wrap_torch_host()
+            hooks.wrap_torch_host()
         elif self.sees_gpu_growth:
             # Or every task's backward pass would run on one thread of PyTorch's, where none could wait.
             self.module.autograd.set_multithreading_enabled(False)
@@ -122,9 +167,13 @@ class Torch(Framework):
     def live_bytes(self, ordinal: int, stream: int) -> int | None:
         return sum(each["allocated_size"] for each in self.segments(ordinal, stream))
 
-    def segments(self, ordinal: int, stream: int) -> list[dict[str, Any]]:
+    def segments(self, ordinal: int, stream: int | None = None) -> list[dict[str, Any]]:
         snapshot = self.module.cuda.memory_snapshot() if self._counts(ordinal) else ()
-        return [each for each in snapshot if each["device"] == ordinal and each["stream"] == stream]
+        return [
+            each
+            for each in snapshot
+            if each["device"] == ordinal and (stream is None or each["stream"] == stream)
+        ]
 
     def uses_gpus(self) -> bool:
         return self._is_built_for_cuda
@@ -134,7 +183,7 @@ class Torch(Framework):
         return bool(self.module.cuda.is_available())
 
     def current_stream(self, ordinal: int) -> tuple[Any, int]:
-        """Making the object is slower than asking for the handle, so it is made once."""
+        """Making the stream's object is slower than asking for its handle, so each is made once."""
         handle = self.module._C._cuda_getCurrentRawStream(ordinal)
         if (stream := self._seen_streams.get((ordinal, handle))) is None:
             stream = self._seen_streams[ordinal, handle] = self.module.cuda.current_stream(ordinal)
@@ -154,12 +203,19 @@ class Torch(Framework):
         return [lambda: square @ square, lambda: torch.linalg.cholesky_ex(square)]
 
     def pool(self, ordinal: int) -> Pool:
-        if not (counts := self._counts(ordinal)):
-            return Pool()
-        held_bytes, active_bytes, split_bytes = (
-            counts[f"{name}_bytes"]["all"]["current"] for name in ("reserved", "active", "inactive_split")
+        return Pool(*helper.torch_pool(counts)) if (counts := self._counts(ordinal)) else Pool()
+
+    def private_pool_bytes(self, ordinal: int) -> int:
+        """The statistics count as idle all of an unused segment, and the gaps in an expandable one."""
+        return sum(
+            each["total_size"] - each["allocated_size"]
+            for each in self.segments(ordinal)
+            if any(each.get("segment_pool_id", ()))
+            and (each.get("is_expandable") or not each["allocated_size"])
         )
-        return Pool(held_bytes, max(0, held_bytes - active_bytes - split_bytes))
+
+    def is_capturing(self) -> bool:
+        return bool(self.module.cuda.is_initialized() and self.module.cuda.is_current_stream_capturing())
 
     def meter(self, ordinal: int, stream: int) -> Meter | None:
         return _StreamMeter(self, ordinal, stream) if self._counts(ordinal) else None
@@ -169,19 +225,19 @@ class Torch(Framework):
             array.record_stream(used_on)
 
     def _counts(self, ordinal: int) -> Any:
-        """Nothing with the cudaMallocAsync backend, whose pool is the driver's and is counted there."""
+        """Return the allocator's statistics. There are none for `cudaMallocAsync`, the driver's pool."""
         cuda = self.module.cuda
         return cuda.get_allocator_backend() == "native" and cuda.memory_stats_as_nested_dict(ordinal)
 
     def _wrap(self, gpu: Gpu, stream: int) -> Any:
-        """PyTorch's own streams come from a pool of 32, which the program shares."""
+        """Wrap one of our streams. PyTorch's own come from a pool of 32, which the program shares."""
         if stream not in self._streams:
             self._streams[stream] = self.module.cuda.ExternalStream(stream, gpu.ordinal)
         return self._streams[stream]
 
 
 class _Bytes(NamedTuple):
-    """The first two are the stream's, and the others the whole device's."""
+    """The allocator's counters. The first two are one stream's, and the others the whole GPU's."""
 
     held: int
     live: int
@@ -190,7 +246,7 @@ class _Bytes(NamedTuple):
 
 
 class _StreamMeter:
-    """The allocator keeps a cache for each stream, whose size is that stream's high-water mark."""
+    """Measures a thread's peak by its stream's cache, whose size is that stream's high-water mark."""
 
     def __init__(self, framework: Torch, ordinal: int, stream: int) -> None:
         self._framework, self._ordinal, self._stream = framework, ordinal, stream

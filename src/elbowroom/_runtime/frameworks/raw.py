@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from elbowroom._cuda.context import Copier, Gpu
 from elbowroom._cuda.driver import LEGACY_STREAM
-from elbowroom._executor.data.tiers import Route
-from elbowroom._executor.frameworks.numpy import NumPy
-
-if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Gpu
+from elbowroom._runtime.frameworks.base import Framework
+from elbowroom._runtime.frameworks.numpy import NumPy
 
 
 class DeviceArray:
@@ -34,14 +32,19 @@ class DeviceArray:
         return {"shape": self.shape, "typestr": self.dtype.str, "data": (self.address, False), "version": 3}
 
 
-class Bare(NumPy):
-    """It has no kernels, so it fills and merges on the host."""
+class Raw(NumPy):
+    """The adapter for `DeviceArray`. It has no kernels, so it fills and merges on the host."""
 
     def owns(self, kind: type) -> bool:
         return kind is DeviceArray
 
     def ordinal(self, array: Any) -> int | None:
         return int(array.gpu.ordinal)
+
+    digest = Framework.digest
+
+    def digested_bytes(self, array: Any) -> int:
+        return 0
 
     def packed(self, array: Any) -> Any:
         return array
@@ -60,13 +63,13 @@ class Bare(NumPy):
 
     def clone(self, array: Any) -> Any:
         copy = DeviceArray(array.shape, array.dtype, array.gpu)
-        array.gpu.drain(array.gpu.data_stream)
+        array.gpu.synchronize(array.gpu.data_stream)
         self.assign(copy, array)
         return copy
 
     def assign(self, array: Any, values: Any) -> None:
-        Route(array.gpu, LEGACY_STREAM).copy(array.address, values.address, array.nbytes)
-        array.gpu.drain(LEGACY_STREAM)
+        Copier(array.gpu, LEGACY_STREAM).copy(array.address, values.address, array.nbytes)
+        array.gpu.synchronize(LEGACY_STREAM)
 
     def current_stream(self, ordinal: int) -> tuple[Any, int]:
         return None, LEGACY_STREAM
@@ -83,5 +86,5 @@ class Bare(NumPy):
 
     def _copy(self, array: DeviceArray, values: Any, *, upwards: bool) -> None:
         there, here = array.address, super().address(values)
-        Route(array.gpu, LEGACY_STREAM).copy(*((there, here) if upwards else (here, there)), array.nbytes)
-        array.gpu.drain(LEGACY_STREAM)
+        Copier(array.gpu, LEGACY_STREAM).copy(*((there, here) if upwards else (here, there)), array.nbytes)
+        array.gpu.synchronize(LEGACY_STREAM)

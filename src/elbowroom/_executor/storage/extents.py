@@ -1,4 +1,4 @@
-"""Hands out ranges of a space. A request may be met in pieces, so fragments are never wasted. Pure."""
+"""Allocates ranges of an address space. A request may be met in pieces, so no fragment is wasted. Pure."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Extents:
         self.give([(start, size_bytes)])
 
     def take(self, size_bytes: int) -> list[Extent]:
-        """There must be that much free."""
+        """Return ranges that add up to the size. That much must be free."""
         taken, lacking = [], rounded(size_bytes)
         self.free_bytes -= lacking
         while lacking:

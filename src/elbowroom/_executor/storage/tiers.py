@@ -1,4 +1,4 @@
-"""The three places off the device: pinned memory, pageable memory and disk.
+"""The three tiers off the device: pinned memory, pageable memory and disk.
 
 A slot gives its space back with the last reference to it, so none is reused while a copy still reads it.
 """
@@ -14,11 +14,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from elbowroom._cuda.context import Copier, Gpu
 from elbowroom._cuda.driver import DriverError
-from elbowroom._executor.cuda_context import Gpu
-from elbowroom._executor.data.extents import Extent, Extents, rounded
+from elbowroom._executor.storage.extents import Extent, Extents, rounded
 
 MAPPED_BYTES = 128 << 10  # a buffer of this size or more goes back to the system when it is freed
 _SLAB_BYTES = 32 << 20
@@ -27,42 +27,25 @@ _PORTABLE = 1
 _ALL_MEMORY = ctypes.c_char * (1 << 46)  # one type for all: ctypes keeps a class for each length
 
 
-class Route(NamedTuple):
-    """How bytes are copied: on a GPU's stream, or with no GPU, by the host."""
-
-    gpu: Gpu | None = None
-    stream: int = 0
-
-    def copy(self, target: int, source: int, size_bytes: int) -> None:
-        if self.gpu and size_bytes:
-            self.gpu.cuda.call("cuMemcpyAsync", target, source, size_bytes, self.stream)
-        elif size_bytes:
-            ctypes.memmove(target, source, size_bytes)
-
-    def drain(self) -> None:
-        if self.gpu:
-            self.gpu.drain(self.stream)
-
-
 class Slot:
-    def __init__(self, shelf: Shelf, size_bytes: int, extents: list[Extent], memory: object = None) -> None:
-        self.shelf, self.size_bytes, self.extents, self._memory = shelf, size_bytes, extents, memory
+    def __init__(self, tier: Tier, size_bytes: int, extents: list[Extent], memory: object = None) -> None:
+        self.tier, self.size_bytes, self.extents, self._memory = tier, size_bytes, extents, memory
 
     def __del__(self) -> None:
-        self.shelf.returned.append((self.size_bytes, self.extents))
+        self.tier.returned.append((self.size_bytes, self.extents))
 
-    def write(self, address: int, route: Route) -> None:
-        self._move(address, route, inwards=True)
+    def write(self, address: int, copier: Copier) -> None:
+        self._move(address, copier, inwards=True)
 
-    def read(self, address: int, route: Route) -> None:
-        self._move(address, route, inwards=False)
+    def read(self, address: int, copier: Copier) -> None:
+        self._move(address, copier, inwards=False)
 
-    def _move(self, address: int, route: Route, *, inwards: bool) -> None:
+    def _move(self, address: int, copier: Copier, *, inwards: bool) -> None:
         try:
             for own, offset, size_bytes in self._pieces():
-                self.shelf.move(own, address + offset, size_bytes, route, inwards=inwards)
+                self.tier.move(own, address + offset, size_bytes, copier, inwards=inwards)
         finally:
-            route.drain()
+            copier.synchronize()
 
     def _pieces(self) -> Iterator[tuple[int, int, int]]:
         offset = 0
@@ -71,8 +54,8 @@ class Slot:
             offset += size_bytes
 
 
-class Shelf:
-    """Pageable memory."""
+class Tier:
+    """Pageable memory, and the base of the other tiers."""
 
     def __init__(self, limit_bytes: float) -> None:
         self.limit_bytes = limit_bytes
@@ -83,11 +66,11 @@ class Shelf:
 
     @property
     def used_bytes(self) -> int:
-        self.tidy()
+        self.collect_freed()
         return self._used_bytes
 
-    def tidy(self, *, may_wait: bool = True) -> None:
-        """A finalizer may not wait: its own thread may hold the lock."""
+    def collect_freed(self, *, may_wait: bool = True) -> None:
+        """Take back the freed slots' space. A finalizer must not wait: its own thread may hold the lock."""
         if not self._lock.acquire(may_wait):
             return
         try:
@@ -99,7 +82,7 @@ class Shelf:
             self._lock.release()
 
     def take(self, size_bytes: int, *, may_grow: bool = True) -> Slot | None:
-        self.tidy()
+        self.collect_freed()
         with self._lock:
             if self._used_bytes + size_bytes > self.limit_bytes:
                 return None
@@ -107,8 +90,8 @@ class Shelf:
             self._used_bytes += size_bytes if slot else 0
             return slot
 
-    def move(self, own: int, other: int, size_bytes: int, route: Route, *, inwards: bool) -> None:
-        route.copy(*((own, other) if inwards else (other, own)), size_bytes)
+    def move(self, own: int, other: int, size_bytes: int, copier: Copier, *, inwards: bool) -> None:
+        copier.copy(*((own, other) if inwards else (other, own)), size_bytes)
 
     def _make(self, size_bytes: int, may_grow: bool) -> Slot | None:
         try:
@@ -121,8 +104,8 @@ class Shelf:
         pass
 
 
-class Pinned(Shelf):
-    """It only grows, until the last handle has gone: freeing pinned memory waits for every kernel."""
+class Pinned(Tier):
+    """Pinned memory. It is not freed until the last handle has gone, since that waits for every kernel."""
 
     def __init__(self, limit_bytes: int, gpu: Gpu) -> None:
         super().__init__(limit_bytes)
@@ -151,8 +134,8 @@ class Pinned(Shelf):
         self._space.give(extents)
 
 
-class Disk(Shelf):
-    """One file that has no name, so nobody else can open it, and it goes however the process ends."""
+class Disk(Tier):
+    """One file with no name, so that nobody else can open it, and it goes however the process ends."""
 
     _descriptor: int | None = None  # not a file object, which would warn at exit of being open
     _closer: Callable[[], object] | None = None
@@ -162,20 +145,20 @@ class Disk(Shelf):
         if self._closer:
             self._closer()
 
-    def move(self, own: int, other: int, size_bytes: int, route: Route, *, inwards: bool) -> None:
-        if not route.gpu:
+    def move(self, own: int, other: int, size_bytes: int, copier: Copier, *, inwards: bool) -> None:
+        if not copier.gpu:
             self._transfer(own, other, size_bytes, inwards)
             return
         _memory, bounce = host_buffer(min(size_bytes, _BOUNCE_BYTES))
         for offset in range(0, size_bytes, _BOUNCE_BYTES):
             part = min(_BOUNCE_BYTES, size_bytes - offset)
             if inwards:
-                route.copy(bounce, other + offset, part)
-                route.drain()
+                copier.copy(bounce, other + offset, part)
+                copier.synchronize()
             self._transfer(own + offset, bounce, part, inwards)
             if not inwards:
-                route.copy(other + offset, bounce, part)
-                route.drain()
+                copier.copy(other + offset, bounce, part)
+                copier.synchronize()
 
     def _transfer(self, position: int, address: int, size_bytes: int, inwards: bool) -> None:
         assert self._descriptor is not None
@@ -205,7 +188,7 @@ class Disk(Shelf):
 
 
 def _spill_folder() -> str:
-    """Not /tmp if it can be helped: that is often memory."""
+    """Return the folder for the spill file. /tmp is the last choice, since it is often in memory."""
     if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
         return "/var/tmp"
     return os.environ.get("TMPDIR") or tempfile.gettempdir()
@@ -221,7 +204,7 @@ def _spilling() -> Iterator[None]:
 
 
 def host_buffer(size_bytes: int) -> tuple[Any, int]:
-    """Something that owns so many bytes, and their address."""
+    """Return an object that owns so many bytes, and their address."""
     memory: mmap.mmap | bytearray
     if size_bytes < MAPPED_BYTES:
         memory = bytearray(size_bytes + 1)

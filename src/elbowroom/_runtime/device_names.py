@@ -1,4 +1,4 @@
-"""The ways in which a program names a device. Pure."""
+"""Parses the ways in which a program names a device. Pure."""
 
 from __future__ import annotations
 
@@ -9,16 +9,22 @@ from typing import NamedTuple
 _FORMS = '"cuda", "cuda:0", 0, "cpu", or a device of PyTorch, CuPy, JAX or Numba'
 
 
-class Device(NamedTuple):
+class DeviceName(NamedTuple):
     is_gpu: bool
     ordinal: int | None = None  # None is the thread's current one
 
 
-def parse(device: object) -> Device:
+def parse(device: object) -> DeviceName:
     text = _as_text(device)
     if not (match := re.fullmatch(r"(cuda|cpu)(?::([0-9]{1,9}))?", text)):
         raise ValueError(f"{device!r} is not a device that Elbowroom knows; give {_FORMS}")
-    return Device(True, int(match[2]) if match[2] else None) if match[1] == "cuda" else Device(False)
+    return DeviceName(True, int(match[2]) if match[2] else None) if match[1] == "cuda" else DeviceName(False)
+
+
+def check_exists(ordinal: int, count: int, remark: str = "") -> None:
+    if ordinal >= count:
+        last = f" to cuda:{count - 1}" if count > 1 else ""
+        raise ValueError(f"there is no cuda:{ordinal}; this process sees only cuda:0{last}{remark}")
 
 
 def _as_text(device: object) -> str:

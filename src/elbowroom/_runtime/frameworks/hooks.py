@@ -10,14 +10,13 @@ from typing import Any
 
 from elbowroom._base.errors import UserError
 from elbowroom._cuda import abi, driver
-from elbowroom._platform import native
 
 _SET_HANDLER, _GET_HANDLER, _DEFAULT_HANDLER = 304, 305, 306  # in NumPy's C API, from version 1.22
 _HANDLER_CAPSULE = b"mem_handler"
 
 
 class Watch(abi.TaskWatch):
-    """What one worker's task holds and may hold, and whom its allocator hooks call."""
+    """What one worker's task holds and may hold, and the callbacks of its allocator hooks."""
 
     task = 0  # its number; C has no need of it
 
@@ -27,7 +26,7 @@ class Watch(abi.TaskWatch):
         on_pool_growth: Callable[[int], None],
         after_failure: Callable[[int, int], bool],
     ) -> None:
-        """Make it the calling thread's."""
+        """Have the calling thread's allocations call these."""
         self.before_growth = abi.GrowthCallback(before_growth)
         self.on_pool_growth = abi.GrowthCallback(on_pool_growth)
         self.after_failure = abi.FailureCallback(after_failure)
@@ -42,7 +41,7 @@ class Watch(abi.TaskWatch):
 
 
 def set_shim_slot(slot: abi.TaskSlot | None) -> bool:
-    """Make it the calling thread's. Returns False if the shim is not loaded."""
+    """Give the shim a slot in which to post this thread's failed calls. Returns False if there is no shim."""
     if function := getattr(driver.loaded(), "elbowroom_set_task_slot", None):
         function(byref(slot) if slot else None)
     return bool(function)
@@ -59,7 +58,7 @@ def wrap_torch_host() -> bool:
 
 
 def wrap_numpy(numpy: Any) -> None:
-    """For the calling thread alone, and only if the program has set no allocator of its own."""
+    """Hook the calling thread's NumPy allocations, unless the program has set an allocator of its own."""
     if tuple(map(int, numpy.__version__.split(".")[:2])) < (1, 22) or not _library():
         return
     table, default, hooked = _numpy_handlers(numpy)
@@ -85,7 +84,9 @@ def _numpy_handlers(numpy: Any) -> tuple[Any, object, object]:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    """None where nothing is compiled, which is outside Linux."""
+    """Return the compiled hooks, or None outside Linux."""
+    from elbowroom._platform import native  # `retry_on_oom` has no need of it
+
     try:
         return ctypes.PyDLL(str(native.directory() / "libelbowroom-hooks.so"))
     except (OSError, UserError):

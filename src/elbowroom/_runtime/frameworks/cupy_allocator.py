@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from elbowroom._executor.native_hooks import Watch
+from elbowroom._runtime.frameworks.hooks import Watch
 
 _COUNTED_BYTES = 256 << 10  # smaller blocks wait only when they fail
 

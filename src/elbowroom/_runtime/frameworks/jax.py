@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from elbowroom._executor.frameworks.base import Framework, Pool
-
-if TYPE_CHECKING:
-    from elbowroom._executor.cuda_context import Gpu
+from elbowroom._cuda.context import Gpu
+from elbowroom._runtime.frameworks.base import Framework, Pool
 
 
 class Jax(Framework):
@@ -28,6 +26,13 @@ class Jax(Framework):
 
     def owner(self, array: Any) -> tuple[Any, int]:
         return array, self.size_bytes(array)
+
+    def digest(self, array: Any) -> object:
+        """JAX's arrays never change, but one that is donated to a computation is deleted."""
+        return array.is_deleted()
+
+    def digested_bytes(self, array: Any) -> int:
+        return 0
 
     def concatenate(self, arrays: Sequence[Any]) -> Any:
         return self.module.numpy.concatenate(arrays)
@@ -49,7 +54,7 @@ class Jax(Framework):
         return Pool(held_bytes, held_bytes - live_bytes, counts["bytes_limit"] - live_bytes)
 
     def high_water_bytes(self, ordinal: int) -> tuple[int, int]:
-        """What is in use now, and the most that ever was."""
+        """Return what is in use now, and the most that ever was."""
         counts = ((device := self._device(ordinal)) and device.memory_stats()) or {}
         return counts.get("bytes_in_use", 0), counts.get("peak_bytes_in_use", 0)
 
