@@ -170,7 +170,7 @@ def upgrade(machine):
 def test_an_idle_governor_of_an_earlier_release_is_replaced(machine, upgrade):
     old = machine.status()["governor_pid"]
     upgrade()
-    machine.run("true").succeeds()
+    assert "another Elbowroom release" not in machine.run("true").succeeds().err
     assert machine.peek()["governor_pid"] != old
 
 

@@ -40,6 +40,26 @@ def test_the_stable_requests_are_taken_from_any_release(message, expected, versi
     assert all(getattr(request, name, value) == value for name, value in message.items())
 
 
+def test_the_stable_replies_have_the_keys_that_the_first_release_reads(machine):
+    machine.holder(100)
+    with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as replies:
+        line.connect(machine.places.socket)
+
+        def ask(kind, **fields):
+            line.sendall(wire.encode({"kind": kind, "version": 2, **fields}))
+            return json.loads(replies.readline())
+
+        assert ask("status", most_lined_up=0).keys() == {"kind", "status", "fault", "batches", "unlisted"}
+        assert json.loads(ask("status", as_text=True)["text"]).keys() == {"governor_pid", "devices", "jobs"}
+        unparked = ask("summon")
+        [job] = unparked["jobs"]
+        assert unparked["paused"] == [] and isinstance(job["title"], str)
+        assert (job["parked"], job["in_motion"], job["reason"]) == (False, False, None)
+        assert ask("handover") == {"kind": "reply", "leaving": False}
+        assert "still needed" in ask("shutdown", force=False)["refused"]
+        assert ask("shutdown", force=True) == {"kind": "reply", "cancelled": 1}
+
+
 @pytest.mark.parametrize("kind", ["keep", "cancel"])
 def test_other_requests_of_another_release_are_refused(kind):
     with pytest.raises(UserError, match="another Elbowroom release"):

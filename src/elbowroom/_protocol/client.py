@@ -118,6 +118,7 @@ class Client:
         while self.socket and _is_readable(self.socket, REPLY_SECONDS) and self.socket.recv(1 << 16):
             pass
         self.close()
+        self._news.clear()  # its refusal of our claim
         return True
 
     def news(self) -> list[Notification]:
