@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from elbowroom._base.errors import UserError
-from elbowroom._governor.handlers import dispatch
+from elbowroom._governor.handlers import dispatch, submit
 from elbowroom._protocol import requests, wire
 
 
@@ -77,9 +77,15 @@ def test_other_requests_of_another_release_are_refused(kind):
     ],
 )
 def test_a_malformed_request_is_refused_with_what_is_wrong(fields, words):
-    with pytest.raises(UserError, match="malformed") as refusal:
+    with pytest.raises(msgspec.ValidationError) as refusal:
         dispatch.decode({"version": wire.VERSION, **fields})
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(("fields", "words"), [({"vram": 1}, "`vram`"), ({"priority": "high"}, "priority")])
+def test_a_malformed_spec_is_refused(fields, words):
+    with pytest.raises(msgspec.ValidationError, match=words):
+        submit.spec_of({"spec": {"command": "true", "name": "true", **fields}})
 
 
 def test_a_malformed_request_and_a_bug_look_different(machine):

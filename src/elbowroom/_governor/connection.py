@@ -12,10 +12,10 @@ from elbowroom._protocol.notifications import Notification
 _MOST_UNSENT_BYTES = 256 << 20  # more than any reply
 
 
-class Peer:
+class Connection:
     def __init__(self, connection: socket.socket, pid: int) -> None:
         connection.setblocking(False)
-        self.connection, self.pid = connection, pid
+        self.socket, self.pid = connection, pid
         self.identity = processes.identity(pid) or ""
         self.gone = False
         self.unsent = bytearray()
@@ -24,7 +24,7 @@ class Peer:
 
     def receive(self) -> list[object]:
         try:
-            data = self.connection.recv(1 << 20)
+            data = self.socket.recv(1 << 20)
             self.gone |= not data
             messages = self._decoder.feed(data)
         except BlockingIOError:
@@ -41,7 +41,7 @@ class Peer:
     def has_hung_up(self) -> bool:
         """Return whether the command has closed its end, even if messages from it are still unread."""
         poller = select.poll()
-        poller.register(self.connection, select.POLLHUP)
+        poller.register(self.socket, select.POLLHUP)
         return bool(poller.poll(0))
 
     def notify(self, notification: Notification) -> None:
@@ -54,7 +54,7 @@ class Peer:
     def flush(self) -> None:
         try:
             if self.unsent:
-                del self.unsent[: self.connection.send(self.unsent, socket.MSG_NOSIGNAL)]
+                del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except OSError:

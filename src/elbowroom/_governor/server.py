@@ -9,7 +9,7 @@ import select
 import socket
 import time
 
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import dispatch
 from elbowroom._governor.observe.observer import Observer
 from elbowroom._governor.queue import ownership
@@ -18,7 +18,7 @@ from elbowroom._governor.queue.pruning import Pruner
 from elbowroom._governor.queue.store import Store
 from elbowroom._model.readings import ParkReason
 from elbowroom._protocol import wire
-from elbowroom._protocol.daemon_config import Brief
+from elbowroom._protocol.daemon_config import DaemonConfig
 
 WATCH_SECONDS = 0.005  # between readings of free memory alone, while a call waits for some
 FAST_POLL_SECONDS = 0.1
@@ -42,15 +42,15 @@ def _bind(path: str, kind: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, brief: Brief) -> None:
-        places, settings = brief
+    def __init__(self, config: DaemonConfig) -> None:
+        places, settings = config
         store = Store(places.store, places.create)
         store.skip_ids(
             int(stem) for name in os.listdir(f"{places.state}/logs") if (stem := name[:-4]).isdecimal()
         )
         self._places = places
         self._notify_socket = _bind(places.notify_socket, socket.SOCK_DGRAM)
-        self._jobs = jobs = Jobs(brief, store, Observer(self._notify_socket))
+        self._jobs = jobs = Jobs(config, store, Observer(self._notify_socket))
         if any(job.gpus for job in jobs.state.running.values()):
             time.sleep(_RECONNECT_SECONDS)  # or a queued job would start ahead of a blocked one
         notices = [store.notice, _lost_in_restart(ownership.end_orphans(jobs, watched=False))]
@@ -59,11 +59,11 @@ class Server:
         self._listener = _bind(places.socket, socket.SOCK_STREAM)
         self._listener.listen(socket.SOMAXCONN)
         self._inode = os.stat(places.socket).st_ino
-        self._peers: dict[int, Peer] = {}
+        self._clients: dict[int, Connection] = {}
         self._busy_at = time.monotonic()
         self._disconnected_at = -math.inf
         self._poll_at = self._reopen_at = 0.0
-        jobs.look()
+        jobs.poll()
 
     def serve(self) -> None:
         while self._is_reachable() and not self._is_done():
@@ -85,8 +85,8 @@ class Server:
         if self._jobs.is_handing_over:
             return True
         if (since := self._jobs.closing_since) is not None:
-            return not self._jobs.kept or now - since > CLOSING_SECONDS
-        if self._jobs.live or self._peers or self._jobs.observer.shared_pages:
+            return not self._jobs.supervised or now - since > CLOSING_SECONDS
+        if self._jobs.live or self._clients or self._jobs.observer.shared_pages:
             self._busy_at = now
         return now - self._busy_at > IDLE_SECONDS
 
@@ -96,33 +96,33 @@ class Server:
         sockets = select.poll()
         sockets.register(self._listener, select.POLLIN)
         sockets.register(self._notify_socket, select.POLLIN)
-        for descriptor, peer in self._peers.items():
-            sockets.register(descriptor, select.POLLIN | (select.POLLOUT if peer.unsent else 0))
+        for descriptor, client in self._clients.items():
+            sockets.register(descriptor, select.POLLIN | (select.POLLOUT if client.unsent else 0))
         wait_seconds = max(0.0, self._poll_at - time.monotonic())
         ready = dict(sockets.poll(1000 * (min(wait_seconds, WATCH_SECONDS) if watching else wait_seconds)))
 
         if self._listener.fileno() in ready:
             self._accept()
         due = self._notify_socket.fileno() in ready or time.monotonic() >= self._poll_at
-        for descriptor in ready.keys() & self._peers.keys():
-            due |= self._serve_client(self._peers[descriptor])
+        for descriptor in ready.keys() & self._clients.keys():
+            due |= self._serve_client(self._clients[descriptor])
         if due or (watching and jobs.observer.free_memory_changed()):
             began = time.monotonic()
             ownership.end_orphans(jobs)
             if jobs.state.queue and not jobs.state.gpus and began >= self._reopen_at:
                 self._reopen_at = began + _REOPEN_SECONDS
                 jobs.observer.gpus.open()
-            jobs.look()
+            jobs.poll()
             now = time.monotonic()
             # A long queue takes a while to go through, and must not cost a whole core.
             self._poll_at = now + min(SLOW_POLL_SECONDS, max(self._interval(now), 10 * (now - began)))
-        for peer in self._peers.values():
-            peer.flush()
+        for client in self._clients.values():
+            client.flush()
         self._pruner.prune_if_due()
 
     def _interval(self, now: float) -> float:
         state = self._jobs.state
-        if now - self._disconnected_at < 1 and ownership.unattended(self._jobs):
+        if now - self._disconnected_at < 1 and ownership.disconnected(self._jobs):
             return WATCH_SECONDS  # a dying process closes its socket a moment before it is dead
         if any(now - process.fitted_at < 0.5 for process in state.processes.values()):
             return WATCH_SECONDS  # a restore waits only until other processes have seen `blocked`
@@ -147,19 +147,19 @@ class Server:
                 if (pid := wire.peer_pid(connection)) is None:
                     connection.close()
                 else:
-                    self._peers[connection.fileno()] = Peer(connection, pid)
+                    self._clients[connection.fileno()] = Connection(connection, pid)
 
-    def _serve_client(self, peer: Peer) -> bool:
+    def _serve_client(self, client: Connection) -> bool:
         """Answer its requests, and return whether a poll is due."""
-        messages = peer.receive()
+        messages = client.receive()
         for message in messages:
-            peer.send("reply", dispatch.answer(self._jobs, peer, message))
-        if peer.gone:
-            del self._peers[peer.connection.fileno()]
-            peer.connection.close()
-            ownership.part_with(self._jobs, peer)
+            client.send("reply", dispatch.answer(self._jobs, client, message))
+        if client.gone:
+            del self._clients[client.socket.fileno()]
+            client.socket.close()
+            ownership.on_disconnect(self._jobs, client)
             self._disconnected_at = time.monotonic()
-        return bool(messages) or (peer.gone and bool(ownership.unattended(self._jobs)))
+        return bool(messages) or (client.gone and bool(ownership.disconnected(self._jobs)))
 
 
 def _lost_in_restart(numbers: list[int]) -> str | None:

@@ -10,7 +10,7 @@ from elbowroom._config.settings import Settings
 from elbowroom._platform.paths import Places
 
 
-class Brief(NamedTuple):
+class DaemonConfig(NamedTuple):
     places: Places
     settings: Settings
 
@@ -26,10 +26,10 @@ class Brief(NamedTuple):
         )
 
 
-def decode(text: str) -> Brief:
+def decode(text: str) -> DaemonConfig:
     """Parse what `encode` wrote, in this release or an earlier one."""
     fields = json.loads(text)
     settings = Settings(
         Options(), fields["capacity_bytes"], tuple(fields["simulated_gpus"]), {}, fields["keep_seconds"]
     )
-    return Brief(Places(*fields["places"]), settings)
+    return DaemonConfig(Places(*fields["places"]), settings)

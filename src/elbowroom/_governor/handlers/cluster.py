@@ -1,13 +1,15 @@
-"""What a cluster asks of a governor: of a node's, about room; of the submitter's, to keep the records."""
+"""Handles a Ray batch's requests: to each node's governor, and to the one that keeps its records."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
 
+import msgspec
+
 from elbowroom._base.errors import UserError
 from elbowroom._core.queue import placement, validate
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers.submit import spec_of
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import GpusLent, HistoryLoaded
@@ -18,10 +20,10 @@ from elbowroom._protocol import requests, schema
 _NOT_LENT = "Ray has yet to lend it a GPU"
 
 
-def identify_gpus(jobs: Jobs, peer: Peer, request: requests.IdentifyGpus) -> dict[str, str]:
-    """Ray names GPUs as CUDA_VISIBLE_DEVICES does."""
+def identify_gpus(jobs: Jobs, client: Connection, request: requests.IdentifyGpus) -> dict[str, str]:
+    """Return the UUID for each name. Ray names GPUs as CUDA_VISIBLE_DEVICES does."""
     jobs.observer.gpus.open()
-    jobs.look()
+    jobs.poll()
     state, names = jobs.state, request.names
     if not request.by_bus and len(state.gpus) > 1 and (fault := jobs.driver.check()):
         raise UserError(f"the GPU cannot be used: {fault}")
@@ -35,26 +37,26 @@ def identify_gpus(jobs: Jobs, peer: Peer, request: requests.IdentifyGpus) -> dic
     return found
 
 
-def check_fit(jobs: Jobs, peer: Peer, request: requests.CheckFit) -> schema.Fits:
-    jobs.look()
+def check_fit(jobs: Jobs, client: Connection, request: requests.CheckFit) -> schema.Fits:
+    jobs.poll()
     state = jobs.state
     lent, has_all = request.gpus, request.has_all
     sizes = [gpu.size_bytes for uuid, gpu in state.gpus.items() if uuid in lent or not has_all]
-    verdicts = []
+    fits = []
     for description in request.jobs:
-        verdict = _verdict(jobs, description, lent, request.batch)
+        fit = _fit(jobs, description, lent, request.batch)
         # Those that Ray has yet to lend may do better.
-        if not has_all and "refusal" not in (hope := _verdict(jobs, description, None, request.batch)):
+        if not has_all and "refusal" not in (with_all := _fit(jobs, description, None, request.batch)):
             most_bytes = max((state.gpus[uuid].size_bytes for uuid in lent), default=0)
-            if "refusal" in verdict or most_bytes < min(hope["may_take_bytes"], max(sizes, default=0)):
-                verdict = hope | {"obstacle": _NOT_LENT, "may_queue": False}
+            if "refusal" in fit or most_bytes < min(with_all["may_take_bytes"], max(sizes, default=0)):
+                fit = with_all | {"obstacle": _NOT_LENT, "may_queue": False}
         elif not has_all:
-            verdict = hope
-        verdicts.append(verdict)
-    return {"verdicts": verdicts, "gpu_bytes": max(sizes, default=0)}
+            fit = with_all
+        fits.append(fit)
+    return {"verdicts": fits, "gpu_bytes": max(sizes, default=0)}
 
 
-def _verdict(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, batch: int) -> schema.Fit:
+def _fit(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, batch: int) -> schema.Fit:
     state = jobs.state
     spec = dataclasses.replace(spec_of(description), after=(), batch=batch)
     asked = description["placement"] | {"variable": None if gpus is None else ",".join(gpus)}
@@ -69,7 +71,7 @@ def _verdict(jobs: Jobs, description: schema.Submission, gpus: list[str] | None,
     return {"obstacle": why, "may_queue": True, "may_take_bytes": most_bytes}
 
 
-def allow_gpus(jobs: Jobs, peer: Peer, request: requests.AllowGpus) -> None:
+def allow_gpus(jobs: Jobs, client: Connection, request: requests.AllowGpus) -> None:
     jobs.apply(GpusLent(request.job, request.gpus))
     if job := jobs.state.queue.get(request.job):
         jobs.live[job.id].record.spec = job.spec
@@ -79,22 +81,22 @@ def _history(jobs: Jobs, key: str) -> tuple[Footprint, ...]:
     return jobs.store.history(Spec("", "", exact_key=key))[key]
 
 
-def get_footprints(jobs: Jobs, peer: Peer, request: requests.GetFootprints) -> requests.Footprints:
+def get_footprints(jobs: Jobs, client: Connection, request: requests.GetFootprints) -> requests.Footprints:
     return {key: list(map(vars, _history(jobs, key))) for key in request.keys}
 
 
-def add_footprints(jobs: Jobs, peer: Peer, request: requests.AddFootprints) -> None:
+def add_footprints(jobs: Jobs, client: Connection, request: requests.AddFootprints) -> None:
     for key, runs in request.footprints.items():
         known = _history(jobs, key)
-        for footprint in (Footprint(**run) for run in runs):
+        for footprint in msgspec.convert(runs, list[Footprint]):
             if footprint not in known:
                 jobs.store.learn(key, footprint)
         if key in jobs.state.history:
             jobs.apply(HistoryLoaded({key: _history(jobs, key)}))
 
 
-def update_remote(jobs: Jobs, peer: Peer, request: requests.UpdateRemote) -> None:
-    if (live := jobs.live.get(request.job)) and live.record.holder == peer.identity:
+def update_remote(jobs: Jobs, client: Connection, request: requests.UpdateRemote) -> None:
+    if (live := jobs.live.get(request.job)) and live.record.owner == client.identity:
         record = live.record
         vars(record).update(request.changes)
         record.reason = from_text(record.reason) if record.reason else None  # TRANSITIONAL

@@ -1,4 +1,4 @@
-"""The governor's side of `cancel`, `wait` and `logs`. Each takes a job or a whole batch."""
+"""Handles `cancel`, `wait` and `logs`. Each takes a job or a whole batch."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import signal
 from collections import Counter
 
 from elbowroom._base.errors import UserError
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.jobs import Jobs
-from elbowroom._governor.queue.live import Live
+from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
 from elbowroom._model.reasons import Code, Reason
@@ -30,54 +30,54 @@ def find(jobs: Jobs, number: int) -> Record:
 
 
 def is_under_way(jobs: Jobs, number: int) -> bool:
-    """The jobs of a batch whose command was killed go on without it."""
+    """Return whether it is live, or is a batch whose command was killed and whose jobs go on."""
     return number in jobs.live or number in jobs.members
 
 
-def cancel(jobs: Jobs, peer: Peer, request: requests.Cancel) -> list[int]:
-    """Those that have begun are ended by their supervisors, which takes a moment."""
+def cancel(jobs: Jobs, client: Connection, request: requests.Cancel) -> list[int]:
+    """End the queued jobs, and tell the supervisors of the others to end them."""
     numbers = request.ids
     records = [find(jobs, number) for number in numbers]
     for record in records:
         if record.kind == "guest" and record.id in jobs.live:
-            pid = processes.pid_of(record.holder)
+            pid = processes.pid_of(record.owner)
             raise UserError(f"{record.title} was not started through Elbowroom; end it with `kill {pid}`")
     chosen = {each for number in numbers for each in (number, *jobs.members.get(number, ()))}
     were_live = [number for number in numbers if is_under_way(jobs, number)]
-    with jobs.store.together(for_good=True):
+    with jobs.store.grouped(durable=True):
         for number in sorted(chosen, reverse=True):  # dependents first, so that they have this reason too
             if live := jobs.live.get(number):
                 _cancel_one(jobs, live)
     return were_live
 
 
-def _cancel_one(jobs: Jobs, live: Live) -> None:
+def _cancel_one(jobs: Jobs, live: LiveJob) -> None:
     record = live.record
     if record.kind == "job" and record.started_at is None:
         jobs.end(record.id, "cancelled", None, CANCELLED)
-    elif record.holder:  # a detached batch has none, and ends with its last job
+    elif record.owner:  # a detached batch has none, and ends with its last job
         live.cancelled = CANCELLED
-        if live.holder:
-            live.holder.notify(notifications.Terminate(job=record.id, reason=CANCELLED))
-        processes.send_signal(record.holder, signal.SIGCONT)  # one that is stopped could not end its job
+        if live.owner_client:
+            live.owner_client.notify(notifications.Terminate(job=record.id, reason=CANCELLED))
+        processes.send_signal(record.owner, signal.SIGCONT)  # one that is stopped could not end its job
 
 
-def watch(jobs: Jobs, peer: Peer, request: requests.Watch) -> list[schema.Watched]:
+def watch(jobs: Jobs, client: Connection, request: requests.Watch) -> list[schema.Watched]:
     numbers = request.ids or [(latest := _latest(jobs)).spec.batch or latest.id]
     records = [find(jobs, number) for number in numbers]
     for record in records:
-        if not request.may_be_inside and record.id in enclosing(jobs, peer):
+        if not request.may_be_inside and record.id in enclosing(jobs, client):
             raise UserError(f"this command is a part of {record.title}, so it would wait for itself")
     for record in records:
         if is_under_way(jobs, record.id):
-            jobs.watchers.setdefault(record.id, set()).add(peer)
-            peer.watches.add(record.id)
+            jobs.watchers.setdefault(record.id, set()).add(client)
+            client.watches.add(record.id)
     return [_watched(jobs, record) for record in records]
 
 
-def enclosing(jobs: Jobs, peer: Peer) -> set[int]:
-    """The jobs that a command runs inside, and their batches."""
-    if not (job := jobs.state.running.get(jobs.observer.trees.job_of(peer.pid) or 0)):
+def enclosing(jobs: Jobs, client: Connection) -> set[int]:
+    """Return the jobs that a command runs inside, and their batches."""
+    if not (job := jobs.state.running.get(jobs.observer.trees.job_of(client.pid) or 0)):
         return set()
     family = (job, *jobs.state.ancestors(job.spec))
     return {number for each in family for number in (each.id, each.spec.batch) if number}
@@ -107,7 +107,7 @@ def _latest(jobs: Jobs) -> Record:
     raise UserError("there are no jobs yet; start one with `elbowroom run`")
 
 
-def logs(jobs: Jobs, peer: Peer, request: requests.Logs) -> schema.LogIndex:
+def logs(jobs: Jobs, client: Connection, request: requests.Logs) -> schema.LogIndex:
     """Return the jobs that the command does not know of yet, and which of all may still write."""
     record, above = _latest(jobs) if request.job is None else find(jobs, request.job), request.above
     if record.kind != "batch" and not record.has_log:

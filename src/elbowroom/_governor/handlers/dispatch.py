@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from elbowroom._base.errors import UserError
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import (
     cluster,
     control,
@@ -27,7 +27,7 @@ from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._protocol import requests, wire
 from elbowroom._protocol.requests import Request
 
-_Routes = list[tuple[type[Request[Any]], Callable[[Jobs, Peer, Any], Any]]]
+_Routes = list[tuple[type[Request[Any]], Callable[[Jobs, Connection, Any], Any]]]
 _ALWAYS: _Routes = [
     requests.Status.route(status.status),
     requests.GetJob.route(status.get_job),
@@ -80,37 +80,36 @@ def _fields_of(kind: str) -> type[msgspec.Struct]:
 
 
 def decode(message: object) -> Request[Any]:
-    """Return the request that a line's JSON stands for, or raise a UserError that says what is wrong."""
-    try:
-        header = msgspec.convert(message, _Header)
-        request = _TYPES.get(header.kind)
-        if header.version != wire.VERSION and not (request and issubclass(request, requests.Stable)):
-            raise UserError(
-                "the governor is of another Elbowroom release; use that one until its running jobs end,"
-                " or cancel them with `elbowroom shutdown --force`"
-            )
-        if not request:
-            raise ValueError(f"its kind, {header.kind[:40]!r}, is unknown")
-        return request(**msgspec.structs.asdict(msgspec.convert(message, _fields_of(header.kind))))
-    except (msgspec.ValidationError, ValueError) as error:
-        raise UserError(f"the governor got a malformed request: {error}") from None
+    """Return the request that a line's JSON stands for. A malformed one raises a ValidationError."""
+    header = msgspec.convert(message, _Header)
+    request = _TYPES.get(header.kind)
+    if header.version != wire.VERSION and not (request and issubclass(request, requests.Stable)):
+        raise UserError(
+            "the governor is of another Elbowroom release; use that one until its running jobs end,"
+            " or cancel them with `elbowroom shutdown --force`"
+        )
+    if not request:
+        raise msgspec.ValidationError(f"its kind, {header.kind[:40]!r}, is unknown")
+    return request(**msgspec.structs.asdict(msgspec.convert(message, _fields_of(header.kind))))
 
 
-def answer(jobs: Jobs, peer: Peer, message: object) -> dict[str, object]:
+def answer(jobs: Jobs, client: Connection, message: object) -> dict[str, object]:
     """Carry out a request, and return the fields of its reply."""
     request = None
     try:
         request = decode(message)
         if not isinstance(request, requests.FromSupervisor):
-            if peer.has_hung_up():  # the command gave up on us, and told its user that the request failed
+            if client.has_hung_up():  # the command gave up on us, and told its user that the request failed
                 return {}
             ownership.end_orphans(jobs)
         if jobs.closing_since is not None and type(request) in dict(_UNTIL_SHUTDOWN):
             raise UserError("the governor is shutting down; try again in a moment")
-        value = HANDLERS[type(request)](jobs, peer, request)
+        value = HANDLERS[type(request)](jobs, client, request)
         reply = dict(value) if isinstance(request, requests.Stable) else {"value": value}
     except UserError as refusal:
         reply = {"refused": str(refusal), "version": wire.VERSION}
+    except msgspec.ValidationError as error:
+        reply = {"refused": f"the governor got a malformed request: {error}"}
     except (LookupError, TypeError, ValueError):
         _log.exception("a request failed")
         reply = {"refused": f"the governor failed because of a bug; please report {jobs.places.governor_log}"}

@@ -7,7 +7,7 @@ from collections import Counter
 
 from elbowroom._core.rank import rank
 from elbowroom._core.state import Gpu
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers.status import gpu_entry, job_record
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
@@ -19,9 +19,9 @@ _COMMAND_CHARACTERS = 2000
 _DAY_SECONDS = 24 * 3600.0
 
 
-def overview(jobs: Jobs, peer: Peer, request: requests.Overview) -> schema.OverviewReply:
+def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> schema.OverviewReply:
     """Return the GPUs, and the jobs in this order: started, failed, queued, and the rest."""
-    jobs.look()
+    jobs.poll()
     if request.measure:
         for shared_page in jobs.observer.shared_pages.values():
             shared_page.ask_for_cache_sizes()

@@ -1,4 +1,4 @@
-"""The governor's side of `park`, `unpark`, and the restores that come before a `shutdown`."""
+"""Handles `park`, `unpark`, and the restores that come before a `shutdown`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from elbowroom._base.errors import UserError
 from elbowroom._core import reasons
 from elbowroom._core.job import NEVER, RunningJob
 from elbowroom._core.state import State
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
+from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import ParkAsked, UnparkAsked
 from elbowroom._model.readings import ParkReason, Residency
@@ -14,18 +15,18 @@ from elbowroom._model.reasons import Code
 from elbowroom._protocol import requests, schema
 
 
-def park(jobs: Jobs, peer: Peer, request: requests.Park) -> schema.ParkChange:
-    jobs.look()
+def park(jobs: Jobs, client: Connection, request: requests.Park) -> schema.ParkChange:
+    jobs.poll()
     job = _running(jobs, request.job)
     was_away = job.is_paused or any(not each.is_resident for each in jobs.state.members(job))
-    had_lost_data = job.has_lost_data
+    before: schema.ParkChange = {"was_away": was_away, "had_lost_data": job.has_lost_data}
     jobs.apply(UnparkAsked(job.id) if request.unpark else ParkAsked(job.id))
-    jobs.look()
-    return {"was_away": was_away, "had_lost_data": had_lost_data}
+    jobs.poll()
+    return before
 
 
-def get_park_state(jobs: Jobs, peer: Peer, request: requests.GetParkState) -> schema.ParkState:
-    jobs.look()
+def get_park_state(jobs: Jobs, client: Connection, request: requests.GetParkState) -> schema.ParkState:
+    jobs.poll()
     if request.job in jobs.state.running or not (record := jobs.store.get(request.job)):
         return _park_state(jobs.state, _running(jobs, request.job))
     is_lost = record.reason is not None and record.reason.code is Code.DATA_LOST
@@ -41,21 +42,19 @@ def get_park_state(jobs: Jobs, peer: Peer, request: requests.GetParkState) -> sc
     }
 
 
-def unpark_all(jobs: Jobs, peer: Peer, request: requests.UnparkAll) -> schema.Unparked:
-    jobs.look()
+def unpark_all(jobs: Jobs, client: Connection, request: requests.UnparkAll) -> schema.Unparked:
+    jobs.poll()
     paused = [str(reasons.title(job)) for job in jobs.state.running.values() if job.is_paused]
     for number in jobs.state.running:
         jobs.apply(UnparkAsked(number))
-    jobs.look()
+    jobs.poll()
     return {"paused": paused, "jobs": [_park_state(jobs.state, job) for job in jobs.state.running.values()]}
 
 
 def _running(jobs: Jobs, number: int) -> RunningJob:
     if job := jobs.state.running.get(number):
         return job
-    record = jobs.store.get(number)
-    if record is None:
-        raise UserError(f"there is no job {number}; `elbowroom status` lists them")
+    record = control.find(jobs, number)
     if record.kind == "batch":
         raise UserError(f"{number} is a batch; name one of its jobs, which `elbowroom status` lists")
     if record.spec.remote and record.ended_at is None:
@@ -68,16 +67,14 @@ def _running(jobs: Jobs, number: int) -> RunningJob:
 def _park_state(state: State, job: RunningJob) -> schema.ParkState:
     members = state.members(job)
     parked = [process for process in members if process.reading.residency == Residency.PARKED]
-    has_lost_data = job.has_lost_data
-    has_died_of_it = has_lost_data and not members  # the job itself ends later
+    has_failed = any(process.reading.residency == Residency.RESTORE_FAILED for process in members)
     return {
         "title": str(reasons.title(job)),
         "reason": job.reason and str(job.reason),
         "unparkable": job.park_failure and str(job.park_failure),
         "parked": bool(parked) or job.is_paused,
-        "stranded": has_died_of_it
-        or any(process.reading.residency == Residency.RESTORE_FAILED for process in members),
-        "has_lost_data": has_lost_data,
+        "stranded": has_failed or (job.has_lost_data and not members),  # the job ends after its process
+        "has_lost_data": job.has_lost_data,
         "in_motion": any(
             process.is_moving
             or (process in parked and process.fitted_at != NEVER)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from elbowroom._base.errors import UserError
 from elbowroom._core.queue.redo import Need, Redo
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control, submit
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
 from elbowroom._protocol import requests, schema
 
 
-def rerun(jobs: Jobs, peer: Peer, request: requests.Rerun) -> schema.Requeued:
+def rerun(jobs: Jobs, client: Connection, request: requests.Rerun) -> schema.Requeued:
     ticket = request.ticket
     if earlier := jobs.store.with_ticket(ticket, 1):  # a governor died before it replied
         return {"job": earlier[0].id, "count": None, "lines_anew": []}

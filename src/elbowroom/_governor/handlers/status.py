@@ -9,11 +9,12 @@ import os
 from elbowroom._core.job import RunningJob
 from elbowroom._core.pressure.parkability import gpus_of
 from elbowroom._core.state import Gpu
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
+from elbowroom._model.events import CapacityOffered
 from elbowroom._protocol import requests, schema
 from elbowroom._protocol.wire import PAGE
 
@@ -21,31 +22,31 @@ _COMMAND_CHARACTERS = 128 << 10
 _ENDED_BATCHES = 3
 
 
-def status(jobs: Jobs, peer: Peer, request: requests.Status) -> schema.StatusReply:
-    jobs.offer_capacity(request.capacity_bytes)
-    jobs.look()
+def status(jobs: Jobs, client: Connection, request: requests.Status) -> schema.StatusReply:
+    jobs.apply(CapacityOffered(request.capacity_bytes))
+    jobs.poll()
     snapshot = _snapshot(jobs, most := request.most_lined_up)
     if request.as_text:
         return {"text": _as_text(snapshot)}
     reply: schema.StatusReply = {"status": snapshot, "fault": jobs.driver.fault}
     if most is not None:
-        reply |= {"batches": _batches(jobs), "unlisted": max(0, len(jobs.live) - len(jobs.minded) - most)}
+        reply |= {"batches": _batches(jobs), "unlisted": max(0, len(jobs.live) - len(jobs.active) - most)}
     return reply
 
 
-def get_job(jobs: Jobs, peer: Peer, request: requests.GetJob) -> schema.JobRecord:
+def get_job(jobs: Jobs, client: Connection, request: requests.GetJob) -> schema.JobRecord:
     return job_record(jobs, control.find(jobs, request.job))
 
 
-def list_jobs(jobs: Jobs, peer: Peer, request: requests.ListJobs) -> list[schema.JobRecord]:
+def list_jobs(jobs: Jobs, client: Connection, request: requests.ListJobs) -> list[schema.JobRecord]:
     found = jobs.store.latest(min(request.most, PAGE), request.below, request.batch)
     return [job_record(jobs, record) for record in found]
 
 
 def _snapshot(jobs: Jobs, most_lined_up: int | None) -> schema.Snapshot:
-    lined_up = (each for number, each in jobs.live.items() if number not in jobs.minded)
-    shown = (*jobs.minded.values(), *itertools.islice(lined_up, most_lined_up))
-    live = [each.record for each in shown if each.record.kind != "batch"]
+    pending = (each for number, each in jobs.live.items() if number not in jobs.active)
+    listed = (*jobs.active.values(), *itertools.islice(pending, most_lined_up))
+    live = [each.record for each in listed if each.record.kind != "batch"]
     records = {record.id: record for record in jobs.store.ended_jobs() + live}
     return {
         "governor_pid": os.getpid(),
@@ -55,7 +56,7 @@ def _snapshot(jobs: Jobs, most_lined_up: int | None) -> schema.Snapshot:
 
 
 def _as_text(snapshot: schema.Snapshot) -> str:
-    """JSON with a line for each GPU and job. `indent` would take ten times as long."""
+    """Return JSON with a line for each GPU and job. `indent` would take ten times as long."""
     text = json.dumps(snapshot)
     for opening in ('{"index": ', '{"id": '):  # no string has these, since its quotes are escaped
         text = text.replace(f", {opening}", f",\n {opening}").replace(f"[{opening}", f"[\n {opening}")
@@ -63,8 +64,8 @@ def _as_text(snapshot: schema.Snapshot) -> str:
 
 
 def _batches(jobs: Jobs) -> list[schema.Tally]:
-    """The live ones and the latest that ended, each with how its jobs stand."""
-    live = [each.record for each in jobs.minded.values() if each.record.kind == "batch"]
+    """Return the live batches and the latest that ended, each with its counts of jobs by state."""
+    live = [each.record for each in jobs.active.values() if each.record.kind == "batch"]
     found = []
     for record in sorted(jobs.store.ended_batches(_ENDED_BATCHES) + live, key=lambda record: record.id):
         states = jobs.store.states(record.id)

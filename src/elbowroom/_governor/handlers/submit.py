@@ -5,45 +5,49 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+import msgspec
+
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import size
 from elbowroom._core.queue import validate
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
-from elbowroom._model.events import Spec
+from elbowroom._governor.queue.store_format import SPEC_KEYS
+from elbowroom._model.events import CapacityOffered
+from elbowroom._model.spec import Spec
 from elbowroom._protocol import requests, wire
 from elbowroom._protocol.schema import Refusal, Submission, Submitted
 
 
-def new_batch(jobs: Jobs, peer: Peer, request: requests.NewBatch) -> int:
-    record = batch_record(request.name, request.directory, peer.identity)
-    jobs.add([record], peer)
+def new_batch(jobs: Jobs, client: Connection, request: requests.NewBatch) -> int:
+    record = batch_record(request.name, request.directory, client.identity)
+    jobs.add([record], client)
     return record.id
 
 
-def submit(jobs: Jobs, peer: Peer, request: requests.Submit) -> Submitted:
+def submit(jobs: Jobs, client: Connection, request: requests.Submit) -> Submitted:
     ticket = request.ticket
     if ticket and (earlier := jobs.store.with_ticket(ticket, 1)):  # a governor died before it replied
         return _reply(jobs, earlier, [])
-    specs, refusals = _resolve(jobs, peer, request)
+    specs, refusals = _resolve(jobs, client, request)
     if refusals or request.check_only:
         return _reply(jobs, [], refusals)
-    if peer.has_hung_up():  # it has told its user that it failed
+    if client.has_hung_up():  # it has told its user that it failed
         raise UserError("the command has hung up")
     if (batch := jobs.live.get(request.batch or 0)) and request.last_stage > batch.record.spec.stage:
         batch.record.spec = replace(batch.record.spec, stage=request.last_stage)
         jobs.store.save(batch.record)
-    records = [Record(spec, "" if ticket else peer.identity) for spec in specs]
+    records = [Record(spec, "" if ticket else client.identity) for spec in specs]
     if request.file:
         records.insert(0, batch_record(request.file, specs[0].directory, "", ticket))
-    jobs.add(records, None if ticket else peer)
+    jobs.add(records, None if ticket else client)
     notices = jobs.driver.take_notices() if any(map(_may_want_gpu, request.jobs)) else []
     return _reply(jobs, records, []) | {"notices": notices}
 
 
-def add_remote(jobs: Jobs, peer: Peer, request: requests.AddRemote) -> Submitted:
+def add_remote(jobs: Jobs, client: Connection, request: requests.AddRemote) -> Submitted:
     """Give ids to jobs that will run on a cluster, whose nodes check the rest."""
     specs = [replace(spec_of(job), after=(), batch=request.batch, remote=True) for job in request.jobs]
     refuse_excess(jobs, specs)
@@ -55,12 +59,14 @@ def add_remote(jobs: Jobs, peer: Peer, request: requests.AddRemote) -> Submitted
             refusals.append(_refusal(position, error))
     if refusals:
         return _reply(jobs, [], refusals)
-    records = [Record(spec, peer.identity) for spec in specs]
-    jobs.add(records, peer)
+    records = [Record(spec, client.identity) for spec in specs]
+    jobs.add(records, client)
     return _reply(jobs, records, [])
 
 
-def survivors(jobs: Jobs, peer: Peer, request: requests.Survivors) -> list[tuple[int, str | None, str]]:
+def survivors(
+    jobs: Jobs, client: Connection, request: requests.Survivors
+) -> list[tuple[int, str | None, str]]:
     return [
         (number, spec.line, spec.fingerprint)
         for batch, members in jobs.members.items()
@@ -71,7 +77,9 @@ def survivors(jobs: Jobs, peer: Peer, request: requests.Survivors) -> list[tuple
 
 
 def spec_of(job: Submission) -> Spec:
-    return Spec(**{**job["spec"], "after": tuple(job["spec"]["after"])})
+    if unknown := job["spec"].keys() - SPEC_KEYS.keys():
+        raise msgspec.ValidationError(f"a spec has no field `{min(unknown)}`")
+    return msgspec.convert(job["spec"], Spec)
 
 
 def _reply(jobs: Jobs, accepted: list[Record], refusals: list[Refusal]) -> Submitted:
@@ -84,19 +92,19 @@ def _refusal(position: int, error: UserError) -> Refusal:
     return {"position": position, "text": str(error), "options": error.options or named}
 
 
-def _resolve(jobs: Jobs, peer: Peer, request: requests.Submit) -> tuple[list[Spec], list[Refusal]]:
+def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[list[Spec], list[Refusal]]:
     asked = list(map(spec_of, request.jobs))
     refuse_excess(jobs, asked)
     _set_capacity(jobs, request.capacity_bytes)
     wants_gpu = any(map(_may_want_gpu, request.jobs))
     if wants_gpu:
         jobs.observer.gpus.open()
-    jobs.look()
+    jobs.poll()
     fault = jobs.driver.check() if wants_gpu else None
     ticket, batch = request.ticket, request.batch
     # A detached job outlives the job that it was submitted from, so it is no part of that.
-    parent = None if ticket else jobs.observer.trees.job_of(peer.pid)
-    waiting_for_it = {batch} | (set() if ticket else control.enclosing(jobs, peer))
+    parent = None if ticket else jobs.observer.trees.job_of(client.pid)
+    waiting_for_it = {batch} | (set() if ticket else control.enclosing(jobs, client))
     duplicates = find_duplicates(jobs, asked, batch)
     specs, refusals = [], []
     for position, (job, spec) in enumerate(zip(request.jobs, asked, strict=True)):
@@ -160,7 +168,7 @@ def _check_after(jobs: Jobs, spec: Spec, waiting_for_it: set[int | None]) -> Non
 
 
 def _set_capacity(jobs: Jobs, capacity_bytes: int | None) -> None:
-    jobs.offer_capacity(capacity_bytes)
+    jobs.apply(CapacityOffered(capacity_bytes))
     if capacity_bytes not in (None, current := jobs.state.capacity_bytes):
         raise UserError(
             f"jobs are running with another ELBOWROOM_CAPACITY ({size(current) if current else 'none'});"
@@ -168,9 +176,9 @@ def _set_capacity(jobs: Jobs, capacity_bytes: int | None) -> None:
         )
 
 
-def batch_record(file: str, directory: str, holder: str, ticket: str | None = None) -> Record:
+def batch_record(file: str, directory: str, owner: str, ticket: str | None = None) -> Record:
     spec = Spec(file, os.path.basename(file), directory, ticket=ticket)
-    return Record(spec, holder, kind="batch", state="running")
+    return Record(spec, owner, kind="batch", state="running")
 
 
 def _may_want_gpu(job: Submission) -> bool:

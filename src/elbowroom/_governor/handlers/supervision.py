@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from elbowroom._core.job import RunningJob
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model import released_reasons
@@ -14,62 +14,62 @@ from elbowroom._model.reasons import Code, Reason
 from elbowroom._protocol import notifications, requests, schema
 
 
-def claim(jobs: Jobs, peer: Peer, request: requests.Claim) -> None:
+def claim(jobs: Jobs, client: Connection, request: requests.Claim) -> None:
     if request.as_watchdog:
-        jobs.launcher.greet_watchdog(peer)
-    ownership.claim(jobs, peer, request.jobs, as_supervisor=request.as_supervisor)
+        jobs.launcher.register_watchdog(client)
+    ownership.claim(jobs, client, request.jobs, as_supervisor=request.as_supervisor)
     if jobs.closing_since is not None:
-        peer.notify(notifications.Closing())
+        client.notify(notifications.Closing())
 
 
-def begin(jobs: Jobs, peer: Peer, request: requests.Begin) -> schema.Begun | None:
+def begin(jobs: Jobs, client: Connection, request: requests.Begin) -> schema.Begun | None:
     if not (live := jobs.live.get(request.job)):
         return None
     record, holdup = live.record, request.holdup
     if record.gpus and (fault := jobs.driver.check()):
         holdup = f"the GPU cannot be used: {fault}"
-    if record.holder == peer.identity:
-        live.holder = peer
-    elif not jobs.launcher.expects(record.id, peer.pid):
+    if record.owner == client.identity:
+        live.owner_client = client
+    elif not jobs.launcher.expects(record.id, client.pid):
         return None
     elif holdup:
-        jobs.put_back(record.id, holdup)
+        jobs.launch_failed(record.id, holdup)
         return None
-    elif not jobs.begin(live, peer):
+    elif not jobs.begin(live, client):
         return None
     return {"spec": vars(record.spec), "gpus": record.gpus, "machine": jobs.driver.machine()}
 
 
-def ended(jobs: Jobs, peer: Peer, request: requests.Ended) -> None:
-    if ownership.is_held_by(jobs, request.job, peer):
+def ended(jobs: Jobs, client: Connection, request: requests.Ended) -> None:
+    if ownership.is_owned_by(jobs, request.job, client):
         ownership.conclude(jobs, request.job, request.report)
     elif request.job not in jobs.live:
         ownership.discard_exit_file(jobs, request.job)
 
 
-def withdraw(jobs: Jobs, peer: Peer, request: requests.Withdraw) -> None:
-    with jobs.store.together():
+def withdraw(jobs: Jobs, client: Connection, request: requests.Withdraw) -> None:
+    with jobs.store.grouped():
         for number in request.jobs:
-            if ownership.is_held_by(jobs, number, peer):
+            if ownership.is_owned_by(jobs, number, client):
                 jobs.end(number, "cancelled", None, released_reasons.parse(request.reason), watched=False)
 
 
-def requeue(jobs: Jobs, peer: Peer, request: requests.Requeue) -> None:
-    if ownership.is_held_by(jobs, request.job, peer):
+def requeue(jobs: Jobs, client: Connection, request: requests.Requeue) -> None:
+    if ownership.is_owned_by(jobs, request.job, client):
         jobs.queue_again(request.job)
 
 
-def background(jobs: Jobs, peer: Peer, request: requests.Background) -> schema.GpuActivity:
+def background(jobs: Jobs, client: Connection, request: requests.Background) -> schema.GpuActivity:
     """Pass the notice on to the job's batch, and return how the job's processes use the GPU."""
-    jobs.look()
+    jobs.poll()
     if not (job := jobs.state.running.get(request.job)):
         return {}
     live = jobs.live[job.id]
     if request.notice:
         live.record.reason = Reason(Code.IN_BACKGROUND)
         jobs.store.save(live.record)
-        if live.batch:
-            live.batch.notify(notifications.Notice(job=job.id, text=request.notice))
+        if live.batch_client:
+            live.batch_client.notify(notifications.Notice(job=job.id, text=request.notice))
     return {
         "is_waiting": job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id),
         "idle_seconds": time.monotonic() - max(job.worked_at, job.grew_at, job.since),
@@ -88,7 +88,7 @@ def _waits_for_gpu(jobs: Jobs, job: RunningJob) -> bool:
 def _waits_for_a_job(jobs: Jobs, number: int) -> bool:
     """Return whether one of its processes is an `elbowroom run`, `batch` or `wait` with a job under way."""
     specs = (live.record.spec for live in jobs.live.values())
-    watchers = (peer for peers in jobs.watchers.values() for peer in peers)
+    watchers = (client for clients in jobs.watchers.values() for client in clients)
     return any(spec.parent == number and not spec.service for spec in specs) or any(
-        jobs.observer.trees.job_of(peer.pid) == number for peer in watchers
+        jobs.observer.trees.job_of(client.pid) == number for client in watchers
     )

@@ -11,8 +11,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from elbowroom._core import dependencies
 from elbowroom._core.job import RunningJob
 from elbowroom._core.state import State
-from elbowroom._governor.connection import Peer
-from elbowroom._governor.queue.live import Live
+from elbowroom._governor.connection import Connection
+from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model.readings import Dependency, ProcessReading
 from elbowroom._model.spec import Spec
 from elbowroom._platform import blocking, processes
@@ -26,7 +26,9 @@ _MOST_WORDS = 256  # of a command, that are tried as the name of a FIFO
 class Dependencies:
     """Searches /proc only while one job waits and another, or a foreign process, is idle."""
 
-    def __init__(self, trees: Trees, live: Mapping[int, Live], watchers: Mapping[int, set[Peer]]) -> None:
+    def __init__(
+        self, trees: Trees, live: Mapping[int, LiveJob], watchers: Mapping[int, set[Connection]]
+    ) -> None:
         self._trees, self._live, self._watchers = trees, live, watchers
         self._found: frozenset[Dependency] = frozenset()
         self._due_at = 0.0
@@ -72,8 +74,8 @@ class Dependencies:
         for job in state.jobs:
             live = self._live[job.id]
             waiting = (*self._watchers.get(job.id, ()), *self._watchers.get(job.spec.batch or 0, ()))
-            holder = None if live.standalone else processes.pid_of(live.record.holder)
-            for pid in filter(None, (holder, *(peer.pid for peer in waiting))):
+            owner = None if live.standalone else processes.pid_of(live.record.owner)
+            for pid in filter(None, (owner, *(client.pid for client in waiting))):
                 found[pid].add(job.id)
         return dict(found)
 

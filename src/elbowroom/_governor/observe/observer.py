@@ -70,7 +70,7 @@ class Observer:
             return replace(reading, is_ending=False)
         return reading
 
-    def post(self, state: State) -> None:
+    def publish(self, state: State) -> None:
         """Write each process's ceilings, and which GPUs are blocked, to its shared page."""
         blocked = {gpu.uuid for gpu in state.gpus.values() if gpu.blocked}
         for key, shared_page in self.shared_pages.items():

@@ -21,7 +21,7 @@ def _paths(pid: int) -> list[str]:
     return [f"{root}/elbowroom-waiting-{pid}" for root in _ROOTS]
 
 
-class Placards:
+class PeerWaiters:
     def __init__(self) -> None:
         self._published: set[int] = set()
         self._seen: Needs = {}

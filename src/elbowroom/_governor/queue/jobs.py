@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._core.state import State
 from elbowroom._core.step import step
 from elbowroom._cuda.shared_page import SharedPage
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.observe.dependencies import Dependencies
 from elbowroom._governor.observe.driver import DriverStatus
 from elbowroom._governor.observe.observer import Observer
-from elbowroom._governor.observe.peer_waiters import Placards
+from elbowroom._governor.observe.peer_waiters import PeerWaiters
 from elbowroom._governor.queue import standalone
 from elbowroom._governor.queue.launcher import Launcher
-from elbowroom._governor.queue.live import Live
+from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._governor.queue.recorder import Recorder
 from elbowroom._governor.queue.store import Record, Store
 from elbowroom._model import events
@@ -40,7 +40,7 @@ from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.states import EndState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
-from elbowroom._protocol.daemon_config import Brief
+from elbowroom._protocol.daemon_config import DaemonConfig
 from elbowroom._protocol.schema import Result
 
 _STOPS_SECONDS = 0.25
@@ -57,128 +57,136 @@ class _Ending(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, brief: Brief, store: Store, observer: Observer) -> None:
-        self.places, self.store, self.observer = brief.places, store, observer
-        self.state = State(capacity_bytes=brief.settings.capacity_bytes)
-        self.driver = DriverStatus(self.state, observer.gpus, simulated=bool(brief.settings.simulated_gpus))
+    def __init__(self, config: DaemonConfig, store: Store, observer: Observer) -> None:
+        self.places, self.store, self.observer = config.places, store, observer
+        self.state = State(capacity_bytes=config.settings.capacity_bytes)
+        self.driver = DriverStatus(self.state, observer.gpus, simulated=bool(config.settings.simulated_gpus))
         self.notices: list[str] = []  # for the next command that has a user
         self.closing_since: float | None = None
         self.is_handing_over = False
-        self.launcher = Launcher(brief)
-        self.live: dict[int, Live] = {}  # batches too
-        # All of those but the many that are pending with no process of their own.
-        self.minded: dict[int, Live] = {}
+        self.launcher = Launcher(config)
+        self.live: dict[int, LiveJob] = {}  # batches too
+        # Those that each poll reads: all but the many that are pending with no process of their own.
+        self.active: dict[int, LiveJob] = {}
         self.members: dict[int, set[int]] = {}  # the live jobs of each batch
-        self.watchers: dict[int, set[Peer]] = {}  # who waits for each to end
+        self.watchers: dict[int, set[Connection]] = {}  # who waits for each to end
         self.command_characters = 0  # of all that are live
-        self._unbegun: set[int] = set()  # detached jobs that have no supervisor
+        self._unsupervised: set[int] = set()  # detached jobs that have no supervisor
         self._endings: deque[_Ending] = deque()  # that are yet to be recorded
         self._recorder = Recorder(self.places, observer)
-        self._placards = Placards()
+        self._peer_waiters = PeerWaiters()
         self._dependencies = Dependencies(observer.trees, self.live, self.watchers)
-        self._stopped_holders: set[str] = set()
+        self._stopped_owners: set[str] = set()
         self._stops_seen_at = 0.0
         for record in store.unfinished():
-            self._take_over(record)
-        for number, live in self.minded.items():
-            if live.record.kind == "guest":  # if it still lives, it rings and is welcomed anew
+            self._recover(record)
+        for number, live in self.active.items():
+            if (
+                live.record.kind == "guest"
+            ):  # if it still lives, it sends its shared page again, and gets a new id
                 self._endings.append(_Ending(number, "finished", None, None))
             elif live.record.kind == "batch":
                 self._end_if_done(number)
-        self._follow_up()
+        self._process_endings()
 
     def apply(self, event: events.Event) -> None:
         """Step the core, and carry out what it decides. Nothing else changes `state`."""
         self._act(step(self.state, event))
 
-    def _take_over(self, record: Record) -> None:
-        self._enrol(live := Live(record))
+    def _recover(self, record: Record) -> None:
+        self._register(live := LiveJob(record))
         if record.kind != "job" or record.spec.remote:
             return
         if record.started_at is None:
-            if record.spec.ticket and not processes.pid_of(record.holder):
-                record.holder = ""
+            if record.spec.ticket and not processes.pid_of(record.owner):
+                record.owner = ""
             self._submit(live)
             return
         gpus, peak_bytes = tuple(record.gpus), record.peak_bytes or 0
         self.apply(events.Adopted(time.monotonic(), record.id, record.spec, gpus, peak_bytes))
         self.apply(events.HistoryLoaded(self.store.history(record.spec)))
-        self.plant(live)
+        self.track_tree(live)
         self._recorder.begin(record)
 
-    def _enrol(self, live: Live) -> None:
+    def _register(self, live: LiveJob) -> None:
         number, spec = live.record.id, live.record.spec
-        self.live[number] = self.minded[number] = live
+        self.live[number] = self.active[number] = live
         self.command_characters += len(spec.command)
         if spec.batch is not None:
             self.members.setdefault(spec.batch, set()).add(number)
 
-    def _submit(self, live: Live) -> None:
+    def _submit(self, live: LiveJob) -> None:
         record, spec = live.record, live.record.spec
-        if not record.holder:
-            self._unbegun.add(record.id)
+        if not record.owner:
+            self._unsupervised.add(record.id)
         batch = self.live.get(spec.batch or 0)
-        if not record.holder or (batch and batch.record.holder == record.holder):
-            del self.minded[record.id]
+        if not record.owner or (batch and batch.record.owner == record.owner):
+            del self.active[record.id]
         awaited = {each: _noun(self.live[each].record) for each in spec.after if each in self.live}
         self.apply(events.Submitted(time.monotonic(), record.id, spec, awaited))
         for each in spec.after:
             if each not in self.live and (earlier := self.store.get(each)) and earlier.state != "finished":
-                self._endings.append(_Ending(record.id, "cancelled", None, _in_vain(earlier)))
+                self._cancel_dependent(record.id, earlier)
 
-    def plant(self, live: Live) -> None:
-        """Watch the supervisor's descendants. Until a batch's job has a supervisor, it has none."""
+    def _cancel_dependent(self, number: int, awaited: Record) -> None:
+        how = {"failed": "failed", "lost": "was lost"}.get(awaited.state, "was cancelled")
+        reason = Reason(Code.AFTER_FAILED, kind=_noun(awaited), id=awaited.id, outcome=how)
+        self._endings.append(_Ending(number, "cancelled", None, reason))
+
+    def track_tree(self, live: LiveJob) -> None:
+        """Count the supervisor's descendants as the job's. A batch's job may have no supervisor yet."""
         batch = self.live.get(live.record.spec.batch or 0)
-        if batch and batch.record.holder == live.record.holder:
+        if batch and batch.record.owner == live.record.owner:
             return
         live.has_tree = True
-        if pid := processes.pid_of(live.record.holder):
+        if pid := processes.pid_of(live.record.owner):
             self.observer.trees.plant(live.record.id, pid)
 
-    def _welcome(self, shared_page: SharedPage) -> int | None:
+    def _add_standalone(self, shared_page: SharedPage) -> int | None:
         if not (record := standalone.record_of(shared_page.pid)):
             return None
         try:
             self.store.add([record])
         except UserError:
             return None
-        self._enrol(Live(record, standalone=shared_page))
+        self._register(LiveJob(record, standalone=shared_page))
         self.apply(events.Adopted(time.monotonic(), record.id, record.spec, ()))
         self._recorder.begin(record)
         return record.id
 
     def _adopt_leftovers(self) -> None:
-        """Enrol each process that uses the GPU after its job has ended, to keep it governed."""
+        """Make a standalone job of each process that uses the GPU after its own job has ended."""
         for shared_page in self.observer.shared_pages.values():
             record = None if shared_page.job in self.live else self.store.get(shared_page.job)
-            # A lost job's processes are being killed, and a Ray task, which holds its own job, is exiting.
-            if record and record.state != "lost" and processes.pid_of(record.holder) != shared_page.pid:
-                shared_page.job = self._welcome(shared_page) or shared_page.job
+            # A lost job's processes are being killed, and a Ray task, which owns its job, is exiting.
+            if record and record.state != "lost" and processes.pid_of(record.owner) != shared_page.pid:
+                shared_page.job = self._add_standalone(shared_page) or shared_page.job
 
     @property
-    def kept(self) -> dict[int, Live]:
-        """All but the standalone processes, which go on as well without us."""
+    def supervised(self) -> dict[int, LiveJob]:
+        """The live jobs and batches, without the standalone processes, which do not need us."""
         return {number: live for number, live in self.live.items() if not live.standalone}
 
-    def add(self, records: list[Record], peer: Peer | None) -> None:
-        """`peer` answers for them, unless they are detached."""
+    def add(self, records: list[Record], client: Connection | None) -> None:
+        """Store and queue new jobs. `client` owns them, or is None if they are detached."""
         self.store.add(records)
         for record in records:
-            self._enrol(live := Live(record, holder=peer, batch=peer if record.spec.batch else None))
+            self._register(
+                live := LiveJob(
+                    record, owner_client=client, batch_client=client if record.spec.batch else None
+                )
+            )
             if record.kind == "job" and not record.spec.remote:
                 self._submit(live)
-        self._follow_up()
+        self._process_endings()
         self._refill()
         for record in records:
-            if peer and record.spec.after and record.id in self.state.pending:
+            if client and record.spec.after and record.id in self.state.pending:
                 text = Reason(Code.QUEUED, job=record.title, why=self.reason(record.id))
-                peer.notify(notifications.Notice(job=record.id, text=text))
-
-    def offer_capacity(self, capacity_bytes: int | None) -> None:
-        self.apply(events.CapacityOffered(capacity_bytes))
+                client.notify(notifications.Notice(job=record.id, text=text))
 
     def _refill(self) -> None:
-        self.apply(events.RefillAsked(with_detached=not self.launcher.is_resting))
+        self.apply(events.RefillAsked(with_detached=not self.launcher.is_backing_off))
 
     def reason(self, number: int) -> Reason:
         """Return why a job is pending."""
@@ -189,44 +197,44 @@ class Jobs:
             or Reason(Code.OLDER_JOBS if spec.batch is None else Code.OLDER_IN_BATCH)
         )
 
-    def begin(self, live: Live, supervisor: Peer) -> bool:
-        """A detached job may run only once that is on the disk, or a crash could make it run twice."""
+    def begin(self, live: LiveJob, supervisor: Connection) -> bool:
+        """Write a detached job's start to the disk, lest it run twice. Return whether that worked."""
         record = live.record
-        record.holder, record.state, record.started_at = supervisor.identity, "running", time.time()
-        if not self.store.save(record, for_good=True):
-            self.put_back(record.id, self.store.complaint)
+        record.owner, record.state, record.started_at = supervisor.identity, "running", time.time()
+        if not self.store.save(record, durable=True):
+            self.launch_failed(record.id, self.store.write_error)
             return False
-        live.holder = supervisor
-        self._unbegun.discard(record.id)
+        live.owner_client = supervisor
+        self._unsupervised.discard(record.id)
         self.launcher.has_begun(record.id)
-        self.plant(live)
+        self.track_tree(live)
         self._recorder.begin(record)
         return True
 
-    def put_back(self, number: int, holdup: str) -> None:
-        """For a detached job that was given its place, but could not begin."""
+    def launch_failed(self, number: int, holdup: str) -> None:
+        """Queue a detached job again that was admitted, but could not begin."""
         record = self.live[number].record
-        self.launcher.recall(number)
-        self.launcher.rest(holdup)
+        self.launcher.abort(number)
+        self.launcher.back_off(holdup)
         self.apply(events.LaunchFailed(time.monotonic(), number))
-        record.holder, record.state, record.started_at, record.gpus = "", "queued", None, {}
+        record.owner, record.state, record.started_at, record.gpus = "", "queued", None, {}
         self.store.save(record)
-        self._unbegun.add(number)
-        del self.minded[number]
+        self._unsupervised.add(number)
+        del self.active[number]
 
     def queue_again(self, number: int) -> None:
         """Queue a job that was ended to be restarted. It keeps its GPUs, so its environment holds."""
         live, record = self.live[number], self.live[number].record
         if number not in self.state.running:
             return
-        self.look()
+        self.poll()
         if live.cancelled:
             self.end(number, "cancelled", None, live.cancelled)
             return
         self.apply(events.Restarted(time.monotonic(), number))
         record.spec = self.state.queue[number].spec
         record.state, record.started_at, record.gpus, record.peak_bytes = "queued", None, {}, None
-        record.reason, live.shown, live.saved_peak_bytes = None, ("queued", False), 0
+        record.reason, live.notified_state, live.saved_peak_bytes = None, ("queued", False), 0
         self.store.save(record)
         live.notify(notifications.StateChanged(job=number, state="queued", waiting=True))
 
@@ -240,11 +248,11 @@ class Jobs:
         watched: bool = True,
     ) -> None:
         self._endings.append(_Ending(number, outcome, exit_code, reason, ram_bytes, watched))
-        self._follow_up()
+        self._process_endings()
 
-    def _follow_up(self) -> None:
-        """Not by recursion, since a chain of --after may be thousands long."""
-        with self.store.together():
+    def _process_endings(self) -> None:
+        """End the jobs in `_endings`. It is a loop, since a chain of --after may be thousands long."""
+        with self.store.grouped():
             while self._endings:
                 self._end(self._endings.popleft())
 
@@ -264,72 +272,75 @@ class Jobs:
         self._recorder.end(record)
         if job:
             self.observer.trees.fell(number)
-        for peer in {live.holder, live.batch, *self.watchers.pop(number, ())}:
-            if peer:
-                peer.notify(notifications.Over(job=number, result=record.result()))
-        self._strike_off(record)
+        for client in {live.owner_client, live.batch_client, *self.watchers.pop(number, ())}:
+            if client:
+                client.notify(notifications.Over(job=number, result=record.result()))
+        self._remove(record)
 
-    def _strike_off(self, record: Record) -> None:
+    def _remove(self, record: Record) -> None:
         number, batch = record.id, record.spec.batch
         del self.live[number]
-        self.minded.pop(number, None)
+        self.active.pop(number, None)
         self.command_characters -= len(record.spec.command)
-        self._unbegun.discard(number)
-        self.launcher.recall(number)
+        self._unsupervised.discard(number)
+        self.launcher.abort(number)
         if batch is not None:
             self.members[batch].remove(number)
             if not self.members[batch]:
                 del self.members[batch]
                 self._end_if_done(batch)
                 # A batch that was lost earlier is over only now, with its last job.
-                for peer in () if batch in self.live else self.watchers.pop(batch, ()):
-                    peer.notify(notifications.Over(job=batch, result=self.result(batch)))
+                for client in () if batch in self.live else self.watchers.pop(batch, ()):
+                    client.notify(notifications.Over(job=batch, result=self.result(batch)))
 
     def result(self, number: int) -> Result:
         """Return how a job or a batch ended."""
         return record.result() if (record := self.store.get(number)) else FORGOTTEN
 
     def _end_if_done(self, batch: int) -> None:
-        """An attached batch reports its own end, since it may have more lines to come."""
+        """End a detached batch whose last job has ended. An attached batch reports its own end."""
         if batch in self.live and self.live[batch].record.spec.ticket and batch not in self.members:
-            states = Counter(self.store.states(batch).values()).keys() - {"finished"}
+            states = set(self.store.states(batch).values()) - {"finished"}
             outcome: EndState = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
             self._endings.append(_Ending(batch, outcome, int(bool(states)), None))
 
     def _stopped(self) -> frozenset[int]:
-        """By pid, since a command that was stopped before this governor began has never connected."""
+        """Return the jobs whose owners are stopped. It reads /proc, as those may never have connected."""
         if (now := time.monotonic()) - self._stops_seen_at > _STOPS_SECONDS:
-            holders = {live.record.holder for live in self.minded.values() if not live.standalone}
-            self._stopped_holders = set(filter(processes.is_stopped, holders))
+            owners = {live.record.owner for live in self.active.values() if not live.standalone}
+            self._stopped_owners = set(filter(processes.is_stopped, owners))
             self._stops_seen_at = now
-        stopped = self._stopped_holders
-        return frozenset(number for number, live in self.minded.items() if live.record.holder in stopped)
+        stopped = self._stopped_owners
+        return frozenset(number for number, live in self.active.items() if live.record.owner in stopped)
 
-    def look(self) -> None:
+    def poll(self) -> None:
+        """Observe the machine, step the core, act, and tell the commands what has changed."""
         for number in self.launcher.reap():
-            self.put_back(number, f"its supervisor could not start; see {self.places.governor_log}")
+            self.launch_failed(number, f"its supervisor could not start; see {self.places.governor_log}")
         self._refill()
         self._adopt_leftovers()
         foreign_pids = (pid for gpu in self.state.gpus.values() for pid in gpu.foreign)
-        needs = self._placards.exchange(self.state.shown_needs, foreign_pids)
-        seen = self.observer.observe(self._welcome)
+        needs = self._peer_waiters.exchange(self.state.shown_needs, foreign_pids)
+        seen = self.observer.observe(self._add_standalone)
         seen = dataclasses.replace(seen, dependencies=self._dependencies.find(self.state))
         actions = step(self.state, dataclasses.replace(seen, stopped=self._stopped(), foreign_needs=needs))
-        self.observer.post(self.state)  # first: whoever is woken must find the flags already set
+        self.observer.publish(self.state)  # first: whoever is woken must find the flags already set
         self._act(actions)
-        self._recorder.look(self.state, actions)
+        self._recorder.record(self.state, actions)
         for job in list(self.state.running.values()):
             live = self.live[job.id]
             if live.standalone and live.standalone.key not in self.observer.shared_pages:
                 self.end(job.id, "finished", None, None)
                 continue
-            if (now_shown := (job.state, job.is_waiting or job.is_parked)) != live.shown:
-                live.shown = now_shown
-                live.notify(notifications.StateChanged(job=job.id, state=job.state, waiting=now_shown[1]))
+            if (current := (job.state, job.is_waiting or job.is_parked)) != live.notified_state:
+                live.notified_state = current
+                live.notify(notifications.StateChanged(job=job.id, state=job.state, waiting=current[1]))
             if job.peak_bytes > live.saved_peak_bytes * 1.05:
                 live.record.peak_bytes = live.saved_peak_bytes = job.peak_bytes
                 self.store.save(live.record)
-        self.launcher.post_watchdog(is_needed=any(each not in self.state.running for each in self._unbegun))
+        self.launcher.set_watchdog(
+            is_needed=any(each not in self.state.running for each in self._unsupervised)
+        )
 
     def _act(self, actions: list[Action]) -> None:
         # A process prints its notice only while it waits, so that goes before the answer.
@@ -344,45 +355,43 @@ class Jobs:
                 case Restart(number):
                     self.live[number].notify(notifications.Restart(job=number))
                 case Enqueued(number):
-                    self.minded[number] = self.live[number]
+                    self.active[number] = self.live[number]
                     self.apply(events.HistoryLoaded(self.store.history(self.live[number].record.spec)))
                 case DependencyFailed(number, awaited):
-                    self._endings.append(
-                        _Ending(number, "cancelled", None, _in_vain(self.live[awaited].record))
-                    )
+                    self._cancel_dependent(number, self.live[awaited].record)
                 case Start(number, gpus):
                     self._start(self.live[number], gpus)
                 case GiveUp(number, text):
                     self.end(number, "failed", REFUSED, text)
                 case Notify(number, text):
-                    self._tell(self.live[number], text)
+                    self._send_notice(self.live[number], text)
                 case Learn(key, footprint):
                     self.store.learn(key, footprint)
 
-    def _tell(self, live: Live, text: Reason) -> None:
-        """A waiting process whose stderr is another, such as a notebook's cell, says it there too."""
+    def _send_notice(self, live: LiveJob, text: Reason) -> None:
+        """Send a notice to the job's owner, and to each waiting process that has another stderr."""
         live.notify(notifications.Notice(job=live.record.id, text=text))
-        supervisors = processes.stderr_of(live.holder.pid) if live.holder else None
+        owner_stderr = processes.stderr_of(live.owner_client.pid) if live.owner_client else None
         for key, process in self.state.processes.items():
             is_waiting = process.reading.job == live.record.id and process.reading.requests
             if (
                 is_waiting
                 and key in self.observer.shared_pages
-                and (live.standalone or supervisors != processes.stderr_of(process.reading.pid))
+                and (live.standalone or owner_stderr != processes.stderr_of(process.reading.pid))
             ):
                 self.observer.shared_pages[key].tell(str(text))
 
-    def _start(self, live: Live, gpus: tuple[str, ...]) -> None:
+    def _start(self, live: LiveJob, gpus: tuple[str, ...]) -> None:
         record = live.record
-        if record.holder and not record.spec.batch and not processes.pid_of(record.holder):
+        if record.owner and not record.spec.batch and not processes.pid_of(record.owner):
             self.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))  # since we last read its socket
             return
         record.gpus = {uuid: self.state.gpus[uuid].reading.index for uuid in gpus}
-        live.shown = ("running", False)
-        if record.holder:
+        live.notified_state = ("running", False)
+        if record.owner:
             record.state, record.started_at = "running", time.time()
             self.store.save(record)
-            self.plant(live)
+            self.track_tree(live)
             self._recorder.begin(record)
             live.notify(notifications.Start(job=record.id, gpus=record.gpus))
         else:
@@ -391,8 +400,3 @@ class Jobs:
 
 def _noun(record: Record) -> str:
     return "batch" if record.kind == "batch" else "job"
-
-
-def _in_vain(earlier: Record) -> Reason:
-    how = {"failed": "failed", "lost": "was lost"}.get(earlier.state, "was cancelled")
-    return Reason(Code.AFTER_FAILED, kind=_noun(earlier), id=earlier.id, outcome=how)

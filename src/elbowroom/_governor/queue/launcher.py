@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._platform import procfs
-from elbowroom._protocol.daemon_config import Brief
+from elbowroom._protocol.daemon_config import DaemonConfig
 from elbowroom._protocol.notifications import Closing
 
 _LONGEST_BACKOFF_SECONDS = 60.0
@@ -16,17 +16,17 @@ _WATCHDOG_SECONDS = 5.0  # between tries to start one
 
 
 class Launcher:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+    def __init__(self, config: DaemonConfig) -> None:
+        self._config = config
         self._children: list[subprocess.Popen[bytes]] = []
         self._starting: dict[int, subprocess.Popen[bytes] | None] = {}  # supervisors that have yet to report
         self._backoff_seconds = self._retry_at = self._watchdog_due = 0.0
         self.holdup: str | None = None  # why no detached job can start
-        self.watchdog: Peer | None = None
+        self.watchdog: Connection | None = None
         self._watchdog_starting: subprocess.Popen[bytes] | None = None
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes] | None:
-        command = [sys.executable, "-m", procfs.SUPERVISOR_MODULE, self._brief.encode(), *arguments]
+        command = [sys.executable, "-m", procfs.SUPERVISOR_MODULE, self._config.encode(), *arguments]
         try:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         except OSError:
@@ -45,7 +45,7 @@ class Launcher:
         del self._starting[job]
         self.holdup, self._backoff_seconds = None, 0.0
 
-    def recall(self, job: int) -> None:
+    def abort(self, job: int) -> None:
         """Kill the job's supervisor if it has not reported yet. Until then it runs nothing."""
         if supervisor := self._starting.pop(job, None):
             supervisor.kill()
@@ -60,17 +60,17 @@ class Launcher:
         ]
 
     @property
-    def is_resting(self) -> bool:
+    def is_backing_off(self) -> bool:
         return time.monotonic() < self._retry_at
 
-    def rest(self, holdup: str) -> None:
+    def back_off(self, holdup: str) -> None:
         """Start no detached job for a while, since whatever kept one from starting would fail them all."""
         self.holdup = holdup
-        if not self.is_resting:
+        if not self.is_backing_off:
             self._backoff_seconds = min(2 * self._backoff_seconds or 0.25, _LONGEST_BACKOFF_SECONDS)
             self._retry_at = time.monotonic() + self._backoff_seconds
 
-    def post_watchdog(self, *, is_needed: bool) -> None:
+    def set_watchdog(self, *, is_needed: bool) -> None:
         if self.watchdog and not is_needed:
             self.watchdog.notify(Closing())
             self.watchdog = None
@@ -79,8 +79,8 @@ class Launcher:
             if self._watchdog_starting not in self._children:
                 self._watchdog_starting = self._spawn()
 
-    def greet_watchdog(self, peer: Peer) -> None:
+    def register_watchdog(self, client: Connection) -> None:
         if self.watchdog:
-            peer.notify(Closing())
+            client.notify(Closing())
         else:
-            self.watchdog, self._watchdog_starting, self._watchdog_due = peer, None, 0.0
+            self.watchdog, self._watchdog_starting, self._watchdog_due = client, None, 0.0

@@ -1,4 +1,4 @@
-"""Which process answers for each job, and what becomes of a job when that process has gone."""
+"""Which process owns each job, and what becomes of a job when that process has gone."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import signal
 
 import msgspec
 
-from elbowroom._governor.connection import Peer
+from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
-from elbowroom._governor.queue.live import Live
+from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform import processes
@@ -19,17 +19,17 @@ from elbowroom._protocol import notifications
 from elbowroom._protocol.schema import ExitReport
 
 
-def claim(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) -> None:
-    """A command says which jobs are its own, and is told again where each stands."""
+def claim(jobs: Jobs, client: Connection, numbers: list[int], *, as_supervisor: bool) -> None:
+    """Connect a command to the jobs that it owns, and send it each one's state."""
     for number in numbers:
         if live := jobs.live.get(number):
-            _attend(jobs, live, peer, as_supervisor=as_supervisor)
+            _reconnect(jobs, live, client, as_supervisor=as_supervisor)
             continue
-        peer.notify(notifications.Over(job=number, result=jobs.result(number)))
+        client.notify(notifications.Over(job=number, result=jobs.result(number)))
         jobs.store.skip_ids([number])  # in case it is from a store that has been lost
     known = set(numbers)
-    for number, live in list((jobs.minded if as_supervisor else jobs.live).items()):
-        if live.record.holder != peer.identity or number in known:
+    for number, live in list((jobs.active if as_supervisor else jobs.live).items()):
+        if live.record.owner != client.identity or number in known:
             continue
         if live.record.spec.batch and live.record.started_at is not None:
             _end_without_supervisor(jobs, live, watched=False)  # it had one that never reached us
@@ -37,81 +37,82 @@ def claim(jobs: Jobs, peer: Peer, numbers: list[int], *, as_supervisor: bool) ->
             jobs.end(number, "cancelled", None, Reason(Code.GOVERNOR_DIED))
 
 
-def _attend(jobs: Jobs, live: Live, peer: Peer, *, as_supervisor: bool) -> None:
+def _reconnect(jobs: Jobs, live: LiveJob, client: Connection, *, as_supervisor: bool) -> None:
     record = live.record
     batch = jobs.live.get(record.spec.batch or 0)
     if as_supervisor and record.spec.batch and not live.has_tree and record.started_at is not None:
-        record.holder = peer.identity
+        record.owner = client.identity
         jobs.store.save(record)
-        jobs.plant(live)
-    if record.holder == peer.identity:
-        live.holder, live.shown = peer, ("", False)
-    if batch and batch.record.holder == peer.identity:
-        live.batch = peer
-    if peer not in (live.holder, live.batch):  # its number is from a store that has been lost
-        peer.notify(notifications.Over(job=record.id, result=FORGOTTEN))
+        jobs.track_tree(live)
+    if record.owner == client.identity:
+        live.owner_client, live.notified_state = client, ("", False)
+    if batch and batch.record.owner == client.identity:
+        live.batch_client = client
+    if client not in (live.owner_client, live.batch_client):  # its number is from a store that has been lost
+        client.notify(notifications.Over(job=record.id, result=FORGOTTEN))
     elif record.started_at is not None and record.kind == "job":
-        peer.notify(notifications.Start(job=record.id, gpus=record.gpus))
-    if live.cancelled and peer is live.holder:
-        peer.notify(notifications.Terminate(job=record.id, reason=live.cancelled))
+        client.notify(notifications.Start(job=record.id, gpus=record.gpus))
+    if live.cancelled and client is live.owner_client:
+        client.notify(notifications.Terminate(job=record.id, reason=live.cancelled))
 
 
-def is_held_by(jobs: Jobs, number: int, peer: Peer) -> bool:
-    return number in jobs.live and jobs.live[number].record.holder == peer.identity
+def is_owned_by(jobs: Jobs, number: int, client: Connection) -> bool:
+    return number in jobs.live and jobs.live[number].record.owner == client.identity
 
 
-def part_with(jobs: Jobs, peer: Peer) -> None:
-    held = [number for number, live in jobs.minded.items() if live.holder is peer]
-    for number in [*held, *(member for each in held for member in jobs.members.get(each, ()))]:
+def on_disconnect(jobs: Jobs, client: Connection) -> None:
+    owned = [number for number, live in jobs.active.items() if live.owner_client is client]
+    for number in [*owned, *(member for each in owned for member in jobs.members.get(each, ()))]:
         live = jobs.live[number]
-        live.holder = None if live.holder is peer else live.holder
-        live.batch = None if live.batch is peer else live.batch
-    for number in peer.watches:
-        jobs.watchers.get(number, set()).discard(peer)
-    if jobs.launcher.watchdog is peer:
+        live.owner_client = None if live.owner_client is client else live.owner_client
+        live.batch_client = None if live.batch_client is client else live.batch_client
+    for number in client.watches:
+        jobs.watchers.get(number, set()).discard(client)
+    if jobs.launcher.watchdog is client:
         jobs.launcher.watchdog = None
 
 
-def unattended(jobs: Jobs) -> list[Live]:
+def disconnected(jobs: Jobs) -> list[LiveJob]:
+    """Return the jobs whose owners are not connected."""
     return [
         live
-        for live in jobs.minded.values()
-        if live.record.holder and not live.standalone and (live.holder is None or live.holder.gone)
+        for live in jobs.active.values()
+        if live.record.owner and not live.standalone and (live.owner_client is None or live.owner_client.gone)
     ]
 
 
 def end_orphans(jobs: Jobs, *, watched: bool = True) -> list[int]:
-    """End what nobody answers for any more. Returns the jobs that a restart of the machine has cost."""
-    candidates = unattended(jobs)
-    dead = {name for name in {live.record.holder for live in candidates} if not processes.pid_of(name)}
+    """End the jobs whose owners have died. Return those that were lost in a restart of the machine."""
+    candidates = disconnected(jobs)
+    dead = {name for name in {live.record.owner for live in candidates} if not processes.pid_of(name)}
     if not dead:
         return []
     numbers = {live.record.id for live in candidates}
     numbers.update(*(jobs.members.get(number, ()) for number in list(numbers)))
-    deserted = [jobs.live[number] for number in sorted(numbers, reverse=True)]  # a batch after its jobs
-    with jobs.store.together():
-        for live in deserted:
+    orphans = [jobs.live[number] for number in sorted(numbers, reverse=True)]  # a batch after its jobs
+    with jobs.store.grouped():
+        for live in orphans:
             record = live.record
-            if record.holder not in dead or record.id not in jobs.live:
+            if record.owner not in dead or record.id not in jobs.live:
                 continue
             if record.kind == "batch" or (record.spec.remote and record.started_at is not None):
-                jobs.end(record.id, "lost", None, _gone(record.holder, "command"))
+                jobs.end(record.id, "lost", None, _gone(record.owner, "command"))
             elif live.has_tree or os.path.exists(jobs.places.exit_file(record.id)):
                 _end_without_supervisor(jobs, live, watched=watched)
             else:
                 jobs.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))
-    ended = (live.record for live in deserted if live.record.kind == "job")
+    ended = (live.record for live in orphans if live.record.kind == "job")
     return sorted(each.id for each in ended if each.reason and each.reason.code is Code.MACHINE_RESTARTED)
 
 
-def _gone(holder: str, owner: str) -> Reason:
+def _gone(identity: str, owner: str) -> Reason:
     """Return why a job's owner has gone. `owner` is the word for that process."""
     return Reason(
-        Code.OWNER_KILLED if processes.is_of_this_boot(holder) else Code.MACHINE_RESTARTED, owner=owner
+        Code.OWNER_KILLED if processes.is_of_this_boot(identity) else Code.MACHINE_RESTARTED, owner=owner
     )
 
 
-def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
+def _end_without_supervisor(jobs: Jobs, live: LiveJob, *, watched: bool) -> None:
     number = live.record.id
     if report := _exit_file(jobs, number):
         conclude(jobs, number, report, watched=watched)
@@ -119,7 +120,7 @@ def _end_without_supervisor(jobs: Jobs, live: Live, *, watched: bool) -> None:
     members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.notify_socket}")
     processes.signal_all(members, signal.SIGKILL)
     owner = "supervisor" if live.record.has_log else "`elbowroom run`"
-    jobs.end(number, "lost", None, _gone(live.record.holder, owner))
+    jobs.end(number, "lost", None, _gone(live.record.owner, owner))
 
 
 def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
@@ -131,9 +132,9 @@ def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
 
 
 def conclude(jobs: Jobs, number: int, report: ExitReport, *, watched: bool = True) -> None:
-    """Take a supervisor's word for how its job ended."""
+    """End a job as its supervisor reports."""
     if number in jobs.state.running:
-        jobs.look()  # the shared pages outlive their processes, and have the final peak
+        jobs.poll()  # the shared pages outlive their processes, and have the final peak
     watched = watched and report["watched"]
     reason = released_reasons.parse(report["reason"]) if report["reason"] else None  # TRANSITIONAL
     jobs.end(number, report["state"], report["exit_code"], reason, report["ram_bytes"], watched)

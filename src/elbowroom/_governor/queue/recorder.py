@@ -33,8 +33,8 @@ from elbowroom._model.readings import RequestKind
 from elbowroom._platform import cgroup, processes
 from elbowroom._platform.paths import Places
 
-_WRITE_SECONDS = 0.9  # a calm governor looks once a second
-_VITALS_SECONDS = 2.0
+_WRITE_SECONDS = 0.9  # the governor polls at least once a second
+_HEALTH_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 10.0  # so that the record of a quiet job shows until when it lived
 _NOTABLE_CELSIUS = 3
 _NAMED_NEIGHBOURS = 4
@@ -42,7 +42,7 @@ _LONGEST_REASON = 400
 
 
 @dataclass
-class _Flight:
+class _Recording:
     folder: str
     due: list[Entry] = field(default_factory=list)
     written_at: float = NEVER
@@ -50,11 +50,11 @@ class _Flight:
     peak_bytes: int = 0
     latest: dict[str, Sample] = field(default_factory=dict)  # by GPU,
     highest: dict[str, Sample] = field(default_factory=dict)  # and since the last writing
-    company: dict[str, frozenset[str]] = field(default_factory=dict)
+    neighbours: dict[str, frozenset[str]] = field(default_factory=dict)
     health: dict[str, Health] = field(default_factory=dict)
     ram: Ram | None = None
 
-    def settle(self) -> None:
+    def queue_samples(self) -> None:
         self.due += {each for uuid, peak in self.highest.items() for each in (peak, self.latest[uuid])}
         self.highest = {}
 
@@ -63,25 +63,25 @@ class Recorder:
     def __init__(self, places: Places, observer: Observer) -> None:
         self._places, self._observer = places, observer
         self._writer = Writer()
-        self._flights: dict[int, _Flight] = {}
+        self._flights: dict[int, _Recording] = {}
         self._boot = _boot_of(processes.identity(os.getpid()) or "")
-        self._vitals_at = NEVER  # when they are next due
+        self._health_at = NEVER  # when they are next due
         self._processes: dict[int, int] = {}  # the job of each
         self._oom_kills: int | None = None
 
     def begin(self, record: Record) -> None:
-        """A job or a standalone process starts, or a running one is taken over from an earlier governor."""
+        """Open the timeline of a job that starts, or that is taken over from an earlier governor."""
         now = time.time()
         if not self._flights:
             self._oom_kills = cgroup.machine_oom_kills()
             self._observer.gpus.xids()  # those from before it are not its own
-        flight = self._flights.setdefault(record.id, _Flight(self._places.flight(record.id)))
+        flight = self._flights.setdefault(record.id, _Recording(self._places.flight(record.id)))
         flight.peak_bytes = record.peak_bytes or 0
-        boot = _boot_of(record.holder) or self._boot  # not ours, if it is taken over after a reboot
+        boot = _boot_of(record.owner) or self._boot  # not ours, if it is taken over after a reboot
         self._writer.begin(flight.folder, Began(record.started_at or now, record.submitted_at, boot))
 
-    def look(self, state: State, actions: list[Action]) -> None:
-        """After each observation has been acted on."""
+    def record(self, state: State, actions: list[Action]) -> None:
+        """Add what the latest poll found and did to the timelines."""
         if not self._flights:
             return
         now = time.time()
@@ -89,13 +89,13 @@ class Recorder:
         # When a process has ended, or been refused, a supervisor may be about to read the record.
         urgent = {job for key, job in self._processes.items() if key not in state.processes}
         self._processes = {key: process.reading.job for key, process in state.processes.items()}
-        if urgent or state.now >= self._vitals_at:
+        if urgent or state.now >= self._health_at:
             found += self._xids(state, now)
-        if state.now >= self._vitals_at:
-            self._take_vitals(state, now)
+        if state.now >= self._health_at:
+            self._record_health(state, now)
             # Some GPUs are slow to answer, and a blocked job waits while we ask.
             spent_seconds = time.time() - now
-            self._vitals_at = state.now + min(max(_VITALS_SECONDS, 2000 * spent_seconds), _HEARTBEAT_SECONDS)
+            self._health_at = state.now + min(max(_HEALTH_SECONDS, 2000 * spent_seconds), _HEARTBEAT_SECONDS)
         for number, entry in found:
             if number in self._flights:
                 self._flights[number].due.append(entry)
@@ -103,12 +103,12 @@ class Recorder:
                     urgent.add(number)
         shares = {uuid: _shares(state, uuid) for uuid in state.gpus}
         for number, flight in self._flights.items():
-            _follow(state, shares, state.running.get(number), flight, now)
+            _record_job(state, shares, state.running.get(number), flight, now)
             if number in urgent or state.now - flight.written_at >= _WRITE_SECONDS:
                 self._write(flight, state.now)
 
     def end(self, record: Record) -> None:
-        """For every job that has begun."""
+        """Close the job's timeline, if it has one."""
         if flight := self._flights.pop(record.id, None):
             now = time.time()
             if record.state == "lost" and (kills := cgroup.machine_oom_kills()) != self._oom_kills and kills:
@@ -116,8 +116,8 @@ class Recorder:
             self._write(flight, time.monotonic(), Ended(now, self._boot))
             self._writer.finish(flight.folder)
 
-    def _write(self, flight: _Flight, now: float, *last: Entry) -> None:
-        flight.settle()
+    def _write(self, flight: _Recording, now: float, *last: Entry) -> None:
+        flight.queue_samples()
         if entries := [*sorted(flight.due, key=lambda entry: entry.at), *last]:
             self._writer.append(flight.folder, entries)
             flight.due, flight.written_at = [], now
@@ -132,7 +132,7 @@ class Recorder:
                 if uuid in state.gpus and (uuid in job.gpus or uuid in job.held):
                     yield job.id, Xid(now, state.gpus[uuid].reading.index, code)
 
-    def _take_vitals(self, state: State, now: float) -> None:
+    def _record_health(self, state: State, now: float) -> None:
         jobs = [(job, flight) for job in state.running.values() if (flight := self._flights.get(job.id))]
         in_use = {uuid for job, _ in jobs for uuid in job.held}
         readings = {uuid: self._observer.gpus.vitals(uuid) for uuid in in_use}
@@ -173,7 +173,7 @@ def _is_notable_health(before: Health | None, health: Health) -> bool:
 
 
 def _shares(state: State, uuid: str) -> dict[RunningJob, int]:
-    """What each outermost job holds of a GPU."""
+    """Return what each outermost job holds of a GPU."""
     return {
         job: job.held[uuid]
         for job in state.running.values()
@@ -181,11 +181,11 @@ def _shares(state: State, uuid: str) -> dict[RunningJob, int]:
     }
 
 
-def _follow(
+def _record_job(
     state: State,
     shares: dict[str, dict[RunningJob, int]],
     job: RunningJob | None,
-    flight: _Flight,
+    flight: _Recording,
     now: float,
 ) -> None:
     # A reason has figures that keep changing, so only its kind counts as a change.
@@ -201,17 +201,17 @@ def _follow(
         sample = _sample(job, gpu, shares[gpu.uuid], now)
         before = flight.latest.get(gpu.uuid)
         if len(gpus) == 1 and job.peak_bytes > max(flight.peak_bytes, sample.own_bytes):
-            # It came and went between two looks.
+            # It came and went between two polls.
             flight.highest[gpu.uuid] = sample._replace(at=now - 0.001, own_bytes=job.peak_bytes)
         elif before and before[1:] == sample[1:]:
             continue
         flight.latest[gpu.uuid] = sample
         highest = flight.highest.get(gpu.uuid, sample)
         flight.highest[gpu.uuid] = max(sample, highest, key=lambda each: (each.own_bytes, each.foreign_bytes))
-        _note_company(state.root(job), gpu, shares[gpu.uuid], flight, now)
+        _record_neighbours(state.root(job), gpu, shares[gpu.uuid], flight, now)
     flight.peak_bytes = job.peak_bytes
     if has_changed:  # what it held then is worth keeping, peak or not
-        flight.settle()
+        flight.queue_samples()
 
 
 def _sample(job: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], now: float) -> Sample:
@@ -222,15 +222,15 @@ def _sample(job: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], now: float
     return Sample(now, gpu.uuid, gpu.reading.index, *figures)
 
 
-def _note_company(
-    own: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], flight: _Flight, now: float
+def _record_neighbours(
+    own: RunningJob, gpu: Gpu, shares: dict[RunningJob, int], flight: _Recording, now: float
 ) -> None:
     named = {str(reasons.title(job)): held for job, held in shares.items() if job is not own}
     if not gpu.foreign_is_excess:
         named |= {str(reasons.foreign_process(foreign)): foreign.bytes for foreign in gpu.foreign.values()}
     largest = sorted(named, key=named.__getitem__, reverse=True)[:_NAMED_NEIGHBOURS]
-    if frozenset(largest) != flight.company.get(gpu.uuid, frozenset()):
-        flight.company[gpu.uuid] = frozenset(largest)
+    if frozenset(largest) != flight.neighbours.get(gpu.uuid, frozenset()):
+        flight.neighbours[gpu.uuid] = frozenset(largest)
         flight.due.append(Neighbours(now, gpu.reading.index, ", ".join(largest)[:_LONGEST_REASON]))
 
 

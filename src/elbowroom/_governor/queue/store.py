@@ -22,14 +22,14 @@ from elbowroom._protocol.schema import Result
 
 ENDED_JOBS = 100  # how many `status` lists
 _FIXED = ("id", "kind", "submitted_at")
-_CHANGING = ("holder", "state", "peak_bytes", "exit_code", "started_at", "ended_at")
+_CHANGING = ("state", "peak_bytes", "exit_code", "started_at", "ended_at")
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Record:
     spec: Spec
-    holder: str
+    owner: str  # the identity of the process that owns it; "" for a detached job that has not begun
     id: int = 0
     kind: JobKind = "job"
     state: JobState = "queued"
@@ -66,14 +66,14 @@ def _reason(row: sqlite3.Row) -> Reason | None:
 def _record(row: sqlite3.Row) -> Record:
     try:
         spec, plain = load_spec(row["spec"]), {name: row[name] for name in (*_FIXED, *_CHANGING)}
-        return Record(spec, gpus=json.loads(row["cards"]), reason=_reason(row), **plain)
+        return Record(spec, row["holder"], gpus=json.loads(row["cards"]), reason=_reason(row), **plain)
     except (KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
 
 
 def _update(record: Record) -> tuple[str, tuple[object, ...]]:
     values = {name: getattr(record, name) for name in _CHANGING}
-    values |= {"cards": json.dumps(record.gpus), "spec": dump_spec(record.spec)}
+    values |= {"holder": record.owner, "cards": json.dumps(record.gpus), "spec": dump_spec(record.spec)}
     values["reason"] = record.reason and str(record.reason).encode(errors="replace").decode()
     values["reason_json"] = record.reason and json.dumps(record.reason.to_json())
     assignments = ", ".join(f"{name} = ?" for name in values)
@@ -87,7 +87,7 @@ class Store:
         self._unsaved: dict[int, Record] = {}  # while the disk is full, or more changes are to come
         self._open_groups = 0
         self._once_saved: list[Callable[[], None]] = []
-        self.complaint = ""  # why the last write failed
+        self.write_error = ""  # why the last write failed
         try:
             try:
                 self._open()
@@ -173,10 +173,10 @@ class Store:
             )
 
     @contextlib.contextmanager
-    def _transaction(self, *, for_good: bool) -> Iterator[sqlite3.Connection]:
-        """Only what is written `for_good` waits for the disk. That takes all earlier writes with it."""
+    def _transaction(self, *, durable: bool) -> Iterator[sqlite3.Connection]:
+        """Open a transaction. A durable one waits until it, and all before it, are on the disk."""
         self._renew_if_deleted()
-        self._database.execute(f"PRAGMA synchronous = {'FULL' if for_good else 'NORMAL'}")
+        self._database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
         with self._database as database:
             yield database
 
@@ -184,10 +184,10 @@ class Store:
         """Insert the records, and give each its id. Those after a batch become its jobs."""
         batch = None
         try:
-            with self._transaction(for_good=any(record.spec.ticket for record in records)) as database:
+            with self._transaction(durable=any(record.spec.ticket for record in records)) as database:
                 for record in records:
                     record.spec = spec = replace(record.spec, batch=batch) if batch else record.spec
-                    values = record.kind, dump_spec(spec), record.holder, record.state, record.submitted_at
+                    values = record.kind, dump_spec(spec), record.owner, record.state, record.submitted_at
                     cursor = database.execute(
                         "INSERT INTO jobs (kind, spec, holder, state, submitted_at, batch, ticket, cards)"
                         " VALUES (?, ?, ?, ?, ?, ?, ?, '{}')",
@@ -198,13 +198,13 @@ class Store:
         except sqlite3.Error as error:
             raise self._refusal(error) from None
 
-    def save(self, record: Record, *, for_good: bool = False) -> bool:
+    def save(self, record: Record, *, durable: bool = False) -> bool:
         """Return whether the record was written. If not, each later `save` tries again."""
         self._unsaved[record.id] = record
-        return (for_good or not self._open_groups) and self._flush(for_good=for_good)
+        return (durable or not self._open_groups) and self._flush(durable=durable)
 
     @contextlib.contextmanager
-    def together(self, *, for_good: bool = False) -> Iterator[None]:
+    def grouped(self, *, durable: bool = False) -> Iterator[None]:
         """Write all that is saved inside the block in one transaction, at its end."""
         self._open_groups += 1
         try:
@@ -212,15 +212,15 @@ class Store:
         finally:
             self._open_groups -= 1
             if not self._open_groups:
-                self._flush(for_good=for_good)
+                self._flush(durable=durable)
 
     def once_saved(self, action: Callable[[], None]) -> None:
         self._once_saved.append(action)
         if not self._unsaved:
             self._flush()
 
-    def _flush(self, *, for_good: bool = False) -> bool:
-        if self._unsaved and not self.write(*map(_update, self._unsaved.values()), for_good=for_good):
+    def _flush(self, *, durable: bool = False) -> bool:
+        if self._unsaved and not self.write(*map(_update, self._unsaved.values()), durable=durable):
             return False
         self._unsaved.clear()
         while self._once_saved:
@@ -240,16 +240,16 @@ class Store:
     def trim_footprints(self, most: int) -> None:
         self.write(("DELETE FROM footprints WHERE rowid <= (SELECT max(rowid) FROM footprints) - ?", (most,)))
 
-    def write(self, *statements: tuple[str, tuple[object, ...]], for_good: bool = False) -> bool:
+    def write(self, *statements: tuple[str, tuple[object, ...]], durable: bool = False) -> bool:
         """Run the statements, and return whether that worked. A full disk must not stop the governor."""
         try:
-            with self._transaction(for_good=for_good) as database:
+            with self._transaction(durable=durable) as database:
                 for statement in statements:
                     database.execute(*statement)
         except (sqlite3.Error, UserError) as error:
-            if (complaint := str(self._refusal(error))) != self.complaint:
-                _log.error("%s", complaint)
-            self.complaint = complaint
+            if (write_error := str(self._refusal(error))) != self.write_error:
+                _log.error("%s", write_error)
+            self.write_error = write_error
             return False
         return True
 

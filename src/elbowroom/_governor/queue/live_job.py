@@ -1,0 +1,28 @@
+"""A job or batch that has not ended, with the connections that are notified about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elbowroom._cuda.shared_page import SharedPage
+from elbowroom._governor.connection import Connection
+from elbowroom._governor.queue.store import Record
+from elbowroom._model.reasons import Reason
+from elbowroom._protocol.notifications import AboutJob
+
+
+@dataclass(slots=True)
+class LiveJob:
+    record: Record
+    owner_client: Connection | None = None  # `run`, a supervisor, or the batch until there is a supervisor
+    batch_client: Connection | None = None
+    notified_state: tuple[str, bool] = ("queued", False)
+    saved_peak_bytes: int = 0
+    has_tree: bool = False
+    standalone: SharedPage | None = None
+    cancelled: Reason | None = None  # the reason, while its owner is ending it
+
+    def notify(self, notification: AboutJob) -> None:
+        for client in {self.owner_client, self.batch_client}:
+            if client:
+                client.notify(notification)
