@@ -1,5 +1,6 @@
 """Gives every test the `machine` fixture, and skips those marked `gpu` where there is no real NVIDIA GPU."""
 
+import gc
 import signal
 
 import pynvml
@@ -24,6 +25,14 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Every retry collects garbage, which the test runner's objects, and PyTorch's, would make slow."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def why_no_real_gpu():

@@ -1,7 +1,6 @@
 """`retry_on_oom` on functions that only pretend to need memory."""
 
 import asyncio
-import gc
 import inspect
 import random
 import threading
@@ -34,11 +33,8 @@ class Gpu:
 
 
 @pytest.fixture(autouse=True)
-def small_heap():
-    """Every retry collects garbage, which the test runner's own objects would make slow."""
-    gc.freeze()
+def forget_callbacks():
     yield
-    gc.unfreeze()
     callbacks.registered.clear()
 
 

@@ -19,7 +19,7 @@ from elbowroom._protocol.notifications import Closing, Notification, Over, Unrea
 
 REPLY_SECONDS = 90.0  # a first submission waits for the driver to initialise
 BRIEF_SECONDS = 3.0  # for a reply that we can do without
-_ATTEMPTS = 3
+_ATTEMPTS = 5
 _STOPPED_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 5.0  # between tries to start a governor; the whole queue stands still meanwhile
 _LASTING_SECONDS = 1.0  # a governor that lived this long is not in a crash loop
