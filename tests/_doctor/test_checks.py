@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from elbowroom._core.state import GIB, MIB
+from elbowroom._base.sizes import GIB, MIB
 from elbowroom._cuda import driver_errors
 from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks import judge
 from elbowroom._doctor.display import render
 from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
-from elbowroom._model.events import GpuReading, Listed
+from elbowroom._model.readings import GpuReading, NvmlProcess
 
 READING = GpuReading("GPU-a", 0, "H100", 80 * GIB, 0, 80 * GIB)
 GPU = Gpu(READING, (9, 0), True, 0, 0, False, False, 35, 345, 1980, 1, 700_000, 700_000)
@@ -62,8 +62,8 @@ def on_gpu(found):
     return changed("facts", trials={0: found})
 
 
-MINE, THEIRS = Listed(7, GIB, user="ann", mine=True), Listed(8, GIB, user="bob")
-DISPLAY = Listed(9, 200 * MIB, display=True, user="root")
+MINE, THEIRS = NvmlProcess(7, GIB, user="ann", mine=True), NvmlProcess(8, GIB, user="bob")
+DISPLAY = NvmlProcess(9, 200 * MIB, display=True, user="root")
 CASES = [
     (changed("nvml", gpus=(), error=driver_errors.of_nvml(18, True)), "driver", "problem", "Reboot"),
     (changed("nvml", fault="gave no answer in 60 s"), "driver", "problem", "journalctl"),
@@ -202,7 +202,7 @@ def test_faults_in_any_mixture_get_a_fix_each_and_print_safely():
         (held(MINE), 128 * MIB),
         ({"total_bytes": 4 * GIB, "free_bytes": 4 * GIB}, 2 * GIB),
         (held(THEIRS), None),
-        (held(Listed(3, GIB)), None),
+        (held(NvmlProcess(3, GIB)), None),
         (held(used_bytes=9 * GIB), None),
         (held(replace(MINE, bytes=79 * GIB)), None),
         (held(MINE) | {"mode": "exclusive"}, None),

@@ -15,7 +15,7 @@ from elbowroom._cuda import simulator
 from elbowroom._doctor.facts import Gpu
 from elbowroom._doctor.probe_process import MARK, Throwaway
 from elbowroom._doctor.probes import arithmetic, frameworks, host, nvml
-from elbowroom._model.events import GpuReading
+from elbowroom._model.readings import GpuReading
 
 
 def merged(facts):

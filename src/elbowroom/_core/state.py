@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from elbowroom._base.sizes import GIB as GIB
-from elbowroom._base.sizes import MIB as MIB
 from elbowroom._core.job import NEVER, Job, QueuedJob, RunningJob
 from elbowroom._core.queue.pending import PendingQueue
 from elbowroom._core.rank import Rank, rank

@@ -13,7 +13,7 @@ import psutil
 import pynvml
 
 from elbowroom._cuda import driver_errors
-from elbowroom._model.events import GpuReading, Listed, Mode
+from elbowroom._model.readings import GpuReading, Mode, NvmlProcess
 
 _RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
 _ACTIVITY_SECONDS = 1.0  # NVML's utilisation is an average over as long as this
@@ -196,7 +196,7 @@ def _sample_activity(gpu: _Gpu, now: float) -> None:
     gpu.sampled_at = now
 
 
-def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[Listed, ...]:
+def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[NvmlProcess, ...]:
     compute, graphics = (
         {process.pid: process.usedGpuMemory for process in _optional(query, handle, [])}
         for query in (
@@ -209,7 +209,7 @@ def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[Listed, .
         display = pid in graphics and (pid not in compute or (held or 0) < _DESKTOP_BYTES)
         uid = _uid(pid)
         job = None if uid is None else job_of(pid)
-        found.append(Listed(pid, held, display, _user(uid), uid == os.geteuid(), job))
+        found.append(NvmlProcess(pid, held, display, _user(uid), uid == os.geteuid(), job))
     return tuple(found)
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from elbowroom._cuda import abi
 from elbowroom._cuda.driver import format_uuid
-from elbowroom._model.events import Holding, Kind, Motive, Place, ProcessReading, Request, Tie
-from elbowroom._model.shim_enums import Answer
+from elbowroom._model.readings import GpuUsage, ParkReason, ProcessReading, Request
+from elbowroom._model.shim_enums import Answer, ParkBlocker, RequestKind, Residency
 
 _ASK_SECONDS = 2.0
 _PARK_SECONDS, _RESTORE_SECONDS = 1.0, 0.25  # for which an order holds; room that was seen may not last
@@ -27,7 +27,7 @@ _libc = ctypes.CDLL(None)
 class Changes(NamedTuple):
     ended: int
     begun: int
-    place: Place
+    residency: Residency
 
 
 class Rescued(NamedTuple):
@@ -57,23 +57,23 @@ class SharedPage:
         os.close(self._descriptor)
 
     def changes(self) -> Changes:
-        return Changes(self._page.changes_ended, self._page.changes_begun, self._place())
+        return Changes(self._page.changes_ended, self._page.changes_begun, self._residency())
 
-    def _place(self) -> Place:
+    def _residency(self) -> Residency:
         """The process announces a move before it looks at the time, so this reads the time first."""
         page = self._page
         is_ordered = time.monotonic_ns() <= page.order_until_ns and page.order != page.order_done
-        place = Place(min(page.residency, Place.STRANDED))
-        moves = {(Place.RESIDENT, 1): Place.LEAVING, (Place.PARKED, 0): Place.RETURNING}
-        return moves.get((place, page.order & 1), place) if is_ordered else place
+        residency = Residency(min(page.residency, Residency.RESTORE_FAILED))
+        moves = {(Residency.RESIDENT, 1): Residency.PARKING, (Residency.PARKED, 0): Residency.RESTORING}
+        return moves.get((residency, page.order & 1), residency) if is_ordered else residency
 
     def read(self, before: Changes) -> ProcessReading:
         """`before` is from before NVML was read."""
-        alive = self._is_alive()  # first, so that the last reading has the final place and peak
-        page, place = self._page, self._place()
-        if place not in (before.place, Place.STRANDED):  # NVML may have seen either
-            is_coming = before.place in (Place.PARKED, Place.RETURNING)
-            place = Place.RETURNING if is_coming else Place.LEAVING
+        alive = self._is_alive()  # first, so that the last reading has the final residency and peak
+        page, residency = self._page, self._residency()
+        if residency not in (before.residency, Residency.RESTORE_FAILED):  # NVML may have seen either
+            is_coming = before.residency in (Residency.PARKED, Residency.RESTORING)
+            residency = Residency.RESTORING if is_coming else Residency.PARKING
         if worked := bool(page.worked):
             page.worked = 0
         reclaiming = page.reclaims_asked != page.reclaims_done
@@ -82,7 +82,7 @@ class SharedPage:
                 self._uuids[index] = format_uuid(bytes(gpu.uuid))
         requests = tuple(self._read_requests()) if alive else ()
         holdings = {
-            name: Holding(
+            name: GpuUsage(
                 gpu.bytes,
                 gpu.peak_bytes,
                 gpu.contexts,
@@ -99,11 +99,11 @@ class SharedPage:
             holdings=holdings,
             requests=requests,
             alive=alive,
-            steady=before.ended == page.changes_begun and place == before.place,
+            steady=before.ended == page.changes_begun and residency == before.residency,
             worked=worked,
-            ties=Tie(page.park_blockers & sum(Tie)),
-            place=place,
-            motive=Motive(min(page.park_reason, Motive.SUMMONED)),
+            blockers=ParkBlocker(page.park_blockers & sum(ParkBlocker)),
+            residency=residency,
+            park_reason=ParkReason(min(page.park_reason, ParkReason.RESTORE_REQUESTED)),
             reclaiming=reclaiming,
             is_ending=bool(page.is_ending),
             ancestors=self._ancestors,
@@ -115,9 +115,9 @@ class SharedPage:
             gpu.capacity_bytes = ceilings.get(name, 0)
         self._page.heartbeat_ns = int(now * 1e9)
 
-    def note(self, motive: Motive, implicit: Mapping[str, int]) -> None:
+    def note(self, park_reason: ParkReason, implicit: Mapping[str, int]) -> None:
         """What a later governor could not find out of a parked process."""
-        self._page.park_reason = motive
+        self._page.park_reason = park_reason
         for name, gpu in self._known():
             gpu.implicit_bytes = implicit.get(name, 0)
 
@@ -150,7 +150,7 @@ class SharedPage:
 
     def cached_bytes(self) -> dict[str, int]:
         """What it could give back, by GPU, as last measured. A GPU that is absent is unknown."""
-        if self._page.residency != Place.RESIDENT:
+        if self._page.residency != Residency.RESIDENT:
             return {}
         return {name: cached - 1 for name, gpu in self._known() if (cached := gpu.cached)}
 
@@ -180,11 +180,11 @@ class SharedPage:
             if not (question := shared.question):
                 continue
             copy = abi.PageRequest.from_buffer_copy(shared)
-            if copy.gpu in self._uuids and 1 <= copy.kind <= len(Kind):
+            if copy.gpu in self._uuids and 1 <= copy.kind <= len(RequestKind):
                 yield Request(
                     slot=slot,
                     question=question,
-                    kind=Kind(copy.kind),
+                    kind=RequestKind(copy.kind),
                     gpu=self._uuids[copy.gpu],
                     bytes=copy.bytes,
                     since=copy.since_ns / 1e9,

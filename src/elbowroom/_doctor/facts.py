@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from elbowroom._cuda.probe import DriverInfo
-from elbowroom._model.events import GpuReading
+from elbowroom._model.readings import GpuReading
 
 SILENCE = "gave no answer"  # how the fault of a probe that ran out of time starts
 

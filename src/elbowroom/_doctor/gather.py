@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from elbowroom._base.errors import UserError
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB
 from elbowroom._cuda import simulator
 from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
 from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
 from elbowroom._doctor.probe_process import Throwaway
-from elbowroom._model.events import GpuReading, Listed
+from elbowroom._model.readings import GpuReading, NvmlProcess
 from elbowroom._platform import native, paths
 
 SECONDS = 60.0  # for each probe. Eight cold GPUs, or a framework on a network disk, take half of that
@@ -149,7 +149,7 @@ def _driver(said: dict[str, Any]) -> DriverInfo:
 def _nvml(said: dict[str, Any]) -> Nvml:
     gpus = []
     for gpu in said.get("gpus", ()):
-        listed = tuple(Listed(**entry) for entry in gpu["reading"]["listed"])
+        listed = tuple(NvmlProcess(**entry) for entry in gpu["reading"]["listed"])
         reading = GpuReading(**gpu["reading"] | {"listed": listed})
         gpus.append(Gpu(**_frozen(gpu | {"reading": reading})))
     return Nvml(**_frozen(said | {"gpus": gpus}))

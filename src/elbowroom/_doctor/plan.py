@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from elbowroom._core.state import GIB, MIB
-from elbowroom._model.events import GpuReading
+from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.readings import GpuReading
 
 _LEAST_FREE_BYTES = 2 * GIB  # a context takes about half of one
 _MOST_TESTED_BYTES, _MODEST_BYTES = 8 * GIB, 128 * MIB

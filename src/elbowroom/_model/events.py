@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from elbowroom._model import readings
-from elbowroom._model.readings import Dependency, HostReading
-from elbowroom._model.readings import GpuReading as GpuReading
-from elbowroom._model.readings import Mode as Mode
-from elbowroom._model.readings import Request as Request
-from elbowroom._model.spec import Footprint
-from elbowroom._model.spec import Spec as Spec
+from elbowroom._model.readings import Dependency, GpuReading, HostReading, ProcessReading
+from elbowroom._model.spec import Footprint, Spec
 from elbowroom._model.states import EndState
 
 History = Mapping[str, tuple[Footprint, ...]]  # past runs by key, oldest first
@@ -22,7 +16,7 @@ History = Mapping[str, tuple[Footprint, ...]]  # past runs by key, oldest first
 class Observed:
     now: float
     gpus: tuple[GpuReading, ...]
-    processes: tuple[readings.ProcessReading, ...]
+    processes: tuple[ProcessReading, ...]
     host: HostReading
     stopped: frozenset[int] = frozenset()  # jobs whose commands are stopped, as by Ctrl-Z
     foreign_needs: Mapping[tuple[int, str], int] = field(default_factory=dict)  # by pid and GPU
@@ -130,17 +124,3 @@ Event = (
     | CapacityOffered
     | GpusLent
 )
-
-
-# TRANSITIONAL, until _cuda and _doctor are free: `core` deletes the rest of this file.
-def _reading(*, ties: Any, place: Any, motive: Any, **rest: Any) -> Any:
-    return readings.ProcessReading(blockers=ties, residency=place, park_reason=motive, **rest)
-
-
-Listed = readings.NvmlProcess
-Holding = readings.GpuUsage
-Kind = readings.RequestKind
-Tie = readings.ParkBlocker
-Motive = readings.ParkReason
-Place = readings.Residency
-ProcessReading: Any = _reading

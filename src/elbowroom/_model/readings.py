@@ -4,38 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 from typing import Literal
 
+from elbowroom._model.shim_enums import ParkBlocker as ParkBlocker
+from elbowroom._model.shim_enums import RequestKind as RequestKind
+from elbowroom._model.shim_enums import Residency as Residency
+
 Mode = Literal["shared", "exclusive", "prohibited", "mig"]
-
-
-class RequestKind(IntEnum):
-    ASK = 1  # for permission to allocate
-    FAILED = 2  # the driver had no memory for a call
-    REPORT = 3  # a new context is to be measured
-    RESTORE = 4  # a parked process has a call to make
-    URGENT = 5  # the same, and a signal's handler waits for that call
-
-
-class Residency(IntEnum):
-    RESIDENT = 0
-    PARKING = 1
-    PARKED = 2
-    RESTORING = 3
-    RESTORE_FAILED = 4  # its GPU data is lost
-    LEAVING, RETURNING, STRANDED = 1, 3, 4  # TRANSITIONAL
-
-
-class ParkBlocker(IntFlag):
-    NONE = 0
-    UNSUPPORTED = 1
-    MANAGED = 2
-    SHARED = 4
-    NCCL = 8
-    TOOL = 16
-    REFUSED = 32
-    CAPTURE = 64
 
 
 class ParkReason(IntEnum):
@@ -47,7 +23,6 @@ class ParkReason(IntEnum):
     LONG_WAIT = 3
     MANUAL = 4
     RESTORE_REQUESTED = 5  # it is to be restored, although no call waits
-    SUMMONED = 5  # TRANSITIONAL
 
 
 @dataclass(frozen=True)

@@ -154,8 +154,3 @@ def _narrow(
             options=("vram",),
         )
     return large
-
-
-def visible_gpus(gpus: Sequence[Gpu], variable: str | None) -> list[Gpu]:  # TRANSITIONAL
-    by_uuid = {gpu.uuid: gpu for gpu in gpus}
-    return [by_uuid[uuid] for uuid in visible_uuids(list(by_uuid), variable)]

@@ -10,7 +10,7 @@ from elbowroom._doctor import plan
 from elbowroom._doctor.checks.phrases import some
 from elbowroom._doctor.facts import Facts, Gpu
 from elbowroom._doctor.findings import Finding
-from elbowroom._model.events import GpuReading, Listed
+from elbowroom._model.readings import GpuReading, NvmlProcess
 
 _MANY_CORRECTED = 1000
 _LOW_POWER_LIMIT = 0.9  # of the default
@@ -63,7 +63,7 @@ def _holders(gpu: GpuReading) -> Finding:
     return Finding("holders", "ok", summary)
 
 
-def _holder(entry: Listed) -> str:
+def _holder(entry: NvmlProcess) -> str:
     who = "yours" if entry.mine else entry.user or "another container's"
     details = [who, *["display"] * entry.display, *([] if entry.bytes is None else [size(entry.bytes)])]
     return f"pid {entry.pid} ({', '.join(details)})"

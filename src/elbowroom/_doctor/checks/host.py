@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from elbowroom._base.sizes import size
-from elbowroom._core.state import GIB
+from elbowroom._base.sizes import GIB, size
 from elbowroom._doctor.checks.phrases import some
 from elbowroom._doctor.facts import Facts, Host, Logind
 from elbowroom._doctor.findings import Finding

@@ -11,7 +11,7 @@ import pynvml
 
 from elbowroom._cuda.nvml import Gpus, or_none
 from elbowroom._doctor.facts import Gpu
-from elbowroom._model.events import GpuReading
+from elbowroom._model.readings import GpuReading
 
 
 def probe() -> Iterator[dict[str, object]]:
