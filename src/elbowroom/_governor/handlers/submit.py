@@ -88,8 +88,7 @@ def _reply(jobs: Jobs, accepted: list[Record], refusals: list[Refusal]) -> Submi
 
 
 def _refusal(position: int, error: UserError) -> Refusal:
-    named = tuple(name for name in ("vram", "ram", "devices") if f"--{name}" in str(error))  # TRANSITIONAL
-    return {"position": position, "text": str(error), "options": error.options or named}
+    return {"position": position, "text": str(error), "options": error.options}
 
 
 def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[list[Spec], list[Refusal]]:
