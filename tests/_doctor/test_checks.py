@@ -11,29 +11,40 @@ from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks import judge
 from elbowroom._doctor.display import render
-from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
+from elbowroom._doctor.facts import (
+    DeviceTest,
+    Facts,
+    FrameworkFacts,
+    GpuFacts,
+    HostFacts,
+    Logind,
+    NvmlFacts,
+    Opener,
+)
 from elbowroom._model.readings import GpuReading, NvmlProcess
 
 READING = GpuReading("GPU-a", 0, "H100", 80 * GIB, 0, 80 * GIB)
-GPU = Gpu(READING, (9, 0), True, 0, 0, False, False, 35, 345, 1980, 1, 700_000, 700_000)
-TORCH = Framework("PyTorch", "/env/bin/python", "2.8", True, (12, 8), ("sm_80", "sm_90"), 1)
+GPU = GpuFacts(READING, (9, 0), True, 0, 0, False, False, 35, 345, 1980, 1, 700_000, 700_000)
+TORCH = FrameworkFacts("PyTorch", "/env/bin/python", "2.8", True, (12, 8), ("sm_80", "sm_90"), 1)
 SESSION = "/user.slice/user-1000.slice/session-4.scope"
 SERVICE = "/user.slice/user-1000.slice/user@1000.service/app.slice/terminal.scope"
 
 
-def trial(*steps, **rest):
-    return Trial(
+def passed(*steps, **rest):
+    return DeviceTest(
         **{"checked": dict.fromkeys(steps, GIB), "wrong": dict.fromkeys(steps, 0), "step": steps[-1]} | rest
     )
 
 
 HEALTHY = Facts(
-    Nvml("570.86", (12, 8), (GPU,)),
+    NvmlFacts("570.86", (12, 8), (GPU,)),
     DriverInfo("/usr/lib/libcuda.so.1", ("GPU-a",)),
-    Host(shm_bytes=(64 * GIB, 64 * GIB), user="ann", cgroup=SESSION, logind=Logind(False), toolkit=(12, 4)),
+    HostFacts(
+        shm_bytes=(64 * GIB, 64 * GIB), user="ann", cgroup=SESSION, logind=Logind(False), toolkit=(12, 4)
+    ),
     (TORCH,),
-    {0: trial("context", "memory", "arithmetic")},
-    trial("load", "context", "parking"),
+    {0: passed("context", "memory", "arithmetic")},
+    passed("load", "context", "parking"),
     is_testing=True,
 )
 
@@ -59,7 +70,7 @@ def held(*listed, used_bytes=None):
 
 
 def on_gpu(found):
-    return changed("facts", trials={0: found})
+    return changed("facts", device_tests={0: found})
 
 
 MINE, THEIRS = NvmlProcess(7, GIB, user="ann", mine=True), NvmlProcess(8, GIB, user="bob")
@@ -69,9 +80,26 @@ CASES = [
     (changed("nvml", fault="gave no answer in 60 s"), "driver", "problem", "journalctl"),
     (changed("nvml", error=driver_errors.of_nvml(15, True)), "driver", "problem", "A GPU cannot be used"),
     (changed("nvml", gpus=()), "driver", "warning", "ELBOWROOM_SIMULATE"),
-    (changed("facts", driver=DriverInfo("/x/stubs/libcuda.so.1", code=34)), "cuda", "problem", "/x/stubs"),
-    (changed("facts", driver=DriverInfo(code=100), visible=""), "cuda", "warning", "hides every GPU"),
-    (changed("facts", driver=DriverInfo(code=100)), "cuda", "problem", "permissions"),
+    (
+        changed(
+            "facts", driver=DriverInfo("/x/stubs/libcuda.so.1", code=34, fault=driver_errors.of_cuda(34))
+        ),
+        "cuda",
+        "problem",
+        "/x/stubs",
+    ),
+    (
+        changed("facts", driver=DriverInfo(code=100, fault=driver_errors.of_cuda(100)), visible=""),
+        "cuda",
+        "warning",
+        "hides every GPU",
+    ),
+    (
+        changed("facts", driver=DriverInfo(code=100, fault=driver_errors.of_cuda(100))),
+        "cuda",
+        "problem",
+        "permissions",
+    ),
     (changed("facts", visible="0,7"), "cuda", "warning", "shows 1 of 1"),
     (changed("host", toolkit=(13, 0)), "toolkit", "warning", "only CUDA 12.8"),
     (changed("host", toolkit=(11, 8)), "toolkit", "warning", "extensions"),
@@ -81,7 +109,7 @@ CASES = [
     (changed("framework", devices=0), "framework", "problem", "finds no GPU"),
     (changed("framework", conflict="a and b clash"), "framework", "problem", "Uninstall"),
     (changed("framework", fault="crashed (Aborted)"), "framework", "problem", "Reinstall"),
-    (changed("framework", fault="gave no answer in 60 s"), "framework", "warning", "again"),
+    (changed("framework", fault="gave no answer in 60 s", timed_out=True), "framework", "warning", "again"),
     (
         changed("framework", error="ImportError: libcudnn.so.9: cannot open shared object file"),
         "framework",
@@ -123,15 +151,15 @@ CASES = [
     (changed("gpu", throttles=0x4), "clocks", "ok", "345 of 1980 MHz and 35 C"),
     (changed("gpu", power_limit_milliwatts=350_000), "clocks", "warning", "-pl 700"),
     (
-        on_gpu(trial("context", "memory", wrong={"context": 0, "memory": 3})),
+        on_gpu(passed("context", "memory", wrong={"context": 0, "memory": 3})),
         "memory-test",
         "problem",
         ": 3.",
     ),
-    (on_gpu(trial("context", step="memory", fault="crashed")), "memory-test", "problem", "crashed"),
-    (on_gpu(trial("context", step="memory", fault="crashed")), "arithmetic-test", "skipped", "earlier"),
-    (changed("facts", shim=Trial(step="load", error="no parts; install it")), "shim", "problem", "Install"),
-    (changed("facts", shim=trial("load", step="context", fault="crashed")), "shim", "problem", "LD_PRELOAD"),
+    (on_gpu(passed("context", step="memory", fault="crashed")), "memory-test", "problem", "crashed"),
+    (on_gpu(passed("context", step="memory", fault="crashed")), "arithmetic-test", "skipped", "earlier"),
+    (changed("facts", shim_setup_error="no parts; install it"), "shim", "problem", "install it"),
+    (changed("facts", shim=passed("load", step="context", fault="crashed")), "shim", "problem", "LD_PRELOAD"),
     (changed("shim", checked={"load": 1, "context": 1}, error="no", code=801), "parking", "warning", "570"),
     (changed("shim", wrong={"parking": 1}), "parking", "problem", "--alone"),
 ]

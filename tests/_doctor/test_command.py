@@ -51,6 +51,7 @@ def test_it_names_a_holder_and_keeps_off_its_exclusive_gpu(machine):
         ("cuInit:1+:802", ("cuda", None), "problem", "fabricmanager"),
         ("cuDevicePrimaryCtxRetain:1+:214", ("context", 0), "problem", "ECC_UNCORRECTABLE"),
         ("cuCheckpointProcessLock:1+:801", ("parking", None), "warning", "driver 570"),
+        ("cuCheckpointProcessCheckpoint:1+:304", ("parking", None), "warning", "Update the driver"),
         ("cuCheckpointProcessRestore:1+:304", ("parking", None), "problem", "did not come back"),
     ],
 )
@@ -95,7 +96,7 @@ def test_a_driver_that_hangs_is_given_up_and_its_callers_are_ended(machine):
     environ = machine.environ | sick_driver(machine.work, "for (;;) pause()")
     facts = gather(environ, (), test=True, seconds=2)
     assert "NVML gave no answer in 2 s" in judge(facts)[0].summary
-    assert "gave no answer" in facts.driver.fault
+    assert "gave no answer" in facts.driver.fault.cause
     until(lambda: not machine.processes())
 
 

@@ -12,8 +12,8 @@ import pynvml
 import pytest
 
 from elbowroom._cuda import simulator
-from elbowroom._doctor.facts import Gpu
-from elbowroom._doctor.probe_process import MARK, Throwaway
+from elbowroom._doctor.facts import GpuFacts
+from elbowroom._doctor.probe_process import MARK, ProbeProcess
 from elbowroom._doctor.probes import arithmetic, frameworks, host, nvml
 from elbowroom._model.readings import GpuReading
 
@@ -23,13 +23,13 @@ def merged(facts):
 
 
 def python(*arguments, **environ):
-    return Throwaway([sys.executable, *arguments], os.environ | environ, 60).answer()
+    return ProbeProcess([sys.executable, *arguments], os.environ | environ, 60).answer()
 
 
 def test_what_was_said_before_a_failure_is_kept():
     said = python("-c", f"print('noise {MARK}{{\"a\": 1}}', flush=True); 1 / 0")
     assert said == {"a": 1, "fault": "failed (ZeroDivisionError: division by zero)"}
-    assert "could not be started" in Throwaway(["/no/such/python"], {}, 60).answer()["fault"]
+    assert "could not be started" in ProbeProcess(["/no/such/python"], {}, 60).answer()["fault"]
 
 
 def test_the_host(tmp_path, monkeypatch):
@@ -82,7 +82,7 @@ def test_a_gpus_health_through_nvidias_own_bindings(monkeypatch):
 
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", function)
     reading = GpuReading("GPU-a", 0, "H100", 1, 0, 1)
-    assert nvml._examine(reading) == Gpu(
+    assert nvml._examine(reading) == GpuFacts(
         reading, (9, 0), True, 4, 4, True, False, 61, 345, 1980, 32, 500, 700
     )
 
@@ -122,7 +122,7 @@ def test_frameworks_are_described_without_elbowroom(tmp_path):
 def test_a_gpu_that_computes_nothing_fails_the_arithmetic(tmp_path):
     environ = simulator.environment([1 << 30], tmp_path) | {"LD_LIBRARY_PATH": str(simulator.libraries())}
     steps = '{"steps": ["context", "arithmetic"]}'
-    said = python("-m", "elbowroom._doctor.probes", "trial", steps, CUDA_VISIBLE_DEVICES="0", **environ)
+    said = python("-m", "elbowroom._doctor.probes", "device_test", steps, CUDA_VISIBLE_DEVICES="0", **environ)
     assert said["wrong"]["context"] == 0
     assert said["wrong"]["arithmetic"] > 0.9 * said["checked"]["arithmetic"] > 0
 

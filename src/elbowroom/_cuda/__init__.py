@@ -1,1 +1,1 @@
-"""The CUDA driver, NVML, the simulated GPU, and the page that is shared with the shim."""
+"""The CUDA driver, NVML, the simulated GPU, and what is shared with the shim."""

@@ -86,9 +86,9 @@ _SLOW: dict[str, tuple[Any, ...]] = {
 class DriverError(RuntimeError):
     """A failed driver call. The text has the driver's name for the error, by which `classify` knows it."""
 
-    def __init__(self, message: str, code: int = 0) -> None:
+    def __init__(self, message: str, code: int = 0, function: str = "") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.function = code, function
 
 
 class Health(NamedTuple):
@@ -143,7 +143,7 @@ class Driver:
         return made.value or 0
 
     def error(self, name: str, code: int) -> DriverError:
-        return DriverError(f"{name.removesuffix('_v2')} failed with {self.error_name(code)}", code)
+        return DriverError(f"{name.removesuffix('_v2')} failed with {self.error_name(code)}", code, name)
 
     def error_name(self, code: int) -> str:
         self.cuGetErrorName(code, byref(text := c_char_p()))

@@ -1,4 +1,4 @@
-"""Each GPU's free memory, read from inside somebody else's program.
+"""Reads each GPU's free memory through NVML, from inside somebody else's program.
 
 NVML may load `libcuda.so.1` for itself, after which the shim could not take that name. So the reading can
 be made in a process of its own, which runs this file with the standard library alone. `pynvml` would not

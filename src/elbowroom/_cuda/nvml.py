@@ -1,8 +1,9 @@
-"""The GPUs, and who is on them, as NVML has it."""
+"""Reads the GPUs, and the processes on them, through NVML."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pwd
 from collections.abc import Callable
@@ -50,16 +51,16 @@ class _Gpu:
 
 
 class Gpus:
-    """`fault` says why a GPU that is there cannot be used. With no fault and no GPUs, there is no GPU."""
+    """The machine's GPUs. `fault` says why one that is present cannot be used."""
 
     def __init__(self) -> None:
         self._gpus: list[_Gpu] = []
-        self.fault: str | None = None
+        self.fault: driver_errors.Fault | None = None
         self._events: Any = None
         self.open()
 
     def open(self) -> None:
-        """Look for GPUs, unless some are known: a driver may be mended while we run."""
+        """Look for GPUs, unless some are known: a driver may be repaired while we run."""
         if self._gpus:
             return
         self.fault = None
@@ -88,7 +89,7 @@ class Gpus:
         return Vitals(celsius, milliwatts and milliwatts // 1000, throttling)
 
     def xids(self) -> list[tuple[str, int]]:
-        """Those since the last call, each with its GPU. NVML does not say whose work raised one."""
+        """Return the Xid errors since the last call, each with its GPU. NVML names no process."""
         found = []
         for _ in range(_MOST_XIDS if self._events else 0):
             try:
@@ -126,17 +127,17 @@ def _open(index: int) -> _Gpu:
 
 
 def _listen_for_xids(gpus: list[_Gpu]) -> Any:
-    """None where no GPU allows it."""
-    events, is_heard = gpus and or_none(pynvml.nvmlEventSetCreate), False
+    """Return an event set for Xid errors, or None if no GPU allows one."""
+    events, is_registered = gpus and or_none(pynvml.nvmlEventSetCreate), False
     for gpu in gpus if events else ():
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlDeviceRegisterEvents(gpu.handle, pynvml.nvmlEventTypeXidCriticalError, events)
-            is_heard = True
-    return events if is_heard else None
+            is_registered = True
+    return events if is_registered else None
 
 
 def _uuid_of(handle: Any, gpus: list[_Gpu]) -> str:
-    """By the handle where possible, since a GPU that has fallen off the bus answers no question."""
+    """Return a GPU's UUID, without a query if possible: one that has fallen off the bus answers none."""
     known = {bytes(gpu.handle): gpu.reading.uuid for gpu in gpus}
     return known.get(bytes(handle)) or str(pynvml.nvmlDeviceGetUUID(handle))
 
@@ -166,8 +167,8 @@ def _optional(query: Callable[[Any], Any], handle: Any, default: Any) -> Any:
 
 
 def _refresh(gpu: _Gpu, now: float, job_of: Callable[[int], int | None], relist: bool) -> None:
-    may_be_split = relist or gpu.reading.mode == "mig" or not gpu.reading.total_bytes
-    if may_be_split and _optional(pynvml.nvmlDeviceGetMigMode, gpu.handle, [0])[0]:
+    may_be_mig = relist or gpu.reading.mode == "mig" or not gpu.reading.total_bytes
+    if may_be_mig and _optional(pynvml.nvmlDeviceGetMigMode, gpu.handle, [0])[0]:
         gpu.reading = replace(gpu.reading, mode="mig")
         return
     memory = _memory(gpu.handle)
@@ -208,8 +209,8 @@ def _listed(handle: Any, job_of: Callable[[int], int | None]) -> tuple[NvmlProce
     for pid, held in (graphics | compute).items():
         display = pid in graphics and (pid not in compute or (held or 0) < _DESKTOP_BYTES)
         uid = _uid(pid)
-        job = None if uid is None else job_of(pid)
-        found.append(NvmlProcess(pid, held, display, _user(uid), uid == os.geteuid(), job))
+        user, job = (None, None) if uid is None else (_user(uid), job_of(pid))
+        found.append(NvmlProcess(pid, held, display, user, uid == os.geteuid(), job))
     return tuple(found)
 
 
@@ -220,13 +221,9 @@ def _uid(pid: int) -> int | None:
         return None
 
 
-_users: dict[int, str] = {}  # a look-up may go to a directory server
-
-
-def _user(uid: int | None) -> str | None:
-    if uid is not None and uid not in _users:
-        try:
-            _users[uid] = pwd.getpwuid(uid).pw_name
-        except KeyError:
-            _users[uid] = str(uid)
-    return None if uid is None else _users[uid]
+@functools.cache  # a look-up may go to a directory server
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -13,6 +13,7 @@ import sys
 from typing import NamedTuple
 
 from elbowroom._cuda import driver
+from elbowroom._cuda.driver_errors import Fault, of_cuda
 
 _TIMEOUT_SECONDS = 45
 # It runs without `site`, which is slow, and may run code of the user's that loads the driver.
@@ -23,7 +24,7 @@ class DriverInfo(NamedTuple):
     path: str = ""
     order: tuple[str, ...] = ()  # UUIDs, by CUDA's default numbering
     code: int = 0  # of cuInit
-    fault: str | None = None
+    fault: Fault | None = None  # also where `code` is not 0
 
 
 def probe(*, initialise: bool = True, environ: dict[str, str] | None = None) -> DriverInfo:
@@ -37,23 +38,28 @@ def probe(*, initialise: bool = True, environ: dict[str, str] | None = None) -> 
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.returncode = -1  # it may be stuck in the kernel: do not wait for it
-                return DriverInfo(fault=f"cuInit has hung for {_TIMEOUT_SECONDS} s; see `dmesg`, and reboot")
+                return DriverInfo(
+                    fault=Fault(f"cuInit has hung for {_TIMEOUT_SECONDS} s", "see `dmesg`, and reboot")
+                )
         path, order, code, fault = json.loads(output)
     except (OSError, ValueError):
-        return DriverInfo(fault="libcuda.so.1 crashes when it is loaded; reinstall the NVIDIA driver")
-    return DriverInfo(path, tuple(order), code, fault)
+        return DriverInfo(
+            fault=Fault("libcuda.so.1 crashes when it is loaded", "reinstall the NVIDIA driver")
+        )
+    return DriverInfo(path, tuple(order), code, fault and Fault(*fault))
 
 
 def _ask(initialise: bool) -> DriverInfo:
     try:
         cuda = driver.load()
     except OSError as error:
-        return DriverInfo(fault=f"{error}; install the NVIDIA driver's compute libraries")
+        return DriverInfo(fault=Fault(str(error), "install the NVIDIA driver's compute libraries"))
     where = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
     ctypes.CDLL("libdl.so.2").dladdr(cuda.cuInit, where)
     code = (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))) if initialise else 0
     order = cuda.uuids() if initialise and not code else None
-    return DriverInfo((where[0] or b"").decode(errors="surrogateescape"), tuple(order or ()), code)
+    path = (where[0] or b"").decode(errors="surrogateescape")
+    return DriverInfo(path, tuple(order or ()), code, of_cuda(code) if code else None)
 
 
 def _main() -> None:

@@ -17,7 +17,7 @@ from elbowroom._model.readings import GpuUsage, ParkReason, ProcessReading, Requ
 from elbowroom._model.shim_enums import Answer, ParkBlocker, RequestKind, Residency
 
 _ASK_SECONDS = 2.0
-_PARK_SECONDS, _RESTORE_SECONDS = 1.0, 0.25  # for which an order holds; room that was seen may not last
+_PARK_SECONDS, _RESTORE_SECONDS = 1.0, 0.25  # how long an order is valid; free memory may not last
 _FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(os.uname().machine)  # else waiters poll
 _FUTEX_WAKE = 1
 _FLOCK = struct.Struct("hhqqi4x")
@@ -42,7 +42,7 @@ def _text(data: bytes) -> str:
 
 class SharedPage:
     def __init__(self, descriptor: int, key: int, pid: int, ancestors: frozenset[int]) -> None:
-        """Takes over the descriptor, unless it raises ValueError for a page of another layout."""
+        """Map the page and take over the descriptor. Raises ValueError for a page of another layout."""
         if os.fstat(descriptor).st_size != ctypes.sizeof(abi.Page):
             raise ValueError("not a shared page")
         self._page = abi.Page.from_buffer(mmap.mmap(descriptor, 0))  # unmapped when the last view goes
@@ -60,7 +60,10 @@ class SharedPage:
         return Changes(self._page.changes_ended, self._page.changes_begun, self._residency())
 
     def _residency(self) -> Residency:
-        """The process announces a move before it looks at the time, so this reads the time first."""
+        """Return the residency, counting a valid order as begun.
+
+        The process announces a move before it checks the time, so this reads the time first.
+        """
         page = self._page
         is_ordered = time.monotonic_ns() <= page.order_until_ns and page.order != page.order_done
         residency = Residency(min(page.residency, Residency.RESTORE_FAILED))
@@ -68,7 +71,7 @@ class SharedPage:
         return moves.get((residency, page.order & 1), residency) if is_ordered else residency
 
     def read(self, before: Changes) -> ProcessReading:
-        """`before` is from before NVML was read."""
+        """Read the page. `before` is the result of `changes` from before NVML was read."""
         alive = self._is_alive()  # first, so that the last reading has the final residency and peak
         page, residency = self._page, self._residency()
         if residency not in (before.residency, Residency.RESTORE_FAILED):  # NVML may have seen either
@@ -109,14 +112,15 @@ class SharedPage:
             ancestors=self._ancestors,
         )
 
-    def post(self, now: float, blocked: set[str], ceilings: dict[str, int]) -> None:
+    def post(self, now: float, blocked: set[str], capacities: dict[str, int]) -> None:
+        """Write the heartbeat, the GPUs on which the process must ask first, and its capacity on each."""
         for name, gpu in self._known():
             gpu.ask_until_ns = int((now + _ASK_SECONDS) * 1e9) if name in blocked else 0
-            gpu.capacity_bytes = ceilings.get(name, 0)
+            gpu.capacity_bytes = capacities.get(name, 0)
         self._page.heartbeat_ns = int(now * 1e9)
 
     def note(self, park_reason: ParkReason, implicit: Mapping[str, int]) -> None:
-        """What a later governor could not find out of a parked process."""
+        """Store what a later governor could not find out about a parked process."""
         self._page.park_reason = park_reason
         for name, gpu in self._known():
             gpu.implicit_bytes = implicit.get(name, 0)
@@ -133,7 +137,7 @@ class SharedPage:
         self._wake()
 
     def tell(self, text: str) -> None:
-        """For a waiting call to print."""
+        """Have a waiting call print the text."""
         line = f"elbowroom: {text}".encode(errors="replace")[: abi.NOTICE_SIZE - 2]
         self._page.notice = line + b"\n"
         self._page.has_notice = 1
@@ -144,18 +148,18 @@ class SharedPage:
         self._wake()
 
     def ask_for_cache_sizes(self) -> None:
-        """The process measures them when it safely can, which is usually within milliseconds."""
+        """Have the process measure its caches, which it usually does within milliseconds."""
         self._page.sizes_asked += 1
         self._wake()
 
     def cached_bytes(self) -> dict[str, int]:
-        """What it could give back, by GPU, as last measured. A GPU that is absent is unknown."""
+        """Return what the process could free on each GPU for which that has been measured."""
         if self._page.residency != Residency.RESIDENT:
             return {}
         return {name: cached - 1 for name, gpu in self._known() if (cached := gpu.cached)}
 
     def take_rescues(self) -> list[Rescued]:
-        """Those since any governor last took them."""
+        """Return the rescues that no governor has read yet."""
         page, found = self._page, []
         latest = page.rescues
         for number in range(max(page.rescues_read, latest - abi.RESCUE_NOTES) + 1, latest + 1):
@@ -194,7 +198,7 @@ class SharedPage:
                 )
 
     def _wake(self) -> None:
-        # Not atomic, so a long stride: it cannot land on the value that the process has just counted to.
+        # Not atomic, so the step is large: the result cannot be a value that the process has just counted to.
         self._page.futex += 1 << 16
         if _FUTEX:
             futex = ctypes.byref(self._page, vars(abi.Page)["futex"].offset)

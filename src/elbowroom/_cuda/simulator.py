@@ -9,12 +9,12 @@ MAX_GPUS = 16  # as in native/simulator/common/gpus.h
 
 
 def libraries(compiled_parts: Path | None = None) -> Path:
-    """The folder with the simulated `libcuda.so.1` and `libnvidia-ml.so.1`."""
+    """Return the folder with the simulated `libcuda.so.1` and `libnvidia-ml.so.1`."""
     return (compiled_parts or native.directory()) / "simulator"
 
 
 def environment(gpu_bytes: Sequence[int], directory: Path) -> dict[str, str]:
-    """The variables that describe the GPUs to those libraries.
+    """Return the environment variables that describe the GPUs to those libraries.
 
     Processes that are given the same `directory` share the GPUs. It must exist, on local storage.
     Making the loader find the libraries is left to the caller.

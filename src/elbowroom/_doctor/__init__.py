@@ -1,1 +1,1 @@
-"""`doctor`: `probes` gather facts in throwaway processes, and `checks` turn those into findings."""
+"""`doctor`: `probes` gather facts in processes of their own, and `checks` turn those into findings."""

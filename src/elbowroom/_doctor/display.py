@@ -9,7 +9,7 @@ from itertools import groupby
 from elbowroom._base.messages import count, printable
 from elbowroom._doctor.findings import Finding
 
-_GRAVE = ("problem", "warning")
+_SERIOUS = ("problem", "warning")
 
 
 def render(findings: Sequence[Finding], names: Mapping[int, str], width: int) -> str:
@@ -18,18 +18,18 @@ def render(findings: Sequence[Finding], names: Mapping[int, str], width: int) ->
     for gpu, group in groupby(findings, lambda finding: finding.gpu):
         lines.append("This machine" if gpu is None else printable(f"GPU {gpu}: {names[gpu]}"))
         for finding in group:
-            status = finding.status.upper() if finding.status in _GRAVE else finding.status
+            status = finding.status.upper() if finding.status in _SERIOUS else finding.status
             label = f"  {status:<7}  {finding.check:<{longest}}  "
-            lines += _hung(label, finding.summary, width)
+            lines += _wrapped(label, finding.summary, width)
             if finding.fix:
-                word = "Fix: " if finding.status in _GRAVE else ""
-                lines += _hung(" " * len(label), word + finding.fix, width)
+                word = "Fix: " if finding.status in _SERIOUS else ""
+                lines += _wrapped(" " * len(label), word + finding.fix, width)
         lines.append("")
-    problems, warnings = (sum(finding.status == status for finding in findings) for status in _GRAVE)
+    problems, warnings = (sum(finding.status == status for finding in findings) for status in _SERIOUS)
     return "\n".join([*lines, f"{count(problems, 'problem')} and {count(warnings, 'warning')}."])
 
 
-def _hung(label: str, text: str, width: int) -> list[str]:
+def _wrapped(label: str, text: str, width: int) -> list[str]:
     return textwrap.wrap(
         printable(text),
         width,

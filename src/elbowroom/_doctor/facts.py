@@ -1,20 +1,27 @@
-"""What the probes found. A probe that hung or crashed says so in `fault`, and keeps what it had by then."""
+"""What the probes found."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from elbowroom._cuda.driver_errors import Fault
 from elbowroom._cuda.probe import DriverInfo
 from elbowroom._model.readings import GpuReading
-
-SILENCE = "gave no answer"  # how the fault of a probe that ran out of time starts
 
 Version = tuple[int, int]  # of CUDA, or a compute capability
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProbeResult:
+    """A probe that hung or crashed says how in `fault`, and keeps what it had found by then."""
+
+    fault: str | None = None
+    timed_out: bool = False
+
+
 @dataclass(frozen=True)
-class Gpu:
-    """What NVML does not report of a GPU is None."""
+class GpuFacts:
+    """One GPU's health. What NVML does not report is None."""
 
     reading: GpuReading
     capability: Version | None = None
@@ -32,12 +39,11 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Nvml:
+class NvmlFacts(ProbeResult):
     driver: str | None = None
     cuda: Version | None = None  # the newest that the driver runs
-    gpus: tuple[Gpu, ...] = ()
-    error: str | None = None  # as "cause; fix". With none and no GPUs, there is no GPU
-    fault: str | None = None
+    gpus: tuple[GpuFacts, ...] = ()
+    error: Fault | None = None  # with none and no GPUs, there is no GPU
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Logind:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts(ProbeResult):
     is_wsl: bool = False
     is_container: bool = False
     has_nouveau: bool = False
@@ -68,11 +74,10 @@ class Host:
     openers: tuple[Opener, ...] = ()
     logind: Logind | None = None
     toolkit: Version | None = None  # of the nvcc on PATH
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
-class Framework:
+class FrameworkFacts(ProbeResult):
     name: str
     python: str
     version: str = ""
@@ -82,11 +87,10 @@ class Framework:
     devices: int | None = None
     conflict: str | None = None  # among its own packages
     error: str | None = None
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
-class Trial:
+class DeviceTest(ProbeResult):
     """Steps taken on a GPU, in order, until one failed."""
 
     checked: dict[str, int] = field(default_factory=dict)  # bytes, for each step that came to its end
@@ -94,23 +98,24 @@ class Trial:
     step: str | None = None  # the last that was begun
     error: str | None = None
     code: int | None = None  # the driver's
-    fault: str | None = None
+    function: str | None = None  # of the driver, which returned that code
 
 
 @dataclass(frozen=True)
 class Facts:
-    nvml: Nvml
+    nvml: NvmlFacts
     driver: DriverInfo
-    host: Host
-    frameworks: tuple[Framework, ...] = ()
-    trials: dict[int, Trial] = field(default_factory=dict)  # without the shim, by the GPU's index
-    shim: Trial = field(default_factory=Trial)
+    host: HostFacts
+    frameworks: tuple[FrameworkFacts, ...] = ()
+    device_tests: dict[int, DeviceTest] = field(default_factory=dict)  # without the shim, by the GPU's index
+    shim: DeviceTest = field(default_factory=DeviceTest)
+    shim_setup_error: str | None = None
     is_simulated: bool = False
     is_testing: bool = False
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
     slurm_job: str | None = None
 
     @property
-    def usable_gpus(self) -> list[Gpu]:
-        """Those that CUDA shows to a program started from here."""
+    def usable_gpus(self) -> list[GpuFacts]:
+        """The GPUs that CUDA shows to a program started from here."""
         return [gpu for gpu in self.nvml.gpus if gpu.reading.uuid in self.driver.order]

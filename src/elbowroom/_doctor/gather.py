@@ -1,4 +1,4 @@
-"""Runs the probes: first all that only look, side by side, and then those that use a GPU, in turn."""
+"""Runs the probes: first those that only read, in parallel, and then those that use a GPU, one at a time."""
 
 from __future__ import annotations
 
@@ -15,10 +15,20 @@ from typing import Any
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import GIB
 from elbowroom._cuda import simulator
+from elbowroom._cuda.driver_errors import Fault
 from elbowroom._cuda.probe import DriverInfo
 from elbowroom._doctor import plan
-from elbowroom._doctor.facts import Facts, Framework, Gpu, Host, Logind, Nvml, Opener, Trial
-from elbowroom._doctor.probe_process import Throwaway
+from elbowroom._doctor.facts import (
+    DeviceTest,
+    Facts,
+    FrameworkFacts,
+    GpuFacts,
+    HostFacts,
+    Logind,
+    NvmlFacts,
+    Opener,
+)
+from elbowroom._doctor.probe_process import ProbeProcess
 from elbowroom._model.readings import GpuReading, NvmlProcess
 from elbowroom._platform import native, paths
 
@@ -30,10 +40,10 @@ def gather(
     environ: Mapping[str, str], simulated: Sequence[int], *, test: bool, seconds: float = SECONDS
 ) -> Facts:
     with contextlib.ExitStack() as running:
-        return _Examination(environ, simulated, seconds, running).facts(test)
+        return _Gatherer(environ, simulated, seconds, running).facts(test)
 
 
-class _Examination:
+class _Gatherer:
     def __init__(
         self,
         environ: Mapping[str, str],
@@ -42,7 +52,7 @@ class _Examination:
         running: contextlib.ExitStack,
     ) -> None:
         self._simulated, self._seconds, self._running = simulated, seconds, running
-        self._plain = _anchored(native.without_shim(environ))
+        self._plain = _with_absolute_paths(native.without_shim(environ))
         self._environ = self._on_simulator(simulated) if simulated else self._plain
 
     def facts(self, test: bool) -> Facts:
@@ -60,25 +70,30 @@ class _Examination:
         )
         gpus = [gpu.reading for gpu in facts.usable_gpus if not plan.obstacle(gpu.reading)]
         gpus.sort(key=lambda gpu: gpu.used_bytes)
-        trials = {gpu.index: self._try(gpu, test) for gpu in (gpus if test else gpus[:1])}
-        sound = next((gpu for gpu in gpus if "context" in trials.get(gpu.index, Trial()).checked), None)
-        return replace(facts, trials=trials, shim=self._try_shim(facts, sound))
+        device_tests = {gpu.index: self._test_gpu(gpu, test) for gpu in (gpus if test else gpus[:1])}
+        working = next(
+            (gpu for gpu in gpus if "context" in device_tests.get(gpu.index, DeviceTest()).checked), None
+        )
+        try:
+            return replace(facts, device_tests=device_tests, shim=self._test_shim(facts, working))
+        except UserError as error:
+            return replace(facts, device_tests=device_tests, shim_setup_error=str(error))
 
-    def _start(self, command: Sequence[str], environ: Mapping[str, str]) -> Throwaway:
-        process = Throwaway(command, environ, self._seconds)
+    def _start(self, command: Sequence[str], environ: Mapping[str, str]) -> ProbeProcess:
+        process = ProbeProcess(command, environ, self._seconds)
         self._running.callback(process.close)
         return process
 
-    def _probe(self, name: str, environ: Mapping[str, str], **arguments: object) -> Throwaway:
+    def _probe(self, name: str, environ: Mapping[str, str], **arguments: object) -> ProbeProcess:
         return self._start(
             [sys.executable, "-m", "elbowroom._doctor.probes", name, json.dumps(arguments)], environ
         )
 
-    def _frameworks(self) -> tuple[Framework, ...]:
-        """In the Python on PATH, which is what jobs get, and in our own."""
+    def _frameworks(self) -> tuple[FrameworkFacts, ...]:
+        """Describe the frameworks of the Python on PATH, which is what jobs get, and of our own."""
         path = self._plain.get("PATH")
         on_path = shutil.which("python", path=path) or shutil.which("python3", path=path)
-        # Not by the file itself: every virtual environment's is a link to the same one.
+        # By folder, since every virtual environment's executable is a link to the same file.
         pythons = {
             os.path.realpath(os.path.dirname(each)): each for each in (on_path, sys.executable) if each
         }
@@ -86,30 +101,28 @@ class _Examination:
         found = [(python, name) for python in lists for name in lists[python].answer().get("installed", ())]
         probes = {each: self._start([each[0], str(_FRAMEWORKS), each[1]], self._plain) for each in found}
         return tuple(
-            Framework(name, python, **_frozen(probe.answer())) for (python, name), probe in probes.items()
+            FrameworkFacts(name, python, **_frozen(probe.answer()))
+            for (python, name), probe in probes.items()
         )
 
-    def _try(self, gpu: GpuReading, test: bool) -> Trial:
+    def _test_gpu(self, gpu: GpuReading, test: bool) -> DeviceTest:
         steps = ["context", *["memory"] * test, *["arithmetic"] * (test and not self._simulated)]
         size_bytes = plan.tested_bytes(gpu, is_simulated=bool(self._simulated))
         environ = self._environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
-        return Trial(**self._probe("trial", environ, steps=steps, size_bytes=size_bytes).answer())
+        return DeviceTest(**self._probe("device_test", environ, steps=steps, size_bytes=size_bytes).answer())
 
-    def _try_shim(self, facts: Facts, gpu: GpuReading | None) -> Trial:
-        """With no GPU to try it on, it is only loaded; with no driver, over the simulated one."""
-        try:
-            environ = dict(self._environ) if facts.usable_gpus else self._on_simulator([GIB])
-            driver = facts.driver.path if facts.usable_gpus else str(simulator.libraries() / "libcuda.so.1")
-            links = native.links(self._runtime(), driver)
-        except UserError as refusal:
-            return Trial(step="load", error=str(refusal))
+    def _test_shim(self, facts: Facts, gpu: GpuReading | None) -> DeviceTest:
+        """Test the shim. With no GPU it is only loaded, and with no driver, over the simulated one."""
+        environ = dict(self._environ) if facts.usable_gpus else self._on_simulator([GIB])
+        driver = facts.driver.path if facts.usable_gpus else str(simulator.libraries() / "libcuda.so.1")
+        links = native.links(self._runtime(), driver)
         native.prepend(environ, "LD_LIBRARY_PATH", links)
         environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.PRELOAD}".lstrip(":")
         if gpu:
             environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
         is_governable = gpu and (facts.is_simulated or not facts.host.is_wsl)
         steps = ["load", "context", "parking"] if is_governable else ["load"]
-        return Trial(**self._probe("trial", environ, steps=steps).answer())
+        return DeviceTest(**self._probe("device_test", environ, steps=steps).answer())
 
     def _on_simulator(self, gpus: Sequence[int]) -> dict[str, str]:
         environ = self._plain | simulator.environment(gpus, Path(self._runtime()))
@@ -117,7 +130,7 @@ class _Examination:
         return environ
 
     def _runtime(self) -> str:
-        """The governor's, where jobs find the shim and share the simulated GPUs."""
+        """Return the governor's runtime folder, where jobs find the shim and share the simulated GPUs."""
         folder = paths.find(self._plain, self._simulated).runtime
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -126,8 +139,8 @@ class _Examination:
         return folder
 
 
-def _anchored(environ: dict[str, str]) -> dict[str, str]:
-    """Probes run in /, so that no file of the user's is imported in place of a module."""
+def _with_absolute_paths(environ: dict[str, str]) -> dict[str, str]:
+    """Make the search paths absolute. Probes run in /, so that no file of the user's shadows a module."""
     environ.pop("PYTHONINSPECT", None)
     for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH"):
         if environ.get(name):
@@ -136,26 +149,27 @@ def _anchored(environ: dict[str, str]) -> dict[str, str]:
     return environ
 
 
-def _frozen(said: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in said.items()}
+def _frozen(reported: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in reported.items()}
 
 
-def _driver(said: dict[str, Any]) -> DriverInfo:
-    if fault := said.get("fault"):
-        return DriverInfo(fault=f"a process that loaded the driver {fault}; see `dmesg`, and reboot")
-    return DriverInfo(**_frozen(said["driver"]))
+def _driver(reported: dict[str, Any]) -> DriverInfo:
+    if fault := reported.get("fault"):
+        return DriverInfo(fault=Fault(f"a process that loaded the driver {fault}", "see `dmesg`, and reboot"))
+    found = reported["driver"]
+    return DriverInfo(**_frozen(found | {"fault": found["fault"] and Fault(*found["fault"])}))
 
 
-def _nvml(said: dict[str, Any]) -> Nvml:
-    gpus = []
-    for gpu in said.get("gpus", ()):
+def _nvml(reported: dict[str, Any]) -> NvmlFacts:
+    gpus, error = [], reported.get("error")
+    for gpu in reported.get("gpus", ()):
         listed = tuple(NvmlProcess(**entry) for entry in gpu["reading"]["listed"])
         reading = GpuReading(**gpu["reading"] | {"listed": listed})
-        gpus.append(Gpu(**_frozen(gpu | {"reading": reading})))
-    return Nvml(**_frozen(said | {"gpus": gpus}))
+        gpus.append(GpuFacts(**_frozen(gpu | {"reading": reading})))
+    return NvmlFacts(**_frozen(reported | {"gpus": gpus, "error": error and Fault(*error)}))
 
 
-def _host(said: dict[str, Any]) -> Host:
-    openers = [Opener(*each) for each in said.get("openers", ())]
-    logind = Logind(**_frozen(said["logind"])) if "logind" in said else None
-    return Host(**_frozen(said | {"openers": openers, "logind": logind}))
+def _host(reported: dict[str, Any]) -> HostFacts:
+    openers = [Opener(*each) for each in reported.get("openers", ())]
+    logind = Logind(**_frozen(reported["logind"])) if "logind" in reported else None
+    return HostFacts(**_frozen(reported | {"openers": openers, "logind": logind}))

@@ -1,4 +1,4 @@
-"""Which GPUs may be tried, and with how much memory, without harm to anyone who is on them."""
+"""Decides which GPUs may be tested, and with how much memory, without harm to anyone's work."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MOST_TESTED_BYTES, _MODEST_BYTES = 8 * GIB, 128 * MIB
 
 
 def unlisted_bytes(gpu: GpuReading) -> int:
-    """What is in use by processes that NVML does not list, as another container's are. A little always is."""
+    """Return the memory of processes that NVML does not list, if it is more than the usual little."""
     if any(entry.bytes is None for entry in gpu.listed):
         return 0
     rest = gpu.used_bytes - sum(entry.bytes or 0 for entry in gpu.listed)
@@ -18,6 +18,7 @@ def unlisted_bytes(gpu: GpuReading) -> int:
 
 
 def obstacle(gpu: GpuReading) -> str | None:
+    """Return why the GPU may not be tested, or None if it may."""
     workers = [entry for entry in gpu.listed if not entry.display]
     if gpu.mode == "mig":
         return "it is split by MIG"
@@ -31,6 +32,6 @@ def obstacle(gpu: GpuReading) -> str | None:
 
 
 def tested_bytes(gpu: GpuReading, *, is_simulated: bool) -> int:
-    """A simulated GPU's memory is the host's, and a job that is running may be about to grow."""
+    """Return how much memory to test: little if it is really host RAM, or a running job may grow."""
     is_modest = is_simulated or not all(entry.display for entry in gpu.listed)
     return min(gpu.free_bytes // 2, _MODEST_BYTES if is_modest else _MOST_TESTED_BYTES)

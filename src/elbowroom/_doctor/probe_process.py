@@ -1,4 +1,4 @@
-"""A process that asks a question which may hang or crash it. It answers in lines of JSON, as it learns."""
+"""Runs a probe in a process of its own, since it may hang or crash. It reports in lines of JSON."""
 
 from __future__ import annotations
 
@@ -12,14 +12,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from elbowroom._doctor.facts import SILENCE
-
 MARK = "elbowroom-fact:"  # libraries and site hooks print on stdout too
 _TAIL_BYTES = 1 << 20
 
 
-class Throwaway:
-    """Starts at once. Its output goes to a file, so that one which is stuck holds no pipe of anybody's."""
+class ProbeProcess:
+    """A running probe. Its output goes to a file, so that it holds no pipe open if it gets stuck."""
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str], seconds: float) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -43,7 +41,7 @@ class Throwaway:
             self._fault = f"could not be started ({error.strerror})"
 
     def answer(self) -> dict[str, Any]:
-        """All that it has said, and as `fault`, how it came to stop short."""
+        """Wait for it, and return the facts that it has reported, with a `fault` if it did not finish."""
         if self._process is None:
             return {"fault": self._fault}
         try:
@@ -53,18 +51,18 @@ class Throwaway:
         self._output.seek(max(os.fstat(self._output.fileno()).st_size - _TAIL_BYTES, 0))
         lines = self._output.read(_TAIL_BYTES).decode(errors="replace").splitlines()
         self.close()
-        said: dict[str, Any] = {}
+        reported: dict[str, Any] = {}
         for line in lines:
             with contextlib.suppress(ValueError):
-                said |= json.loads(line.partition(MARK)[2])
+                reported |= json.loads(line.partition(MARK)[2])
         if status is None or status == -signal.SIGALRM:
-            return said | {"fault": f"{SILENCE} in {self._seconds:.0f} s"}
+            return reported | {"fault": f"gave no answer in {self._seconds:.0f} s", "timed_out": True}
         if status < 0:
-            return said | {"fault": f"crashed ({signal.strsignal(-status)})"}
+            return reported | {"fault": f"crashed ({signal.strsignal(-status)})"}
         if status:
             last = next((line for line in reversed(lines) if line.strip() and MARK not in line), None)
-            return said | {"fault": f"failed ({last.strip()[:300] if last else f'exit status {status}'})"}
-        return said
+            return reported | {"fault": f"failed ({last.strip()[:300] if last else f'exit status {status}'})"}
+        return reported
 
     def close(self) -> None:
         if self._process and self._process.returncode is None:

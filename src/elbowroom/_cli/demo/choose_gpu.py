@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import GIB
-from elbowroom._cuda import driver_errors, probe
+from elbowroom._cuda import probe
+from elbowroom._cuda.error_codes import CudaError
 from elbowroom._cuda.nvml import Gpus
 from elbowroom._model.readings import GpuReading
 
@@ -40,11 +41,12 @@ def _idle_gpu(environ: Mapping[str, str]) -> GpuReading:
             f"the real one cannot be used: {gpus.fault}" if gpus.fault else "this machine has no NVIDIA GPU"
         )
     found = probe.probe()  # in our own environment, so it lists only the GPUs that we may use
-    if found.fault or found.code:
-        hidden = "CUDA_VISIBLE_DEVICES" in environ and found.code == driver_errors.CUDA_NO_DEVICE
-        fault = found.fault or driver_errors.of_cuda(found.code)
+    if found.fault:
+        hidden = "CUDA_VISIBLE_DEVICES" in environ and found.code == CudaError.NO_DEVICE
         raise UserError(
-            "CUDA_VISIBLE_DEVICES hides the real one" if hidden else f"the real one cannot be used: {fault}"
+            "CUDA_VISIBLE_DEVICES hides the real one"
+            if hidden
+            else f"the real one cannot be used: {found.fault}"
         )
     visible = [readings[uuid] for uuid in found.order if uuid in readings]
     idle = [gpu for gpu in visible if _is_idle(gpu)]

@@ -6,6 +6,6 @@ from elbowroom._doctor.findings import Finding
 
 
 def judge(facts: Facts) -> list[Finding]:
-    """Those about the machine come first, and then each GPU's."""
+    """Return the findings: first those about the machine, and then each GPU's."""
     found = [finding for subject in (software, host, gpus, device_tests) for finding in subject.check(facts)]
     return sorted(found, key=lambda finding: -1 if finding.gpu is None else finding.gpu)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from elbowroom._base.sizes import size
 from elbowroom._doctor import plan
 from elbowroom._doctor.checks.phrases import some
-from elbowroom._doctor.facts import Facts, Gpu
+from elbowroom._doctor.facts import Facts, GpuFacts
 from elbowroom._doctor.findings import Finding
 from elbowroom._model.readings import GpuReading, NvmlProcess
 
@@ -69,7 +69,7 @@ def _holder(entry: NvmlProcess) -> str:
     return f"pid {entry.pid} ({', '.join(details)})"
 
 
-def _ecc(gpu: Gpu, facts: Facts) -> Finding:
+def _ecc(gpu: GpuFacts, facts: Facts) -> Finding:
     reset = f"Have it reset, with `nvidia-smi -i {gpu.reading.index} -r` or a reboot"
     if gpu.repair_has_failed:
         fix = "Stop using it, and send the vendor the output of `nvidia-bug-report.sh`."
@@ -92,7 +92,7 @@ def _ecc(gpu: Gpu, facts: Facts) -> Finding:
     return Finding("ecc", "ok", f"ECC is on, and has {errors}.")
 
 
-def _clocks(gpu: Gpu) -> Finding:
+def _clocks(gpu: GpuFacts) -> Finding:
     readings = []
     if gpu.clock_mhz and gpu.top_clock_mhz:
         readings.append(f"{gpu.clock_mhz} of {gpu.top_clock_mhz} MHz")

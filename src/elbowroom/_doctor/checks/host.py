@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from elbowroom._base.sizes import GIB, size
 from elbowroom._doctor.checks.phrases import some
-from elbowroom._doctor.facts import Facts, Host, Logind
+from elbowroom._doctor.facts import Facts, HostFacts, Logind
 from elbowroom._doctor.findings import Finding
 
 _ENOUGH_SHM_BYTES = GIB  # a few loader workers' batches. Docker's default is 64 MiB
@@ -35,7 +35,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield Finding("holders", "ok", f"Not listed by NVML, but with a GPU open: {names}.", fix)
 
 
-def _shared_memory(host: Host) -> Finding:
+def _shared_memory(host: HostFacts) -> Finding:
     if host.shm_bytes is None:
         fix = "Mount a tmpfs there with mode 1777. Until then, use num_workers=0 and NCCL_SHM_DISABLE=1."
         return Finding("shared-memory", "problem", "/dev/shm is missing, or cannot be written.", fix)

@@ -15,12 +15,6 @@ def sentence(text: str) -> str:
     return f"{text if is_name else text[0].upper() + text[1:]}."
 
 
-def cause_and_fix(message: str) -> tuple[str, str]:
-    """The rest of Elbowroom words a fault as "cause; fix"."""
-    cause, _, fix = message.rpartition("; ")
-    return (sentence(cause), sentence(fix)) if cause else (sentence(message), SEE_KERNEL_LOG)
-
-
 def fix_for(error: str, otherwise: str) -> str:
     diagnosis = explain(error)
     is_known = Cause(diagnosis.cause) not in (Cause.UNKNOWN, Cause.NOT_GPU)

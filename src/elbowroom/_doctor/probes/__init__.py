@@ -1,1 +1,1 @@
-"""What runs in the throwaway processes. Each `probe` yields facts as it learns them, the risky ones last."""
+"""What runs in the probe processes. Each `probe` yields facts as it learns them, the risky ones last."""

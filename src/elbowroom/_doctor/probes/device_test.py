@@ -121,4 +121,4 @@ def probe(steps: Sequence[str], size_bytes: int = 0) -> Iterator[dict[str, objec
     except OSError as error:
         yield {"error": str(error)}
     except driver.DriverError as failure:
-        yield {"error": str(failure), "code": failure.code}
+        yield {"error": str(failure), "code": failure.code, "function": failure.function}

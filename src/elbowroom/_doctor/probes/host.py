@@ -25,7 +25,7 @@ def probe(root: Path = Path("/")) -> Iterator[dict[str, object]]:
         or "KUBERNETES_SERVICE_HOST" in os.environ,
         "has_nouveau": any(root.glob("sys/bus/pci/drivers/nouveau/*:*")),
         "kernel_driver": module[1] if module else None,
-        "shm_bytes": _room(root / "dev/shm"),
+        "shm_bytes": _capacity(root / "dev/shm"),
         "cgroup": _cgroup(_read(root / "proc/self/cgroup")),
         "openers": list(_openers(root / "proc")),
     }
@@ -34,7 +34,7 @@ def probe(root: Path = Path("/")) -> Iterator[dict[str, object]]:
     user = psutil.Process().username()
     yield {"user": user, "lingers": os.path.exists(root / "var/lib/systemd/linger" / user)}
     if (root / "run/systemd/system").exists():
-        # It is asked, since the default is compiled in and differs between distributions.
+        # logind is asked, since the default is compiled in and differs between distributions.
         rules = [
             shlex.split(line) for line in _output("busctl", "get-property", *_LOGIND, *_RULES).splitlines()
         ]
@@ -58,7 +58,7 @@ def _output(*command: str) -> str:
         return ""
 
 
-def _room(folder: Path) -> tuple[int, int] | None:
+def _capacity(folder: Path) -> tuple[int, int] | None:
     if not os.access(folder, os.W_OK):
         return None
     usage = os.statvfs(folder)
@@ -66,13 +66,13 @@ def _room(folder: Path) -> tuple[int, int] | None:
 
 
 def _cgroup(table: str) -> str:
-    """The one by which systemd tracks us."""
+    """Return the cgroup by which systemd tracks us."""
     groups = dict(line.split(":", 2)[1:] for line in table.splitlines())
     return groups.get("name=systemd") or groups.get("", "")
 
 
 def _openers(proc: Path) -> Iterator[tuple[int, str]]:
-    """Only root can see other users' files. The other probes have the GPU open too, and are left out."""
+    """Yield the processes that have a GPU open, except the other probes. Only root sees other users'."""
     for folder in proc.glob("[0-9]*"):
         with contextlib.suppress(OSError, psutil.Error):
             if any(re.fullmatch(r"/dev/nvidia\d+", target) for target in _open_files(folder)):

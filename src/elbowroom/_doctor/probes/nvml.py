@@ -10,7 +10,7 @@ from dataclasses import asdict
 import pynvml
 
 from elbowroom._cuda.nvml import Gpus, or_none
-from elbowroom._doctor.facts import Gpu
+from elbowroom._doctor.facts import GpuFacts
 from elbowroom._model.readings import GpuReading
 
 
@@ -30,9 +30,9 @@ def probe() -> Iterator[dict[str, object]]:
         yield {"gpus": examined}
 
 
-def _examine(reading: GpuReading) -> Gpu:
+def _examine(reading: GpuReading) -> GpuFacts:
     if (handle := or_none(pynvml.nvmlDeviceGetHandleByIndex, reading.index)) is None:
-        return Gpu(reading)
+        return GpuFacts(reading)
     ecc = or_none(pynvml.nvmlDeviceGetEccMode, handle)
     corrected, uncorrected = (
         or_none(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
@@ -40,7 +40,7 @@ def _examine(reading: GpuReading) -> Gpu:
     )
     # Ampere and later remap rows; earlier GPUs retire pages.
     _, _, is_pending, has_failed = or_none(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
-    return Gpu(
+    return GpuFacts(
         reading,
         capability=or_none(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         has_ecc=bool(ecc[0]) if ecc else None,

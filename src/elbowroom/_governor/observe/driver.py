@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from elbowroom._core.state import State
-from elbowroom._cuda import driver_errors, probe
+from elbowroom._cuda import probe
 from elbowroom._cuda.nvml import Gpus
 from elbowroom._protocol.schema import Machine
 
@@ -29,9 +29,8 @@ class DriverStatus:
 
     @property
     def fault(self) -> str | None:
-        if not self._state.gpus:
-            return self._gpus.fault
-        return self._probed.fault or (driver_errors.of_cuda(self._probed.code) if self._probed.code else None)
+        fault = self._probed.fault if self._state.gpus else self._gpus.fault
+        return str(fault) if fault else None
 
     def order(self, *, by_bus: bool) -> Sequence[str]:
         """Return the UUIDs in the order in which CUDA_VISIBLE_DEVICES numbers them."""
