@@ -9,28 +9,29 @@ import pytest
 from elbowroom._diagnose.causes import Cause
 from elbowroom._diagnose.job import first_cause
 from elbowroom._diagnose.job import record as flight
-from elbowroom._diagnose.job.display import brief, whole
-from elbowroom._diagnose.job.record import Flight, Outcome
+from elbowroom._diagnose.job.display import brief, gist, whole
+from elbowroom._diagnose.job.record import FlightRecord, Outcome
 from elbowroom._flight import exit_record, notes, timeline
-from elbowroom._flight.exit_record import Ending
+from elbowroom._flight.exit_record import ExitRecord
 from elbowroom._flight.notes import Call, Notes, Raised
 from elbowroom._flight.timeline import Began, OomKills, Timeline, Xid
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform import cgroup
 
 FROZEN = Path(__file__).parent / "fixtures/flight-v1"
 END = 100_000.0
-KILLED = Outcome("failed", 137, "killed by SIGKILL", "python train.py")
+KILLED = Outcome("failed", 137, Reason(Code.KILLED, signal="SIGKILL"), "python train.py")
 EXITED = Outcome("failed", 1, None, "python train.py")
 
 
 def judged(outcome, entries=(), calls=(), raised=(), **facts):
-    record = Flight(
+    record = FlightRecord(
         outcome,
-        Ending(END, 7, **facts),
+        ExitRecord(END, 7, **facts),
         Timeline([Began(0.0, 0.0, "b"), *entries]),
         Notes([*calls], [], [*raised], []),
     )
-    found = first_cause.judge(record)
+    found = first_cause.diagnose(record)
     return found.cause, found.summary.split(":")[0]
 
 
@@ -102,10 +103,20 @@ def read(folder, outcome=EXITED):
 def test_a_record_of_the_first_format_still_opens():
     record = read(FROZEN)
     assert {type(entry) for entry in record.timeline.entries} == set(timeline.Entry.__args__)
-    assert [len(kind) for kind in notes.read(str(FROZEN))] == [3, 1, 1]
-    assert None not in record.ending and record.log.cause is Cause.ASSERT
-    found = first_cause.judge(record)
+    assert [len(kind) for kind in notes.read(str(FROZEN))] == [3, 1, 1, 0]
+    assert None not in record.exit[:-1] and record.log.cause is Cause.ASSERT
+    found = first_cause.diagnose(record)
     assert (found.cause, found.location.line) == ("device-assert", 8)
+
+
+def test_the_gist_is_read_from_the_record_and_only_for_a_released_one_from_the_log(tmp_path):
+    log = (
+        "elbowroom: job 2 (a) failed: crashed at a.py:3.\n  Certain: it.\n  More: elbowroom explain --job 2\n"
+    )
+    assert gist(str(FROZEN), log) == ["crashed at a.py:3", "Certain: it."]
+    for stored in ([], ["killed", "Likely: so."]):
+        exit_record.write(str(tmp_path), ExitRecord(gist="\n".join(stored)))
+        assert gist(str(tmp_path), log) == stored
 
 
 def test_no_damage_to_a_record_breaks_its_diagnosis(tmp_path):
@@ -119,6 +130,6 @@ def test_no_damage_to_a_record_breaks_its_diagnosis(tmp_path):
             at = chance.randrange(min(len(data), chance.choice([40, 4000])))
             spoilt = data[:at] + chance.choice(junk) + data[at + chance.choice([0, 1, 9999]) :]
             path.write_bytes(chance.choice([data, spoilt, spoilt, b""]))
-        found = first_cause.judge(read(tmp_path, chance.choice(outcomes)))
+        found = first_cause.diagnose(read(tmp_path, chance.choice(outcomes)))
         assert Cause(found.cause) and found.fixes and brief("job 1", 1, found)
         assert whole("", found, 100).replace("\n", "").isprintable()

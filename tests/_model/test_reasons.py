@@ -10,7 +10,7 @@ import pytest
 
 import elbowroom
 from elbowroom._model import released_reasons
-from elbowroom._model.reasons import Code, Reason, job_title
+from elbowroom._model.reasons import Code, Reason, from_json, job_title, to_json
 
 SOURCES = [path.read_text() for path in Path(elbowroom.__file__).parent.rglob("*.py")]
 JOB, OTHER = job_title(3, None, "a.py"), job_title(4, "eval", "b.py")
@@ -33,13 +33,13 @@ def test_fields_are_worded_by_their_kind_and_left_out_with_the_text_around_them(
 
 def test_a_reason_survives_json_and_can_be_searched_and_changed():
     reason = Reason(Code.QUEUE_TIMED_OUT, job=JOB, why=NO_ROOM)
-    assert Reason.from_json(json.loads(json.dumps(reason.to_json()))) == reason
+    assert json.loads(json.dumps(reason, default=to_json), object_hook=from_json) == reason
     assert reason.mentions(Code.HOLDS) and not reason.mentions(Code.DEADLOCK)
     assert "job 3 (a.py) holds" in str(reason.map(lambda each: JOB if each == OTHER else each))
 
 
 def test_a_code_of_a_later_release_still_reads_as_it_was_stored():
-    assert str(Reason.from_json({"reason_code": "NOT_YET", "text": "as stored"})) == "as stored"
+    assert str(from_json({"reason_code": "NOT_YET", "text": "as stored"})) == "as stored"
 
 
 def test_every_code_is_used_and_is_given_the_fields_of_its_sentence():

@@ -69,12 +69,16 @@ def test_a_larger_node_that_refuses_the_job_is_not_waited_for():
     assert start(dispatcher, "small", {1: ROOM | {"may_take_bytes": 6}}) == 1
 
 
+def given_up(dispatcher, now):
+    return [(work, str(reason)) for work, reason in dispatcher.hopeless(now)]
+
+
 def test_a_job_is_hopeless_only_when_every_node_has_refused_it():
     dispatcher = cluster(work := Work(1))
     dispatcher.choose("a", {1: NEVER}, 8, 0.0)
     assert not dispatcher.hopeless(0.0)
     dispatcher.choose("b", {1: NEVER}, 8, 0.0)
-    assert dispatcher.hopeless(0.0) == [(work, "no node can run it: on a and b, it is too large")]
+    assert given_up(dispatcher, 0.0) == [(work, "no node can run it: on a and b, it is too large")]
 
 
 def test_a_job_outwaits_the_loss_of_the_only_node_that_suits_it():
@@ -83,7 +87,7 @@ def test_a_job_outwaits_the_loss_of_the_only_node_that_suits_it():
     dispatcher.choose("b", {1: FULL}, 8, 0.0)
     assert dispatcher.leave("b") == [] and not dispatcher.hopeless(99.0)
     dispatcher.leave("a")
-    assert dispatcher.hopeless(100.0) == [(work, f"it gave up after --max-wait: {NO_NODE}")]
+    assert given_up(dispatcher, 100.0) == [(work, f"it gave up after --max-wait: {NO_NODE}")]
 
 
 def test_a_job_that_keeps_losing_its_node_is_given_up():

@@ -47,20 +47,6 @@ def tally(batch: Mapping[str, Any]) -> str:
     return f"{text} and {more} more" if more else text
 
 
-def ending(outcome: Mapping[str, Any]) -> str:
-    """How a job or a batch ended, as a governor tells a command that watches it."""
-    verb = {"cancelled": "was cancelled", "lost": "was lost"}.get(outcome["state"], outcome["state"])
-    code, reason = outcome["exit_code"], outcome["reason"] or ""
-    if outcome["tally"] is not None:
-        why = f", as {reason}" if outcome["state"] == "lost" else ""
-        return f"{outcome['title']} {verb}{why}: {tally(outcome)}."
-    if reason.startswith("cancelled by"):
-        return f"{outcome['title']} was {reason}."
-    return f"{outcome['title']} {verb}" + (
-        f": {reason}." if reason else f" with exit status {code}." if code else "."
-    )
-
-
 def gpu_names(indices: list[int], *, simulated: bool) -> str:
     if not indices:
         return "the CPU"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import typing
 from typing import NamedTuple
@@ -12,7 +13,7 @@ LOG_TAIL_BYTES = 32 << 10
 SANITIZER_LOG = "sanitizer.log"
 
 
-class Ending(NamedTuple):
+class ExitRecord(NamedTuple):
     at: float | None = None
     pid: int | None = None  # of the job's first process
     flags: str = ""  # the flags of `run` that would place it in the same way
@@ -22,19 +23,23 @@ class Ending(NamedTuple):
     machine_oom_kills: int | None = None  # while it ran, anywhere
     oom_kills_total: int | None = None  # the machine's count at its end
     log_bytes: int | None = None  # the length of its log, before our diagnosis was added
+    gist: str | None = None  # the cause and the summary that it printed, a line each; 0.1.0 wrote none
 
 
-def write(folder: str, ending: Ending) -> None:
-    with open(f"{folder}/{FILE}", "w") as file:
-        json.dump(ending._asdict(), file)
+def write(folder: str, record: ExitRecord) -> None:
+    """Write the record. On a full disk the job goes without."""
+    with contextlib.suppress(OSError), open(f"{folder}/{FILE}", "w") as file:
+        json.dump(record._asdict(), file)
 
 
-def read(folder: str) -> Ending:
+def read(folder: str) -> ExitRecord:
     """Return the stored record. A field that is missing or damaged has its default."""
     try:
         with open(f"{folder}/{FILE}", "rb") as file:
             stored = dict(json.loads(file.read(1 << 16)))
     except (OSError, ValueError, TypeError):
-        return Ending()
-    kinds = typing.get_type_hints(Ending)
-    return Ending(**{name: value for name, value in stored.items() if isinstance(value, kinds.get(name, ()))})
+        return ExitRecord()
+    kinds = typing.get_type_hints(ExitRecord)
+    return ExitRecord(
+        **{name: value for name, value in stored.items() if isinstance(value, kinds.get(name, ()))}
+    )

@@ -22,6 +22,7 @@ from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
+from elbowroom._model.reasons import job_title
 from elbowroom._protocol import daemon_config, requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Begun
@@ -66,7 +67,7 @@ def _supervise(client: Client, job: int) -> None:
     client.claims = lambda: requests.Claim(jobs=[job])
     client.claim()
     supervisor = Supervisor(
-        client, signal_queue, job, f"job {job} ({spec.label or spec.name})", attached=False
+        client, signal_queue, job, str(job_title(job, spec.label, spec.name)), attached=False
     )
     try:
         if holdup:

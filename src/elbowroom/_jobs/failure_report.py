@@ -57,9 +57,9 @@ class FailureReport:
         except Exception as error:  # the job's status must reach its user whatever goes wrong here
             say(f"{title} could not be diagnosed: {error!r}")
 
-    def _record(self, has_log: bool) -> exit_record.Ending:
+    def _record(self, has_log: bool) -> exit_record.ExitRecord:
         group, machine = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
-        found = exit_record.Ending(
+        found = exit_record.ExitRecord(
             at=time.time(),
             pid=self._pid,
             flags=_placement(self._options),
@@ -69,9 +69,9 @@ class FailureReport:
             machine_oom_kills=_rise(self._kills[1], machine),
             oom_kills_total=machine,
             log_bytes=self._keep_tail() if has_log else None,
+            gist="",
         )
-        with contextlib.suppress(OSError):
-            exit_record.write(self._folder, found)
+        exit_record.write(self._folder, found)
         return found
 
     def _keep_tail(self) -> int:
@@ -85,7 +85,7 @@ class FailureReport:
                     tail.write(os.fsencode(self._secrets.hide(os.fsdecode(data))))
         return length
 
-    def _diagnose(self, title: str, report: Result, found: exit_record.Ending) -> None:
+    def _diagnose(self, title: str, report: Result, found: exit_record.ExitRecord) -> None:
         from elbowroom._flight import notes
 
         has_clues = (
@@ -94,7 +94,7 @@ class FailureReport:
         if (report["exit_code"] or 0) <= 128 and not has_clues:
             return
         from elbowroom._diagnose.job import first_cause, record, sanitizer
-        from elbowroom._diagnose.job.display import brief
+        from elbowroom._diagnose.job.display import brief, headline
 
         if self._client.socket:
             with contextlib.suppress(UserError):  # it looks, and so writes down the last moments
@@ -104,10 +104,12 @@ class FailureReport:
         gathered = record.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES, self._secrets)
         if found.sanitized and not sanitizer.diagnose(gathered.sanitizer):
             self._sum_up_sanitizer()
-        if first_cause.is_news(gathered, diagnosis := first_cause.judge(gathered)):
+        if first_cause.is_news(gathered, diagnosis := first_cause.diagnose(gathered)):
             if found.log_bytes:
                 _end_the_line(self._log)
             say(brief(title, self._job, diagnosis))
+            gist = self._secrets.hide(f"{headline(diagnosis)}\n{diagnosis.summary}")
+            exit_record.write(self._folder, found._replace(gist=gist))
 
     def _sum_up_sanitizer(self) -> None:
         from elbowroom._diagnose.job import record, sanitizer

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from elbowroom._base.messages import count
+from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.states import EndState
 from elbowroom._platform.activity import KEY_AGENTS
 from elbowroom._platform.procfs import Stat
@@ -23,7 +24,7 @@ class ForcedEnd(NamedTuple):
     """How to report a job that its supervisor ended."""
 
     state: EndState
-    reason: str
+    reason: Reason
     exit_code: int | None = None  # in place of the job's own
 
 
@@ -69,14 +70,15 @@ def judge(
     if forced_end:
         code = forced_end.exit_code or code or TERMINATED
         return {"state": forced_end.state, "exit_code": code, "reason": forced_end.reason}
-    reason = f"killed by {_name(-status)}" if status < 0 else None
+    reason = Reason(Code.KILLED, signal=_name(-status)) if status < 0 else None
     if not code and (failure := remains.failure):
-        code, reason = _exit_code(failure.status), failed(failure)
+        code, reason = _exit_code(failure.status), from_text(failed(failure))
     if code - 128 in signalled:
         return {"state": "cancelled", "exit_code": code, "reason": cancelled_by(code - 128)}
     if code:
         return {"state": "failed", "exit_code": code, "reason": reason}
-    return {"state": "finished", "exit_code": 0, "reason": "; ".join(caveats(remains)) or None}
+    caveat = "; ".join(caveats(remains))
+    return {"state": "finished", "exit_code": 0, "reason": from_text(caveat) if caveat else None}
 
 
 def _exit_code(status: int) -> int:
@@ -101,19 +103,20 @@ def background(processes: Sequence[Stat]) -> str:
     return f"{count(len(processes), 'background process', 'background processes')}: {listed}{more}"
 
 
-def unstarted(state: EndState, exit_code: int, reason: str) -> ExitReport:
+def unstarted(state: EndState, exit_code: int, error: str = "") -> ExitReport:
     """Return the report on a job whose program never ran."""
+    reason = from_text(error) if error else None
     return {"state": state, "exit_code": exit_code, "reason": reason, "ram_bytes": 0, "watched": False}
 
 
-def of_batch(interrupted_by: int | None, cancelled: str | None, *, all_is_well: bool) -> ExitReport:
+def of_batch(interrupted_by: int | None, cancelled: Reason | None, *, all_is_well: bool) -> ExitReport:
     is_cancelled = interrupted_by or cancelled
     status = 128 + interrupted_by if interrupted_by else int(bool(cancelled) or not all_is_well)
-    return unstarted("cancelled" if is_cancelled else "failed" if status else "finished", status, "")
+    return unstarted("cancelled" if is_cancelled else "failed" if status else "finished", status)
 
 
-def cancelled_by(number: int) -> str:
-    return f"cancelled by {_name(number)}"
+def cancelled_by(number: int) -> Reason:
+    return Reason(Code.CANCELLED_BY, what=_name(number))
 
 
 def _name(number: int) -> str:

@@ -7,6 +7,7 @@ from elbowroom._base.messages import say
 from elbowroom._jobs import signals
 from elbowroom._jobs.outcome import TERMINATED, ForcedEnd, cancelled_by
 from elbowroom._jobs.signals import SignalQueue
+from elbowroom._model.reasons import from_text
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.notifications import SHUT_DOWN, Closing, Notice, Over, Start, StateChanged
@@ -24,7 +25,7 @@ def await_second_turn(
     try:
         client.ask(requests.Requeue(job=job))
     except UserError as error:
-        return ForcedEnd("cancelled", f"it could not be queued again: {error}", REFUSED)
+        return ForcedEnd("cancelled", from_text(f"it could not be queued again: {error}"), REFUSED)
     is_queued = False  # a "start" from before that is a new governor's greeting
     while True:
         client.wait(None, signal_queue.descriptor)
@@ -38,8 +39,8 @@ def await_second_turn(
             match message:
                 case StateChanged(state="queued"):
                     is_queued = True
-                case Notice(text=text):
-                    say(text)
+                case Notice(reason=reason):
+                    say(str(reason))
                 case Over(result=result):
                     return ForcedEnd(
                         "cancelled", result["reason"] or SHUT_DOWN, result["exit_code"] or TERMINATED

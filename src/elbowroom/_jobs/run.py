@@ -13,6 +13,7 @@ from elbowroom._jobs import environment, program, signals, submission
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
+from elbowroom._model.reasons import Code, Reason, job_title
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import Closing, Notice, Over, Start, Unreachable
@@ -45,7 +46,7 @@ def _withdraw(client: Client, number: int) -> None:
     client.closing = True
     with contextlib.suppress(UserError, _Interrupted):
         if client.socket and (claims := client.claims()):
-            reason = f"cancelled by {signal.Signals(number).name} before it began"
+            reason = Reason(Code.CANCELLED_BY, what=signal.Signals(number).name, when="before it began")
             client.ask(requests.Withdraw(jobs=claims.jobs, reason=reason), BRIEF_SECONDS)
 
 
@@ -61,7 +62,7 @@ def _run(argv: Sequence[str], client: Client, signal_queue: SignalQueue) -> int:
     jobs += reply["jobs"]
     for notice in (*reply["notices"], *submission.notes(argv)):
         say(notice)
-    title = f"job {jobs[0]} ({description['spec']['label'] or description['spec']['name']})"
+    title = str(job_title(jobs[0], description["spec"]["label"], description["spec"]["name"]))
     machine, simulated = reply["machine"], settings.simulated_gpus
 
     gpus, has_waited = _await_start(client, title)
@@ -93,9 +94,9 @@ def _await_start(client: Client, title: str) -> tuple[dict[str, int], bool]:
                         [*(each for each in news if isinstance(each, Closing)), *news[position + 1 :]]
                     )
                     return gpus, has_waited
-                case Notice(text=text):
+                case Notice(reason=reason):
                     has_waited = True
-                    say(text)
+                    say(str(reason))
                 case Unreachable(text=text) if not has_warned:
                     has_warned = True
                     say(f"{title} stays queued, but has no governor: {text}")

@@ -22,12 +22,13 @@ from elbowroom._jobs.failure_report import FailureReport
 from elbowroom._jobs.outcome import BackgroundResult, ForcedEnd
 from elbowroom._jobs.signals import GroupSignalProbe, SignalQueue
 from elbowroom._jobs.tree import ProcessTree
+from elbowroom._model.reasons import Code, Reason, from_text, to_json
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import SHUT_DOWN
 from elbowroom._protocol.schema import ExitReport
 
-_AGAIN = ForcedEnd("failed", "it is run again")  # never reported
+_AGAIN = ForcedEnd("failed", from_text("it is run again"))  # never reported
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
 _TERMINATED_SECONDS = 3.0  # between SIGTERM and SIGKILL, for what a killed command has left
 # Ctrl-C, a hangup and a closed pipe end a script, but not what it started with `&` or `nohup`.
@@ -171,7 +172,7 @@ class Supervisor:
             return
         self._handle_news()
         if self._time_left <= 0 and not self._forced_end:
-            reason = f"timed out after {duration(timeout)} of running (--timeout)"
+            reason = Reason(Code.TIMED_OUT, timeout=duration(timeout))
             self._end(ForcedEnd("failed", reason, TIMED_OUT), signal.SIGTERM)
         if time.monotonic() >= self._kill_at:
             self._kill_at = time.monotonic() + 1
@@ -222,8 +223,8 @@ class Supervisor:
     def _handle_news(self) -> None:
         for message in self._client.news():
             match message:
-                case notifications.Notice(text=text):
-                    say(text)
+                case notifications.Notice(reason=reason):
+                    say(str(reason))
                 case notifications.Start():  # from a new governor
                     self._mend_links()
                 case notifications.StateChanged(waiting=waiting):
@@ -283,14 +284,14 @@ class Supervisor:
         path = self._client.places.exit_file(self._job)
         with contextlib.suppress(OSError):
             with open(f"{path}.new", "w") as file:
-                json.dump(report, file)
+                json.dump(report, file, default=to_json)
             os.replace(f"{path}.new", path)
         with contextlib.suppress(UserError):
             self._client.ask(requests.Ended(job=self._job, report=report), BRIEF_SECONDS)
             self._client.closing = True  # so that `news` starts no governor
             for message in self._client.news():
                 if isinstance(message, notifications.Notice):
-                    say(message.text)
+                    say(str(message.reason))
 
 
 def _close_inherited() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from elbowroom._base.messages import tally
+from elbowroom._model.reasons import Code
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.notifications import Over
@@ -23,3 +25,15 @@ def outcomes(client: Client, numbers: list[int], *, cancelling: bool = False) ->
                 client.wait(None)
         if cancelling and client.socket is not line:  # the order may have died with its governor
             client.ask(requests.Cancel(ids=numbers))
+
+
+def ending(outcome: Watched) -> str:
+    """Return the sentence that says how a job or a batch ended."""
+    title, state, reason, code = outcome["title"], outcome["state"], outcome["reason"], outcome["exit_code"]
+    verb = f"was {state}" if state in ("cancelled", "lost") else state
+    if outcome["tally"] is not None:
+        why = f", as {reason}" if state == "lost" else ""
+        return f"{title} {verb}{why}: {tally(outcome)}."
+    if reason and reason.code is Code.CANCELLED_BY:
+        return f"{title} was {reason}."
+    return f"{title} {verb}" + (f": {reason}." if reason else f" with exit status {code}." if code else ".")

@@ -1,7 +1,7 @@
 """Why a job waits, is parked or has ended: a code with fields, and the sentence for each code.
 
 Programs decide by `Reason.code` and the fields. Only `str(reason)` makes words, so any sentence here can be
-reworded. The names of the codes and fields are stored, and must stay.
+reworded. The names of the codes are stored, and must stay, as must any field that a program reads.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 from elbowroom._base.sizes import size
 
-CODE_KEY = "reason_code"  # marks a JSON object as a reason
+_CODE_KEY = "reason_code"  # marks a JSON object as a reason
 _FAILS = "so its request for {request} fails as out of memory.\n  {holders}."
 _FREES = "It goes on only if {job} frees memory or ends"
 _LIMIT = "--max-wait limits such waits"
@@ -29,6 +29,7 @@ class Code(Enum):
 
     # Who and what
     JOB = "job {id} ({name})"
+    NODE_JOB = "the node's job {id} ({name})"
     BATCH = "batch {id} ({name})"
     STOPPED_JOB = "{job}, which is stopped,"
     PROCESS = "pid {pid}{job: of %s}"
@@ -91,6 +92,7 @@ class Code(Enum):
     PAUSED = "it is parked until `elbowroom unpark {id}`"
     SIZES_UNKNOWN = "waiting to see how much memory earlier jobs use on GPU {gpu}{jobs:: %s}"
     WAITING = "waiting for {request}: {holders}"
+    ON_NODES = "on {nodes}, {why}"
     WITH_OUTLOOK = "{why}. {outlook}"
 
     # What has to happen for a wait to end
@@ -200,7 +202,7 @@ class Code(Enum):
     AFTER_FAILED = "it was to follow {kind} {id}, which {outcome}"
     TIMED_OUT = "timed out after {timeout} of running (--timeout)"
     KILLED = "killed by {signal}"
-    CANCELLED_BY = "cancelled by {what}"
+    CANCELLED_BY = "cancelled by {what}{when: %s}"
     LEFT_QUEUE = "the command that submitted it ended while it was queued"
     GOVERNOR_DIED = "the governor died as it was submitted"
     OWNER_KILLED = "its {owner} was killed"
@@ -210,15 +212,13 @@ class Code(Enum):
     TEXT = "{text}"  # one that nothing decides by, such as the text of an error
 
 
-class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons itself
-    """A code, and fields that are JSON's values, other reasons, or lists of reasons."""
+class Reason:
+    """A code, and fields that are JSON's values, other reasons, or lists of reasons.
 
-    def __new__(cls, code: Code, /, **fields: Any) -> Reason:
-        words = {name: _Words(_in_words(name, value)) for name, value in fields.items()}
-        return super().__new__(cls, fields.get("text") or code.value.format_map(defaultdict(_Words, words)))
+    A field named `text` is shown in place of the template. A stored reason keeps its words that way.
+    """
 
-    def __getnewargs_ex__(self) -> Any:
-        return (self.code,), self.fields
+    __slots__ = ("code", "fields")
 
     def __init__(self, code: Code, /, **fields: Any) -> None:
         self.code, self.fields = code, fields
@@ -233,7 +233,8 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
         return f"Reason({self.code.name}, {self.fields})"
 
     def __str__(self) -> str:
-        return str.__str__(self)
+        words = {name: _Words(_in_words(name, value)) for name, value in self.fields.items()}
+        return self.fields.get("text") or self.code.value.format_map(defaultdict(_Words, words))
 
     def mentions(self, code: Code) -> bool:
         """Return whether this reason, or one inside it, has the code."""
@@ -244,17 +245,25 @@ class Reason(str):  # TRANSITIONAL: a str until the governor renders reasons its
 
     def map(self, change: Callable[[Reason], Reason]) -> Reason:
         """Return a copy in which `change` has been applied to this reason and to each one inside it."""
-        fields = {name: _each(value, lambda each: each.map(change)) for name, value in self.fields.items()}
+        fields = dict(self.fields)
+        for name, value in fields.items():
+            if isinstance(value, list):
+                fields[name] = [each.map(change) for each in value]
+            elif isinstance(value, Reason):
+                fields[name] = value.map(change)
         return change(Reason(self.code, **fields))
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {name: _each(value, Reason.to_json) for name, value in self.fields.items()}
-        return {CODE_KEY: self.code.name, **fields}
 
-    @staticmethod
-    def from_json(stored: dict[str, Any]) -> Reason:
-        fields = {name: _each(value, Reason.from_json, dict) for name, value in stored.items()}
-        return Reason(Code.__members__.get(fields.pop(CODE_KEY), Code.TEXT), **fields)
+def to_json(reason: Reason) -> dict[str, Any]:
+    """The `default` for `json.dumps`."""
+    return {_CODE_KEY: reason.code.name, **reason.fields}
+
+
+def from_json(found: dict[str, Any]) -> Any:
+    """The `object_hook` for `json.loads`. A code of a later release becomes `TEXT`."""
+    if _CODE_KEY not in found:
+        return found
+    return Reason(Code.__members__.get(str(found.pop(_CODE_KEY)), Code.TEXT), **found)
 
 
 def job_title(number: int, label: str | None, name: str) -> Reason:
@@ -265,17 +274,15 @@ def from_text(text: str) -> Reason:
     return Reason(Code.TEXT, text=text)
 
 
+def sentence(reason: Reason | None) -> str | None:
+    return str(reason) if reason else None
+
+
 def cancellation(reason: Reason | None) -> str:
     """Return the words that follow "was" for a job that was cancelled."""
     if reason is None:
         return "cancelled"
     return str(reason) if reason.code is Code.CANCELLED_BY else f"cancelled: {reason}"
-
-
-def _each(value: Any, change: Callable[[Any], Any], kind: type = Reason) -> Any:
-    if isinstance(value, list):
-        return [_each(item, change, kind) for item in value]
-    return change(value) if isinstance(value, kind) else value
 
 
 def _in_words(name: str, value: object) -> str:

@@ -1,4 +1,4 @@
-"""Finds the code of a reason that release 0.1.0 stored as a sentence. Never reword these patterns."""
+"""Reads what release 0.1.0 stored only as sentences. Never reword these patterns."""
 
 from __future__ import annotations
 
@@ -19,6 +19,14 @@ _PATTERNS = {
     Code.BESIDE_SERVICE: r"has no room beside a service",
     Code.DEADLOCK: r"is in a deadlock",
 }
+_DIAGNOSIS = r"(?m)^elbowroom: job \d+ .*? failed: ([a-z-]+(?: at .*)?)\.\n  (\w+: .*)\n"
+
+
+def gist(log_tail: str) -> list[str]:
+    """Return the cause and the summary of the diagnosis with which a log ends, or nothing."""
+    found = re.findall(_DIAGNOSIS, log_tail)
+    is_last = log_tail.rstrip().rpartition("\n")[2].startswith("  More: elbowroom explain --job ")
+    return list(found[-1]) if found and is_last else []
 
 
 def parse(sentence: str) -> Reason:

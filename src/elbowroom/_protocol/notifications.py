@@ -1,10 +1,11 @@
 """What the governor tells a command unasked."""
 
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._model.states import LiveState
 from elbowroom._protocol.schema import Result
 from elbowroom._protocol.wire import Message
 
-SHUT_DOWN = "cancelled by `elbowroom shutdown --force`"  # the reason that goes with `Closing`
+SHUT_DOWN = Reason(Code.CANCELLED_BY, what="`elbowroom shutdown --force`")  # it goes with `Closing`
 
 
 class Notification(Message): ...
@@ -28,7 +29,7 @@ class StateChanged(AboutJob):
 class Notice(AboutJob):
     """Something that the job's user should read."""
 
-    text: str
+    reason: Reason
 
 
 class Restart(AboutJob):
@@ -38,7 +39,7 @@ class Restart(AboutJob):
 class Terminate(AboutJob):
     """End the job or batch, which has been cancelled."""
 
-    reason: str
+    reason: Reason
 
 
 class Over(AboutJob):

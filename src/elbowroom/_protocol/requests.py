@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol import schema
 from elbowroom._protocol.wire import Message
 
@@ -80,7 +81,7 @@ class Withdraw(FromSupervisor[None]):
     """Cancels queued jobs that their command will not start."""
 
     jobs: list[int]
-    reason: str
+    reason: Reason
 
 
 class Requeue(FromSupervisor[None]):

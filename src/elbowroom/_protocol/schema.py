@@ -2,6 +2,7 @@
 
 from typing import Any, TypedDict
 
+from elbowroom._model.reasons import Reason
 from elbowroom._model.states import EndState, JobKind, JobState
 
 
@@ -54,7 +55,7 @@ class Result(_Peak):
 
     state: EndState
     exit_code: int | None
-    reason: str | None
+    reason: Reason | None
 
 
 class ExitReport(Result):
@@ -81,7 +82,7 @@ class Watched(Tally):
     is_over: bool
     state: JobState
     exit_code: int | None
-    reason: str | None
+    reason: Reason | None
 
 
 class LogIndex(Watched):
@@ -135,6 +136,7 @@ class JobRecord(JobEntry):
     """All that a command can learn of a job or a batch."""
 
     kind: JobKind
+    why: Reason | None  # `reason`, with its code
     title: str
     name: str
     directory: str
@@ -223,7 +225,7 @@ class Fit(TypedDict, total=False):
     """What a node would do with a job: refuse it, queue it behind an obstacle, or start it."""
 
     refusal: str
-    obstacle: str | None
+    obstacle: Reason | None
     may_queue: bool
     may_take_bytes: int
 
@@ -235,6 +237,6 @@ class Fits(TypedDict):
 
 class RemoteState(TypedDict, total=False):
     state: JobState
-    reason: str | None
+    reason: Reason | None
     gpus: dict[str, int]
     peak_bytes: int | None

@@ -10,6 +10,8 @@ import struct
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from elbowroom._model import reasons
+
 VERSION = 3
 MOST_JOBS = 50_000
 MOST_COMMAND_CHARACTERS = 16 << 20  # of all live jobs
@@ -37,7 +39,7 @@ class Message(_Fields):
 
 
 def encode(fields: dict[str, object]) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(fields, separators=(",", ":"), default=reasons.to_json).encode() + b"\n"
 
 
 class Decoder:
@@ -54,7 +56,7 @@ class Decoder:
         if b"\n" not in data:
             return []
         *lines, self._partial = self._partial.split(b"\n")
-        return [json.loads(line) for line in lines]
+        return [json.loads(line, object_hook=reasons.from_json) for line in lines]
 
 
 def peer_pid(connection: socket.socket) -> int | None:

@@ -9,6 +9,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._config.shell import commands
 from elbowroom._jobs.batch.backend import Backend
 from elbowroom._jobs.batch.source import Entry, JobSource, ParsedLines
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.notifications import Notification, Over, Terminate
@@ -80,7 +81,7 @@ class RayBackend(Backend):
         match message:
             case (
                 Terminate(job=job, reason=why)
-                | Over(job=job, result={"state": "cancelled", "reason": str(why)})
+                | Over(job=job, result={"state": "cancelled", "reason": Reason() as why})
             ):
                 if job in self.jobs:
                     self._coordinator.cancel(job, why)
@@ -88,6 +89,6 @@ class RayBackend(Backend):
     def advance(self) -> None:
         self._coordinator.advance()
 
-    def cancel(self, reason: str, number: int | None = None) -> None:
+    def cancel(self, reason: Reason, number: int | None = None) -> None:
         for job in list(self.jobs):
             self._coordinator.cancel(job, reason, number)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import gpu_names
 from elbowroom._jobs.batch.backend import Backend
+from elbowroom._model.reasons import Reason, from_text
 from elbowroom._protocol.notifications import Notice, StateChanged
 from elbowroom._protocol.schema import Result
 from elbowroom._ray.agent_pool import AgentPool, Loss, Node
@@ -25,7 +26,7 @@ class Coordinator:
         self._agents, self._dispatcher, self._records = agents, Dispatcher(), Records(backend.client)
         self._jobs, self._journal, self._progress = backend.jobs, backend.journal, backend.progress
         self._assignments: dict[int, Assignment] = {}  # of the jobs that have not ended
-        self._cancelled: dict[int, str] = {}  # why, for those that their supervisors are ending
+        self._cancelled: dict[int, Reason] = {}  # why, for those that their supervisors are ending
         self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
         self._needs_no_gpu = False
 
@@ -78,8 +79,8 @@ class Coordinator:
                     self._begin(work, node, message, simulated=report.is_simulated)
                 case Output(data):
                     self._log(work.job, data)
-                case Notice(text=text):
-                    self._progress.tell(work.job, f"on {node.name}, {text}")
+                case Notice(reason=reason):
+                    self._progress.tell(work.job, f"on {node.name}, {reason}")
                 case StateChanged(state=state) if work.gpus is not None:
                     self._progress.rows[work.job].state = state
                     self._records.note(work.job, {"state": "blocked" if state == "queued" else state})
@@ -87,14 +88,14 @@ class Coordinator:
                     self._end(work, node, message)
         now = time.monotonic()
         if work := self._dispatcher.choose(node.name, report.verdicts, report.gpu_bytes, now):
-            self._withdraw(work, f"{node.name} had room for it first")
+            self._withdraw(work, from_text(f"{node.name} had room for it first"))
             self._dispatcher.place(work, node.name, now)
             node.orders.queue[work.attempt] = self._assignments[work.job]
 
     def _begin(self, work: Work, node: Node, message: Ready, *, simulated: bool) -> None:
         gpus = message.gpus
         if not self._dispatcher.begin(work, tuple(gpus)):
-            self._withdraw(work, "its batch has all the GPUs that it may (--max-gpus)")
+            self._withdraw(work, from_text("its batch has all the GPUs that --max-gpus allows"))
             return
         node.orders.begin.append(work.attempt)
         line = self._jobs[work.job].line
@@ -105,15 +106,15 @@ class Coordinator:
         self._log(work.job, b"")
         names = gpu_names([*gpus.values()], simulated=simulated)
         self._progress.start(work.job, f"{names} of {node.name}", time.monotonic())
-        where = f"on {node.name}, as its job {message.job}"
+        where = from_text(f"on {node.name}, as its job {message.job}")
         self._records.note(work.job, {"state": "running", "reason": where, "gpus": gpus})
 
-    def _withdraw(self, work: Work, reason: str) -> None:
+    def _withdraw(self, work: Work, reason: Reason) -> None:
         if work.node:
             self._agents.nodes[work.node].orders.withdraw.append((work.attempt, reason))
             self._dispatcher.recall(work)
 
-    def _give_up(self, work: Work, reason: str) -> None:
+    def _give_up(self, work: Work, reason: Reason) -> None:
         self._withdraw(work, reason)
         self._conclude(work, {"state": "failed", "exit_code": REFUSED, "reason": reason})
 
@@ -127,7 +128,8 @@ class Coordinator:
                 if self._run_again(work, f"needs a larger GPU than {node.name} has"):
                     return
                 advice = "--resume runs it on a node with a larger GPU, as --restartable would have"
-                result = result | {"reason": f"{result['reason'] or 'out of memory'}; {advice}"}
+                reason = result["reason"] or from_text("out of memory")
+                result = result | {"reason": Reason(reason.code, text=f"{reason}; {advice}")}
         if finished.flight:
             self._records.keep_flight(work.job, finished.flight, finished.log_bytes)
         if result["state"] != "lost" or not self._run_again(work, f"was lost on {node.name}"):
@@ -140,7 +142,7 @@ class Coordinator:
         for work in self._dispatcher.leave(node.name):
             if not self._run_again(work, f"was lost with {node.name}"):
                 why = f"after {work.reruns + 1} tries" if work.restartable else "and it is not --restartable"
-                reason = f"{node.name} was lost while it ran, {why}"
+                reason = from_text(f"{node.name} was lost while it ran, {why}")
                 self._conclude(work, {"state": "lost", "exit_code": None, "reason": reason})
 
     def _run_again(self, work: Work, why: str) -> bool:
@@ -164,7 +166,7 @@ class Coordinator:
         self._records.close(work.job, result)
         self._progress.end(work.job, result, now)
 
-    def cancel(self, job: int, reason: str, number: int | None = None) -> None:
+    def cancel(self, job: int, reason: Reason, number: int | None = None) -> None:
         """Cancel a job. One that is ending already is signalled again, and so killed, only with `number`."""
         if job in self._cancelled and not number:
             return

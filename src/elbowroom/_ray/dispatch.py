@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 
 from elbowroom._core.queue.pending import Stages
 from elbowroom._core.rank import FREE_OVERTAKES, LOOKAHEAD, Rank, rank
+from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._protocol.schema import Fit
 
 MOST_RERUNS = 3  # as Ray allows a task: the job may be what kills the nodes
 SETTLE_SECONDS = 3.0  # a job that a node has not started in this long may go to another
 PATIENCE_SECONDS = 30.0  # then the first job takes a place in a node's queue, where others' jobs have theirs
 NO_NODE = "no node with a GPU is up; it goes on when one joins"
-_TOO_SMALL: Fit = {"obstacle": "its GPUs are too small"}
+_TOO_SMALL: Fit = {"obstacle": from_text("its GPUs are too small")}
 
 
 @dataclass(eq=False)
@@ -159,38 +160,44 @@ class Dispatcher:
         work.gpus = gpus
         return True
 
-    def _objections(self, work: Work) -> dict[str, str]:
+    def _objections(self, work: Work) -> dict[str, Reason | str]:
         said = ((node, work.verdicts.get(node, {})) for node in self.nodes)
         texts = {node: verdict.get("refusal") or verdict.get("obstacle") for node, verdict in said}
-        return self.faults | {node: text for node, text in texts.items() if text}
+        return {**self.faults, **{node: text for node, text in texts.items() if text}}
 
-    def reason(self, work: Work) -> str | None:
+    def reason(self, work: Work) -> Reason | None:
         """Return why it waits, or None until a node has said."""
-        nodes: dict[str, list[str]] = {}
+        nodes: dict[Reason | str, list[str]] = {}
         for node, text in self._objections(work).items():
             nodes.setdefault(text, []).append(node)
         parts = [
-            f"on {' and '.join(names[:3])}{' and more' * (len(names) > 3)}, {text}"
-            for text, names in nodes.items()
+            Reason(Code.ON_NODES, nodes=" and ".join(names[:3] + ["more"] * (len(names) > 3)), why=why)
+            for why, names in nodes.items()
         ]
-        return "; ".join(parts[:4]) or (None if self.nodes else NO_NODE)
+        return (
+            Reason(Code.SEVERAL, reasons=parts[:4]) if parts else None if self.nodes else from_text(NO_NODE)
+        )
 
-    def hopeless(self, now: float) -> list[tuple[Work, str]]:
+    def hopeless(self, now: float) -> list[tuple[Work, Reason]]:
         """Return the jobs to give up, each with the reason."""
         found = []
         for work in self.candidates():
             is_refused = all(map(work.is_refused_by, self.nodes))
             # A node that could have run it has left, and another like it may come.
             if is_refused and not work.was_welcome and (self.nodes or self.faults):
-                found.append((work, f"no node can run it: {self.reason(work)}"))
+                found.append((work, from_text(f"no node can run it: {self.reason(work)}")))
             elif now - max(work.since, self._opened_at) >= work.max_wait and (
                 why := self._settled(work, now)
             ):
-                found.append((work, f"it gave up after --max-wait: {why}"))
+                found.append((work, Reason(Code.QUEUE_TIMED_OUT, job="it", why=why)))
         return found
 
-    def _settled(self, work: Work, now: float) -> str | None:
+    def _settled(self, work: Work, now: float) -> Reason | None:
         """Return why it waits, unless a node has room or has yet to say."""
         if work.node:
-            return None if now - work.placed_at < SETTLE_SECONDS else self.reason(work) or "it is queued"
+            return (
+                None
+                if now - work.placed_at < SETTLE_SECONDS
+                else self.reason(work) or from_text("it is queued")
+            )
         return self.reason(work) if self._objections(work).keys() >= self.nodes.keys() else None

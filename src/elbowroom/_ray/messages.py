@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from elbowroom._config.options import Options
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol.notifications import Notice, StateChanged
 from elbowroom._protocol.requests import Footprints
 from elbowroom._protocol.schema import Fit, Result, Submission
@@ -36,7 +37,7 @@ class Orders:
     footprints: Footprints = field(default_factory=dict)
     queue: dict[int, Assignment] = field(default_factory=dict)  # by attempt
     begin: list[int] = field(default_factory=list)
-    withdraw: list[tuple[int, str]] = field(default_factory=list)  # with the reason
+    withdraw: list[tuple[int, Reason]] = field(default_factory=list)
     signal: list[tuple[int, int]] = field(default_factory=list)  # with its number
     candidates: list[Assignment] = field(default_factory=list)  # is there room for these?
     most_gpus: int | None = None

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import math
 import os
-import re
 import signal
 import sys
 import time
@@ -24,6 +23,7 @@ from elbowroom._jobs import environment, signals, submission
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
+from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.spec import Footprint
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS
@@ -99,7 +99,7 @@ class NodeRunner:
             raise UserError(self._trouble)
         if self._trouble:
             report.verdicts = {
-                assignment.job: {"obstacle": self._trouble} for assignment in orders.candidates
+                assignment.job: {"obstacle": from_text(self._trouble)} for assignment in orders.candidates
             }
             self._trouble = self._trouble if time.monotonic() < self._retry_at else None
         self._news = []
@@ -223,19 +223,18 @@ class NodeRunner:
             case notifications.StateChanged():
                 self._news.append((job.attempt, message))
             case notifications.Notice():
-                message.text = self._renumbered(message.text)
+                message.reason = message.reason.map(self._renumbered)
                 self._news.append((job.attempt, message))
             case notifications.Over():
                 job.result = message.result
 
-    def _renumbered(self, text: str) -> str:
-        """The batch's own jobs go by the ids that its user knows."""
-
-        def name(match: re.Match[str]) -> str:
-            job = self._jobs.get(int(match[1]))
-            return f"job {job.assignment.job} (" if job else f"the node's {match[0]}"
-
-        return re.sub(r"\bjob ([0-9]+) \(", name, text)
+    def _renumbered(self, reason: Reason) -> Reason:
+        """Give a job of the batch the id that its user knows, and mark any other as the node's."""
+        if reason.code is not Code.JOB:
+            return reason
+        if job := self._jobs.get(reason.fields["id"]):
+            return Reason(Code.JOB, **reason.fields | {"id": job.assignment.job})
+        return Reason(Code.NODE_JOB, **reason.fields)
 
     def _forward_output(self, number: int, job: _Job) -> bool:
         """Add a job's new output to the news, and return whether that was all of it."""
@@ -255,11 +254,13 @@ class NodeRunner:
             os.kill(supervisor, signal.SIGTERM)
         with contextlib.suppress(UserError):
             queued = [number for number, job in self._jobs.items() if not job.supervisor]
-            self._client.ask(requests.Withdraw(jobs=queued, reason="its batch has ended"), BRIEF_SECONDS)
+            self._client.ask(
+                requests.Withdraw(jobs=queued, reason=from_text("its batch has ended")), BRIEF_SECONDS
+            )
         for supervisor in supervisors:
             os.waitpid(supervisor, 0)
         with contextlib.suppress(UserError):
-            report = unstarted("cancelled", 1, "") if self._jobs else unstarted("finished", 0, "")
+            report = unstarted("cancelled", 1) if self._jobs else unstarted("finished", 0)
             self._client.ask(requests.Ended(job=self._id, report=report), BRIEF_SECONDS)
 
 

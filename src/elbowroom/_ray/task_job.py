@@ -17,6 +17,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cuda import driver
 from elbowroom._jobs import environment, submission
+from elbowroom._model.reasons import Reason, from_text
 from elbowroom._platform import native
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
@@ -58,7 +59,7 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
                 yield
             report = {"state": "finished", "exit_code": 0, "reason": None}
         except (Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit):  # Tune stops a trial by the third
-            report = {"state": "cancelled", "exit_code": None, "reason": "it was stopped early"}
+            report = {"state": "cancelled", "exit_code": None, "reason": from_text("it was stopped early")}
             raise
         finally:
             ram_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -132,9 +133,9 @@ def _await_start(client: Client) -> list[str] | None:
                 client.put_back(news[position + 1 :])
                 return list(message.gpus)
             case notifications.Notice():
-                say(message.text)
-            case notifications.Over(result={"reason": str(reason)}):
-                raise UserError(reason)
+                say(str(message.reason))
+            case notifications.Over(result={"reason": Reason() as reason}):
+                raise UserError(str(reason))
             case notifications.Over() | notifications.Closing():
                 raise UserError("the governor was shut down")
     return None
@@ -150,7 +151,7 @@ def _listening(client: Client) -> Iterator[None]:
         while not client.wait(None, stop.fileno()):
             for message in client.news():
                 if isinstance(message, notifications.Notice):
-                    say(message.text)
+                    say(str(message.reason))
                 elif isinstance(message, notifications.Terminate | notifications.Closing):
                     # Not a signal: Ray would take a dead worker for an accident, and run the task again.
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(

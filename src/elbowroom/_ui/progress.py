@@ -17,6 +17,7 @@ from elbowroom._base.messages import shortened
 from elbowroom._base.secrets import Secrets, hide
 from elbowroom._base.sizes import size
 from elbowroom._diagnose.job import display
+from elbowroom._model.reasons import job_title
 from elbowroom._protocol.schema import Result
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Row:
     place: str
     command: str
     log: str
+    flight: str
     label: str | None = None
     state: str = "queued"
     where: str = ""
@@ -42,7 +44,7 @@ class Row:
 
     @property
     def title(self) -> str:
-        return f"job {self.job} ({self.label or self.name})"
+        return str(job_title(self.job, self.label, self.name))
 
     @functools.cached_property
     def shown_command(self) -> str:
@@ -158,7 +160,7 @@ class Progress:
         row.state = verdict["state"]
         self._ended[row.state] += 1
         code, reason = verdict["exit_code"], verdict["reason"]
-        row.ending = reason or (f"exit status {code}" if code else "")
+        row.ending = str(reason) if reason else f"exit status {code}" if code else ""
         if row.started_at is None and row.state == "cancelled":
             return
         took = "" if row.started_at is None else f" after {messages.duration(now - row.started_at)}"
@@ -187,7 +189,7 @@ class Progress:
             lines.append(f"  {row.title}, {row.place}: {row.ending}")
             if row.started_at is not None:
                 log = self._logs and f"log: {row.log}"
-                last_words = display.last_words(row.log, Secrets.of(os.environ, row.command))
+                last_words = display.last_words(row.flight, row.log, Secrets.of(os.environ, row.command))
                 lines += [f"    {text}" for text in (*last_words, log) if text]
         if failures[_LISTED_FAILURES:]:
             lines.append(f"  and {len(failures) - _LISTED_FAILURES} more.")

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from elbowroom._base.errors import UserError
-from elbowroom._base.messages import ending, say
+from elbowroom._base.messages import say
 from elbowroom._cli import ids, options
 from elbowroom._jobs import watching
 from elbowroom._protocol import requests
@@ -22,4 +22,8 @@ def command(jobs: tuple[int, ...]) -> None:
     client, numbers = Client(*options.load({})), list(dict.fromkeys(jobs))
     were_live = client.ask(requests.Cancel(ids=numbers))
     for outcome in watching.outcomes(client, numbers, cancelling=True):
-        say(ending(outcome) if outcome["id"] in were_live else f"{ending(outcome)} It had already ended.")
+        say(
+            watching.ending(outcome)
+            if outcome["id"] in were_live
+            else f"{watching.ending(outcome)} It had already ended."
+        )

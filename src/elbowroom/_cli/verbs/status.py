@@ -35,4 +35,6 @@ def _last_words(client: Client, number: int) -> list[str]:
     job: Mapping[str, object] = {"id": number}
     with contextlib.suppress(UserError):  # the governor is of another release, or has just removed the job
         job = client.ask(requests.GetJob(job=number))
-    return last_words(client.places.log(number), secrets.of_job(client.places, job))
+    return last_words(
+        client.places.flight(number), client.places.log(number), secrets.of_job(client.places, job)
+    )

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._base.messages import ending, say
+from elbowroom._base.messages import say
 from elbowroom._cli import ids, options
 from elbowroom._jobs import watching
 from elbowroom._protocol.client import Client
@@ -18,6 +18,6 @@ def command(jobs: tuple[int, ...]) -> int:
     """
     status = 0
     for outcome in watching.outcomes(Client(*options.load({})), list(dict.fromkeys(jobs))):
-        say(ending(outcome))
+        say(watching.ending(outcome))
         status |= outcome["state"] != "finished"
     return status

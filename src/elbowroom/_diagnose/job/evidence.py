@@ -13,7 +13,7 @@ from elbowroom._base.sizes import size
 from elbowroom._diagnose.causes import FIXES, Cause
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Evidence, Location
 from elbowroom._diagnose.display import Command
-from elbowroom._diagnose.job.record import CLOSING_SECONDS, Flight
+from elbowroom._diagnose.job.record import CLOSING_SECONDS, FlightRecord
 from elbowroom._flight.notes import Call
 from elbowroom._flight.timeline import Health, Neighbours, Ram, Xid
 
@@ -53,7 +53,7 @@ def location_of(call: Call, reported: Conclusion | None) -> Location | None:
     return Location(known.file if known and is_same else match[1], int(match[2]))
 
 
-def of_exit(flight: Flight) -> str:
+def of_exit(flight: FlightRecord) -> str:
     code, reason = flight.outcome.exit_code, flight.outcome.reason
     if flight.signal and flight.died_of_signal:
         return f"It died of {flight.signal.name}."
@@ -62,7 +62,7 @@ def of_exit(flight: Flight) -> str:
     return f"Its record says: {reason}." if reason else f"Its exit status was {code}."
 
 
-def of_ram(flight: Flight) -> Iterator[str]:
+def of_ram(flight: FlightRecord) -> Iterator[str]:
     if readings := [each for each in flight.timeline.of(Ram) if each.own_bytes]:
         most = max(each.own_bytes for each in readings)
         yield (
@@ -71,7 +71,7 @@ def of_ram(flight: Flight) -> Iterator[str]:
         )
 
 
-def xids_near_end(flight: Flight) -> list[Xid]:
+def xids_near_end(flight: FlightRecord) -> list[Xid]:
     xids = [each for each in flight.timeline.of(Xid) if each.at >= flight.ended_at - CLOSING_SECONDS]
     return list({(each.gpu, each.code): each for each in xids}.values())
 
@@ -80,7 +80,7 @@ def of_xid(xid: Xid) -> str:
     return f"The driver reported Xid {xid.code} on GPU {xid.gpu} at {clock(xid.at)}."
 
 
-def circumstances(flight: Flight) -> Iterator[str]:
+def circumstances(flight: FlightRecord) -> Iterator[str]:
     """Yield the facts that may bear on any failure, the most important first."""
     timeline = flight.timeline
     yield from map(of_xid, xids_near_end(flight))
@@ -113,7 +113,7 @@ def clock(at: float) -> str:
         return "an unknown time"
 
 
-def rerun(flight: Flight, purpose: str, flag: str) -> Command:
+def rerun(flight: FlightRecord, purpose: str, flag: str) -> Command:
     """Return a fix with the command that runs the job again with the flag."""
     command, directory = flight.outcome.command, flight.outcome.directory
     try:
@@ -122,6 +122,6 @@ def rerun(flight: Flight, purpose: str, flag: str) -> Command:
         words = []
     if not words or "=" in words[0] or shlex.join(words) != command:  # a line that needs its shell
         command = shlex.join(["bash", "-c", command])
-    parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", flag, flight.ending.flags]
+    parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", flag, flight.exit.flags]
     reminder = f" # first put back what {HIDDEN} hides" * (HIDDEN in command)
     return Command(" ".join([f"{purpose}:", *filter(None, parts), "--", command]) + reminder)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 
 from elbowroom._base.errors import UserError
-from elbowroom._diagnose.diagnosis import Diagnosis, Evidence
+from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import evidence, first_cause
 from elbowroom._diagnose.job import record as flight
 from elbowroom._flight import exit_record, secrets
+from elbowroom._model.reasons import Code, from_text
 from elbowroom._protocol import history
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import JobRecord
@@ -20,7 +20,7 @@ _SEARCHES = (1000, 100_000)  # the second only if none of the latest has failed
 
 
 def last_failed(client: Client) -> JobRecord | None:
-    if not os.path.exists(client.places.store):  # no governor need be started to tell us so
+    if not os.path.exists(client.places.store):  # then nothing has run, so start no governor
         return None
     for most in _SEARCHES:
         records = history.latest(client, most)
@@ -30,7 +30,7 @@ def last_failed(client: Client) -> JobRecord | None:
 
 
 def named(client: Client, number: int) -> JobRecord:
-    """A batch stands for the last of its jobs to fail."""
+    """Return the job with that id or, for a batch, the last of its jobs to fail."""
     record, *members = history.family(client, number)
     if record["kind"] == "batch":
         if found := _latest_failure(members):
@@ -50,7 +50,7 @@ def heading(record: JobRecord) -> str:
     how = {"lost": "was found lost", "cancelled": "was cancelled"}.get(record["state"], "failed")
     when = f" at {evidence.clock(record['ended_at'])}" if record["ended_at"] else ""
     status = f", with exit status {record['exit_code']}" if record["exit_code"] else ""
-    return f"Job {record['id']} ({record['label'] or record['name']}) {how}{when}{status}."
+    return f"{record['title'][0].upper()}{record['title'][1:]} {how}{when}{status}."
 
 
 def diagnose(client: Client, record: JobRecord) -> Diagnosis:
@@ -58,23 +58,22 @@ def diagnose(client: Client, record: JobRecord) -> Diagnosis:
     with contextlib.suppress(OSError):
         directory = None if directory == os.getcwd() else directory
     outcome = flight.Outcome(
-        record["state"], record["exit_code"], record["reason"], record["command"], directory
+        record["state"], record["exit_code"], record["why"], record["command"], directory
     )
     folder, log = client.places.flight(record["id"]), client.places.log(record["id"])
     known = secrets.of_job(client.places, record)
-    found = first_cause.judge(flight.gather(folder, outcome, exit_record.read(folder), log, secrets=known))
+    found = first_cause.diagnose(flight.gather(folder, outcome, exit_record.read(folder), log, secrets=known))
     return (
         _unstarted(record) if record["started_at"] is None and found.cause in ("unknown", "killed") else found
     )
 
 
 def _unstarted(record: JobRecord) -> Diagnosis:
-    reason, fixes = (
-        record["reason"] or "it was cancelled",
-        [f"Queue it again: elbowroom rerun {record['id']}"],
-    )
-    if earlier := re.match(r"it was to follow \w+ (\d+)", reason):
-        fixes.insert(0, f"See why that did not succeed: elbowroom explain --job {earlier[1]}")
-    elif "--max-wait" in reason:
+    reason = record["why"] or from_text("it was cancelled")
+    fixes = [f"Queue it again: elbowroom rerun {record['id']}"]
+    if reason.code is Code.AFTER_FAILED:
+        fixes.insert(0, f"See why that did not succeed: elbowroom explain --job {reason.fields['id']}")
+    elif reason.code is Code.QUEUE_TIMED_OUT:
         fixes = ["Submit it again with a longer --max-wait, or with none."]
-    return Diagnosis("not-started", "Certain: it never left the queue.", [Evidence(0, reason)], fixes, None)
+    facts = evidence.unnumbered([str(reason)])
+    return Diagnosis("not-started", "Certain: it never left the queue.", facts, fixes, None)

@@ -9,7 +9,7 @@ from elbowroom._diagnose.causes import FIXES, Cause
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence
 from elbowroom._diagnose.explain import conclude_text
 from elbowroom._diagnose.job import evidence
-from elbowroom._diagnose.job.record import Flight
+from elbowroom._diagnose.job.record import FlightRecord
 from elbowroom._flight.notes import Signal
 from elbowroom._flight.timeline import OomKills
 from elbowroom._model.reasons import Code, cancellation
@@ -31,7 +31,7 @@ _LIMITS = {
 _KILL_SECONDS = 15.0  # the governor reads the kernel's count every few seconds
 
 
-def restarted(flight: Flight) -> Conclusion | None:
+def restarted(flight: FlightRecord) -> Conclusion | None:
     began, ended = flight.timeline.began, flight.timeline.ended
     has_new_boot = began and ended and began.boot != ended.boot
     if not (flight.was_lost and (has_new_boot or flight.code is Code.MACHINE_RESTARTED)):
@@ -41,24 +41,26 @@ def restarted(flight: Flight) -> Conclusion | None:
     return evidence.conclusion(Cause.RESTARTED, Confidence.CERTAIN, says, facts)
 
 
-def _last_readings(flight: Flight) -> list[str]:
+def _last_readings(flight: FlightRecord) -> list[str]:
     last = [f"It was last heard of at {evidence.clock(flight.ended_at)}."] if flight.ended_at else []
     return [*last, *evidence.of_ram(flight)]
 
 
-def ended_by_elbowroom(flight: Flight) -> Conclusion | None:
+def ended_by_elbowroom(flight: FlightRecord) -> Conclusion | None:
     if flight.code is Code.TIMED_OUT:
         fixes = ["Give it a longer --timeout, or none; if it should have ended by then, see where it hangs."]
-        return evidence.conclusion(Cause.KILLED, Confidence.CERTAIN, f"It {flight.reason}.", fixes=fixes)
+        return evidence.conclusion(
+            Cause.KILLED, Confidence.CERTAIN, f"It {flight.outcome.reason}.", fixes=fixes
+        )
     if flight.outcome.state != "cancelled":
         return None
-    says = f"It was {cancellation(flight.reason)}."
+    says = f"It was {cancellation(flight.outcome.reason)}."
     return evidence.conclusion(
         Cause.KILLED, Confidence.CERTAIN, says, fixes=["If that was not meant, run it again."]
     )
 
 
-def lost(flight: Flight) -> Conclusion | None:
+def lost(flight: FlightRecord) -> Conclusion | None:
     if not flight.was_lost:
         return None
     says = "Its supervisor, the Elbowroom process that ran it, was killed."
@@ -68,19 +70,19 @@ def lost(flight: Flight) -> Conclusion | None:
     )
 
 
-def out_of_ram(flight: Flight) -> Conclusion | None:
+def out_of_ram(flight: FlightRecord) -> Conclusion | None:
     """Diagnose a job of which a process was killed, if the kernel's count of OOM kills rose at its end."""
-    ending, rises = flight.ending, flight.timeline.of(OomKills)
-    if ending.group_oom_kills == 0:
+    exit_record, rises = flight.exit, flight.timeline.of(OomKills)
+    if exit_record.group_oom_kills == 0:
         return None
-    is_unrecorded = bool(ending.machine_oom_kills) and (
-        not rises or rises[-1].total != ending.oom_kills_total
+    is_unrecorded = bool(exit_record.machine_oom_kills) and (
+        not rises or rises[-1].total != exit_record.oom_kills_total
     )
     if not (is_unrecorded or (rises and rises[-1].at >= flight.ended_at - _KILL_SECONDS)):
         return None
-    where = "in its cgroup" if ending.group_oom_kills else "on this machine"
+    where = "in its cgroup" if exit_record.group_oom_kills else "on this machine"
     count = f"The kernel's count of processes killed for lack of RAM {where} rose as it ended."
-    is_sure = ending.group_oom_kills and flight.signal == signal.SIGKILL
+    is_sure = exit_record.group_oom_kills and flight.signal == signal.SIGKILL
     says = "The kernel's OOM killer ended one of its processes."
     return evidence.conclusion(
         Cause.HOST_MEMORY,
@@ -90,7 +92,7 @@ def out_of_ram(flight: Flight) -> Conclusion | None:
     )
 
 
-def killed(flight: Flight) -> Conclusion | None:
+def killed(flight: FlightRecord) -> Conclusion | None:
     """Diagnose a job that was ended by a signal other than a crash's."""
     number = flight.signal
     if number is None or number in _CRASHES:
@@ -106,7 +108,7 @@ def killed(flight: Flight) -> Conclusion | None:
         if found := out_of_ram(flight):
             return found
         facts += evidence.of_ram(flight)
-        if flight.ending.machine_oom_kills is None:
+        if flight.exit.machine_oom_kills is None:
             fixes = [*FIXES[Cause.KILLED]]
         else:
             says = "Neither Elbowroom nor the kernel's OOM killer did it."
@@ -116,7 +118,7 @@ def killed(flight: Flight) -> Conclusion | None:
     )
 
 
-def crashed(flight: Flight, note: Signal | None) -> Conclusion | None:
+def crashed(flight: FlightRecord, note: Signal | None) -> Conclusion | None:
     number = next((each for each in _CRASHES if each == (note.number if note else flight.signal)), None)
     if number is None:
         return None
@@ -138,7 +140,7 @@ def crashed(flight: Flight, note: Signal | None) -> Conclusion | None:
     fixes = [
         *FIXES[Cause.CRASHED][1:],
         "Run it under `gdb`, whose `bt` names the library."
-        if stack or flight.ending.synchronous
+        if stack or flight.exit.synchronous
         else evidence.rerun(flight, "If it is in Python, see the line", "--debug"),
     ]
     location = location or (flight.log.location if flight.log and flight.log.cause is Cause.CRASHED else None)

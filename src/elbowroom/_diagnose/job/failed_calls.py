@@ -10,7 +10,7 @@ from elbowroom._diagnose.causes import FIXES, FREE_UNLISTED, RUN_IN_TURN, WHO_EL
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence
 from elbowroom._diagnose.explain import conclude_text
 from elbowroom._diagnose.job import evidence
-from elbowroom._diagnose.job.record import Flight
+from elbowroom._diagnose.job.record import FlightRecord
 from elbowroom._flight.notes import Call, Raised
 from elbowroom._flight.timeline import Denial
 from elbowroom._model import released_reasons
@@ -36,7 +36,7 @@ _FIXES = {
 }
 
 
-def diagnose(flight: Flight, call: Call, reported: Conclusion | None) -> Conclusion:
+def diagnose(flight: FlightRecord, call: Call, reported: Conclusion | None) -> Conclusion:
     """`reported` is the diagnosis of what the program printed about the call, which may be more precise."""
     if call.code == OUT_OF_MEMORY:
         found = _shortage(flight, call, reported)
@@ -51,7 +51,7 @@ def diagnose(flight: Flight, call: Call, reported: Conclusion | None) -> Conclus
     return replace(found, evidence=facts, location=evidence.location_of(call, reported))
 
 
-def last_before(flight: Flight, at: float, pid: int | None = None) -> Call | None:
+def last_before(flight: FlightRecord, at: float, pid: int | None = None) -> Call | None:
     """Return the call that failed just before that time, unless the job was seen to go on after it."""
     for call in reversed(flight.notes.calls):
         if pid in (None, call.pid) and 0 <= at - call.at <= _TEARDOWN_SECONDS:
@@ -68,7 +68,7 @@ def is_raised_by(call: Call, raised: Raised) -> bool:
     )
 
 
-def _grew_after(flight: Flight, at: float) -> bool:
+def _grew_after(flight: FlightRecord, at: float) -> bool:
     """Return whether its memory grew afterwards. The samples are known to be current only after a denial."""
     if not _denial(flight, at):
         return False
@@ -81,12 +81,12 @@ def _grew_after(flight: Flight, at: float) -> bool:
     return False
 
 
-def _denial(flight: Flight, at: float) -> Denial | None:
+def _denial(flight: FlightRecord, at: float) -> Denial | None:
     near = [each for each in flight.timeline.of(Denial) if abs(each.at - at) <= _TEARDOWN_SECONDS]
     return min(near, key=lambda each: abs(each.at - at), default=None)
 
 
-def _shortage(flight: Flight, call: Call, reported: Conclusion | None) -> Conclusion:
+def _shortage(flight: FlightRecord, call: Call, reported: Conclusion | None) -> Conclusion:
     wanted = call.wanted_bytes
     if wanted > call.total_bytes:
         says = f"One request, for {size(wanted)}, is more than the whole GPU's {size(call.total_bytes)}."

@@ -10,7 +10,7 @@ from elbowroom._diagnose.causes import BRINGS_ABOUT, FIXES, GPU_MEMORY, STICKY, 
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Diagnosis
 from elbowroom._diagnose.explain import conclude_text
 from elbowroom._diagnose.job import evidence, external_causes, failed_calls, sanitizer
-from elbowroom._diagnose.job.record import Flight
+from elbowroom._diagnose.job.record import FlightRecord
 from elbowroom._flight.notes import Raised
 from elbowroom._model.reasons import Code
 
@@ -22,7 +22,7 @@ _SYMPTOMS = (*_UNREMARKABLE, Cause.COLLECTIVE, Cause.CRASHED, Cause.KILLED)  # t
 _LATE = "Kernels report their errors late, so the fault may lie before the line given."
 
 
-def judge(flight: Flight) -> Diagnosis:
+def diagnose(flight: FlightRecord) -> Diagnosis:
     if flight.log and flight.log.cause in GPU_MEMORY and flight.notes.calls:
         # The shim prints a line for a shortage that the job survives too. Its notes tell the two apart.
         is_ours = all(each.text.startswith("elbowroom: ") for each in flight.log.evidence)
@@ -46,7 +46,7 @@ def judge(flight: Flight) -> Diagnosis:
     return replace(found, evidence=facts, fixes=found.fixes[:_MOST_FIXES]).worded()
 
 
-def is_news(flight: Flight, diagnosis: Diagnosis) -> bool:
+def is_news(flight: FlightRecord, diagnosis: Diagnosis) -> bool:
     """Return whether the diagnosis is worth printing: not if the user has seen the cause, or is the cause."""
     if (cause := Cause(diagnosis.cause)) is not Cause.KILLED:
         return cause not in _UNREMARKABLE
@@ -55,9 +55,9 @@ def is_news(flight: Flight, diagnosis: Diagnosis) -> bool:
     )
 
 
-def _of_process(flight: Flight, pid: int, found: Conclusion) -> Conclusion:
+def _of_process(flight: FlightRecord, pid: int, found: Conclusion) -> Conclusion:
     """Lower the confidence unless the error was in the job's first process. It may outlive any other."""
-    return found if pid == flight.ending.pid else found.at_most_likely()
+    return found if pid == flight.exit.pid else found.at_most_likely()
 
 
 def _of_traceback(raised: Raised) -> Conclusion:
@@ -65,7 +65,7 @@ def _of_traceback(raised: Raised) -> Conclusion:
     return replace(found, evidence=evidence.unnumbered(each.text for each in found.evidence))
 
 
-def _by_sticky_error(flight: Flight) -> Conclusion | None:
+def _by_sticky_error(flight: FlightRecord) -> Conclusion | None:
     call = next((each for each in flight.near_end(flight.notes.calls) if each.is_sticky), None)
     if call is None:
         return None
@@ -75,9 +75,9 @@ def _by_sticky_error(flight: Flight) -> Conclusion | None:
     return _of_process(flight, call.pid, failed_calls.diagnose(flight, call, reported))
 
 
-def _by_governor(flight: Flight) -> Conclusion | None:
+def _by_governor(flight: FlightRecord) -> Conclusion | None:
     """Diagnose a job that lost its data while parked, or that gave up waiting for room in the queue."""
-    if (reason := flight.reason) is None:
+    if (reason := flight.outcome.reason) is None:
         return None
     if reason.code is Code.DATA_LOST:
         says = "It lost its GPU data, since it could not be restored after it was parked."
@@ -90,7 +90,7 @@ def _by_governor(flight: Flight) -> Conclusion | None:
     return None
 
 
-def _by_first_death(flight: Flight) -> Conclusion | None:
+def _by_first_death(flight: FlightRecord) -> Conclusion | None:
     """Diagnose the first process to crash or raise, passing over those that only lost contact with it."""
     raised = flight.near_end(flight.notes.raised)[:_MOST_EXCEPTIONS]
     deaths = [(each.at, each.pid, _by_exception(flight, each)) for each in raised]
@@ -100,7 +100,7 @@ def _by_first_death(flight: Flight) -> Conclusion | None:
     is_noted = flight.signal in [note.number for note in signals]
     if not is_noted and (crash := external_causes.crashed(flight, None)):
         crash = _before_crash(flight, flight.ended_at, None, crash)
-        deaths.append((flight.ended_at, flight.ending.pid or 0, crash))
+        deaths.append((flight.ended_at, flight.exit.pid or 0, crash))
     if not deaths:
         return None
     _, pid, found = min(deaths, key=lambda each: (each[2].cause is Cause.COLLECTIVE, each[0]))
@@ -109,12 +109,12 @@ def _by_first_death(flight: Flight) -> Conclusion | None:
     return found if found.cause is Cause.CRASHED else _of_process(flight, pid, found)
 
 
-def _log_cause(flight: Flight) -> Conclusion | None:
+def _log_cause(flight: FlightRecord) -> Conclusion | None:
     """Return the diagnosis of the job's log, unless it shows only a symptom."""
     return flight.log if flight.log and flight.log.cause not in _SYMPTOMS else None
 
 
-def _by_log_or_exit(flight: Flight) -> Conclusion | None:
+def _by_log_or_exit(flight: FlightRecord) -> Conclusion | None:
     if (log := _log_cause(flight)) and log.confidence is not Confidence.POSSIBLE:
         call = failed_calls.last_before(flight, flight.ended_at)
         is_shortage = call and call.code == failed_calls.OUT_OF_MEMORY and log.cause in GPU_MEMORY
@@ -123,7 +123,7 @@ def _by_log_or_exit(flight: Flight) -> Conclusion | None:
     return external_causes.killed(flight) or _by_call(flight, flight.ended_at, None) or log
 
 
-def _by_exception(flight: Flight, raised: Raised) -> Conclusion:
+def _by_exception(flight: FlightRecord, raised: Raised) -> Conclusion:
     reported = _of_traceback(raised)
     own = [call for call in flight.notes.calls if call.pid == raised.pid]
     if own and own[-1].code == failed_calls.OUT_OF_MEMORY and reported.cause in GPU_MEMORY:
@@ -135,7 +135,7 @@ def _by_exception(flight: Flight, raised: Raised) -> Conclusion:
     return reported
 
 
-def _before_crash(flight: Flight, at: float, pid: int | None, crash: Conclusion) -> Conclusion:
+def _before_crash(flight: FlightRecord, at: float, pid: int | None, crash: Conclusion) -> Conclusion:
     """Return the error that came just before a crash, or else the crash. Some libraries abort on an error."""
     log = _log_cause(flight)
     found = _by_call(flight, at, pid) or (log if log and log.is_certain else None)
@@ -145,13 +145,13 @@ def _before_crash(flight: Flight, at: float, pid: int | None, crash: Conclusion)
     return replace(found, evidence=facts, location=found.location or crash.location)
 
 
-def _by_call(flight: Flight, at: float, pid: int | None) -> Conclusion | None:
+def _by_call(flight: FlightRecord, at: float, pid: int | None) -> Conclusion | None:
     call = failed_calls.last_before(flight, at, pid)
     found = call and failed_calls.diagnose(flight, call, None)
     return found.at_most_likely() if found and found.cause not in _UNREMARKABLE else None
 
 
-def _unknown(flight: Flight) -> Conclusion:
+def _unknown(flight: FlightRecord) -> Conclusion:
     says = "No driver call failed near its end, and no signal ended it."
     if failed_calls.last_before(flight, flight.ended_at) or flight.died_of_signal:
         says = "What failed is not an error that Elbowroom knows."
@@ -159,16 +159,16 @@ def _unknown(flight: Flight) -> Conclusion:
     fix = "Read the end of its log."
     if flight.log:
         facts += flight.log.evidence
-    elif flight.ending.log_bytes is None:
+    elif flight.exit.log_bytes is None:
         fix = "Elbowroom does not hold its output. If you have that, run `elbowroom explain FILE` on it."
     headline = "its record does not show the cause"
     return Conclusion(Cause.UNKNOWN, Confidence.UNKNOWN, [says], facts, [fix], headline=headline)
 
 
-def _by_kernel_events(flight: Flight, found: Conclusion) -> Conclusion:
+def _by_kernel_events(flight: FlightRecord, found: Conclusion) -> Conclusion:
     """Return the OOM kill or the hardware fault that lies behind what was found, or else what was found."""
     is_killed = found.cause is Cause.KILLED and not external_causes.ended_by_elbowroom(flight)
-    may_be_oom_kill = is_killed or (found.cause is Cause.UNKNOWN and flight.ending.group_oom_kills)
+    may_be_oom_kill = is_killed or (found.cause is Cause.UNKNOWN and flight.exit.group_oom_kills)
     has_exited = flight.outcome.state == "failed" and not flight.signal
     if may_be_oom_kill and has_exited and (shortage := external_causes.out_of_ram(flight)):
         return replace(shortage, evidence=[*shortage.evidence, *found.evidence])
@@ -182,19 +182,19 @@ def _by_kernel_events(flight: Flight, found: Conclusion) -> Conclusion:
     return found
 
 
-def _with_job_advice(flight: Flight, found: Conclusion) -> Conclusion:
+def _with_job_advice(flight: FlightRecord, found: Conclusion) -> Conclusion:
     """Replace the advice that is meant for a bare log with commands that run this job again."""
-    cause, ending = found.cause, flight.ending
+    cause, exit_record = found.cause, flight.exit
     is_asynchronous = cause in STICKY and cause is not Cause.HARDWARE
     dropped = {*causes.USE_ELBOWROOM, causes.RESTART_PROCESS}
     if is_asynchronous:
         dropped |= {causes.RUN_SYNCHRONOUSLY, causes.RUN_SANITIZER}
     fixes = [fix for fix in found.fixes if fix not in dropped]
     details = [each for each in found.details if each != causes.MAY_BE_EARLIER]
-    if is_asynchronous and not (ending.synchronous or ending.sanitized):
+    if is_asynchronous and not (exit_record.synchronous or exit_record.sanitized):
         details += [_LATE] if found.location else []
         fixes.insert(0, evidence.rerun(flight, "Find the true line", "--debug"))
-    if cause is Cause.ILLEGAL_ACCESS and not ending.sanitized:
+    if cause is Cause.ILLEGAL_ACCESS and not exit_record.sanitized:
         fix = evidence.rerun(flight, "Find the kernel and the address", "--sanitize")
-        fixes.insert(0 if ending.synchronous else 1, fix)
+        fixes.insert(0 if exit_record.synchronous else 1, fix)
     return replace(found, details=details, fixes=fixes)

@@ -13,12 +13,10 @@ from elbowroom._base.secrets import NO_SECRETS, Secrets
 from elbowroom._diagnose.diagnosis import Conclusion
 from elbowroom._diagnose.explain import conclude_file
 from elbowroom._diagnose.log.streams import Unreadable
-from elbowroom._flight import exit_record as ending
-from elbowroom._flight import notes, timeline
-from elbowroom._flight.exit_record import Ending
+from elbowroom._flight import exit_record, notes, timeline
+from elbowroom._flight.exit_record import ExitRecord
 from elbowroom._flight.notes import Call, Notes, Raised, Signal
 from elbowroom._flight.timeline import Timeline
-from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform.tails import read_tail
 
@@ -32,14 +30,14 @@ class Outcome(NamedTuple):
 
     state: str
     exit_code: int | None
-    reason: str | None
+    reason: Reason | None
     command: str
     directory: str | None = None  # if it is another than the reader's
 
 
-class Flight(NamedTuple):
+class FlightRecord(NamedTuple):
     outcome: Outcome
-    ending: Ending
+    exit: ExitRecord
     timeline: Timeline
     notes: Notes
     log: Conclusion | None = None  # of its output, where we hold that
@@ -48,8 +46,8 @@ class Flight(NamedTuple):
     @property
     def ended_at(self) -> float:
         """When it ended. For a job that was lost, the time of its last entry or note."""
-        if self.ending.at is not None:
-            return self.ending.at
+        if self.exit.at is not None:
+            return self.exit.at
         seen = [
             entry.at for entry in self.timeline.entries if not self.was_lost or entry != self.timeline.ended
         ]
@@ -66,12 +64,8 @@ class Flight(NamedTuple):
         return next((each for each in signal.Signals if each == number), None)
 
     @property
-    def reason(self) -> Reason | None:  # TRANSITIONAL
-        return released_reasons.parse(self.outcome.reason) if self.outcome.reason else None
-
-    @property
     def code(self) -> Code | None:
-        return self.reason.code if self.reason else None
+        return self.outcome.reason.code if self.outcome.reason else None
 
     @property
     def died_of_signal(self) -> bool:
@@ -80,28 +74,28 @@ class Flight(NamedTuple):
     def near_end(self, notes: Iterable[_Note]) -> list[_Note]:
         """Return the notes, without those of the processes that the job long outlived."""
         since = self.ended_at - CLOSING_SECONDS
-        return [note for note in notes if note.pid == self.ending.pid or note.at >= since]
+        return [note for note in notes if note.pid == self.exit.pid or note.at >= since]
 
 
 def gather(
     folder: str,
     outcome: Outcome,
-    found: Ending,
+    found: ExitRecord,
     log: str,
     most_log_bytes: int | None = None,
     secrets: Secrets = NO_SECRETS,
-) -> Flight:
+) -> FlightRecord:
     """With `most_log_bytes`, only that much of the log's end is read."""
     of_log = _diagnose_log(log, secrets, found.log_bytes, most_log_bytes)
-    of_log = of_log or _diagnose_log(f"{folder}/{ending.LOG_TAIL}", secrets)
+    of_log = of_log or _diagnose_log(f"{folder}/{exit_record.LOG_TAIL}", secrets)
     noted = notes.read(folder)
     noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
-    return Flight(outcome, found, timeline.read(folder), noted, of_log, sanitizer_report(folder))
+    return FlightRecord(outcome, found, timeline.read(folder), noted, of_log, sanitizer_report(folder))
 
 
 def sanitizer_report(folder: str) -> str:
     try:
-        with open(f"{folder}/{ending.SANITIZER_LOG}", errors="replace") as file:
+        with open(f"{folder}/{exit_record.SANITIZER_LOG}", errors="replace") as file:
             return file.read(_MOST_READ_BYTES)
     except OSError:
         return ""

@@ -17,7 +17,7 @@ from elbowroom._model.reasons import from_text
 from elbowroom._model.spec import Footprint, Spec
 from elbowroom._protocol import requests, schema
 
-_NOT_LENT = "Ray has yet to lend it a GPU"
+_NOT_LENT = from_text("Ray has yet to lend it a GPU")
 
 
 def identify_gpus(jobs: Jobs, client: Connection, request: requests.IdentifyGpus) -> dict[str, str]:
@@ -67,8 +67,11 @@ def _fit(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, bat
     obstacle, most_bytes = placement.preview(state, spec, jobs.store.history(spec))
     if obstacle and obstacle.is_permanent:
         return {"refusal": str(obstacle.reason)}
-    why = str(obstacle.reason) if obstacle else None
-    return {"obstacle": why, "may_queue": True, "may_take_bytes": most_bytes}
+    return {
+        "obstacle": obstacle.reason if obstacle else None,
+        "may_queue": True,
+        "may_take_bytes": most_bytes,
+    }
 
 
 def allow_gpus(jobs: Jobs, client: Connection, request: requests.AllowGpus) -> None:
@@ -99,6 +102,5 @@ def update_remote(jobs: Jobs, client: Connection, request: requests.UpdateRemote
     if (live := jobs.live.get(request.job)) and live.record.owner == client.identity:
         record = live.record
         vars(record).update(request.changes)
-        record.reason = from_text(record.reason) if record.reason else None  # TRANSITIONAL
         record.started_at = None if record.state == "queued" else record.started_at or time.time()
         jobs.store.save(record)

@@ -11,7 +11,7 @@ from elbowroom._governor.handlers import control
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import ParkAsked, UnparkAsked
 from elbowroom._model.readings import ParkReason, Residency
-from elbowroom._model.reasons import Code
+from elbowroom._model.reasons import Code, sentence
 from elbowroom._protocol import requests, schema
 
 
@@ -32,7 +32,7 @@ def get_park_state(jobs: Jobs, client: Connection, request: requests.GetParkStat
     is_lost = record.reason is not None and record.reason.code is Code.DATA_LOST
     return {
         "title": str(record.title),
-        "reason": record.reason and str(record.reason),
+        "reason": sentence(record.reason),
         "unparkable": "it has ended",
         "parked": False,
         # Only a failed restore, or a deadlock, sends a running job back to the queue.
@@ -70,8 +70,8 @@ def _park_state(state: State, job: RunningJob) -> schema.ParkState:
     has_failed = any(process.reading.residency == Residency.RESTORE_FAILED for process in members)
     return {
         "title": str(reasons.title(job)),
-        "reason": job.reason and str(job.reason),
-        "unparkable": job.park_failure and str(job.park_failure),
+        "reason": sentence(job.reason),
+        "unparkable": sentence(job.park_failure),
         "parked": bool(parked) or job.is_paused,
         "stranded": has_failed or (job.has_lost_data and not members),  # the job ends after its process
         "has_lost_data": job.has_lost_data,

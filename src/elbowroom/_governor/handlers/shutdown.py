@@ -8,7 +8,6 @@ import time
 from elbowroom._base.errors import UserError
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.jobs import Jobs
-from elbowroom._model import released_reasons
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications, requests, schema
 
@@ -37,5 +36,5 @@ def shut_down(jobs: Jobs, client: Connection, request: requests.Shutdown) -> sch
     with jobs.store.grouped(durable=True):
         for number, live in reversed(supervised.items()):
             if live.record.kind == "job" and live.record.started_at is None:
-                jobs.end(number, "cancelled", None, released_reasons.parse(notifications.SHUT_DOWN))
+                jobs.end(number, "cancelled", None, notifications.SHUT_DOWN)
     return {"cancelled": count}

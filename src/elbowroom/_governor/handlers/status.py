@@ -15,6 +15,7 @@ from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.redaction import shown
 from elbowroom._governor.queue.store import Record
 from elbowroom._model.events import CapacityOffered
+from elbowroom._model.reasons import sentence
 from elbowroom._protocol import requests, schema
 from elbowroom._protocol.wire import PAGE
 
@@ -96,6 +97,7 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
     return {
         **_entry(jobs, record),
         "kind": record.kind,
+        "why": record.reason,
         "title": str(record.title),
         "name": spec.name,
         "directory": spec.directory,
@@ -132,7 +134,7 @@ def _entry(jobs: Jobs, record: Record) -> schema.JobEntry:
         "label": label,
         "command": command[:_COMMAND_CHARACTERS],
         "state": state,
-        "reason": reason and str(reason),
+        "reason": sentence(reason),
         "devices": devices,
         "peak_bytes": peak_bytes,
         "exit_code": record.exit_code,

@@ -8,9 +8,8 @@ from elbowroom._core.job import RunningJob
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
-from elbowroom._model import released_reasons
 from elbowroom._model.readings import ParkReason
-from elbowroom._model.reasons import Code, Reason
+from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._protocol import notifications, requests, schema
 
 
@@ -51,7 +50,7 @@ def withdraw(jobs: Jobs, client: Connection, request: requests.Withdraw) -> None
     with jobs.store.grouped():
         for number in request.jobs:
             if ownership.is_owned_by(jobs, number, client):
-                jobs.end(number, "cancelled", None, released_reasons.parse(request.reason), watched=False)
+                jobs.end(number, "cancelled", None, request.reason, watched=False)
 
 
 def requeue(jobs: Jobs, client: Connection, request: requests.Requeue) -> None:
@@ -69,7 +68,7 @@ def background(jobs: Jobs, client: Connection, request: requests.Background) -> 
         live.record.reason = Reason(Code.IN_BACKGROUND)
         jobs.store.save(live.record)
         if live.batch_client:
-            live.batch_client.notify(notifications.Notice(job=job.id, text=request.notice))
+            live.batch_client.notify(notifications.Notice(job=job.id, reason=from_text(request.notice)))
     return {
         "is_waiting": job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id),
         "idle_seconds": time.monotonic() - max(job.worked_at, job.grew_at, job.since),

@@ -182,8 +182,8 @@ class Jobs:
         self._refill()
         for record in records:
             if client and record.spec.after and record.id in self.state.pending:
-                text = Reason(Code.QUEUED, job=record.title, why=self.reason(record.id))
-                client.notify(notifications.Notice(job=record.id, text=text))
+                notice = Reason(Code.QUEUED, job=record.title, why=self.reason(record.id))
+                client.notify(notifications.Notice(job=record.id, reason=notice))
 
     def _refill(self) -> None:
         self.apply(events.RefillAsked(with_detached=not self.launcher.is_backing_off))
@@ -361,16 +361,16 @@ class Jobs:
                     self._cancel_dependent(number, self.live[awaited].record)
                 case Start(number, gpus):
                     self._start(self.live[number], gpus)
-                case GiveUp(number, text):
-                    self.end(number, "failed", REFUSED, text)
-                case Notify(number, text):
-                    self._send_notice(self.live[number], text)
+                case GiveUp(number, reason):
+                    self.end(number, "failed", REFUSED, reason)
+                case Notify(number, reason):
+                    self._send_notice(self.live[number], reason)
                 case Learn(key, footprint):
                     self.store.learn(key, footprint)
 
-    def _send_notice(self, live: LiveJob, text: Reason) -> None:
+    def _send_notice(self, live: LiveJob, notice: Reason) -> None:
         """Send a notice to the job's owner, and to each waiting process that has another stderr."""
-        live.notify(notifications.Notice(job=live.record.id, text=text))
+        live.notify(notifications.Notice(job=live.record.id, reason=notice))
         owner_stderr = processes.stderr_of(live.owner_client.pid) if live.owner_client else None
         for key, process in self.state.processes.items():
             is_waiting = process.reading.job == live.record.id and process.reading.requests
@@ -379,7 +379,7 @@ class Jobs:
                 and key in self.observer.shared_pages
                 and (live.standalone or owner_stderr != processes.stderr_of(process.reading.pid))
             ):
-                self.observer.shared_pages[key].tell(str(text))
+                self.observer.shared_pages[key].tell(str(notice))
 
     def _start(self, live: LiveJob, gpus: tuple[str, ...]) -> None:
         record = live.record

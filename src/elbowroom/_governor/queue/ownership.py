@@ -13,7 +13,7 @@ from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model import released_reasons
-from elbowroom._model.reasons import Code, Reason
+from elbowroom._model.reasons import Code, Reason, from_json
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
 from elbowroom._protocol.schema import ExitReport
@@ -126,8 +126,11 @@ def _end_without_supervisor(jobs: Jobs, live: LiveJob, *, watched: bool) -> None
 def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
     try:
         with open(jobs.places.exit_file(number)) as file:
-            return msgspec.convert(json.load(file), ExitReport)
-    except (OSError, ValueError, msgspec.ValidationError):
+            report = json.load(file, object_hook=from_json)
+        if isinstance(sentence := report["reason"], str):
+            report["reason"] = released_reasons.parse(sentence) if sentence else None
+        return msgspec.convert(report, ExitReport)
+    except (OSError, LookupError, TypeError, ValueError, msgspec.ValidationError):
         return None
 
 
@@ -136,8 +139,7 @@ def conclude(jobs: Jobs, number: int, report: ExitReport, *, watched: bool = Tru
     if number in jobs.state.running:
         jobs.poll()  # the shared pages outlive their processes, and have the final peak
     watched = watched and report["watched"]
-    reason = released_reasons.parse(report["reason"]) if report["reason"] else None  # TRANSITIONAL
-    jobs.end(number, report["state"], report["exit_code"], reason, report["ram_bytes"], watched)
+    jobs.end(number, report["state"], report["exit_code"], report["reason"], report["ram_bytes"], watched)
     jobs.store.once_saved(lambda: discard_exit_file(jobs, number))
 
 

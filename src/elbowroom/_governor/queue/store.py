@@ -15,7 +15,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._core.estimates import REMEMBERED_RUNS
 from elbowroom._governor.queue.store_format import MIGRATIONS, dump_spec, load_spec
 from elbowroom._model import released_reasons
-from elbowroom._model.reasons import Code, Reason, job_title
+from elbowroom._model.reasons import Code, Reason, from_json, job_title, to_json
 from elbowroom._model.spec import Footprint, Spec
 from elbowroom._model.states import JobKind, JobState
 from elbowroom._protocol.schema import Result
@@ -59,7 +59,8 @@ class Record:
 def _reason(row: sqlite3.Row) -> Reason | None:
     """Return the row's reason. It keeps the words that it had when it was stored."""
     if row["reason_json"]:
-        return Reason.from_json(json.loads(row["reason_json"]) | {"text": row["reason"]})
+        stored: Reason = json.loads(row["reason_json"], object_hook=from_json)
+        return Reason(stored.code, **stored.fields | {"text": row["reason"]})
     return released_reasons.parse(row["reason"]) if row["reason"] else None
 
 
@@ -67,7 +68,7 @@ def _record(row: sqlite3.Row) -> Record:
     try:
         spec, plain = load_spec(row["spec"]), {name: row[name] for name in (*_FIXED, *_CHANGING)}
         return Record(spec, row["holder"], gpus=json.loads(row["cards"]), reason=_reason(row), **plain)
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError(f"job {row['id']} cannot be read") from None
 
 
@@ -75,7 +76,7 @@ def _update(record: Record) -> tuple[str, tuple[object, ...]]:
     values = {name: getattr(record, name) for name in _CHANGING}
     values |= {"holder": record.owner, "cards": json.dumps(record.gpus), "spec": dump_spec(record.spec)}
     values["reason"] = record.reason and str(record.reason).encode(errors="replace").decode()
-    values["reason_json"] = record.reason and json.dumps(record.reason.to_json())
+    values["reason_json"] = record.reason and json.dumps(record.reason, default=to_json)
     assignments = ", ".join(f"{name} = ?" for name in values)
     return f"UPDATE jobs SET {assignments} WHERE id = ?", (*values.values(), record.id)
 

@@ -14,6 +14,7 @@ from elbowroom._jobs.batch.journal import Journal
 from elbowroom._jobs.batch.line_diagnostics import LineMessage
 from elbowroom._jobs.batch.source import Entry, JobSource, ParsedLines, faults_in
 from elbowroom._jobs.signals import SignalQueue
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import Notification
@@ -61,7 +62,7 @@ class Backend(ABC):
         """Do whatever is due, without waiting."""
 
     @abstractmethod
-    def cancel(self, reason: str, number: int | None = None) -> None:
+    def cancel(self, reason: Reason, number: int | None = None) -> None:
         """Cancel every job. With a signal's number, send it to the supervisors: a second one kills."""
 
     @abstractmethod
@@ -95,7 +96,8 @@ class Backend(ABC):
 
     def _add_row(self, job: int, entry: Entry) -> None:
         spec, log = entry.description["spec"], self.client.places.log(job)
-        self.progress.add(Row(job, spec["name"], entry.place, entry.line.command, log, spec["label"]))
+        flight = self.client.places.flight(job)
+        self.progress.add(Row(job, spec["name"], entry.place, entry.line.command, log, flight, spec["label"]))
 
     def _mark_begun(self, entries: list[Entry]) -> None:
         self.journal.begin(((entry.line.text, entry.line.command) for entry in entries), self.progress.say)

@@ -16,6 +16,7 @@ from elbowroom._jobs import program, submission
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform.paths import Places
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
@@ -90,5 +91,5 @@ def reap(pid: int) -> int | None:
 def result_from(status: int) -> Result:
     """Return a job's result from its supervisor's exit status, for when no governor has reported it."""
     if status < 0:
-        return {"state": "lost", "exit_code": None, "reason": "its supervisor was killed"}
+        return {"state": "lost", "exit_code": None, "reason": Reason(Code.OWNER_KILLED, owner="supervisor")}
     return {"state": "failed" if status else "finished", "exit_code": status, "reason": None}

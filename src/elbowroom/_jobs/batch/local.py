@@ -20,6 +20,7 @@ from elbowroom._jobs.batch.line_diagnostics import LineMessage
 from elbowroom._jobs.batch.line_inputs import inputs_of
 from elbowroom._jobs.batch.source import Entry, JobSource, ParsedLines, faults_in
 from elbowroom._jobs.outcome import unstarted
+from elbowroom._model.reasons import Reason
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.schema import Machine, Result, Submission, Submitted
@@ -142,8 +143,8 @@ class LocalBackend(Backend):
                 pass
             case notifications.Start(job=job, gpus=gpus) if job not in self._supervisors:
                 self._start(job, gpus)
-            case notifications.Notice(job=job, text=text):
-                self.progress.tell(job, text)
+            case notifications.Notice(job=job, reason=reason):
+                self.progress.tell(job, str(reason))
             case notifications.StateChanged(job=job, state=state):
                 self.progress.rows[job].state = state
             case notifications.Over(job=job, result=result) if job in self._supervisors:
@@ -184,7 +185,7 @@ class LocalBackend(Backend):
         self._supervisors.pop(job, None)
         self.progress.end(job, result, time.monotonic())
 
-    def cancel(self, reason: str, number: int | None = None) -> None:
+    def cancel(self, reason: Reason, number: int | None = None) -> None:
         """Without a signal, the governor has told the supervisors itself."""
         if number:
             for pid in self._supervisors.values():

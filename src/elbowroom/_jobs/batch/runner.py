@@ -10,6 +10,7 @@ from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.backend import Backend
 from elbowroom._jobs.batch.source import JobSource, ParsedLines
 from elbowroom._jobs.outcome import of_batch, unstarted
+from elbowroom._model.reasons import Reason, from_text
 from elbowroom._protocol import requests
 from elbowroom._protocol.notifications import SHUT_DOWN, Start, Terminate
 
@@ -19,7 +20,7 @@ class Batch:
         self._source, self._backend = source, backend
         self._client, self._progress, self._signals = backend.client, backend.progress, backend.signals
         self._interrupted_by: int | None = None
-        self._cancelled: str | None = None  # why, if another command has cancelled it
+        self._cancelled: Reason | None = None  # why, if another command has cancelled it
 
     def run(self) -> int:
         """Return the batch's exit status."""
@@ -85,7 +86,7 @@ class Batch:
 
     def _interrupt(self, number: int) -> None:
         self._source.close()
-        self._backend.cancel(f"its batch was ended by {signal.Signals(number).name}", number)
+        self._backend.cancel(from_text(f"its batch was ended by {signal.Signals(number).name}"), number)
         if self._backend.jobs and not self._interrupted_by:
             self._progress.say("ending the running jobs; interrupt again to kill them.")
         self._interrupted_by = self._interrupted_by or number

@@ -92,7 +92,9 @@ class Feed:
         """Return the diagnosis with which a failed job's log ends, or else its last line."""
         log = self._tail(job) or ""
         last_line = log.rpartition("\n")[2]
-        return ". ".join(gist(log)) or (last_line and f"last output: {self._hide(job, last_line)}")
+        return ". ".join(gist(self._client.places.flight(job), log)) or (
+            last_line and f"last output: {self._hide(job, last_line)}"
+        )
 
 
 def as_displayed(output: bytes) -> str:
