@@ -306,3 +306,32 @@ def test_a_nested_job_has_a_record_of_its_own(machine):
     inner = shlex.join([ELBOWROOM, "run", "python", write(machine, "os.abort()")])
     machine.run(*AT_ONCE, "sh", "-c", f"{inner}; true").succeeds()
     assert gist(explained(machine, 2)) == ("crashed", "Certain", "job.py:3")
+
+
+@pytest.mark.parametrize(
+    ("body", "failing", "how", "cause"),
+    [
+        ("block(5000)\nblock(5000)", "", "uncaught exception", "oom-capacity"),
+        ("sys.exit(cuda.cuMemAlloc_v2(result(), size(9000)))", "", "exited with status 2", "oom-capacity"),
+        ("os.abort()", "", "killed by SIGABRT", "crashed"),
+        (
+            "cuda.cuCtxSynchronize()",
+            "cuCtxSynchronize:1+:700",
+            "CUDA_ERROR_ILLEGAL_ADDRESS",
+            "illegal-access",
+        ),
+    ],
+)
+def test_a_failure_that_a_script_hides_is_named_and_explained(machine, body, failing, how, cause):
+    line = f"{sys.executable} {write(machine, body, failing)} > log 2>&1 & wait"
+    job = machine.run(*AT_ONCE, "bash", "-c", line).succeeds()
+    assert how in job.err and "elbowroom explain --job 1" in job.err
+    machine.job(1, "finished", how)
+    assert explained(machine, 1)["cause"] == cause
+
+
+@pytest.mark.parametrize("ending", ["", "block(10); sys.exit(1)"])
+def test_a_program_that_goes_on_after_a_shortage_has_not_failed_of_it(machine, ending):
+    name = write(machine, f"assert cuda.cuMemAlloc_v2(result(), size(9000))\n{ending}")
+    assert "explain" not in machine.run(*AT_ONCE, "sh", "-c", f"{sys.executable} {name} | cat").succeeds().err
+    assert machine.job(1, "finished")["reason"] is None

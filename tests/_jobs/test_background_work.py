@@ -160,10 +160,13 @@ def test_a_monitor_that_polls_is_left_alive_in_the_end(machine, hasty):
     assert is_alive(left_running(machine.job(1))[0])
 
 
-def test_an_idle_daemon_that_holds_gpu_memory_stays_governed_as_a_job_of_its_own(machine):
+@pytest.mark.parametrize(
+    ("flags", "env"), [((), {"ELBOWROOM_IDLE_AFTER": "1s"}), (("--idle-after", "1s"), {})]
+)
+def test_an_idle_daemon_that_holds_gpu_memory_stays_governed_as_a_job_of_its_own(machine, flags, env):
     os.mkfifo(machine.work / "requests")
     line = f"{acting('need:6000', 'write:kept', '-')} <> requests &"
-    first = machine.run("bash", "-c", line, env={"ELBOWROOM_IDLE_AFTER": "1s"}).succeeds()
+    first = machine.run(*flags, "bash", "-c", line, env=env).succeeds()
     [pid] = left_running(machine.job(1))
     assert machine.job(2, "running")["peak_bytes"] > 6000 * MIB
     machine.actor("need:6000").succeeds()
@@ -223,6 +226,17 @@ def test_work_that_cannot_even_begin_fails_the_job(machine):
 def test_a_helper_that_the_command_kills_does_not_fail_the_job(machine):
     helper = "trap 'sleep 0.2; exit 143' TERM; touch up; while :; do sleep 0.05; done"
     machine.run("sh", "-c", f"({helper}) & until [ -e up ]; do sleep 0.05; done; kill $!").succeeds()
+
+
+@pytest.mark.parametrize(("ending", "status"), [("kill $helper", 0), (":", 143)])
+def test_an_idle_helper_may_be_killed_later_by_the_job_itself(machine, ending, status):
+    job = machine.run("sh", "-c", f"sleep 600 & helper=$!; echo $! > pid; ({held_until('go')}; {ending}) &")
+    job.says("the job ends by itself 1 h 0 min after its last work")
+    machine.touch("go")
+    if status:
+        os.kill(int((machine.work / "pid").read_text()), signal.SIGTERM)
+    assert job.end().status == status
+    machine.job(1, "failed" if status else "finished", "sleep was ended by SIGTERM")
 
 
 def test_the_work_of_a_command_that_failed_goes_on(machine):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from collections.abc import Collection
 
 from elbowroom._base.errors import UserError
-from elbowroom._base.messages import say
-from elbowroom._jobs import outcome, tmux
+from elbowroom._base.messages import duration, say
+from elbowroom._jobs import idleness, outcome, tmux
 from elbowroom._jobs.idleness import GpuUse, Idleness
 from elbowroom._jobs.outcome import BackgroundResult
 from elbowroom._jobs.tree import ProcessTree
@@ -23,10 +24,11 @@ _REST_FACTOR = 100  # a sample reads every process of the machine, and may take 
 
 class Background:
     def __init__(
-        self, client: Client, tree: ProcessTree, job: int, title: str, *, uses_tmux: bool, attached: bool
+        self, client: Client, tree: ProcessTree, job: int, title: str, *, scripts: list[str], attached: bool
     ) -> None:
         self._client, self._tree, self._job, self._title = client, tree, job, title
-        self._uses_tmux, self._attached = uses_tmux, attached
+        self._scripts, self._attached = scripts, attached
+        self._uses_tmux = tmux.is_used_by(scripts)
         self._began_at = self.sample_at = time.monotonic()
         self._idleness = Idleness(self._began_at)
         self._processes: list[Stat] = []
@@ -78,6 +80,9 @@ class Background:
         if not self._has_announced:
             self._has_announced = True
             text = f"{self._title} goes on in {outcome.background(self._processes)}."
+            if not (use := self._ask_governor(None)).is_waiting:
+                limit = duration(idleness.polling_seconds(use))
+                text += f" If that only polls, the job ends by itself {limit} after its last work."
             say(f"{text} Ctrl-C cancels it." if self._attached else text)
             self._ask_governor(text)
         self.is_over = self._idleness.is_idle(GpuUse()) and self._idleness.is_idle(self._ask_governor(None))
@@ -91,12 +96,16 @@ class Background:
         return GpuUse(is_waiting=True)
 
     def remains(self, signalled: Collection[int]) -> BackgroundResult:
-        failures = (
+        failures = [
             each
             for each in self._tree.exits
             if outcome.is_failure(each, signalled, has_lasted=_identity(each.process) in self._lasting)
-        )
-        return BackgroundResult(next(failures, None), self._processes if self.is_over else [], self._saw_tmux)
+        ]
+        helpers = [each for each in failures if outcome.is_stopped_helper(each, signalled)]
+        if helpers and not any(re.search(r"\b(?:p?kill|killall)\b", text) for text in self._scripts):
+            helpers = []
+        failure = next((each for each in failures if each not in helpers), None)
+        return BackgroundResult(failure, self._processes if self.is_over else [], self._saw_tmux, helpers)
 
 
 def _identity(process: Stat) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import shlex
+import signal
 import time
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +15,7 @@ from elbowroom._base.messages import say
 from elbowroom._base.secrets import Secrets
 from elbowroom._config.options import Options
 from elbowroom._flight import exit_record, secrets
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._platform import cgroup
 from elbowroom._platform.tails import read_tail
 from elbowroom._protocol import requests
@@ -32,6 +34,7 @@ class FailureReport:
         is_line = len(argv) == 3 and list(argv[:2]) == ["bash", "-c"]
         self._command = argv[2] if is_line else shlex.join(argv)
         self._pid: int | None = None
+        self._began_at = 0.0
         self._kills: tuple[int | None, int | None] = (None, None)
         if os.path.exists(self._log):
             secrets.write_digests(self._folder, environ)
@@ -42,7 +45,7 @@ class FailureReport:
 
     def begin(self, pid: int) -> None:
         """Note the counts of OOM kills. Call this after the job has started, so that it does not wait."""
-        self._pid = pid
+        self._pid, self._began_at = pid, time.time()
         with contextlib.suppress(ValueError, IndexError):
             self._kills = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
 
@@ -51,16 +54,50 @@ class FailureReport:
         try:
             secrets.trim_digests(self._folder, self._log)
             if report["state"] == "failed":
-                self._diagnose(title, report, self._record(has_log))
-            elif self._options.sanitize:
+                self._diagnose(title, report, self._record(time.time(), has_log))
+                return
+            if report["state"] == "finished":
+                self._report_failed_processes(title, report, has_log)
+            if self._options.sanitize:
                 self._sum_up_sanitizer()
         except Exception as error:  # the job's status must reach its user whatever goes wrong here
             say(f"{title} could not be diagnosed: {error!r}")
 
-    def _record(self, has_log: bool) -> exit_record.ExitRecord:
+    def _report_failed_processes(self, title: str, report: Result, has_log: bool) -> None:
+        """Say so, and set the report's reason, if the exit status hides a failure, as `| tee` does."""
+        names = os.listdir(self._folder) if os.path.isdir(self._folder) else []
+        if not any(name.removesuffix(".v1")[-1:].isdigit() for name in names):  # most jobs have no notes
+            return
+        from elbowroom._flight import notes
+
+        # The command's own exception cannot have ended it. A test runner leaves one behind, for example.
+        fatal = [
+            note
+            for note in notes.read(self._folder).fatal()
+            if note.at >= self._began_at and not (note.pid == self._pid and isinstance(note, notes.Raised))
+        ]
+        if not fatal:
+            return
+        match first := fatal[0]:
+            case notes.Call():
+                how = f"lost its CUDA context to {first.error}"
+            case notes.Signal():
+                how = f"was killed by {signal.Signals(first.number).name}"
+            case notes.Raised():
+                how = "ended with an uncaught exception"
+            case notes.Exit():
+                how = f"ran out of GPU memory and exited with status {first.status}"
+        report["reason"] = Reason(
+            Code.PROCESS_FAILED, pid=first.pid, how=how, more=len(fatal) - 1 or None, also=report["reason"]
+        )
+        if self._record(first.at, has_log).log_bytes:
+            _end_the_line(self._log)
+        say(f"{title}: {report['reason']}; see `elbowroom explain --job {self._job}`.")
+
+    def _record(self, at: float, has_log: bool) -> exit_record.ExitRecord:
         group, machine = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
         found = exit_record.ExitRecord(
-            at=time.time(),
+            at=at,
             pid=self._pid,
             flags=_placement(self._options),
             synchronous=self._environ.get("CUDA_LAUNCH_BLOCKING") == "1",

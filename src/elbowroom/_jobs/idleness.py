@@ -18,7 +18,7 @@ POLLING_SECONDS = 120.0  # for those that keep waking to do next to nothing, suc
 # In a job that has not used the GPU yet, such a loop is probably waiting to begin the work.
 EARLY_POLLING_SECONDS = 3600.0
 POLLING_SLEEPS = 5  # a process that has slept this often without working is polling
-_IDLE_CORES = 0.1
+IDLE_CORES = 0.1
 _BURST_SECONDS = 0.5  # of CPU time above that rate
 _BYTES_PER_CPU_SECOND = 1 << 19  # written; so a download counts as work from about 50 KiB/s
 
@@ -67,7 +67,7 @@ class Idleness:
     def _has_worked(self, elapsed_seconds: float, processes: Sequence[Activity]) -> bool:
         effort = sum(each.cpu_seconds + each.written_bytes / _BYTES_PER_CPU_SECOND for each in processes)
         growth, self._effort_seconds = max(0.0, effort - self._effort_seconds), effort
-        excess = max(0.0, self._excess_seconds + growth - _IDLE_CORES * elapsed_seconds)
+        excess = max(0.0, self._excess_seconds + growth - IDLE_CORES * elapsed_seconds)
         self._excess_seconds = min(excess, _BURST_SECONDS)
         return excess > _BURST_SECONDS
 
@@ -78,7 +78,12 @@ class Idleness:
         quiet_seconds = min(self._sampled_at - self._worked_at, gpu.idle_seconds)
         if min(quiet_seconds, self._sampled_at - self._changed_at) >= DAEMON_SECONDS:
             return True
-        return quiet_seconds >= (POLLING_SECONDS if gpu.has_used_gpu else EARLY_POLLING_SECONDS)
+        return quiet_seconds >= polling_seconds(gpu)
+
+
+def polling_seconds(gpu: GpuUse) -> float:
+    """Return how long after its last work a job ends whose processes only poll."""
+    return POLLING_SECONDS if gpu.has_used_gpu else EARLY_POLLING_SECONDS
 
 
 def _waits(process: Activity) -> set[Wait]:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from elbowroom._base.messages import count
+from elbowroom._jobs.idleness import IDLE_CORES
 from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.states import EndState
 from elbowroom._platform.activity import KEY_AGENTS
-from elbowroom._platform.procfs import Stat
+from elbowroom._platform.procfs import TICKS_PER_SECOND, Stat
 from elbowroom._protocol.schema import ExitReport, Result
 
 TERMINATED = 128 + signal.SIGTERM
@@ -42,6 +43,7 @@ class BackgroundResult(NamedTuple):
     failure: Exit | None = None  # the first
     idle: Sequence[Stat] = ()  # left running
     was_in_tmux: bool = False
+    stopped_helpers: Sequence[Exit] = ()  # that the job's own `kill` seems to have ended
 
 
 def is_failure(ended: Exit, signalled: Collection[int], *, has_lasted: bool) -> bool:
@@ -56,6 +58,12 @@ def is_failure(ended: Exit, signalled: Collection[int], *, has_lasted: bool) -> 
     if has_lasted or number in signalled:
         return True
     return ended.age_seconds < _JUST_STARTED_SECONDS and number not in _SENT_TO_HELPERS
+
+
+def is_stopped_helper(ended: Exit, signalled: Collection[int]) -> bool:
+    """Return whether a process did next to no work, and died of a SIGTERM that its job did not get."""
+    is_idle = ended.process.cpu_ticks / TICKS_PER_SECOND < IDLE_CORES * ended.age_seconds
+    return is_idle and _exit_code(ended.status) == TERMINATED and signal.SIGTERM not in signalled
 
 
 def judge(
@@ -94,7 +102,8 @@ def failed(failure: Exit) -> str:
 def caveats(remains: BackgroundResult) -> list[str]:
     """Return what is not known of a job that is taken as over."""
     idle = [f"it left running, as idle, {background(remains.idle)}"] if remains.idle else []
-    return idle + ["tmux does not report whether the work in it succeeded"] * remains.was_in_tmux
+    stopped = [f"{failed(each)}, presumably at its own `kill`" for each in remains.stopped_helpers[:1]]
+    return idle + stopped + ["tmux does not report whether the work in it succeeded"] * remains.was_in_tmux
 
 
 def background(processes: Sequence[Stat]) -> str:

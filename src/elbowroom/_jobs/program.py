@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -10,6 +11,9 @@ from typing import NoReturn
 
 from elbowroom._base.errors import NOT_EXECUTABLE, NOT_FOUND, UserError
 from elbowroom._base.suggestions import shown
+
+_MOST_SCRIPT_BYTES = 1 << 16
+_MOST_WORDS = 16
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
@@ -76,6 +80,17 @@ def execute(path: str, argv: Sequence[str], environ: Mapping[str, str]) -> NoRet
         raise _missing_interpreter(path) from None
     except OSError as error:
         raise UserError(f"cannot execute {shown(path)}: {error.strerror}", NOT_EXECUTABLE) from None
+
+
+def texts(argv: Sequence[str]) -> list[str]:
+    """Return a command's text, and that of each small file that it names, which may be a script."""
+    found = [" ".join(argv)]
+    for word in re.split(r"[\s;&|()'\"]+", found[0])[:_MOST_WORDS]:
+        with contextlib.suppress(OSError):
+            if os.path.isfile(word) and os.path.getsize(word) <= _MOST_SCRIPT_BYTES:
+                with open(word, errors="replace") as script:
+                    found.append(script.read(_MOST_SCRIPT_BYTES))
+    return found
 
 
 def _first_line(path: str) -> bytes:

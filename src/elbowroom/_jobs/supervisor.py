@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from elbowroom._base.errors import TIMED_OUT, UserError
 from elbowroom._base.messages import duration, say
 from elbowroom._config.options import Options
-from elbowroom._jobs import debug_modes, environment, outcome, restart, signals, tmux
+from elbowroom._jobs import debug_modes, environment, outcome, program, restart, signals
 from elbowroom._jobs.background import Background
 from elbowroom._jobs.failure_report import FailureReport
 from elbowroom._jobs.outcome import BackgroundResult, ForcedEnd
@@ -108,7 +108,7 @@ class Supervisor:
             _close_inherited()
         self._group_probe = GroupSignalProbe() if self._attached else None
         self._failure_report.begin(self._tree.pid)
-        uses_tmux = tmux.is_used_by(argv)
+        scripts = program.texts(argv)
         self._time_left = timeout
         while (status := self._tree.status) is None:
             self._turn(timeout)
@@ -118,7 +118,7 @@ class Supervisor:
         was_killed = status < 0 and -status not in _SPARING_THE_BACKGROUND
         if not (self._forced_end or was_killed or self._recent_ending(_SPARING_THE_BACKGROUND)):
             self._background = Background(
-                self._client, self._tree, self._job, self._title, uses_tmux=uses_tmux, attached=self._attached
+                self._client, self._tree, self._job, self._title, scripts=scripts, attached=self._attached
             )
             self._background.update()
             while not (self._background.is_over or self._forced_end):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,18 +13,10 @@ SERVER_NAME = "tmux: server"
 _STARTS_WORK = re.compile(
     r"^[^#\n]*\btmux\b.*?\b(new(-session)?\b.*\W-\w*d|(new-window|neww|split-window|splitw|send)\b)", re.M
 )
-_MOST_SCRIPT_BYTES = 1 << 16
-_MOST_WORDS = 16
 
 
-def is_used_by(argv: Sequence[str]) -> bool:
-    """Return whether the command, or a script that it names, starts something in tmux."""
-    texts = [" ".join(argv)]
-    for word in re.split(r"[\s;&|()'\"]+", texts[0])[:_MOST_WORDS]:
-        with contextlib.suppress(OSError):
-            if os.path.isfile(word) and os.path.getsize(word) <= _MOST_SCRIPT_BYTES:
-                with open(word, errors="replace") as script:
-                    texts.append(script.read(_MOST_SCRIPT_BYTES))
+def is_used_by(texts: Sequence[str]) -> bool:
+    """Return whether a command or one of its scripts starts something in tmux."""
     return any("tmux" in text and _STARTS_WORK.search(text) for text in texts)
 
 

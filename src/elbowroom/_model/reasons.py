@@ -209,6 +209,9 @@ class Code(Enum):
     RECORD_GONE = "the governor has no record of it"
     IN_BACKGROUND = "its command has ended, and its background processes have not"
     MACHINE_RESTARTED = "the machine restarted"
+    PROCESS_FAILED = (
+        "its exit status is 0, but its process {pid} {how}{more: (%s more failed too)}{also:; %s}"
+    )
     TEXT = "{text}"  # one that nothing decides by, such as the text of an error
 
 

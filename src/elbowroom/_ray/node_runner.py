@@ -203,7 +203,7 @@ class NodeRunner:
     def _finished(self, number: int, job: _Job, result: Result) -> Finished:
         new = [run for run in self._runs(job.assignment) if run not in job.known_runs]
         footprint, flight = new[-1] if new else None, {}
-        if result["state"] == "failed":
+        if result["state"] == "failed" or (result["reason"] and result["reason"].code is Code.PROCESS_FAILED):
             flight = flights.pack(folder := self._client.places.flight(number))
             if (wanted_bytes := flights.wanted_bytes(folder)) > (new[-1]["vram_bytes"] if new else 0):
                 footprint = vars(Footprint(wanted_bytes, 0, complete=False))

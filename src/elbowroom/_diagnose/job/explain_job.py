@@ -36,9 +36,13 @@ def named(client: Client, number: int) -> JobRecord:
         if found := _latest_failure(members):
             return found
         raise UserError(f"no job of batch {number} has failed; `elbowroom status` lists them")
-    if record["state"] not in (*_FAILED, "cancelled"):
+    if record["state"] not in (*_FAILED, "cancelled") and not _hides_failure(record):
         raise UserError(f"job {number} has not failed (its state is {record['state']}); name one that has")
     return record
+
+
+def _hides_failure(record: JobRecord) -> bool:
+    return record["why"] is not None and record["why"].code is Code.PROCESS_FAILED
 
 
 def _latest_failure(records: list[JobRecord]) -> JobRecord | None:
@@ -48,6 +52,7 @@ def _latest_failure(records: list[JobRecord]) -> JobRecord | None:
 
 def heading(record: JobRecord) -> str:
     how = {"lost": "was found lost", "cancelled": "was cancelled"}.get(record["state"], "failed")
+    how = "had a process fail, and finished" if _hides_failure(record) else how
     when = f" at {evidence.clock(record['ended_at'])}" if record["ended_at"] else ""
     status = f", with exit status {record['exit_code']}" if record["exit_code"] else ""
     return f"{record['title'][0].upper()}{record['title'][1:]} {how}{when}{status}."

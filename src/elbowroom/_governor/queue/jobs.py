@@ -37,6 +37,7 @@ from elbowroom._model.actions import (
     Start,
 )
 from elbowroom._model.reasons import Code, Reason, from_text
+from elbowroom._model.spec import Spec
 from elbowroom._model.states import EndState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
@@ -142,8 +143,8 @@ class Jobs:
         if pid := processes.pid_of(live.record.owner):
             self.observer.trees.plant(live.record.id, pid)
 
-    def _add_standalone(self, shared_page: SharedPage) -> int | None:
-        if not (record := standalone.record_of(shared_page.pid)):
+    def _add_standalone(self, shared_page: SharedPage, left_by: Spec | None = None) -> int | None:
+        if not (record := standalone.record_of(shared_page.pid, left_by)):
             return None
         try:
             self.store.add([record])
@@ -160,7 +161,7 @@ class Jobs:
             record = None if shared_page.job in self.live else self.store.get(shared_page.job)
             # A lost job's processes are being killed, and a Ray task, which owns its job, is exiting.
             if record and record.state != "lost" and processes.pid_of(record.owner) != shared_page.pid:
-                shared_page.job = self._add_standalone(shared_page) or shared_page.job
+                shared_page.job = self._add_standalone(shared_page, record.spec) or shared_page.job
 
     @property
     def supervised(self) -> dict[int, LiveJob]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import shlex
 
 import psutil
@@ -17,8 +16,11 @@ from elbowroom._model.spec import Spec
 from elbowroom._platform import processes
 
 
-def record_of(pid: int) -> Record | None:
-    """Return a new record for the process, or None if it has gone or is hidden in a container."""
+def record_of(pid: int, left_by: Spec | None) -> Record | None:
+    """Return a new record for the process, or None if it has gone or is hidden in a container.
+
+    If an ended job has left it running, `left_by` is that job, whose limits it keeps.
+    """
     try:
         process = psutil.Process(pid)
         argv = process.cmdline()
@@ -27,15 +29,13 @@ def record_of(pid: int) -> Record | None:
     if not argv or not (identity := processes.identity(pid)):
         return None
     environ, command = _environ(process), shlex.join(argv)
-    options = _options(environ)
+    limits = vars(left_by) if left_by else _options(environ).submitted()
     spec = Spec(
         command,
         commands.short_name(argv),
         shown_command=Secrets.of(environ, command).hide(command),
         num_gpus=0,
-        service=options.service,
-        max_wait=None if math.isinf(options.max_wait) else options.max_wait,
-        idle_after=None if math.isinf(options.idle_after) else options.idle_after,
+        **{name: limits[name] for name in ("service", "max_wait", "idle_after")},
     )
     return Record(spec, identity, kind="guest", state="running")
 
