@@ -27,6 +27,7 @@ from elbowroom._model.readings import (
 from elbowroom._model.reasons import Code, Reason
 
 Previous = dict[int, tuple[Mapping[str, GpuUsage], dict[str, int]]]  # explicit and implicit, by process
+_NOT_OBEYED = (Residency.PARKING, Residency.RESIDENT), (Residency.RESTORING, Residency.PARKED)
 
 
 def observe(state: State, seen: Observed) -> None:
@@ -67,29 +68,22 @@ def _update_process(state: State, process: Process | None, reading: ProcessReadi
 
 def _note_move(state: State, process: Process, reading: ProcessReading) -> None:
     """Record a park or restore that has completed since the last reading, or that was not obeyed."""
-    residency = reading.residency
-    before = Residency.PARKING if process.ordered else process.reading.residency
+    before, after = Residency.PARKING if process.ordered else process.reading.residency, reading.residency
     process.ordered = False
-    if residency == Residency.PARKED and before in (Residency.RESIDENT, Residency.PARKING):
+    if after == Residency.PARKED and before in (Residency.RESIDENT, Residency.PARKING):
         process.moved_at, process.parks, process.refusals = state.now, process.parks + 1, 0
         process.fitted_at = NEVER
         # Too low a figure would lose its data at the restore, so unlisted memory counts as possibly its own.
         unowned = [state.gpus[uuid].unlisted_bytes for uuid in process.estimated & state.gpus.keys()]
         process.doubtful_bytes = min(max(unowned, default=0), MOST_IMPLICIT_BYTES)
-    elif (before, residency) in (
-        (Residency.PARKING, Residency.RESIDENT),
-        (Residency.RESTORING, Residency.PARKED),
-    ):
+    elif (before, after) in _NOT_OBEYED:
         process.refused_at, process.refusals = state.now, process.refusals + 1
-    elif residency == Residency.RESIDENT and before != residency:
+    elif after == Residency.RESIDENT and before != after:
         process.moved_at = process.worked_at = state.now
         process.refusals = 0
-    elif (
-        any(request.since > process.refused_at for request in reading.requests)
-        and residency == Residency.RESIDENT
-    ):
+    elif after == Residency.RESIDENT and any(each.since > process.refused_at for each in reading.requests):
         process.refusals = 0  # it has been continued
-    if residency == Residency.RESIDENT and process.park_reason != ParkReason.MANUAL:
+    if after == Residency.RESIDENT and process.park_reason != ParkReason.MANUAL:
         process.park_reason = ParkReason.NONE
 
 
@@ -121,12 +115,10 @@ def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
     foreign_activity.track_idleness(state, gpu)
     has_departure = state.now - gpu.departure_at < tuning.DEPARTURE_SECONDS
     gpu.permanent_bytes = 0 if has_departure else foreign_activity.permanent_bytes(gpu)
-    is_real = gpu.hidden_bytes > gpu.noise_bytes or has_departure
+    is_real = gpu.has_hidden_user or has_departure
     unlisted_bytes = gpu.unlisted_bytes - gpu.permanent_bytes if is_real else 0
     within_capacity = gpu.foreign_bytes + unlisted_bytes - gpu.excess_bytes
-    if (
-        gpu.excess_bytes and within_capacity < gpu.size_bytes // 100
-    ):  # whatever fills the excess is never exact
+    if gpu.excess_bytes and within_capacity < gpu.size_bytes // 100:  # the excess is never filled exactly
         within_capacity = 0
     gpu.releasable_bytes = within_capacity + leaving_bytes
     ours = sum(process.held(gpu.uuid) for process in state.processes.values() if process.reading.alive)
@@ -212,11 +204,12 @@ def _update_jobs(state: State, previous: Previous, elapsed: float) -> None:
             for each in state.lineage(job):
                 members[each.id].append(process)
     for job in state.running.values():
+        own = members[job.id]
         if job.allocated and job.held and not job.is_blocked:
             level = _rounded_up(max(job.held.values()))
             job.seconds_at[level] = job.seconds_at.get(level, 0.0) + elapsed
-        _update_gpu_use(state, job, members[job.id], previous)
-        _update_residency(state, job, members[job.id])
+        _update_gpu_use(state, job, own, previous)
+        _update_residency(state, job, own)
         job.shared_gpu |= any(
             gpu.size_bytes - gpu.free_bytes - job.held.get(gpu.uuid, 0) > gpu.size_bytes // 20
             for gpu in state.gpus.values()
@@ -224,7 +217,9 @@ def _update_jobs(state: State, previous: Previous, elapsed: float) -> None:
         )
         if use := state.host.trees.get(job.id):
             job.ram_bytes, job.cores = use.ram_bytes, use.cores
-            if any(state.now - each.moved_at < 1 or each.reading.residency for each in members[job.id]):
+            if any(
+                state.now - each.moved_at < tuning.RAM_LAG_SECONDS or not each.is_resident for each in own
+            ):
                 continue  # parked GPU data is in its RAM, and is no part of its footprint
             if use.ram_bytes > job.ram_peak_bytes * 1.05:
                 job.ram_grew_at = state.now
@@ -238,27 +233,21 @@ def _rounded_up(count: int) -> int:
 
 
 def _update_residency(state: State, job: RunningJob, members: list[Process]) -> None:
-    users = [process for process in members if process.reading.alive and process.reading.holdings]
-    parked = [
-        process for process in users if process.reading.residency in (Residency.PARKED, Residency.RESTORING)
-    ]
+    users = [each for each in members if each.reading.alive and each.reading.holdings]
+    parked = [each for each in users if each.reading.residency in (Residency.PARKED, Residency.RESTORING)]
     is_paused = state.paused_by(job) is not None
     job.is_parked = (bool(parked) or is_paused) and all(
-        process in parked
-        or not (parkability.gpus_of(process) or (process.reading.requests and not is_paused))
-        for process in users
+        each in parked or not (parkability.gpus_of(each) or (each.reading.requests and not is_paused))
+        for each in users
     )
-    if any(
-        process.reading.residency == Residency.RESTORE_FAILED and not process.reading.alive
-        for process in members
-    ):
+    if any(each.reading.residency == Residency.RESTORE_FAILED and not each.reading.alive for each in members):
         job.failure = Reason(Code.RESTORE_FAILED)
     job.was_parked |= bool(parked)
+    is_new = state.now - job.since <= tuning.DEPARTURE_SECONDS  # its shims may yet find a new governor
     job.is_unparkable |= any(
-        process.reading.blockers != ParkBlocker.CAPTURE and parkability.blocker(state, process) is not None
-        for process in members
-        if process.has_shim
-        or state.now - job.since > tuning.DEPARTURE_SECONDS  # it may yet find a new governor
+        each.reading.blockers != ParkBlocker.CAPTURE and parkability.blocker(state, each) is not None
+        for each in members
+        if each.has_shim or not is_new
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from elbowroom._core import dependencies, estimates, foreign_activity
 from elbowroom._core.job import NEVER, Job, RunningJob
 from elbowroom._core.pressure import parkability
-from elbowroom._core.state import ForeignProcess, Gpu, Process, State
+from elbowroom._core.state import Gpu, Process, State
 
 Reservation = Callable[[State, RunningJob, Gpu], int]
 
@@ -36,7 +36,7 @@ def sole_users(state: State, job: RunningJob, gpu: Gpu) -> Iterator[RunningJob]:
 def _must_be_parked_first(state: State, partner: RunningJob, gpu: Gpu) -> bool:
     """Return whether the partner has the one context of an exclusive-process GPU, and can be parked."""
     holders = [each for each in state.members(partner) if each.held(gpu.uuid)]
-    is_taken = gpu.reading.mode == "exclusive" and bool(holders)
+    is_taken = gpu.takes_one_process and bool(holders)
     return is_taken and not any(parkability.obstacle(state, each) for each in holders)
 
 
@@ -51,7 +51,7 @@ def must_go_next(state: State, job: Job, gpu: Gpu) -> bool:
         _is_about_to_move(each) and gpu.uuid in parkability.gpus_of(each) for each in state.processes.values()
     ):
         return False
-    if gpu.reading.mode == "exclusive":
+    if gpu.takes_one_process:
         return not others
     return all(
         other.awaits
@@ -65,17 +65,10 @@ def _is_about_to_move(process: Process) -> bool:
     return process.is_moving or process.ordered or (process.is_parked and process.fitted_at != NEVER)
 
 
-def foreign_processes(gpu: Gpu) -> list[ForeignProcess]:
-    """Return the foreign processes that count: not displays, nor those that only fill the excess memory."""
-    if gpu.foreign_is_excess:
-        return []
-    return [foreign for foreign in gpu.foreign.values() if not foreign.listed.display]
-
-
 def foreign_headroom(gpu: Gpu) -> int:
     """Return the room that is left free for foreign processes to reach their peaks again, with a margin."""
-    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in foreign_processes(gpu))
-    return to_peaks + int((to_peaks + gpu.releasable_bytes) * FOREIGN_MARGIN) if foreign_processes(gpu) else 0
+    to_peaks = sum(foreign.peak_bytes - foreign.bytes for foreign in gpu.competitors)
+    return to_peaks + int((to_peaks + gpu.releasable_bytes) * FOREIGN_MARGIN) if gpu.competitors else 0
 
 
 def still_to_take(jobs: list[RunningJob], of_one: Callable[[RunningJob], int]) -> int:
@@ -128,7 +121,7 @@ def available_after_ours(state: State, job: Job, gpu: Gpu) -> int:
     ending: list[RunningJob] = []
     staying: list[RunningJob] = []
     for other in neighbours(state, job, gpu):
-        stays = any(each.spec.service for each in (other, *state.ancestors(other.spec)))
+        stays = any(each.spec.service for each in state.lineage(other))
         (staying if stays and job.spec.parent is None else ending).append(other)
     return available_now(state, gpu, staying, _declared_only) + _held_by(gpu, ending)
 
@@ -149,5 +142,5 @@ def ceiling(state: State, process: Process, gpu: Gpu) -> int:
 
     It goes into the shared page, so that the process can judge its own requests if the governor dies.
     """
-    others = sum(other.held(gpu.uuid) for other in state.processes.values() if other is not process)
+    others = state.held(gpu) - process.held(gpu.uuid)
     return process.reading.holdings[gpu.uuid].bytes + gpu.reading.free_bytes + gpu.releasable_bytes + others

@@ -56,14 +56,10 @@ def update(state: State, seen: frozenset[Dependency]) -> None:
         if state.job(each.awaited) and (each.job in quiet_jobs or each.pid in quiet_pids)
     }
     ages = {each: state.now - since for each, since in state.dependencies.items()}
-    likely = [
-        each
-        for each, age in ages.items()
-        if age >= (tuning.LIKELY_DEPENDENCY_SECONDS if each.is_certain else tuning.PROVEN_DEPENDENCY_SECONDS)
-    ]
-    proven = [
-        each for each, age in ages.items() if each.is_certain and age >= tuning.PROVEN_DEPENDENCY_SECONDS
-    ]
+    lasting = [each for each, age in ages.items() if age >= tuning.PROVEN_DEPENDENCY_SECONDS]
+    proven = [each for each in lasting if each.is_certain]
+    asleep = [each for each in ages if each.is_certain and ages[each] >= tuning.LIKELY_DEPENDENCY_SECONDS]
+    likely = lasting + asleep
     for job in state.running.values():
         job.awaits, job.surely_awaits = _waiting_jobs(state, job, likely), _waiting_jobs(state, job, proven)
         for number in job.awaits:  # a nested job is let past its ancestors anyway

@@ -178,14 +178,11 @@ def likely_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
     busy = is_busy(state, job)
     if busy:
         sizes.append(job.peak_bytes)
-    if (
-        estimate.is_guess
-        and state.now - job.since < tuning.STARTING_SECONDS
-        and job.peak_bytes < estimate.bytes
-    ):
+    age = state.now - job.since
+    if estimate.is_guess and age < tuning.STARTING_SECONDS and job.peak_bytes < estimate.bytes:
         sizes.append(estimate.bytes)
     seconds = tuning.STARTING_SECONDS if job.uses_gpu else tuning.BEFORE_FIRST_USE_SECONDS
-    if estimate.basis == "none" and state.now - job.since < seconds and not job.allocated:
+    if estimate.basis == "none" and age < seconds and not job.allocated:
         sizes.append(gpu.size_bytes // 4)
     if estimate.is_guess and busy and state.now - job.grew_at < tuning.LATE_PEAK_SECONDS:
         # Evaluation and optimiser state come late, and can be twice what it has taken so far.

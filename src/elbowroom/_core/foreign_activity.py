@@ -37,7 +37,7 @@ def are_idle(gpu: Gpu) -> bool:
 
 
 def _unlisted_within_capacity(gpu: Gpu) -> int:
-    if gpu.hidden_bytes <= gpu.noise_bytes:
+    if not gpu.has_hidden_user:
         return 0
     return max(0, gpu.unlisted_bytes - max(0, gpu.excess_bytes - gpu.foreign_bytes))
 

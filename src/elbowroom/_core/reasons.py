@@ -8,7 +8,7 @@ from elbowroom._core.estimates import Estimate
 from elbowroom._core.job import Job, RunningJob
 from elbowroom._core.pressure import parkability
 from elbowroom._core.state import ForeignProcess, Gpu, Process, State
-from elbowroom._model.readings import ParkReason, Request, RequestKind, Residency
+from elbowroom._model.readings import ParkReason, Request, Residency
 from elbowroom._model.reasons import Code, Reason, job_title
 
 NAMED_HOLDERS = 4
@@ -86,7 +86,7 @@ def cleared_for(what: Reason, other: Job, job: Job) -> Reason:
 
 def of_request(code: Code, state: State, process: Process, request: Request, **fields: object) -> Reason:
     """Return a reason with the fields `request`, what is asked for, and `holders`, who has that memory."""
-    gpu, is_call = state.gpus[request.gpu], request.kind == RequestKind.FAILED
+    gpu, is_call = state.gpus[request.gpu], request.has_failed
     wanted = Reason(
         Code.ALLOCATION if request.bytes else Code.SIZELESS_CALL,
         wanted_bytes=request.bytes,
@@ -106,8 +106,8 @@ def holder_waits(state: State, process: Process, request: Request) -> Reason:
     gpu = state.gpus[request.gpu]
     waiters = [
         Reason(Code.WAITS_FOR_IT, process=who(state, other), obstacle=parkability.obstacle(state, other))
-        for other in state.processes.values()
-        if other.held(gpu.uuid) and dependencies.holds_permanently(state, other, process)
+        for other in state.holders(gpu)
+        if dependencies.holds_permanently(state, other, process)
     ]
     waiters += [
         Reason(Code.WAITS_FOR_IT, process=foreign_process(foreign))
@@ -128,10 +128,8 @@ def local_deadlock(state: State, process: Process, request: Request) -> Reason:
 
 
 def cross_user_deadlock(state: State, process: Process, request: Request) -> Reason:
-    obstacle, held = (
-        parkability.obstacle(state, process) or Reason(Code.TOO_LITTLE_RAM),
-        process.held(request.gpu),
-    )
+    obstacle = parkability.obstacle(state, process) or Reason(Code.TOO_LITTLE_RAM)
+    held = process.held(request.gpu)
     return of_request(Code.CROSS_USER_DEADLOCK, state, process, request, held_bytes=held, obstacle=obstacle)
 
 

@@ -148,10 +148,23 @@ class Gpu:
         """Whether all that foreign processes hold lies above ELBOWROOM_CAPACITY."""
         return bool(self.excess_bytes) and not self.releasable_bytes
 
+    @property
+    def competitors(self) -> list[ForeignProcess]:
+        """The foreign processes, apart from displays and those that only fill the excess memory."""
+        return [each for each in self.foreign.values() if not (each.listed.display or self.foreign_is_excess)]
+
+    @property
+    def has_hidden_user(self) -> bool:
+        return self.hidden_bytes > self.noise_bytes
+
+    @property
+    def takes_one_process(self) -> bool:
+        return self.reading.mode == "exclusive"
+
     def is_exclusive_to(self, job: Job) -> bool:
         """Return whether the job, if it is on this GPU, must have all of it."""
         # Waiting for memory would trip NCCL's timeout, so a job with several GPUs has them alone.
-        return job.spec.alone or job.spec.num_gpus > 1 or self.reading.mode == "exclusive"
+        return job.spec.alone or job.spec.num_gpus > 1 or self.takes_one_process
 
 
 @dataclass
@@ -214,6 +227,12 @@ class State:
             for job in self.running.values()
             if (gpu.uuid in job.gpus and (job.spec.alone or not job.is_parked)) or job.held.get(gpu.uuid)
         ]
+
+    def holders(self, gpu: Gpu) -> list[Process]:
+        return [process for process in self.processes.values() if process.held(gpu.uuid)]
+
+    def held(self, gpu: Gpu) -> int:
+        return sum(process.held(gpu.uuid) for process in self.processes.values())
 
     def members(self, job: RunningJob) -> list[Process]:
         """Return the job's processes, with those of the jobs nested in it."""

@@ -5,6 +5,7 @@ BUSY_SECONDS = 3.0  # GPU work this recent means that more is coming
 QUIET_SECONDS = 0.5  # no GPU work for this long, and a process may be waiting for another
 HEARTBEAT_SECONDS = 1.0  # a waiting call that is silent for this long has been stopped
 DEPARTURE_SECONDS = 2.0  # the driver frees a dead process's memory after it stops listing the process
+RAM_LAG_SECONDS = 1.0  # after a restore, the host copy may still show in a job's RAM
 
 # Foreign processes and unlisted memory
 OWN_FOREIGN_PEAK_SECONDS = 60.0  # room is reserved for the peak of this user's own foreign process

@@ -8,7 +8,7 @@ from elbowroom._core import capacity, foreign_activity, reasons, tuning
 from elbowroom._core.job import Job, RunningJob
 from elbowroom._core.pressure import parkability, restore
 from elbowroom._core.state import Gpu, Process, State
-from elbowroom._model.readings import Request, RequestKind
+from elbowroom._model.readings import Request
 from elbowroom._model.reasons import Code, Reason
 
 
@@ -31,11 +31,11 @@ def _of_job(state: State, job: RunningJob, process: Process | None) -> Reason | 
 def of_call(state: State, waiter: Process, request: Request) -> Reason | None:
     """Return what a blocked call or a restore depends on. None if our other jobs are sure to make room."""
     gpu = state.gpus[request.gpu]
-    if request.kind == RequestKind.FAILED:
+    if request.has_failed:
         return _of_shortage(state, waiter, gpu, request.bytes or gpu.reading.free_bytes + 1)
     if sole_user := restore.sole_user(state, waiter, gpu):
         return _of_job(state, sole_user, None) or _until(Code.UNTIL_ALONE_ENDS, sole_user)
-    if gpu.reading.mode == "exclusive":
+    if gpu.takes_one_process:
         return _of_shortage(state, waiter, gpu, gpu.size_bytes)
     if outlook := _of_shortage(state, waiter, gpu, request.bytes):
         return outlook
@@ -61,11 +61,11 @@ def _of_shortage(state: State, waiter: Process, gpu: Gpu, need_bytes: int) -> Re
             sure_bytes += held
     if need_bytes <= gpu.reading.free_bytes + sure_bytes:
         return None
-    if capacity.foreign_processes(gpu):
+    if gpu.competitors:
         unsure.append((gpu.foreign_bytes, Reason(Code.UNTIL_FOREIGN_FREES)))
     if waiter.is_parked and gpu.display_bytes:
         unsure.append((gpu.display_bytes, Reason(Code.UNTIL_FOREIGN_FREES)))
-    if gpu.hidden_bytes > gpu.noise_bytes and not gpu.foreign_is_excess:
+    if gpu.has_hidden_user and not gpu.foreign_is_excess:
         seconds = None if waiter.is_parked else foreign_activity.seconds_until_permanent(gpu)
         code = Code.UNTIL_UNLISTED_IDLES if seconds else Code.UNTIL_UNLISTED_FREED
         unsure.append((gpu.unlisted_bytes, Reason(code, seconds=seconds)))

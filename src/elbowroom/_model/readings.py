@@ -65,6 +65,11 @@ class Request:
     answered: bool = False  # the thread has its answer, and is acting on it
     where: str = ""  # the line of the program that made the call
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the driver has turned the call down for lack of memory."""
+        return self.kind == RequestKind.FAILED
+
 
 @dataclass(frozen=True)
 class GpuUsage:

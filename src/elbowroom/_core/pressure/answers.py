@@ -33,7 +33,7 @@ def answer(process: Process, request: Request, *, go: bool) -> Answer:
 def _failures(waiter: Waiter) -> list[Action]:
     """Return the answers that fail the request. A restore request stands for all of its process's calls."""
     process, request = waiter
-    calls = [request] if request.kind == RequestKind.FAILED else process.reading.requests
+    calls = [request] if request.has_failed else process.reading.requests
     unanswered = (call for call in calls if not call.answered and call.kind != RequestKind.REPORT)
     return [answer(process, call, go=False) for call in unanswered]
 
@@ -63,13 +63,13 @@ def refuse_hopeless(state: State, waiter: Waiter, releasable_bytes: int) -> list
     """Fail a request that exceeds all that could be released, and name whatever it would fit without."""
     process, request = waiter
     gpu = state.gpus[request.gpu]
-    ours = sum(other.held(gpu.uuid) for other in state.processes.values() if other is not process)
+    ours = state.held(gpu) - process.held(gpu.uuid)
     awaiting = dependencies.bytes_awaiting(state, process, gpu)
     shortfall = max(1, request.bytes - gpu.reading.free_bytes - releasable_bytes)
     services = max(0, ours + gpu.releasable_bytes - awaiting - releasable_bytes)
     if shortfall <= awaiting:
         why = reasons.holder_waits(state, process, request)
-    elif shortfall <= awaiting + services or request.kind != RequestKind.FAILED:
+    elif shortfall <= awaiting + services or not request.has_failed:
         why = reasons.of_request(Code.BESIDE_SERVICE, state, process, request)
     elif shortfall <= awaiting + services + gpu.permanent_bytes:
         why = reasons.of_request(Code.BESIDE_UNLISTED, state, process, request)

@@ -19,7 +19,7 @@ def kept_for_regrowth(state: State, process: Process, gpu: Gpu) -> int:
     if process.reading.reclaiming:
         return max(0, before.bytes - holding.bytes) if process.reading.steady else before.bytes
     regrown = holding.bytes - holding.reclaimed_down_to_bytes
-    return 0 if regrown < 0 else max(0, holding.reclaimed_bytes - regrown)  # below 0, it is letting go
+    return 0 if regrown < 0 else max(0, holding.reclaimed_bytes - regrown)  # below 0, it is still freeing
 
 
 def are_emptied(state: State, process: Process) -> bool:
@@ -44,14 +44,11 @@ def ask(state: State, waiting: list[Waiter]) -> list[Action]:
             request.since for waiter, request in waiting if waiter is not process and request.gpu in gpus
         ]
         busy = state.now - process.worked_at < tuning.BUSY_SECONDS
-        if not busy:
-            due = (bool(began) or not wanted.isdisjoint(gpus)) and quiet >= tuning.RECLAIM_INTERVAL_SECONDS
+        if busy:  # the interval doubles for as long as the call waits
+            due = any(quiet >= process.reclaim_asked_at - since for since in began)
         else:
-            due = any(
-                quiet >= max(tuning.RECLAIM_INTERVAL_SECONDS, process.reclaim_asked_at - since)
-                for since in began
-            )
-        if due:
+            due = bool(began) or not wanted.isdisjoint(gpus)
+        if due and quiet >= tuning.RECLAIM_INTERVAL_SECONDS:
             process.reclaim_asked_at, process.before_reclaim = state.now, reading.holdings
             process.may_regrow_until = state.now + tuning.REGROW_SECONDS if busy else NEVER
             actions.append(Reclaim(reading.key))

@@ -10,7 +10,6 @@ from elbowroom._core import reasons, tuning
 from elbowroom._core.pressure import answers, deadlock
 from elbowroom._core.state import Gpu, State, Waiter
 from elbowroom._model.actions import Action
-from elbowroom._model.readings import RequestKind
 
 
 def resolve(state: State, waiting: list[Waiter]) -> list[Action]:
@@ -18,7 +17,7 @@ def resolve(state: State, waiting: list[Waiter]) -> list[Action]:
     long = [
         Waiter(process, request)
         for process, request in waiting
-        if request.kind == RequestKind.FAILED and process.is_resident
+        if request.has_failed and process.is_resident
         if state.now - request.since >= tuning.PUBLISH_WAIT_SECONDS
         and not deadlock.is_restarting(state, process)
     ]

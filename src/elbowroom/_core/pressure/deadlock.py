@@ -8,7 +8,6 @@ from elbowroom._core import dependencies, tuning
 from elbowroom._core.pressure import parkability
 from elbowroom._core.rank import Rank
 from elbowroom._core.state import Gpu, Process, State, Waiter
-from elbowroom._model.readings import RequestKind
 
 
 def releasable(state: State, waiter: Process, gpu: Gpu, stalled: Container[Process] = ()) -> int:
@@ -26,8 +25,7 @@ def releasable(state: State, waiter: Process, gpu: Gpu, stalled: Container[Proce
     doubtful = 0
     if any(gpu.uuid in other.estimated or not other.reading.steady for other in holders):
         # Too low a figure would fail a call for good, so whatever we cannot place may be theirs.
-        ours = sum(process.held(gpu.uuid) for process in state.processes.values())
-        doubtful = gpu.reading.used_bytes - gpu.excess_bytes - ours - gpu.display_bytes
+        doubtful = gpu.reading.used_bytes - gpu.excess_bytes - state.held(gpu) - gpu.display_bytes
     if gpu.releasable_bytes > 0:  # foreign growth may have been mistaken for a new context of ours
         guessed = (each for each in state.processes.values() if gpu.uuid in each.estimated)
         counted += sum(each.implicit.get(gpu.uuid, 0) for each in guessed if each not in holders)
@@ -67,7 +65,7 @@ def is_restarting(state: State, process: Process) -> bool:
 
 def stuck(state: State, waiters: list[Waiter], idle: Iterable[Process] = ()) -> list[Waiter]:
     """Return the waiters that would still wait after everything that can end had ended."""
-    waiters = [waiter for waiter in waiters if not is_restarting(state, waiter[0])]
+    waiters = [waiter for waiter in waiters if not is_restarting(state, waiter.process)]
     while True:
         held_up = stalled(state, waiters, idle)
         left = []
@@ -84,11 +82,7 @@ def stuck(state: State, waiters: list[Waiter], idle: Iterable[Process] = ()) -> 
 def victim(state: State, waiters: list[Waiter]) -> Waiter | None:
     """Time the deadlock among the waiters, and return the call to fail once it has lasted long enough."""
     # A parked process holds nothing, so its failure would help nobody.
-    caught = [
-        each
-        for each in stuck(state, waiters)
-        if each.request.kind == RequestKind.FAILED and each.process.is_resident
-    ]
+    caught = [each for each in stuck(state, waiters) if each.request.has_failed and each.process.is_resident]
     picture = [(process.reading.key, request.since, process.held(request.gpu)) for process, request in caught]
     if not caught or state.deadlock is None or state.deadlock[0] != picture:
         state.deadlock = (picture, state.now) if caught else None

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from elbowroom._core import capacity, reasons, tuning
+from elbowroom._core import reasons, tuning
 from elbowroom._core.pressure import caches, deadlock, manual_parking, parkability, restore, victims
 from elbowroom._core.state import Gpu, Process, State, Waiter
 from elbowroom._model.actions import Action, Notify, Park
-from elbowroom._model.readings import ParkReason, RequestKind
+from elbowroom._model.readings import ParkReason
 from elbowroom._model.reasons import Code, Reason
 
 
@@ -55,9 +55,8 @@ def deadlock_rule(state: State, waiting: list[Waiter]) -> Plan | None:
     for waiter in filter(lambda each: _lacks_room(state, each), stuck):
         gpu = state.gpus[waiter.request.gpu]
         group = victims.for_waiter(state, waiter, stalled)
-        coming_bytes = deadlock.releasable(
-            state, waiter.process, gpu, stalled
-        )  # from those that can still end
+        coming_bytes = deadlock.releasable(state, waiter.process, gpu, stalled)
+        # Parking may be enough only once the processes that can still end have done so.
         if not (group or victims.for_waiter(state, waiter, stalled, coming_bytes)):
             continue
         newest = max(other.since for _, other in stuck if other.gpu == gpu.uuid)
@@ -80,7 +79,7 @@ def manual_rule(state: State, waiting: list[Waiter]) -> Plan | None:
 def idle_rule(state: State, waiting: list[Waiter]) -> Plan | None:
     """Park idle processes whose memory a waiter needs, or a job that is queued or held."""
     # A GPU in exclusive-process mode takes one context, so an awaited job cannot start beside its holder.
-    exclusive = [uuid for uuid, gpu in state.gpus.items() if gpu.reading.mode == "exclusive"]
+    exclusive = [uuid for uuid, gpu in state.gpus.items() if gpu.takes_one_process]
     idle = victims.idle(state) + [each for each in victims.dependent(state) if any(map(each.held, exclusive))]
 
     def choices() -> Iterator[tuple[Gpu, list[Process], Reason]]:
@@ -102,10 +101,10 @@ def long_wait_rule(state: State, waiting: list[Waiter]) -> Plan | None:
     for process, request in reversed(waiting):
         gpu = state.gpus[request.gpu]
         limit = tuning.LONG_WAIT_SECONDS + process.reading.pid * 7919 % tuning.LONG_WAIT_JITTER_SECONDS
-        if request.kind != RequestKind.FAILED or state.now - max(request.since, process.moved_at) < limit:
+        if not request.has_failed or state.now - max(request.since, process.moved_at) < limit:
             continue
         is_in_the_way = (
-            any(not foreign.listed.mine for foreign in capacity.foreign_processes(gpu))
+            any(not foreign.listed.mine for foreign in gpu.competitors)
             or any(uuid == gpu.uuid for _, uuid in state.foreign_needs)
             or any(gpu.uuid in job.spec.allowed for job in state.queue.values())
             or any(job.is_held and gpu.uuid in job.gpus for job in state.running.values())
@@ -124,13 +123,10 @@ def _lacks_room(state: State, waiter: Waiter) -> bool:
     """Return False for a restore that has its room, and only yields to a waiter that ranks before it."""
     process, request = waiter
     gpu = state.gpus[request.gpu]
-    is_call = request.kind == RequestKind.FAILED
-    return is_call or not restore.fits(state, process, gpu, request, gpu.reading.free_bytes)
+    return request.has_failed or not restore.fits(state, process, gpu, request, gpu.reading.free_bytes)
 
 
 def _is_ready(state: State, gpu: Gpu, cache_holders: list[Process]) -> bool:
     """Return whether no process is moving to or from the GPU, and these have emptied their caches."""
-    is_moving = (
-        each.held(gpu.uuid) and (each.is_moving or each.ordered) for each in state.processes.values()
-    )
+    is_moving = (each.is_moving or each.ordered for each in state.holders(gpu))
     return not any(is_moving) and all(caches.are_emptied(state, each) for each in cache_holders)

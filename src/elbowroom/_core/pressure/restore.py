@@ -32,7 +32,7 @@ def request_of(state: State, process: Process, gpu: Gpu, requests: list[Request]
     is_called = process.park_reason == ParkReason.RESTORE_REQUESTED or is_unused
     if not waiting and (not is_called or parkability.is_backing_off(state, process)):
         return None
-    pending = [request.bytes or _margin(gpu) for request in waiting if request.kind == RequestKind.FAILED]
+    pending = [request.bytes or _margin(gpu) for request in waiting if request.has_failed]
     first = min(waiting, key=lambda request: request.since, default=None)
     first = first or Request(UNASKED, 0, RequestKind.RESTORE, gpu.uuid, 0, process.moved_at, state.now)
     footprint = parkability.footprint(process, gpu)
@@ -46,11 +46,11 @@ def serve(state: State, gpu: Gpu, waiter: Waiter, free: int) -> Served | None:
     """Restore the process or fail its calls, or return None if it waits for memory."""
     process, request = waiter
     if fits(state, process, gpu, request, free):
+        actions = []
         if process.fitted_at == NEVER or not gpu.blocked:
             process.fitted_at = state.now  # the others must first see that the GPU is blocked
-            actions = []
-        else:
-            actions = _order(state, process, gpu) if _has_settled(state, process, gpu) else []
+        elif _has_settled(state, process, gpu):
+            actions = _order(state, process, gpu)
         return Served(actions, need(state, process, gpu, request))
     process.fitted_at = NEVER
     return None if request.slot == UNASKED else _give_up(state, gpu, waiter)
@@ -79,7 +79,7 @@ def _give_up(state: State, gpu: Gpu, waiter: Waiter) -> Served | None:
     # It did fit once, so a display that is in its way has grown since, and may shrink again.
     releasable = deadlock.releasable(state, process, gpu) + gpu.permanent_bytes + gpu.display_bytes
     if request.bytes > gpu.reading.free_bytes + releasable or (
-        gpu.reading.mode == "exclusive" and dependencies.bytes_awaiting(state, process, gpu)
+        gpu.takes_one_process and dependencies.bytes_awaiting(state, process, gpu)
     ):
         return Served(answers.refuse_hopeless(state, waiter, releasable))
     return Served(answers.time_out(state, waiter)) if answers.is_overdue(state, waiter) else None
@@ -97,7 +97,7 @@ def must_yield(
 
 def _keeps_its_turn(state: State, gpu: Gpu, process: Process, request: Request) -> bool:
     """Return whether those later in rank stay parked for as long as this request waits."""
-    if request.kind != RequestKind.FAILED and lets_others_pass(state, process, gpu, request):
+    if not request.has_failed and lets_others_pass(state, process, gpu, request):
         return False
     return not _waits_for_foreign(state, process, gpu, request)
 
@@ -108,7 +108,7 @@ def _was_parked_for(state: State, parked: Process, waiter: Waiter, free: int) ->
     Without that try, a process earlier in rank could be restored into the room again and again.
     """
     request = waiter.request
-    if parked.park_reason != ParkReason.DEADLOCK or request.kind != RequestKind.FAILED or request.answered:
+    if parked.park_reason != ParkReason.DEADLOCK or not request.has_failed or request.answered:
         return False
     tried_at = state.retries[waiter.key].tried_at
     return request.since <= parked.moved_at and tried_at < parked.moved_at and max(request.bytes, 1) <= free
@@ -120,10 +120,8 @@ def _margin(gpu: Gpu) -> int:
 
 def need(state: State, process: Process, gpu: Gpu, wanted: Request) -> int:
     """Return the free memory that the restore needs, with a margin for others' loading code unasked."""
-    others = [other for other in state.processes.values() if other is not process and other.held(gpu.uuid)]
-    is_at_work = any(
-        not any(each.kind == RequestKind.FAILED for each in other.reading.requests) for other in others
-    )
+    others = [other for other in state.holders(gpu) if other is not process]
+    is_at_work = any(not any(each.has_failed for each in other.reading.requests) for other in others)
     margin = _margin(gpu) if is_at_work or gpu.releasable_bytes > 0 else 0
     margin += process.doubtful_bytes + capacity.foreign_headroom(gpu)
     padded = max(wanted.bytes + process.doubtful_bytes, parkability.footprint(process, gpu) + margin)
@@ -138,7 +136,7 @@ def need(state: State, process: Process, gpu: Gpu, wanted: Request) -> int:
 
 def _measures_processes(gpu: Gpu) -> bool:
     """Return whether NVML is seen to give sizes under pids that mean something here, so none was guessed."""
-    listed = [foreign.listed for foreign in capacity.foreign_processes(gpu)]
+    listed = [foreign.listed for foreign in gpu.competitors]
     return bool(listed) and all(each.bytes is not None and each.user is not None for each in listed)
 
 
@@ -156,16 +154,14 @@ def in_transit(state: State, gpu: Gpu) -> int:
     """Return the room that restores under way may have yet to take, with their margins."""
     return sum(
         process.held(gpu.uuid) + process.doubtful_bytes + _margin(gpu)
-        for process in state.processes.values()
-        if process.reading.residency == Residency.RESTORING and process.held(gpu.uuid)
+        for process in state.holders(gpu)
+        if process.reading.residency == Residency.RESTORING
     )
 
 
 def is_shut_out(state: State, process: Process, gpu: Gpu) -> bool:
     """Return whether somebody else has the GPU exclusively."""
-    if gpu.reading.mode == "exclusive" and any(other.held(gpu.uuid) for other in state.processes.values()):
-        return True
-    return sole_user(state, process, gpu) is not None
+    return bool((gpu.takes_one_process and state.holders(gpu)) or sole_user(state, process, gpu))
 
 
 def sole_user(state: State, process: Process, gpu: Gpu) -> RunningJob | None:
@@ -190,17 +186,13 @@ def _kept_for_others(state: State, process: Process, gpu: Gpu) -> int:
         return max(0, reservation - other.held.get(gpu.uuid, 0))
 
     at_work = [
-        other
-        for other in capacity.neighbours(state, job, gpu)
-        if not other.is_parked and not other.waited_for
+        each for each in capacity.neighbours(state, job, gpu) if not (each.is_parked or each.waited_for)
     ]
     return capacity.still_to_take(at_work, to_come)
 
 
 def fits(state: State, process: Process, gpu: Gpu, wanted: Request, free_bytes: int) -> bool:
-    if is_shut_out(state, process, gpu) or (
-        gpu.reading.mode == "exclusive" and capacity.foreign_processes(gpu)
-    ):
+    if is_shut_out(state, process, gpu) or (gpu.takes_one_process and gpu.competitors):
         return False
     kept = 0 if wanted.kind == RequestKind.URGENT else _kept_for_others(state, process, gpu)
     return need(state, process, gpu, wanted) + kept <= free_bytes
@@ -208,10 +200,7 @@ def fits(state: State, process: Process, gpu: Gpu, wanted: Request, free_bytes: 
 
 def _has_settled(state: State, process: Process, gpu: Gpu) -> bool:
     """Return whether nobody on the GPU seems to be in the middle of an allocation."""
-    if any(
-        state.now - foreign.grew_at < tuning.FOREIGN_CALM_SECONDS
-        for foreign in capacity.foreign_processes(gpu)
-    ):
+    if any(state.now - foreign.grew_at < tuning.FOREIGN_CALM_SECONDS for foreign in gpu.competitors):
         return False
     unsettled = any(
         not other.reading.steady or any(request.answered for request in other.reading.requests)
@@ -232,9 +221,5 @@ def lets_others_pass(state: State, process: Process, gpu: Gpu, wanted: Request) 
 
 def _waits_for_foreign(state: State, process: Process, gpu: Gpu, wanted: Request) -> bool:
     """Return whether the request would still lack room with all of our other jobs gone."""
-    ours = sum(
-        other.held(gpu.uuid)
-        for other in state.processes.values()
-        if other is not process and not state.is_service(other)
-    )
-    return wanted.bytes > gpu.reading.free_bytes + ours
+    ending = (other for other in state.holders(gpu) if other is not process and not state.is_service(other))
+    return wanted.bytes > gpu.reading.free_bytes + sum(other.held(gpu.uuid) for other in ending)

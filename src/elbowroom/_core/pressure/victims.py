@@ -10,7 +10,6 @@ from elbowroom._core import capacity, estimates
 from elbowroom._core.job import Job
 from elbowroom._core.pressure import parkability, restore
 from elbowroom._core.state import Gpu, Process, State, Waiter
-from elbowroom._model.readings import RequestKind
 
 MOVE_COST_BYTES = GIB  # the fixed cost of a move, as the data that would take as long
 MOST_COMPARED = 10  # processes of which every subset is tried
@@ -76,12 +75,9 @@ def _cheapest(state: State, gpu: Gpu, gains: Mapping[Process, int], shortfall: i
     def moved(group: list[Process]) -> int:
         return sum(process.held(gpu.uuid) for process in group)
 
+    enough = (group for group in choices if sum(gains[each] for each in group) >= shortfall)
     return max(
-        (
-            each
-            for each in choices
-            if sum(map(gains.__getitem__, each)) >= shortfall and moved(each) <= ram_bytes
-        ),
+        (group for group in enough if moved(group) <= ram_bytes),
         key=lambda group: (-moved(group) - len(group) * MOVE_COST_BYTES, min(each.rank for each in group)),
         default=[],
     )
@@ -89,12 +85,12 @@ def _cheapest(state: State, gpu: Gpu, gains: Mapping[Process, int], shortfall: i
 
 def _shortfall(state: State, gpu: Gpu, waiter: Waiter, leaving: Collection[Process]) -> int:
     process, request = waiter
-    if request.kind == RequestKind.FAILED:
+    if request.has_failed:
         return max(1, request.bytes - gpu.reading.free_bytes)
     if restore.is_shut_out(state, process, gpu):  # all of them have to go
-        return sum(other.held(gpu.uuid) for other in state.processes.values()) or 1
+        return state.held(gpu) or 1
     # A restore's margin guards against those that stay, so it need not be met if none does.
-    all_go = all(other in leaving for other in state.processes.values() if other.held(gpu.uuid))
+    all_go = all(other in leaving for other in state.holders(gpu))
     need = restore.need(state, process, gpu, request)
     most = sum(other.held(gpu.uuid) for other in leaving) + gpu.reading.free_bytes
     return max(1, (max(request.bytes, min(need, most)) if all_go else need) - gpu.reading.free_bytes)

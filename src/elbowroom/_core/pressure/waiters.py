@@ -18,7 +18,7 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
         job.status = Active(Reason(Code.STOPPED) if job.id in state.stopped else None)
         job.waited_for, job.waits_for = job.waits_for, None
     live = _live_requests(state)
-    failed = (each for each in live if each.request.kind == RequestKind.FAILED)
+    failed = (each for each in live if each.request.has_failed)
     state.retries = {each.key: state.retries.get(each.key) or Retries() for each in failed}
     actions: list[Action] = [
         answers.answer(process, request, go=request.kind in (RequestKind.ASK, RequestKind.REPORT))
@@ -81,18 +81,15 @@ def _serve(state: State, gpu: Gpu, here: list[Waiter], actions: list[Action]) ->
     """Give the free memory to failed calls and restores in turn. Return what is left, and who still waits."""
     free = max(0, gpu.reading.free_bytes - restore.in_transit(state, gpu))
     for _, request in here:
-        if request.answered and (request.kind == RequestKind.FAILED or request.bytes <= free):
+        if request.answered and (request.has_failed or request.bytes <= free):
             free -= min(free, answers.size_of(request))
     unserved: list[Waiter] = []
-    is_clearing = any(
-        each.reading.residency == Residency.PARKING and each.held(gpu.uuid)
-        for each in state.processes.values()
-    )
+    is_clearing = any(each.reading.residency == Residency.PARKING for each in state.holders(gpu))
     for waiter in here:
         if waiter.request.kind in (RequestKind.RESTORE, RequestKind.URGENT):
             yields = restore.must_yield(state, gpu, waiter, here, unserved, free)
             served = restore.serve(state, gpu, waiter, 0 if yields else free)
-        elif waiter.request.kind == RequestKind.FAILED and not waiter.request.answered:
+        elif waiter.request.has_failed and not waiter.request.answered:
             # The room that a park is making is for a call that ranks before this one.
             served = retry.serve(state, gpu, waiter, free, must_yield=is_clearing and bool(unserved))
         else:
@@ -109,7 +106,7 @@ def _blocks(state: State, gpu: Gpu, waiter: Waiter) -> bool:
     """Return whether, because of this request, no job may start on the GPU and allocations must ask first."""
     process, request = waiter
     if request.kind in (RequestKind.ASK, RequestKind.FAILED):
-        return request.kind == RequestKind.FAILED
+        return request.has_failed
     return process.fitted_at != NEVER or not restore.lets_others_pass(state, process, gpu, request)
 
 
@@ -137,7 +134,7 @@ def _report_blocked(state: State, waiter: Waiter) -> list[Action]:
     outlook = wait_causes.of_call(state, process, request)
     why = reasons.of_request(Code.WAITING, state, process, request)
     job.status = Blocked(reasons.with_outlook(why, outlook))
-    is_waking = request.kind != RequestKind.FAILED and process.park_reason == ParkReason.IDLE
+    is_waking = not request.has_failed and process.park_reason == ParkReason.IDLE
     until = outlook or Reason(Code.UNTIL_ROOM)
     notice = Reason(Code.BLOCKED, **why.fields, job=reasons.title(job), outlook=until)
     return notices.record_wait(state, job, "restore" if is_waking else "blocked", notice, outlook)

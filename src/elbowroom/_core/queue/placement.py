@@ -94,7 +94,7 @@ def _choose_gpus(state: State, job: QueuedJob, ahead: list[QueuedJob]) -> Placem
 
 def _preference(state: State, job: QueuedJob, gpu: Gpu) -> tuple[bool, int, int]:
     """Return a sort key: no other users, then the fewest jobs to share its cores, then the most room."""
-    others, foreign = capacity.neighbours(state, job, gpu), capacity.foreign_processes(gpu)
+    others, foreign = capacity.neighbours(state, job, gpu), gpu.competitors
     return (
         any(not each.listed.mine for each in foreign),
         len(others) + len(foreign),
@@ -105,9 +105,9 @@ def _preference(state: State, job: QueuedJob, gpu: Gpu) -> tuple[bool, int, int]
 def _fixed_obstacle(state: State, job: QueuedJob, gpu: Gpu) -> Obstacle | None:
     """Return an obstacle on this GPU that the end of our other jobs would not remove."""
     index, nested = gpu.reading.index, job.spec.parent is not None
-    for foreign in capacity.foreign_processes(gpu):
+    for foreign in gpu.competitors:
         holder = reasons.foreign_process(foreign)
-        if gpu.reading.mode == "exclusive":
+        if gpu.takes_one_process:
             return Obstacle("taken", Reason(Code.EXCLUSIVE_MODE, gpu=index, process=holder))
         if not (foreign.listed.mine or job.spec.share or nested):
             return Obstacle("user", Reason(Code.OTHER_USER, gpu=index, process=holder))

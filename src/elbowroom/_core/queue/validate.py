@@ -51,11 +51,8 @@ def resolve(
     """
     parent = state.running.get(spec.parent) if spec.parent is not None else None
     ordered = [uuid for uuid in cuda_order if uuid in state.gpus]
-    gpus = (
-        [state.gpus[uuid] for uuid in visible_uuids(ordered, variable)] if num_gpus != 0 and ordered else []
-    )
-    if parent:
-        gpus = [gpu for gpu in gpus if gpu.uuid in parent.gpus]
+    visible = visible_uuids(ordered, variable) if num_gpus != 0 and ordered else []
+    gpus = [state.gpus[uuid] for uuid in visible if not parent or uuid in parent.gpus]
     if parent and ordered and not parent.gpus:
         if num_gpus or devices or spec.declares_vram:
             raise UserError(
