@@ -5,6 +5,7 @@ from _core.machine import Machine, most_at_once
 from _core.programs import CONTEXT, compute, drop, hold, ram, ramp, sleep, take
 
 from elbowroom._base.sizes import GIB
+from elbowroom._model.reasons import Code
 
 GPU = 16 * GIB
 
@@ -216,3 +217,12 @@ def test_jobs_that_never_touch_their_gpu_soon_keep_no_room_on_it():
     runs = [machine.submit(hold(14 * GIB, 1), command="large"), machine.submit(hold(GIB, 1))]
     machine.run(10)
     assert [run.outcome for run in runs] == ["finished"] * 2
+
+
+def test_a_job_that_is_held_at_its_first_use_names_the_job_whose_size_is_unknown():
+    machine = Machine(16 * GIB)
+    first, second = (machine.submit(hold(GIB, 10)) for _ in range(2))
+    machine.run(1)
+    reason = machine.job(second).reason
+    assert reason.code is Code.SIZES_UNKNOWN
+    assert [each.fields["id"] for each in reason.fields["jobs"]] == [first.id]

@@ -190,6 +190,10 @@ def likely_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
     return max(sizes)
 
 
+def is_size_unknown(state: State, job: RunningJob, gpu: Gpu) -> bool:
+    return gpu.uuid in job.gpus and _is_growing(state, job) and vram(state, job, gpu).is_guess
+
+
 def growth_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
     """Return what is reserved for a running job against another's first use of the GPU.
 
@@ -197,8 +201,8 @@ def growth_reservation(state: State, job: RunningJob, gpu: Gpu) -> int:
     it is the largest yet is 1 in n + 1, and it keeps that share of the rest of the GPU.
     """
     reservation = likely_reservation(state, job, gpu)
-    estimate = vram(state, job, gpu)
-    if estimate.is_guess and gpu.uuid in job.gpus and _is_growing(state, job):
+    if is_size_unknown(state, job, gpu):
+        estimate = vram(state, job, gpu)
         return max(reservation, estimate.bytes + (gpu.size_bytes - estimate.bytes) // (estimate.samples + 1))
     return reservation
 

@@ -72,7 +72,8 @@ def _why_held(state: State, job: RunningJob, gpu: Gpu) -> Held | None:
     if shortage := fit.shortage(state, job, gpu, others, estimates.likely_reservation, coming_bytes):
         return Held(shortage.reason, shortage.lacks)
     if fit.shortage(state, job, gpu, others, estimates.growth_reservation, coming_bytes):
-        return Held(Reason(Code.SIZES_UNKNOWN, gpu=index), is_brief=True)
+        growing = [reasons.title(other) for other in others if estimates.is_size_unknown(state, other, gpu)]
+        return Held(Reason(Code.SIZES_UNKNOWN, gpu=index, jobs=growing), is_brief=True)
     return None
 
 
