@@ -1,4 +1,4 @@
-/* The loops that `explain` runs over every byte of a huge log. _diagnose/scan.py can do without them. */
+/* The loops that `explain` runs over every byte of a huge log. _diagnose/log/scan.py can do without them. */
 
 #include <stddef.h>
 #include <stdint.h>

@@ -12,7 +12,6 @@ from _flight.cases import evidence, explained, gist
 from support.harness import CONTEXT_BYTES, MIB, until
 
 from elbowroom._flight import timeline
-from elbowroom._platform import processes
 
 
 def recorded_holder(machine):
@@ -78,14 +77,7 @@ def test_a_job_whose_supervisor_was_killed_keeps_its_record(machine):
 def test_a_job_that_was_lost_in_a_reboot_says_so_from_its_record(machine):
     recorded_holder(machine)
     places = machine.places
-
-    def all_are_gone():
-        found = machine.processes()
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            processes.signal_all(found, number)
-        return not found
-
-    until(all_are_gone)
+    machine.kill_everything()
     shutil.rmtree(places.runtime)
     before = timeline.read(places.flight(1))
     path = Path(places.flight(1), timeline.FILE)

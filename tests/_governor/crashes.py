@@ -23,7 +23,7 @@ from typing import NamedTuple
 import psutil
 from support.harness import ACTOR, Machine, acting, is_alive, until
 
-from elbowroom._platform import processes
+from elbowroom._platform import procfs
 
 LAUNCHERS = ("run", "batch", "run --detach", "batch --detach")
 STEADY = ("queued", "running", "blocked", "parked")
@@ -178,11 +178,11 @@ class Arena:
         if case.victim == "launcher":
             return self._daemons()
         if case.victim == "supervisor":
-            return [each for each in psutil.Process(command.pid).children() if not processes.is_daemon(each)]
+            return [each for each in psutil.Process(command.pid).children() if not procfs.is_daemon(each.pid)]
         return [each for each in self.machine.leftovers() if str(each.pid) in self._runs.read_text().split()]
 
     def _daemons(self):
-        return [each for each in self.machine.leftovers() if processes.is_daemon(each)]
+        return [each for each in self.machine.leftovers() if procfs.is_daemon(each.pid)]
 
     def _all_have_ended(self):
         jobs = self.machine.peek()["jobs"]

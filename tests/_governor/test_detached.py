@@ -11,11 +11,11 @@ import psutil
 import pytest
 from support.harness import ACTOR, AT_ONCE, CONTEXT_BYTES, ELBOWROOM, MIB, acting, held_until, is_alive, until
 
-from elbowroom._platform import processes
+from elbowroom._platform import procfs
 
 
 def helpers(machine):
-    return [each for each in machine.leftovers() if processes.is_daemon(each)]
+    return [each for each in machine.leftovers() if procfs.is_daemon(each.pid)]
 
 
 def test_it_prints_the_id_alone_and_the_job_is_governed(machine):

@@ -19,14 +19,7 @@ from elbowroom._protocol import wire
 def cut_the_power(machine, *statements):
     """The statements change the store while nothing runs."""
     places = machine.places
-
-    def all_are_gone():
-        found = machine.processes()
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            processes.signal_all(found, number)
-        return not found
-
-    until(all_are_gone)
+    machine.kill_everything()
     shutil.rmtree(places.runtime)
     with contextlib.closing(sqlite3.connect(places.store)) as database, database:
         for statement in statements:
@@ -120,7 +113,7 @@ if "{procfs.SUPERVISOR_MODULE}" in sys.orig_argv and not os.path.exists("{machin
 def test_a_damaged_store_leaves_a_running_job_alone_and_says_what_is_lost(machine):
     machine.detach("sh", "-c", held_until("go") + "; touch ended")
     machine.has("go.began")
-    [supervisor] = [each for each in machine.leftovers() if processes.is_daemon(each)]
+    [supervisor] = [each for each in machine.leftovers() if procfs.is_daemon(each.pid)]
     supervisor.suspend()
     machine.kill_governor()
     for path in Path(machine.places.state).glob("store.sqlite*"):

@@ -19,7 +19,7 @@ import pytest
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._cuda import driver_errors, simulator
-from elbowroom._platform import processes
+from elbowroom._platform import processes, procfs
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
@@ -123,6 +123,10 @@ class Command:
         assert self.err.startswith("elbowroom: ") and self.err.count("\n") == 1, self
         assert all(word in self.err for word in words), self
         return self
+
+
+def is_governor(process):
+    return procfs.python_module(process.pid) == procfs.GOVERNOR_MODULE
 
 
 class Machine:
@@ -278,29 +282,35 @@ class Machine:
                     found.append(process)
         return found
 
+    def kill_everything(self):
+        """As a power cut does: all are stopped first, so that none sees another die."""
+
+        def all_are_gone():
+            found = [stat for each in self.processes() if (stat := procfs.stat(each.pid))]
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                procfs.signal_all(found, number)
+            return not found
+
+        until(all_are_gone)
+
     def governors(self):
-        return [process.pid for process in self.processes() if processes.is_governor(process)]
+        return [process.pid for process in self.processes() if is_governor(process)]
 
     def leftovers(self):
-        return [process for process in self.processes() if not processes.is_governor(process)]
+        return [process for process in self.processes() if not is_governor(process)]
 
     def governor_log(self):
         return "".join(path.read_text() for path in self.home.rglob("governor.log") if path.is_file())
 
     def close(self):
-        def all_are_gone():
-            found = self.processes()
-            processes.signal_all(found, signal.SIGKILL)
-            return not found
-
-        until(all_are_gone)
+        self.kill_everything()
         for command in self._commands:
             command.process.kill()
             command.end()
         for terminal in self._terminals:
             terminal.ptyproc.delayafterclose = 0
             terminal.close(force=True)
-        until(all_are_gone)  # one that was inside `exec` showed no environment
+        self.kill_everything()  # one that was inside `exec` showed no environment
         for runtime in self._runtimes:
             shutil.rmtree(runtime, ignore_errors=True)
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Far above any real gpu, and low enough that sums of sizes cannot overflow.
+// Far above any real GPU, and low enough that sums of sizes cannot overflow.
 #define MAX_GPU_BYTES (UINT64_C(1) << 44)
 
 struct gpu gpus[MAX_GPUS];
@@ -24,7 +24,7 @@ static int parse_numbers(const char *text, uint64_t numbers[MAX_GPUS]) {
 
 static struct gpu make_gpu(int index, uint64_t total_bytes) {
     struct gpu gpu = {.total_bytes = total_bytes, .pci_bus = index + 1};
-    // The index comes early, so that the short prefixes that people type tell gpus apart.
+    // The index comes early, so that the short prefixes that people type tell GPUs apart.
     memcpy(gpu.uuid, "\x51\x00\xe1\xb0-simulated--", sizeof gpu.uuid);
     gpu.uuid[1] = gpu.uuid[15] = index;
     char *end = stpcpy(gpu.uuid_text, "GPU");

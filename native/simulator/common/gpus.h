@@ -29,7 +29,7 @@ extern int gpu_count;
 // Fills `gpus`. False, with the reason on stderr, when their description is missing or malformed.
 bool gpus_load(void);
 
-// The index of the gpu at "[domain:]bus:device[.function]", or -1.
+// The index of the GPU at "[domain:]bus:device[.function]", or -1.
 int gpu_at_pci_address(const char *text);
 
 bool setting_is(const char *variable, const char *value);

@@ -1,4 +1,4 @@
-// Who holds how much of each gpu: a file that every simulated process maps.
+// Who holds how much of each GPU: a file that every simulated process maps.
 //
 // A process owns one account, and proves that it is alive by a POSIX record lock on the file. The kernel
 // drops that lock on exit, kill and exec, and does not hand it to a forked child; so an account stops
@@ -21,12 +21,12 @@ struct account {
     atomic_int state;
     atomic_bool in_call;
     atomic_bool graphics;
-    atomic_bool stranded; // a restore has failed
-    atomic_int immovable; // how many of its allocations rule out a checkpoint
+    atomic_bool restore_failed; // a restore has failed
+    atomic_int immovable;       // how many of its allocations rule out a checkpoint
     _Atomic uint64_t bytes[MAX_GPUS];
 };
 
-// Loads the gpus and maps the file. False, with the reason on stderr, when either fails.
+// Loads the GPUs and maps the file. False, with the reason on stderr, when either fails.
 bool ledger_open(void);
 
 // Takes an account for this process; NULL when there is none left.
@@ -36,7 +36,7 @@ struct account *ledger_join(void);
 struct account *ledger_next(const struct account *previous);
 bool ledger_is_alive(const struct account *account);
 
-// What an account has on a gpu now: nothing while it is checkpointed.
+// What an account has on a GPU now: nothing while it is checkpointed.
 uint64_t ledger_resident_bytes(const struct account *account, int gpu);
 uint64_t ledger_free_bytes(int gpu);
 
@@ -44,5 +44,5 @@ enum grant { GRANTED, NO_ROOM, GPU_TAKEN };
 enum grant ledger_charge(struct account *account, int gpu, uint64_t bytes);
 void ledger_refund(struct account *account, int gpu, uint64_t bytes);
 
-// Puts all of a checkpointed account back on its gpus and leaves it locked, or changes nothing.
+// Puts all of a checkpointed account back on its GPUs and leaves it locked, or changes nothing.
 enum grant ledger_restore(struct account *account);

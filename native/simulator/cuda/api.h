@@ -1,10 +1,10 @@
-// How an entry point is defined, and the gate that it passes.
+// How an entry point is defined, and the checks that it begins with.
 #pragma once
 
 #include "ledger.h"
 #include "results.h"
 
-typedef int CUdevice; // an ordinal among the visible gpus
+typedef int CUdevice; // an ordinal among the visible GPUs
 typedef uint64_t CUdeviceptr;
 
 struct entry_point {
@@ -21,7 +21,7 @@ struct entry_point {
         &name##_entry;                                                                                     \
     CUresult name(__VA_ARGS__)
 
-// Another version of a function, or its per-thread-stream twin. It has an address of its own, as in the
+// Another version of a function, or its per-thread-stream variant. It has an address of its own, as in the
 // driver.
 #define VARIANT(name, since, forwarded_call, ...) \
     API(name, since, __VA_ARGS__) { return forwarded_call; }

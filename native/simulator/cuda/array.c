@@ -1,4 +1,4 @@
-// Arrays take room on the gpu, and hold no data.
+// Arrays take room on the GPU, and hold no data.
 #include "context.h"
 
 struct shape_2d {

@@ -1,4 +1,4 @@
-// Initialisation, and the gate at the top of every other call.
+// Initialisation, and the checks at the start of every other call.
 #include <pthread.h>
 #include <time.h>
 #include <unistd.h>

@@ -60,9 +60,9 @@ API(cuCheckpointProcessRestore, 12080, pid_t pid, const void *options UNUSED) {
     struct account *target;
     TRY(find_target(__func__, pid, &target));
     if (target->state != PROCESS_CHECKPOINTED) return CUDA_ERROR_ILLEGAL_STATE;
-    if (target->stranded) return CUDA_ERROR_OPERATING_SYSTEM;
+    if (target->restore_failed) return CUDA_ERROR_OPERATING_SYSTEM;
     CUresult result = result_of_grant(ledger_restore(target));
-    target->stranded = result != CUDA_SUCCESS; // as with driver 580, there is no second try
+    target->restore_failed = result != CUDA_SUCCESS; // as with driver 580, there is no second try
     return result;
 }
 

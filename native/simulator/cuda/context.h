@@ -15,7 +15,7 @@ struct context {
 CUresult context_current(struct context **context);
 CUresult context_add_small_bytes(struct context *context, int64_t change);
 
-// Makes an object that belongs to `context`, on its gpu.
+// Makes an object that belongs to `context`, on its GPU.
 CUresult context_create_object(struct context *context, void *result, size_t struct_size, enum kind kind,
                                uint64_t charged_bytes);
 

@@ -1,4 +1,4 @@
-// Which gpus this process sees, and what they say about themselves.
+// Which GPUs this process sees, and what they say about themselves.
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 static int visible[MAX_GPUS];
 static int visible_count;
 
-// The gpu that one item of CUDA_VISIBLE_DEVICES names, or -1.
+// The GPU that one item of CUDA_VISIBLE_DEVICES names, or -1.
 static int gpu_named(const char *item, size_t length) {
     if (isdigit((unsigned char)*item)) {
         long index = strtol(item, NULL, 10);

@@ -14,7 +14,7 @@ void *pages_create(size_t size) {
     void *pages =
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) return NULL;
-    madvise(pages, size, MADV_DONTDUMP);   // a crash should not write out a whole gpu
+    madvise(pages, size, MADV_DONTDUMP);   // a crash should not write out a whole GPU
     madvise(pages, size, MADV_NOHUGEPAGE); // touching one byte should cost one small page
     return pages;
 }
@@ -105,7 +105,7 @@ API(cuMemAllocPitch_v2, 3020, CUdeviceptr *address, size_t *pitch, size_t width,
     return CUDA_SUCCESS;
 }
 
-// Managed memory takes room on a gpu only once a kernel touches it, which here is never.
+// Managed memory takes room on a GPU only once a kernel touches it, which here is never.
 API(cuMemAllocManaged, 6000, CUdeviceptr *address, size_t size, unsigned attach_to) {
     ENTER();
     REQUIRE(attach_to == 1 || attach_to == 2);

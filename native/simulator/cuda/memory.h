@@ -35,5 +35,5 @@ struct placement {
 CUresult placement_gpu(const struct placement *placement, int *gpu);
 
 // pool.c
-void pools_settle(int gpu);                        // the host has waited for the gpu
-bool pools_give_way(const struct object *starved); // true if that freed anything
+void pools_settle(int gpu);                              // the host has waited for the GPU
+bool pools_release_unused(const struct object *failing); // true if that freed anything

@@ -33,7 +33,7 @@ CUresult object_charge(struct object *object, uint64_t bytes) {
     if (bytes > object->charged_bytes) {
         uint64_t growth = bytes - object->charged_bytes;
         enum grant grant = ledger_charge(own_account, object->gpu, growth);
-        if (grant == NO_ROOM && pools_give_way(object))
+        if (grant == NO_ROOM && pools_release_unused(object))
             grant = ledger_charge(own_account, object->gpu, growth);
         TRY(result_of_grant(grant));
     } else if (bytes < object->charged_bytes) {

@@ -1,14 +1,14 @@
-// Everything that the driver hands out is an object: it can be looked up, may hold memory on a gpu, and
+// Everything that the driver hands out is an object: it can be looked up, may hold memory on a GPU, and
 // goes when its owner does. A handle is looked up before it is followed, so a bad one is an error, not a
 // crash.
 #pragma once
 
 #include "api.h"
 
-// The unit in which gpus give out memory. Streams, modules and first launches take one each, so that they
-// fail on exactly those gpus where an allocation would.
+// The unit in which GPUs give out memory. Streams, modules and first launches take one each, so that they
+// fail on exactly those GPUs where an allocation would.
 #define GRANULE (2 * MIB)
-#define HOST (-1) // in place of a gpu
+#define HOST (-1) // in place of a GPU
 
 enum kind {
     ARRAY,
@@ -43,7 +43,7 @@ CUresult object_create(void *result, size_t struct_size, struct object model);
 void object_destroy(struct object *object);
 void object_destroy_children(struct object *owner);
 
-// Sets what an object holds on its gpu. Only growth can fail.
+// Sets what an object holds on its GPU. Only growth can fail.
 CUresult object_charge(struct object *object, uint64_t bytes);
 
 void *object_overlapping(enum kind kind, uintptr_t start, size_t size);

@@ -1,5 +1,5 @@
-// Stream-ordered allocation. A pool takes memory from its gpu in chunks, and keeps what is freed until the
-// host waits for the gpu or trims the pool. It never fragments.
+// Stream-ordered allocation. A pool takes memory from its GPU in chunks, and keeps what is freed until the
+// host waits for the GPU or trims the pool. It never fragments.
 #include "context.h"
 #include "memory.h"
 
@@ -75,10 +75,10 @@ void pools_settle(int gpu) {
 }
 
 // The driver empties a process's own pools before it refuses that process anything.
-bool pools_give_way(const struct object *starved) {
+bool pools_release_unused(const struct object *failing) {
     bool freed = false;
     for (struct object *each = all_pools.children; each; each = each->next)
-        if (each != starved && each->gpu == starved->gpu) freed |= trim((struct pool *)each, 0);
+        if (each != failing && each->gpu == failing->gpu) freed |= trim((struct pool *)each, 0);
     return freed;
 }
 

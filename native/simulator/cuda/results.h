@@ -1,4 +1,4 @@
-// Passing on result codes.
+// Macros that return a result code early.
 #pragma once
 
 #include "abi/cuda_errors.h"

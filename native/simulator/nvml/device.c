@@ -1,4 +1,4 @@
-// The gpus. NVML sees all of them, whatever CUDA_VISIBLE_DEVICES says.
+// The GPUs. NVML sees all of them, whatever CUDA_VISIBLE_DEVICES says.
 #include <stdio.h>
 #include <string.h>
 

@@ -27,7 +27,7 @@ static FILE *open_beside_state(const char *suffix) {
     return state && snprintf(path, sizeof path, "%s%s", state, suffix) < PATH_MAX ? fopen(path, "re") : NULL;
 }
 
-// The file has degrees, milliwatts, throttling bits and utilisation, which hold for every gpu.
+// The file has degrees, milliwatts, throttling bits and utilisation, which hold for every GPU.
 static nvmlReturn_t read_sensor(int position, unsigned *value) {
     unsigned values[4];
     FILE *file = open_beside_state(".sensors");
@@ -57,7 +57,7 @@ API nvmlDeviceGetCurrentClocksThrottleReasons(const struct gpu *gpu, unsigned lo
     return NVML_SUCCESS;
 }
 
-// No kernel ever runs, so a gpu is idle unless a test says otherwise.
+// No kernel ever runs, so a GPU is idle unless a test says otherwise.
 API nvmlDeviceGetUtilizationRates(const struct gpu *gpu, struct utilisation *rates) {
     ENTER(is_gpu(gpu) && rates);
     *rates = (struct utilisation){0};
@@ -76,7 +76,7 @@ API nvmlDeviceRegisterEvents(const struct gpu *gpu, unsigned long long types, st
     return types == XID_EVENT ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
-// Each line of the file has a gpu's index and a code. It never waits.
+// Each line of the file has a GPU's index and a code. It never waits.
 API nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms UNUSED) {
     ENTER(set && event);
     FILE *file = open_beside_state(".xids");

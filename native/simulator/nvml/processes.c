@@ -1,4 +1,4 @@
-// Who is on a gpu, including the ways in which a container distorts the answer.
+// Who is on a GPU, including the ways in which a container distorts the answer.
 #include "api.h"
 
 enum { OTHER_NAMESPACE_OFFSET = 5000000 }; // above any real pid

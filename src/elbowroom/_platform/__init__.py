@@ -1,1 +1,1 @@
-"""I/O without policy: the driver, processes, host memory, directories."""
+"""The operating system, without policy: processes, host memory, cgroups and folders."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from enum import Enum, auto
@@ -99,14 +98,14 @@ def _thread(pid: int, number: int) -> Thread | None:
 
 
 def _guessed_wait(name: str, kernel_function: str) -> Wait:
-    """For a thread whose system call we may not read: under Yama, that of any process outside our tree."""
+    """Guess what a thread waits for, where Yama hides its system call: that is, outside our own tree."""
     if name == "sleep" or "nanosleep" in kernel_function:
         return Wait.SLEEP
     return Wait.INPUT if name in procfs.SHELLS else Wait.UNKNOWN
 
 
 def _wait(words: list[str]) -> Wait:
-    """`words` are the call's number and its arguments, or "running"."""
+    """Return what a thread waits for, from its system call's number and arguments, or "running"."""
     if not words[0].isdecimal():
         return Wait.NONE
     if not (call := _BY_NUMBER.get(int(words[0]))):
@@ -123,11 +122,7 @@ def _wait(words: list[str]) -> Wait:
 
 def _sockets(pid: int) -> tuple[bool, bool]:
     """Return whether it listens on a socket, and whether it has a TCP connection."""
-    inodes = set()
-    for descriptor in procfs.entries(pid, "fd"):
-        with contextlib.suppress(OSError):
-            if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("socket:["):
-                inodes.add(target[8:-1])
+    inodes = {target[8:-1] for target in procfs.open_files(pid).values() if target.startswith("socket:[")}
     if not inodes:
         return False, False
 

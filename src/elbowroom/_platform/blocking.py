@@ -7,10 +7,9 @@ import functools
 import os
 import stat
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+from elbowroom._platform import procfs
 
 
 class _End(NamedTuple):
@@ -55,9 +54,8 @@ class Snapshot:
     @functools.cached_property
     def _children(self) -> dict[int, set[int]]:
         found: dict[int, set[int]] = {}
-        for pid in self._pids:
-            with contextlib.suppress(psutil.Error):
-                found.setdefault(psutil.Process(pid).ppid(), set()).add(pid)
+        for process in filter(None, map(procfs.stat, self._pids)):
+            found.setdefault(process.parent, set()).add(process.pid)
         return found
 
     def pipe_peers(self, pids: Iterable[int]) -> set[int]:
@@ -76,7 +74,7 @@ class Snapshot:
 
 def in_sessions_of(pids: Iterable[int]) -> set[int]:
     """Return every process that shares a session with one of these, as the parts of a pipeline do."""
-    sessions = {pid: _session(pid) for pid in psutil.pids()}
+    sessions = {pid: _session(pid) for pid in procfs.pids()}
     wanted = {sessions.get(pid) for pid in pids} - {None}
     return {pid for pid, session in sessions.items() if session in wanted}
 
@@ -107,28 +105,21 @@ def _session(pid: int) -> int | None:
 
 def _wait_channel(pid: int) -> str:
     """Return the kernel function in which it sleeps, without a compiler's suffix such as `.isra.0`."""
-    try:
-        return Path(f"/proc/{pid}/wchan").read_text().partition(".")[0]
-    except OSError:
-        return ""
+    return procfs.read(pid, "wchan").partition(".")[0]
 
 
 def _first_argument(pid: int) -> int:
     """Return the first argument of the system call that it is in, or -1 where Yama forbids reading that."""
-    try:
-        return int(Path(f"/proc/{pid}/syscall").read_text().split()[1], 16)
-    except (OSError, IndexError, ValueError):
-        return -1
+    words = procfs.read(pid, "syscall").split()
+    return int(words[1], 16) if words[1:] else -1
 
 
 def _open_files(pid: int) -> dict[int, _End]:
     """Return its files that are open in one direction only, by descriptor. No file system is touched."""
     found = {}
-    with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                link = f"/proc/{pid}/fd/{name}"
-                access = os.lstat(link).st_mode & (stat.S_IRUSR | stat.S_IWUSR)
-                if access in (stat.S_IRUSR, stat.S_IWUSR):
-                    found[int(name)] = _End(os.readlink(link), access == stat.S_IWUSR)
+    for descriptor, target in procfs.open_files(pid).items():
+        with contextlib.suppress(OSError):
+            access = os.lstat(f"/proc/{pid}/fd/{descriptor}").st_mode & (stat.S_IRUSR | stat.S_IWUSR)
+            if access in (stat.S_IRUSR, stat.S_IWUSR):
+                found[descriptor] = _End(target, access == stat.S_IWUSR)
     return found

@@ -26,7 +26,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def _folders(proc: Path, controller: str) -> Iterator[Path]:
-    """Our group's folder and each ancestor's: any of them may have the tightest limit."""
+    """Yield our group's folder and each ancestor's, since any of them may have the tightest limit."""
     try:
         groups = [line.split(":", 2) for line in (proc / "cgroup").read_text(errors="replace").splitlines()]
         lines = (proc / "mountinfo").read_text(errors="replace").splitlines()
@@ -57,13 +57,13 @@ def _cores(folder: Path) -> float | None:
 
 
 def machine_oom_kills(vmstat: Path = Path("/proc/vmstat")) -> int | None:
-    """How many processes the kernel has killed for want of memory since it booted, in any group."""
+    """Return how many processes the kernel's OOM killer has killed since boot, in any group."""
     words = _words(vmstat)
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
 
 
 def group_oom_kills(proc: Path = Path("/proc/self")) -> int | None:
-    """The same, of our nearest group that counts them."""
+    """Return the count of OOM kills in our nearest group that keeps one."""
     for folder in _folders(proc, "memory"):
         for name in ("memory.events", "memory.oom_control"):
             if (kills := _table(folder / name).get("oom_kill")) is not None:
@@ -79,7 +79,7 @@ class Limits:
         self._accounts = [min(quotas)[1], *_folders(proc, "cpuacct")] if quotas else []
 
     def memory(self) -> Iterator[tuple[int, int]]:
-        """Each limit, and what is available under it. Cached files yield, so they count as available."""
+        """Yield each limit, and what is available under it. Cached files count as available."""
         for folder in self._memory:
             if limit := _memory_limit(folder):
                 used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
@@ -90,7 +90,7 @@ class Limits:
                 yield limit, max(0, min(limit, limit - used + cached))
 
     def cpu_seconds(self) -> float | None:
-        """Used so far by the group that has the CPU quota."""
+        """Return the CPU time used so far by the group that has the CPU quota."""
         for folder in self._accounts:
             if (microseconds := _table(folder / "cpu.stat").get("usage_usec")) is not None:
                 return microseconds / 1e6

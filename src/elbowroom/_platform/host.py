@@ -37,7 +37,7 @@ class Host:
         self._busy_cores = 0.0
 
     def memory(self) -> tuple[int, int]:
-        """The total, and what is available."""
+        """Return the total bytes of RAM, and the bytes available."""
         machine = psutil.virtual_memory()
         totals, available = zip((machine.total, machine.available), *self._limits.memory(), strict=True)
         return min(totals), min(available)

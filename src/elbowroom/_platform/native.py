@@ -44,12 +44,12 @@ def pin(places: Places) -> None:
             return
         for name, data in contents.items():
             if not (copy / name).is_file() or (copy / name).read_bytes() != data:
-                _write_whole(copy / name, data)
+                _write_atomically(copy / name, data)
         link.symlink_to(copy)
 
 
-def _write_whole(path: Path, data: bytes) -> None:
-    """Another host that shares the home may be loading the file, or writing it too."""
+def _write_atomically(path: Path, data: bytes) -> None:
+    """Write a file atomically, since another host that shares the home may be loading or writing it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(os.urandom(8).hex())
     try:
@@ -66,7 +66,7 @@ def pinned(places: Places) -> Path:
 
 
 def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
-    """A folder in which `libcuda.so.1` is the shim, and the shim's placeholder is `driver`."""
+    """Make and return a folder in which `libcuda.so.1` is the shim, and the shim's driver is `driver`."""
     native = libraries or directory()
     folder = f"{runtime}/{_LINKS_PREFIX}{hashlib.sha256(os.fsencode(f'{native}:{driver}')).hexdigest()[:8]}"
     shim = native / _SHIM
@@ -87,7 +87,7 @@ def links(runtime: str, driver: str, libraries: Path | None = None) -> str:
 
 
 def without_shim(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment as it was before an enclosing job put the shim in it."""
+    """Return the environment as it was before an enclosing job put the shim in it."""
     plain = {name: value for name, value in environ.items() if name != JOB_VARIABLE}
     for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"):
         if _LINKS_PREFIX in (value := plain.get(name, "")):
@@ -99,5 +99,5 @@ def without_shim(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def prepend(environ: dict[str, str], name: str, entry: str) -> None:
-    """An empty entry in a search path means the current directory, so none is added."""
+    """Put `entry` first in a search path, and add no empty one, which would mean the current folder."""
     environ[name] = f"{entry}:{environ[name]}" if environ.get(name) else entry

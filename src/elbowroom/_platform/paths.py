@@ -16,8 +16,8 @@ _MOST_STORE_PATH_BYTES = 500  # SQLite takes 512, with its journal's suffix
 
 
 class Places(NamedTuple):
-    shared: str  # lasting, and common to every host that has this home
-    state: str  # lasting, and this governor's own
+    shared: str  # persistent, and shared by every host that has this home
+    state: str  # persistent, and this governor's own
     runtime: str  # gone at a reboot
 
     @property
@@ -26,7 +26,7 @@ class Places(NamedTuple):
 
     @property
     def notify_socket(self) -> str:
-        """The datagram socket that the shim rings."""
+        """The datagram socket on which the shim notifies the governor."""
         return f"{self.runtime}/notify_socket"
 
     @property
@@ -56,7 +56,7 @@ class Places(NamedTuple):
         return f"{self.state}/exits/{job}.json"
 
     def create(self) -> None:
-        _private_runtime_root(os.path.dirname(self.runtime))
+        _make_private_folder(os.path.dirname(self.runtime))
         if len(os.fsencode(self.store)) > _MOST_STORE_PATH_BYTES:
             raise UserError(
                 f"the state folder's path, of {len(os.fsencode(self.state))} bytes, is too long for SQLite;"
@@ -73,7 +73,7 @@ class Places(NamedTuple):
 
 
 def find(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> Places:
-    """One governor for each user, home, host, Slurm allocation and set of simulated GPUs."""
+    """Return the governor's folders. There is one for each user, home, host, Slurm job and simulation."""
     if home := environ.get("ELBOWROOM_HOME"):
         shared = os.path.realpath(os.path.expanduser(home))
     else:
@@ -88,7 +88,7 @@ def find(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> Places:
         names.append(_digest(repr(tuple(simulated_gpus))))
     state = f"{shared}/{re.sub(r'[^A-Za-z0-9.-]', '_', '-'.join(names))}"
     for root in _RUNTIME_ROOTS:
-        if _private_runtime_root(private := f"{root}/elbowroom-{os.geteuid()}"):
+        if _make_private_folder(private := f"{root}/elbowroom-{os.geteuid()}"):
             return Places(shared, state, f"{private}/{_digest(state)}")
     raise UserError(f"cannot have a private folder in any of {', '.join(_RUNTIME_ROOTS)}; make one writable")
 
@@ -97,8 +97,8 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 
-def _private_runtime_root(path: str) -> bool:
-    """Jobs load libraries from beneath it, so a folder that someone else made or can write will not do."""
+def _make_private_folder(path: str) -> bool:
+    """Create the folder, and return whether it is ours alone. It must be: jobs load libraries from it."""
     try:
         if not os.path.lexists(path):
             os.makedirs(path, mode=0o700, exist_ok=True)

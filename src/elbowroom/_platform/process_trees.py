@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import time
 from dataclasses import dataclass, field
 
 import psutil
 
 from elbowroom._model.readings import TreeUse
-from elbowroom._platform import processes
+from elbowroom._platform import procfs
+from elbowroom._platform.procfs import Stat
 
 _WINDOW_SECONDS = 0.25
 _SHARING_MATTERS_BYTES = 256 << 20
-_SHARING_REST = 1000  # reading page tables holds up the job, so rest this many times as long as it took
+_SHARING_PAUSE = 1000  # reading page tables holds up the job, so pause this many times as long as it took
 
 
 @dataclass
 class _Tree:
-    supervisor: psutil.Process
-    members: dict[int, psutil.Process] = field(default_factory=dict)
+    supervisor: int
+    members: dict[int, Stat] = field(default_factory=dict)
     use: TreeUse = field(default_factory=lambda: TreeUse(0, 0.0))
     cpu_seconds: float | None = None
     unshared: float = 1.0  # the part of its members' memory that is not counted twice
@@ -28,23 +30,22 @@ class _Tree:
 
 
 class Trees:
-    """Supervisors are subreapers, so no process enters or leaves a tree, and each needs placing only once."""
+    """Each job's processes. A supervisor is a subreaper, so a process never changes its job."""
 
     def __init__(self) -> None:
         self._trees: dict[int, _Tree] = {}
         self._jobs: dict[int, int | None] = {}  # by pid
         self._measured_at = 0.0
 
-    def plant(self, job: int, supervisor: int) -> None:
-        with contextlib.suppress(psutil.Error):
-            if job not in self._trees or self._trees[job].supervisor.pid != supervisor:
-                self._trees[job] = _Tree(psutil.Process(supervisor))
-                self._jobs.clear()  # a nested supervisor takes its children from the enclosing job
-                for tree in self._trees.values():
-                    tree.members.clear()
+    def track(self, job: int, supervisor: int) -> None:
+        if job not in self._trees or self._trees[job].supervisor != supervisor:
+            self._trees[job] = _Tree(supervisor)
+            self._jobs.clear()  # a nested supervisor takes its children from the enclosing job
+            for tree in self._trees.values():
+                tree.members.clear()
 
-    def fell(self, job: int) -> list[psutil.Process]:
-        """Forget a job. Returns its members as last seen."""
+    def untrack(self, job: int) -> list[Stat]:
+        """Forget a job, and return its processes as last seen."""
         tree = self._trees.pop(job, None)
         self._jobs = {pid: owner for pid, owner in self._jobs.items() if owner != job}
         return list(tree.members.values()) if tree else []
@@ -52,27 +53,25 @@ class Trees:
     def job_of(self, pid: int) -> int | None:
         if pid not in self._jobs:
             self._jobs[pid] = None
-            with contextlib.suppress(psutil.Error, ValueError):
-                process = psutil.Process(pid)
-                parent = process.ppid()
-                kept = (job for job, tree in self._trees.items() if tree.supervisor.pid == parent)
-                job = next(kept, None) or (self.job_of(parent) if parent > 1 else None)
-                if job is not None and not processes.is_daemon(process):
+            if process := procfs.stat(pid):
+                parent = process.parent
+                supervised = (job for job, tree in self._trees.items() if tree.supervisor == parent)
+                job = next(supervised, None) or (self.job_of(parent) if parent > 1 else None)
+                if job is not None and not procfs.is_daemon(pid):
                     self._jobs[pid], self._trees[job].members[pid] = job, process
         return self._jobs[pid]
 
     def is_command(self, job: int, pid: int) -> bool:
-        """Whether it is the job's own command, and not a step of a script that may have others."""
-        with contextlib.suppress(psutil.Error, KeyError):
-            return psutil.Process(pid).ppid() == self._trees[job].supervisor.pid
-        return False
+        """Return whether it is the job's own command, and not a step of a script that may have others."""
+        process, tree = procfs.stat(pid), self._trees.get(job)
+        return bool(process and tree and process.parent == tree.supervisor)
 
     def measure(self, now: float) -> dict[int, TreeUse]:
         if not self._trees:
             self._jobs.clear()
         elif (elapsed := now - self._measured_at) >= _WINDOW_SECONDS:
             self._measured_at = now
-            pids = set(psutil.pids())
+            pids = set(procfs.pids())
             for pid in self._jobs.keys() - pids:
                 if (job := self._jobs.pop(pid)) is not None:
                     self._trees[job].members.pop(pid, None)
@@ -84,13 +83,9 @@ class Trees:
 
 
 def _measure(tree: _Tree, now: float, elapsed: float) -> None:
-    sizes, cpu_seconds = [0], 0.0
-    for process in (tree.supervisor, *tree.members.values()):
-        with contextlib.suppress(psutil.Error):
-            cpu_seconds += sum(process.cpu_times()[:4])  # with that of the children it has reaped
-            if process is not tree.supervisor:
-                memory = process.memory_info()
-                sizes.append(memory.rss - memory.shared)
+    found = filter(None, map(procfs.stat, (tree.supervisor, *tree.members)))
+    cpu_seconds = sum(process.cpu_ticks for process in found) / procfs.TICKS_PER_SECOND
+    sizes = [0, *filter(None, map(_private_bytes, tree.members))]
     total = sum(sizes)
     if total - max(sizes) < _SHARING_MATTERS_BYTES:
         tree.unshared = 1.0
@@ -98,19 +93,18 @@ def _measure(tree: _Tree, now: float, elapsed: float) -> None:
         # Forked workers each seem to have all of their parent's memory.
         began = time.monotonic()
         proportional = 0
-        for process in tree.members.values():
+        for pid in tree.members:
             with contextlib.suppress(psutil.Error):
-                proportional += process.memory_full_info().pss
+                proportional += psutil.Process(pid).memory_full_info().pss
         tree.unshared = min(1.0, proportional / total) or 1.0
-        tree.sharing_due = now + (time.monotonic() - began) * _SHARING_REST
+        tree.sharing_due = now + (time.monotonic() - began) * _SHARING_PAUSE
         tree.sharing_members = len(sizes)
     cores = 0.0 if tree.cpu_seconds is None else max(0.0, cpu_seconds - tree.cpu_seconds) / elapsed
     tree.cpu_seconds = cpu_seconds
     tree.use = TreeUse(max(*sizes, int(total * tree.unshared)), cores)
 
 
-def ancestors(pid: int) -> frozenset[int]:
-    try:
-        return frozenset(parent.pid for parent in psutil.Process(pid).parents())
-    except (psutil.Error, ValueError):
-        return frozenset()
+def _private_bytes(pid: int) -> int:
+    """Return its resident memory, less what files and shared memory account for."""
+    pages = procfs.read(pid, "statm").split()
+    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0

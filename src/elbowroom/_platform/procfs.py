@@ -1,4 +1,4 @@
-"""Reads the process table from /proc. Supervisors use this in place of psutil, which is slow to import."""
+"""Reads processes from /proc. It stands in for psutil, which is too slow to import for every supervisor."""
 
 from __future__ import annotations
 
@@ -56,6 +56,19 @@ def entries(pid: int, folder: str) -> list[int]:
         return []
 
 
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def open_files(pid: int) -> dict[int, str]:
+    """Return what each of a process's descriptors links to, such as `pipe:[7]`."""
+    found = {}
+    for descriptor in entries(pid, "fd"):
+        with contextlib.suppress(OSError):
+            found[descriptor] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return found
+
+
 def stat(pid: int, thread: int | None = None) -> Stat | None:
     head, _, tail = read(pid, f"task/{thread}/stat" if thread else "stat").rpartition(")")
     if not head:
@@ -67,8 +80,7 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
 
 def table() -> dict[int, Stat]:
     """Return every process that has not ended, by pid."""
-    found = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
-    return {each.pid: each for each in found if each and not each.has_ended}
+    return {each.pid: each for each in map(stat, pids()) if each and not each.has_ended}
 
 
 def descendants(
@@ -86,10 +98,22 @@ def descendants(
     return found
 
 
+def ancestors(pid: int) -> frozenset[int]:
+    found: set[int] = set()
+    while (process := stat(pid)) and (pid := process.parent) and pid not in found:
+        found.add(pid)
+    return frozenset(found)
+
+
 def variable(pid: int, name: str) -> str | None:
     """Return the value that a process was started with."""
     pairs = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
     return next((value for key, _, value in pairs if key == name), None)
+
+
+def with_variable(name: str, value: str) -> list[Stat]:
+    """Return the processes that were started with this value of an environment variable."""
+    return [each for pid in pids() if variable(pid, name) == value and (each := stat(pid))]
 
 
 def python_module(pid: int) -> str | None:
@@ -111,6 +135,8 @@ def is_daemon(pid: int) -> bool:
 
 
 def signal_all(processes: Iterable[Stat], number: int) -> None:
+    """Send a signal to each process, unless its pid has since been given to another."""
     for each in processes:
         with contextlib.suppress(OSError):
-            os.kill(each.pid, number)
+            if (now := stat(each.pid)) and now.start_ticks == each.start_ticks:
+                os.kill(each.pid, number)

@@ -39,7 +39,7 @@ SCENARIO(each_version_of_a_call_is_read_by_its_own_signature) {
     EQUAL(shared_page->gpus[1].contexts, 3);
 }
 
-SCENARIO(every_look_up_and_every_old_name_leads_through_the_gate) {
+SCENARIO(every_look_up_and_every_old_name_leads_through_the_barrier) {
     void *driver = dlopen("libelbowroom-driver.so", RTLD_NOW), *shim = dlopen("libcuda.so", RTLD_NOW);
     CHECK(driver && shim && driver != shim);
     CHECK(dlsym(shim, "cuMemGetInfo_v2") != dlsym(driver, "cuMemGetInfo_v2"));

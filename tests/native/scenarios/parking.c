@@ -1,4 +1,4 @@
-/* Leaving the GPU and coming back, with the scenario giving the governor's orders. */
+/* Parking and restoring, with the scenario giving the governor's orders. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -28,7 +28,7 @@ static int synchronize(handle unused) { return (void)unused, cu.CtxSynchronize()
 
 static int measure(handle unused) { return (void)unused, (int)(free_bytes() / MIB); }
 
-SCENARIO(a_call_waits_at_the_gate_and_keeps_its_arguments) {
+SCENARIO(a_call_waits_at_the_barrier_and_keeps_its_arguments) {
     begin_parked();
     struct background call;
     background_start(&call, measure, 0);

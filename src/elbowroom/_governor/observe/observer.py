@@ -16,7 +16,7 @@ from elbowroom._cuda.nvml import Gpus
 from elbowroom._cuda.shared_page import Changes, Rescued, SharedPage
 from elbowroom._model.events import Observed
 from elbowroom._model.readings import HostReading, ProcessReading
-from elbowroom._platform import process_trees
+from elbowroom._platform import process_trees, procfs
 from elbowroom._platform.host import Host
 
 _MOST_DATAGRAMS = 1024  # at a time, so that a flood cannot keep us from answering
@@ -100,7 +100,7 @@ class Observer:
         if inode in self._by_inode:
             return False
         try:
-            shared_page = SharedPage(descriptor, next(self._keys), pid, process_trees.ancestors(pid))
+            shared_page = SharedPage(descriptor, next(self._keys), pid, procfs.ancestors(pid))
         except (OSError, ValueError):
             return False
         if not (job := shared_page.job or self.trees.job_of(pid) or adopt(shared_page)):

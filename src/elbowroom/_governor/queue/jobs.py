@@ -141,7 +141,7 @@ class Jobs:
             return
         live.has_tree = True
         if pid := processes.pid_of(live.record.owner):
-            self.observer.trees.plant(live.record.id, pid)
+            self.observer.trees.track(live.record.id, pid)
 
     def _add_standalone(self, shared_page: SharedPage, left_by: Spec | None = None) -> int | None:
         if not (record := standalone.record_of(shared_page.pid, left_by)):
@@ -272,7 +272,7 @@ class Jobs:
         self.store.save(record)
         self._recorder.end(record)
         if job:
-            self.observer.trees.fell(number)
+            self.observer.trees.untrack(number)
         for client in {live.owner_client, live.batch_client, *self.watchers.pop(number, ())}:
             if client:
                 client.notify(notifications.Over(job=number, result=record.result()))

@@ -14,7 +14,8 @@ from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code, Reason, from_json
-from elbowroom._platform import processes
+from elbowroom._platform import processes, procfs
+from elbowroom._platform.native import JOB_VARIABLE
 from elbowroom._protocol import notifications
 from elbowroom._protocol.schema import ExitReport
 
@@ -117,8 +118,8 @@ def _end_without_supervisor(jobs: Jobs, live: LiveJob, *, watched: bool) -> None
     if report := _exit_file(jobs, number):
         conclude(jobs, number, report, watched=watched)
         return
-    members = jobs.observer.trees.fell(number) + processes.marked(f"{number}:{jobs.places.notify_socket}")
-    processes.signal_all(members, signal.SIGKILL)
+    marked = procfs.with_variable(JOB_VARIABLE, f"{number}:{jobs.places.notify_socket}")
+    procfs.signal_all(jobs.observer.trees.untrack(number) + marked, signal.SIGKILL)
     owner = "supervisor" if live.record.has_log else "`elbowroom run`"
     jobs.end(number, "lost", None, _gone(live.record.owner, owner))
 
