@@ -48,7 +48,7 @@ class Installation:
 @pytest.fixture
 def installed(machine, tmp_path, wheel, monkeypatch):  # noqa: F811
     installation = Installation(tmp_path / "venv", wheel)
-    monkeypatch.setattr("commands.harness.ELBOWROOM", installation.command)
+    monkeypatch.setattr("support.harness.ELBOWROOM", installation.command)
     yield installation
     Path(machine.places.governor_log).unlink()  # supervisors that started meanwhile have left tracebacks
 

@@ -56,10 +56,7 @@ def device(index, shares=(), foreign=()):
 
 def overview(jobs, devices, **counts):
     counts = dict(Counter(each["state"] for each in jobs)) | counts
-    return {
-        "overview": {"devices": devices, "jobs": jobs, "counts": counts, "since": time.time() - 30000},
-        "fault": None,
-    }
+    return {"devices": devices, "jobs": jobs, "counts": counts, "since": time.time() - 30000, "fault": None}
 
 
 def busy(gpus, queued=3, hostile=False):

@@ -25,7 +25,7 @@ FAILED = (2, 3, 4, 5)
 
 def seen_in_top(machine):
     with contextlib.closing(client := machine._client()):
-        jobs = (feed := Feed(client)).overview()["overview"]["jobs"]
+        jobs = (feed := Feed(client)).overview()["jobs"]
         drawn = [str(job.get(key)) for job in jobs for key in ("command", "label", "reason", "last_words")]
         return "\n".join([*drawn, *(feed.log(job["id"]) or "" for job in jobs)])
 

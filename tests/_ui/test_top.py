@@ -67,8 +67,8 @@ def test_a_gpu_is_shown_by_job_cache_and_foreign_process(machine, feed):
     foreigner = machine.foreigner("need:1024", "-").prints("took")
     machine.run(*AT_ONCE, "--", "python", "-c", WITH_A_CACHE, cwd=PROGRAMS).prints("took 512")
     job = {"id": 1, "bytes": 2560 * MIB + CONTEXT_BYTES, "cached_bytes": 512 * MIB}
-    until(lambda: feed.overview()["overview"]["devices"][0]["jobs"] == [job], feed.overview)
-    [gpu] = feed.overview()["overview"]["devices"]
+    until(lambda: feed.overview()["devices"][0]["jobs"] == [job], feed.overview)
+    [gpu] = feed.overview()["devices"]
     assert [(each["pid"], each["bytes"]) for each in gpu["foreign"]] == [(foreigner.pid, GIB + CONTEXT_BYTES)]
     assert gpu["free_bytes"] == 8 * GIB - job["bytes"] - GIB - CONTEXT_BYTES
 
@@ -76,14 +76,14 @@ def test_a_gpu_is_shown_by_job_cache_and_foreign_process(machine, feed):
 def test_ballast_is_no_part_of_a_gpu_with_a_set_capacity(machine, feed):
     machine.foreigner("need:4080", "-").prints("took")
     machine.holder(1024, env={"ELBOWROOM_CAPACITY": "4G"})
-    [gpu] = feed.overview()["overview"]["devices"]
+    [gpu] = feed.overview()["devices"]
     assert (gpu["total_bytes"], gpu["foreign"]) == (4 * GIB, [])
 
 
 def test_a_nested_job_is_counted_once(machine, feed):
     inner = [ELBOWROOM, "run", *AT_ONCE, "--", "bash", "-c", acting("need:1024", "-")]
     machine.run(*AT_ONCE, "--", *inner).prints("took")
-    shares = until(lambda: feed.overview()["overview"]["devices"][0]["jobs"])
+    shares = until(lambda: feed.overview()["devices"][0]["jobs"])
     assert [(each["id"], each["bytes"]) for each in shares] == [(2, GIB + CONTEXT_BYTES)]
 
 
@@ -91,7 +91,7 @@ def test_a_long_queue_is_counted_whole_and_listed_from_its_front(machine, feed):
     machine.detach_batch([held_until("go"), *[f"true {'x' * 5000}"] * 300], "--jobs", "1", *AT_ONCE)
     machine.has("go.began")
     urgent = machine.detach("--priority", "5", "--after", "1", "--", "true")
-    overview = feed.overview()["overview"]
+    overview = feed.overview()
     assert overview["counts"] == {"running": 1, "queued": 301}
     assert [job["id"] for job in overview["jobs"]] == [2, urgent, *range(3, QUEUED_JOBS + 2)]
     assert len(json.dumps(overview)) < 300_000
@@ -102,7 +102,7 @@ def test_a_failure_is_not_buried_by_later_endings(machine, feed):
     gate = machine.detach(*AT_ONCE, "--", "bash", "-c", held_until("go"))
     machine.detach_batch(["true"] * ENDED_JOBS, "--after", str(gate))
     machine.elbowroom("cancel", "3").succeeds()
-    overview = feed.overview()["overview"]
+    overview = feed.overview()
     assert (overview["counts"]["failed"], overview["counts"]["cancelled"]) == (1, ENDED_JOBS)
     assert [(job["id"], job.get("last_words")) for job in overview["jobs"][:2]] == [
         (2, None),
@@ -164,7 +164,7 @@ def test_a_killed_governor_is_replaced_but_a_shutdown_is_not_undone(machine, fee
         feed.overview()
     assert machine.governors() == []
     machine.run("--", "true").succeeds()
-    assert feed.overview()["overview"]["counts"] == {"finished": 1}
+    assert feed.overview()["counts"] == {"finished": 1}
 
 
 def test_a_stale_screen_says_so(machine, watch):

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from elbowroom._base.secrets import hide
@@ -34,6 +34,11 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """Join the first few items with commas, and count the rest."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def tally(batch: Mapping[str, Any]) -> str:

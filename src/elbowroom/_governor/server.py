@@ -9,6 +9,7 @@ import select
 import socket
 import time
 
+from elbowroom._base.messages import some
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import dispatch
 from elbowroom._governor.observe.observer import Observer
@@ -134,11 +135,8 @@ class Server:
             or (now - process.seen_at < YOUNG_SECONDS and now - process.worked_at < 0.5)
             for process in state.processes.values()
         )
-        return (
-            FAST_POLL_SECONDS
-            if is_changing or state.queue or self._jobs.launcher.holdup
-            else SLOW_POLL_SECONDS
-        )
+        is_starting = state.queue or self._jobs.launcher.holdup
+        return FAST_POLL_SECONDS if is_changing or is_starting else SLOW_POLL_SECONDS
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -165,9 +163,9 @@ class Server:
 def _lost_in_restart(numbers: list[int]) -> str | None:
     if not numbers:
         return None
-    named = ", ".join(map(str, numbers[:_NAMED_JOBS]))
-    more = f" and {len(numbers) - _NAMED_JOBS} more" if numbers[_NAMED_JOBS:] else ""
-    which = f"jobs {named}{more} were" if numbers[1:] else f"job {named} was"
+    which = (
+        f"jobs {some(list(map(str, numbers)), _NAMED_JOBS)} were" if numbers[1:] else f"job {numbers[0]} was"
+    )
     return (
         f"the machine restarted, and {which} lost. `elbowroom explain --job {numbers[0]}` shows the last that"
         f" was recorded, and `elbowroom rerun {numbers[0]}` runs it again."

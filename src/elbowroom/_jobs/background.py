@@ -10,13 +10,14 @@ from collections.abc import Collection
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import duration, say
 from elbowroom._jobs import idleness, outcome, tmux
-from elbowroom._jobs.idleness import GpuUse, Idleness
+from elbowroom._jobs.idleness import Idleness
 from elbowroom._jobs.outcome import BackgroundResult
 from elbowroom._jobs.tree import ProcessTree
 from elbowroom._platform import activity, procfs
 from elbowroom._platform.procfs import Stat
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
+from elbowroom._protocol.schema import GpuUse
 
 _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 1.0, 10.0
 _REST_FACTOR = 100  # a sample reads every process of the machine, and may take 1% of a core
@@ -92,7 +93,7 @@ class Background:
         if self._client.socket:
             with contextlib.suppress(UserError):
                 request = requests.Background(job=self._job, notice=notice)
-                return GpuUse(**self._client.ask(request, BRIEF_SECONDS))
+                return GpuUse(*self._client.ask(request, BRIEF_SECONDS))
         return GpuUse(is_waiting=True)
 
     def remains(self, signalled: Collection[int]) -> BackgroundResult:

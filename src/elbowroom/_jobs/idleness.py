@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from elbowroom._platform.activity import KEY_AGENTS, Activity, Wait
+from elbowroom._protocol.schema import GpuUse
 
 DAEMON_SECONDS = 5.0  # for processes that only a request from outside can wake
 POLLING_SECONDS = 120.0  # for those that keep waking to do next to nothing, such as a monitor
@@ -21,14 +21,6 @@ POLLING_SLEEPS = 5  # a process that has slept this often without working is pol
 IDLE_CORES = 0.1
 _BURST_SECONDS = 0.5  # of CPU time above that rate
 _BYTES_PER_CPU_SECOND = 1 << 19  # written; so a download counts as work from about 50 KiB/s
-
-
-class GpuUse(NamedTuple):
-    """What the governor knows of the job. The defaults are those under which it is idle soonest."""
-
-    is_waiting: bool = False  # for GPU memory, to be unparked, or for another job
-    idle_seconds: float = math.inf
-    has_used_gpu: bool = True
 
 
 class Idleness:

@@ -65,7 +65,7 @@ class Begin(FromSupervisor[schema.Begun | None]):
     holdup: str | None  # why the supervisor could not
 
 
-class Background(FromSupervisor[schema.GpuActivity]):
+class Background(FromSupervisor[schema.GpuUse]):
     """Says that a job's command has ended while its other processes go on."""
 
     job: int
@@ -99,11 +99,12 @@ class Submit(Request[schema.Submitted]):
     """Queues all of the jobs, or none."""
 
     jobs: list[schema.Submission]
-    capacity_bytes: int | None
+    capacity_bytes: int | None = None
     batch: int | None = None
     last_stage: int = 0  # of an attached batch, which submits the lines below a `wait` only later
     ticket: str | None = None  # makes the jobs detached
     file: str | None = None  # makes detached jobs a batch of that name
+    remote: bool = False  # only give them ids: they run on a cluster, whose nodes check the rest
     check_only: bool = False
 
 
@@ -158,7 +159,7 @@ class ListJobs(Request[list[schema.JobRecord]]):
     batch: int | None = None
 
 
-class Overview(Quiet[schema.OverviewReply]):
+class Overview(Quiet[schema.Overview]):
     measure: bool = False  # ask each process for the size of its caches, for the next time
 
 
@@ -196,14 +197,8 @@ class AddFootprints(Quiet[None]):
     footprints: Footprints
 
 
-# It sends these to the governor where it was started, which keeps the records.
-
-
-class AddRemote(Quiet[schema.Submitted]):
-    jobs: list[schema.Submission]
-    batch: int
-
-
 class UpdateRemote(Quiet[None]):
+    """Unlike those above, this goes to the governor that keeps the batch's records."""
+
     job: int
     changes: schema.RemoteState

@@ -1,6 +1,6 @@
-"""The JSON objects that requests carry, and their replies."""
+"""The JSON objects that requests carry, and their replies. A tuple arrives as a list."""
 
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from elbowroom._model.reasons import Reason
 from elbowroom._model.states import EndState, JobKind, JobState
@@ -65,10 +65,12 @@ class ExitReport(Result):
     watched: bool  # a governor was there to see the end
 
 
-class GpuActivity(TypedDict, total=False):
-    is_waiting: bool
-    idle_seconds: float
-    has_used_gpu: bool
+class GpuUse(NamedTuple):
+    """What the governor knows of a job's use of the GPU. With the defaults, the job is idle soonest."""
+
+    is_waiting: bool = False  # for GPU memory, to be unparked, or for another job
+    idle_seconds: float = float("inf")
+    has_used_gpu: bool = True
 
 
 class Tally(TypedDict):
@@ -206,10 +208,6 @@ class Overview(TypedDict):
     jobs: list[OverviewJob]
     counts: dict[JobState, int]
     since: float  # from when ended jobs are counted
-
-
-class OverviewReply(TypedDict):
-    overview: Overview
     fault: str | None
 
 

@@ -62,7 +62,7 @@ class RayBackend(Backend):
         lines.faults.extend(self._submit(entries, all_or_none=all_or_none))
 
     def _request_ids(self, jobs: list[Submission]) -> Submitted:
-        return self.client.ask(requests.AddRemote(jobs=jobs, batch=self.batch))
+        return self.client.ask(requests.Submit(jobs=jobs, batch=self.batch, remote=True, quietly=True))
 
     def _accept(self, reply: Submitted) -> None:
         if not self._agents.had_gpus:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from elbowroom._base.messages import some
 from elbowroom._base.sizes import size
 from elbowroom._doctor import plan
-from elbowroom._doctor.checks.phrases import some
 from elbowroom._doctor.facts import Facts, GpuFacts
 from elbowroom._doctor.findings import Finding
 from elbowroom._model.readings import GpuReading, NvmlProcess

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from elbowroom._base.messages import some
 from elbowroom._base.sizes import GIB, size
-from elbowroom._doctor.checks.phrases import some
 from elbowroom._doctor.facts import Facts, HostFacts, Logind
 from elbowroom._doctor.findings import Finding
 

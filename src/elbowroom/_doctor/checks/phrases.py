@@ -23,7 +23,3 @@ def fix_for(error: str, otherwise: str) -> str:
 
 def dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
-
-
-def some(items: Sequence[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

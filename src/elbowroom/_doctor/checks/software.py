@@ -6,8 +6,9 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from elbowroom._base.messages import some
 from elbowroom._cuda.error_codes import CudaError
-from elbowroom._doctor.checks.phrases import SEE_KERNEL_LOG, dotted, fix_for, sentence, some
+from elbowroom._doctor.checks.phrases import SEE_KERNEL_LOG, dotted, fix_for, sentence
 from elbowroom._doctor.facts import Facts, FrameworkFacts, Version
 from elbowroom._doctor.findings import Finding, Status
 

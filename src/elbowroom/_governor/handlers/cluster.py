@@ -14,7 +14,7 @@ from elbowroom._governor.handlers.submit import spec_of
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import GpusLent, HistoryLoaded
 from elbowroom._model.reasons import from_text
-from elbowroom._model.spec import Footprint, Spec
+from elbowroom._model.spec import Footprint
 from elbowroom._protocol import requests, schema
 
 _NOT_LENT = from_text("Ray has yet to lend it a GPU")
@@ -80,22 +80,18 @@ def allow_gpus(jobs: Jobs, client: Connection, request: requests.AllowGpus) -> N
         jobs.live[job.id].record.spec = job.spec
 
 
-def _history(jobs: Jobs, key: str) -> tuple[Footprint, ...]:
-    return jobs.store.history(Spec("", "", exact_key=key))[key]
-
-
 def get_footprints(jobs: Jobs, client: Connection, request: requests.GetFootprints) -> requests.Footprints:
-    return {key: list(map(vars, _history(jobs, key))) for key in request.keys}
+    return {key: list(map(vars, jobs.store.footprints(key))) for key in request.keys}
 
 
 def add_footprints(jobs: Jobs, client: Connection, request: requests.AddFootprints) -> None:
     for key, runs in request.footprints.items():
-        known = _history(jobs, key)
+        known = jobs.store.footprints(key)
         for footprint in msgspec.convert(runs, list[Footprint]):
             if footprint not in known:
                 jobs.store.learn(key, footprint)
         if key in jobs.state.history:
-            jobs.apply(HistoryLoaded({key: _history(jobs, key)}))
+            jobs.apply(HistoryLoaded({key: jobs.store.footprints(key)}))
 
 
 def update_remote(jobs: Jobs, client: Connection, request: requests.UpdateRemote) -> None:

@@ -49,7 +49,6 @@ _ALWAYS: _Routes = [
 _UNTIL_SHUTDOWN: _Routes = [
     requests.NewBatch.route(submit.new_batch),
     requests.Submit.route(submit.submit),
-    requests.AddRemote.route(submit.add_remote),
     requests.Survivors.route(submit.survivors),
     requests.Rerun.route(rerun.rerun),
     requests.Park.route(parking.park),

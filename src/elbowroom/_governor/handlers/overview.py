@@ -19,7 +19,7 @@ _COMMAND_CHARACTERS = 2000
 _DAY_SECONDS = 24 * 3600.0
 
 
-def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> schema.OverviewReply:
+def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> schema.Overview:
     """Return the GPUs, and the jobs in this order: started, failed, queued, and the rest."""
     jobs.poll()
     if request.measure:
@@ -38,13 +38,13 @@ def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> sche
 
     counts: Counter[JobState] = Counter(job["state"] for job in started)
     counts["queued"] += len(queued)
-    found: schema.Overview = {
+    return {
         "devices": [_gpu_usage(jobs, gpu) for gpu in jobs.state.gpus.values()],
         "jobs": started + [_job(jobs, record) for record in (*failed.values(), *next_up, *others)],
         "counts": counts + Counter(jobs.store.outcomes(since)),
         "since": since,
+        "fault": jobs.driver.fault,
     }
-    return {"overview": found, "fault": jobs.driver.fault}
 
 
 def _job(jobs: Jobs, record: Record) -> schema.OverviewJob:

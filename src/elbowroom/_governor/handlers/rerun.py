@@ -15,8 +15,8 @@ from elbowroom._protocol import requests, schema
 
 def rerun(jobs: Jobs, client: Connection, request: requests.Rerun) -> schema.Requeued:
     ticket = request.ticket
-    if earlier := jobs.store.with_ticket(ticket, 1):  # a governor died before it replied
-        return {"job": earlier[0].id, "count": None, "lines_anew": []}
+    if earlier := jobs.store.with_ticket(ticket):  # a governor died before it replied
+        return {"job": earlier.id, "count": None, "lines_anew": []}
     old = control.find(jobs, request.job)
     chosen = members = _members(jobs, old)
     if old.kind == "batch":

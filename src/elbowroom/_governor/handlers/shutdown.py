@@ -6,6 +6,7 @@ import signal
 import time
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import some
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._platform import processes
@@ -24,8 +25,7 @@ def shut_down(jobs: Jobs, client: Connection, request: requests.Shutdown) -> sch
     supervised = jobs.supervised
     if supervised and not request.force:
         names = [f"{live.record.kind} {number}" for number, live in supervised.items()]
-        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        raise UserError(f"the governor is still needed by {listed}; wait, or cancel with --force")
+        raise UserError(f"the governor is still needed by {some(names)}; wait, or cancel with --force")
     jobs.closing_since = time.monotonic()
     count = sum(live.record.kind == "job" for live in supervised.values())
     for connected in {live.owner_client for live in supervised.values() if live.owner_client}:

@@ -29,8 +29,8 @@ def new_batch(jobs: Jobs, client: Connection, request: requests.NewBatch) -> int
 
 def submit(jobs: Jobs, client: Connection, request: requests.Submit) -> Submitted:
     ticket = request.ticket
-    if ticket and (earlier := jobs.store.with_ticket(ticket, 1)):  # a governor died before it replied
-        return _reply(jobs, earlier, [])
+    if ticket and (earlier := jobs.store.with_ticket(ticket)):  # a governor died before it replied
+        return _reply(jobs, [earlier], [])
     specs, refusals = _resolve(jobs, client, request)
     if refusals or request.check_only:
         return _reply(jobs, [], refusals)
@@ -43,25 +43,8 @@ def submit(jobs: Jobs, client: Connection, request: requests.Submit) -> Submitte
     if request.file:
         records.insert(0, batch_record(request.file, specs[0].directory, "", ticket))
     jobs.add(records, None if ticket else client)
-    notices = jobs.driver.take_notices() if any(map(_may_want_gpu, request.jobs)) else []
+    notices = jobs.driver.take_notices() if _any_wants_gpu(request) else []
     return _reply(jobs, records, []) | {"notices": notices}
-
-
-def add_remote(jobs: Jobs, client: Connection, request: requests.AddRemote) -> Submitted:
-    """Give ids to jobs that will run on a cluster, whose nodes check the rest."""
-    specs = [replace(spec_of(job), after=(), batch=request.batch, remote=True) for job in request.jobs]
-    refuse_excess(jobs, specs)
-    duplicates, refusals = find_duplicates(jobs, specs, request.batch), []
-    for position, spec in enumerate(specs):
-        try:
-            refuse_duplicate(jobs, duplicates, spec)
-        except UserError as error:
-            refusals.append(_refusal(position, error))
-    if refusals:
-        return _reply(jobs, [], refusals)
-    records = [Record(spec, client.identity) for spec in specs]
-    jobs.add(records, client)
-    return _reply(jobs, records, [])
 
 
 def survivors(
@@ -87,22 +70,18 @@ def _reply(jobs: Jobs, accepted: list[Record], refusals: list[Refusal]) -> Submi
     return {"refusals": refusals, "jobs": numbers, "notices": [], "machine": jobs.driver.machine()}
 
 
-def _refusal(position: int, error: UserError) -> Refusal:
-    return {"position": position, "text": str(error), "options": error.options}
-
-
 def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[list[Spec], list[Refusal]]:
     asked = list(map(spec_of, request.jobs))
     refuse_excess(jobs, asked)
-    _set_capacity(jobs, request.capacity_bytes)
-    wants_gpu = any(map(_may_want_gpu, request.jobs))
-    if wants_gpu:
+    if not request.remote:
+        _set_capacity(jobs, request.capacity_bytes)
+    if wants_gpu := _any_wants_gpu(request):
         jobs.observer.gpus.open()
     jobs.poll()
     fault = jobs.driver.check() if wants_gpu else None
     ticket, batch = request.ticket, request.batch
     # A detached job outlives the job that it was submitted from, so it is no part of that.
-    parent = None if ticket else jobs.observer.trees.job_of(client.pid)
+    parent = None if ticket or request.remote else jobs.observer.trees.job_of(client.pid)
     waiting_for_it = {batch} | (set() if ticket else control.enclosing(jobs, client))
     duplicates = find_duplicates(jobs, asked, batch)
     specs, refusals = [], []
@@ -110,13 +89,15 @@ def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[
         try:
             if fault and _may_want_gpu(job):
                 raise UserError(f"the GPU cannot be used: {fault} (--num-gpus 0 runs a job without it)")
-            spec = replace(spec, parent=parent, batch=batch, ticket=ticket)
-            order = jobs.driver.order(by_bus=job["by_bus"])
-            specs.append(validate.resolve(jobs.state, spec, cuda_order=order, **job["placement"]))
+            spec = replace(spec, parent=parent, batch=batch, ticket=ticket, remote=request.remote)
+            if not spec.remote:
+                order = jobs.driver.order(by_bus=job["by_bus"])
+                spec = validate.resolve(jobs.state, spec, cuda_order=order, **job["placement"])
+            specs.append(spec)
             refuse_duplicate(jobs, duplicates, spec)
             _check_after(jobs, spec, waiting_for_it)
         except UserError as error:
-            refusals.append(_refusal(position, error))
+            refusals.append(Refusal(position=position, text=str(error), options=error.options))
     return specs, refusals
 
 
@@ -178,6 +159,10 @@ def _set_capacity(jobs: Jobs, capacity_bytes: int | None) -> None:
 def batch_record(file: str, directory: str, owner: str, ticket: str | None = None) -> Record:
     spec = Spec(file, os.path.basename(file), directory, ticket=ticket)
     return Record(spec, owner, kind="batch", state="running")
+
+
+def _any_wants_gpu(request: requests.Submit) -> bool:
+    return not request.remote and any(map(_may_want_gpu, request.jobs))
 
 
 def _may_want_gpu(job: Submission) -> bool:

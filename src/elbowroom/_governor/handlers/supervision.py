@@ -58,22 +58,20 @@ def requeue(jobs: Jobs, client: Connection, request: requests.Requeue) -> None:
         jobs.queue_again(request.job)
 
 
-def background(jobs: Jobs, client: Connection, request: requests.Background) -> schema.GpuActivity:
+def background(jobs: Jobs, client: Connection, request: requests.Background) -> schema.GpuUse:
     """Pass the notice on to the job's batch, and return how the job's processes use the GPU."""
     jobs.poll()
     if not (job := jobs.state.running.get(request.job)):
-        return {}
+        return schema.GpuUse()
     live = jobs.live[job.id]
     if request.notice:
         live.record.reason = Reason(Code.IN_BACKGROUND)
         jobs.store.save(live.record)
         if live.batch_client:
             live.batch_client.notify(notifications.Notice(job=job.id, reason=from_text(request.notice)))
-    return {
-        "is_waiting": job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id),
-        "idle_seconds": time.monotonic() - max(job.worked_at, job.grew_at, job.since),
-        "has_used_gpu": job.peak_bytes > 0,
-    }
+    is_waiting = job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id)
+    idle_seconds = time.monotonic() - max(job.worked_at, job.grew_at, job.since)
+    return schema.GpuUse(is_waiting, idle_seconds, has_used_gpu=job.peak_bytes > 0)
 
 
 def _waits_for_gpu(jobs: Jobs, job: RunningJob) -> bool:

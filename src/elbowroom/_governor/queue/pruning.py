@@ -44,7 +44,7 @@ class Pruner:
             shutil.rmtree(self._places.flight(number), ignore_errors=True)
         is_done = not self._store.remove([number for number, _ in old]) or len(old) < _AT_A_TIME
         tickets = {ticket for _, ticket in old if ticket}
-        _remove(*(self._places.ticket(each) for each in tickets if not self._store.with_ticket(each, 1)))
+        _remove(*(self._places.ticket(each) for each in tickets if not self._store.with_ticket(each)))
         if is_done:
             self._remove_unclaimed_tickets()
             self._store.trim_footprints(MOST_FOOTPRINTS)

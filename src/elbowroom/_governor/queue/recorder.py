@@ -85,7 +85,8 @@ class Recorder:
         if not self._flights:
             return
         now = time.time()
-        found = [*self._rescues(now), *_denials(state, actions, now)]
+        found: list[tuple[int, Entry]] = [(job, Rescue(now, *each)) for job, each in self._observer.rescues]
+        found += _denials(state, actions, now)
         # When a process has ended, or been refused, a supervisor may be about to read the record.
         urgent = {job for key, job in self._processes.items() if key not in state.processes}
         self._processes = {key: process.reading.job for key, process in state.processes.items()}
@@ -121,10 +122,6 @@ class Recorder:
         if entries := [*sorted(flight.due, key=lambda entry: entry.at), *last]:
             self._writer.append(flight.folder, entries)
             flight.due, flight.written_at = [], now
-
-    def _rescues(self, now: float) -> Iterator[tuple[int, Entry]]:
-        for number, rescue in self._observer.rescues:
-            yield number, Rescue(now, *rescue)
 
     def _xids(self, state: State, now: float) -> Iterator[tuple[int, Entry]]:
         for uuid, code in self._observer.gpus.xids():

@@ -255,14 +255,11 @@ class Store:
         return True
 
     def history(self, spec: Spec) -> dict[str, tuple[Footprint, ...]]:
-        query = "SELECT * FROM footprints WHERE key = ? ORDER BY rowid"
-        return {
-            key: tuple(
-                Footprint(vram, ram, bool(done), *rest)
-                for _, vram, ram, done, *rest in self._database.execute(query, (key,))
-            )
-            for key in (spec.exact_key, spec.family_key)
-        }
+        return {key: self.footprints(key) for key in (spec.exact_key, spec.family_key)}
+
+    def footprints(self, key: str) -> tuple[Footprint, ...]:
+        rows = self.query("SELECT * FROM footprints WHERE key = ? ORDER BY rowid", key)
+        return tuple(Footprint(vram, ram, bool(done), *rest) for _, vram, ram, done, *rest in rows)
 
     def get(self, number: int) -> Record | None:
         return next(iter(self._select("id = ?", number)), None)
@@ -281,8 +278,8 @@ class Store:
         )
         return found | {number: each.state for number, each in self._unsaved.items() if number in found}
 
-    def with_ticket(self, ticket: str, most: int) -> list[Record]:
-        return self._select("ticket = ? ORDER BY id LIMIT ?", ticket, most)
+    def with_ticket(self, ticket: str) -> Record | None:
+        return next(iter(self._select("ticket = ? ORDER BY id LIMIT 1", ticket)), None)
 
     def tickets(self) -> set[str]:
         return {

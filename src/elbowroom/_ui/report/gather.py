@@ -75,7 +75,7 @@ def gather(client: Client, number: int | None) -> ReportData:
         runs,
         others,
         {job["id"]: explain_job.diagnose(client, job) for job in failures},
-        {gpu["index"]: gpu["name"] for gpu in client.ask(requests.Overview())["overview"]["devices"]},
+        {gpu["index"]: gpu["name"] for gpu in client.ask(requests.Overview())["devices"]},
         os.uname().nodename,
         bool(client.settings.simulated_gpus),
     )

@@ -17,7 +17,7 @@ from textual.screen import Screen
 from textual.widgets import Footer
 
 from elbowroom._base.errors import UserError
-from elbowroom._protocol.schema import Overview, OverviewJob, OverviewReply
+from elbowroom._protocol.schema import Overview, OverviewJob
 from elbowroom._ui import naming
 from elbowroom._ui.top import gpus, palette, rows
 from elbowroom._ui.top.feed import Feed
@@ -30,7 +30,7 @@ _NO_LOG = "There is no log. A job has one once it has started, if it came from `
 
 @dataclass
 class _Polled(message.Message):
-    reply: OverviewReply | None
+    reply: Overview | None
     error: str | None = None
 
 
@@ -44,18 +44,14 @@ class Board(Screen[None]):
         Binding("q", "app.quit", "Quit"),
     ]
 
-    def __init__(self, feed: Feed, first: OverviewReply) -> None:
+    def __init__(self, feed: Feed, first: Overview) -> None:
         super().__init__()
-        self._feed, self._reply = feed, first
+        self._feed, self.overview = feed, first
         self._updated_at, self._error = time.time(), ""
         self._note, self._note_until = "", 0.0
         self._slots: dict[int, int] = {}
         self._is_unmounted = threading.Event()
         self._above, self._list, self._below = Lines(), JobList(), Lines()
-
-    @property
-    def overview(self) -> Overview:
-        return self._reply["overview"]
 
     def compose(self) -> ComposeResult:
         yield from (self._above, self._list, self._below, Footer())
@@ -79,7 +75,7 @@ class Board(Screen[None]):
     @on(_Polled)
     def _update(self, polled: _Polled) -> None:
         if polled.reply:
-            self._reply, self._updated_at = polled.reply, time.time()
+            self.overview, self._updated_at = polled.reply, time.time()
         self._error = polled.error or ""
         self._draw()
 
@@ -108,8 +104,8 @@ class Board(Screen[None]):
         gap = [Text()] * (height >= 30 or len(overview["devices"]) <= 4)
         if overview["devices"]:
             above += gap + gpus.draw(overview["devices"], started, colours, theme, width, height * 2 // 5)
-        if self._reply["fault"] or not overview["devices"]:
-            fault = f"The GPU cannot be used: {self._reply['fault']}." if self._reply["fault"] else None
+        if overview["fault"] or not overview["devices"]:
+            fault = f"The GPU cannot be used: {overview['fault']}." if overview["fault"] else None
             above += self._wrapped(
                 Text(naming.one_line(fault or "This machine has no NVIDIA GPU.")), width, 3
             )
@@ -217,7 +213,7 @@ class Top(App[None]):
     Question Static { width: 64; max-width: 100%; padding: 1 2; border: round $error; background: $surface; }
     """
 
-    def __init__(self, feed: Feed, first: OverviewReply) -> None:
+    def __init__(self, feed: Feed, first: Overview) -> None:
         super().__init__()
         self.board = Board(feed, first)
 

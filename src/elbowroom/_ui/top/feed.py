@@ -15,7 +15,7 @@ from elbowroom._flight import secrets
 from elbowroom._platform.tails import read_tail
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
-from elbowroom._protocol.schema import OverviewJob, OverviewReply
+from elbowroom._protocol.schema import Overview, OverviewJob
 
 LOG_BYTES = 64 << 10
 _ANSWER_SECONDS = 10.0
@@ -31,22 +31,22 @@ class Feed:
         self._last_words: dict[int, str] = {}
         self._jobs: dict[int, OverviewJob] = {}
 
-    def overview(self) -> OverviewReply:
+    def overview(self) -> Overview:
         reply = (
             self._ask_again()
             if self._client.socket or self._client.closing
             else self._client.ask(requests.Overview(measure=True))
         )
-        self._jobs = {job["id"]: job for job in reply["overview"]["jobs"]}
+        self._jobs = {job["id"]: job for job in reply["jobs"]}
         known, self._last_words = self._last_words, {}
-        for job in reply["overview"]["jobs"]:
+        for job in reply["jobs"]:
             if job["state"] == "failed":
                 number = job["id"]
                 words = known[number] if number in known else self._read_last_words(number)
                 job["last_words"] = self._last_words[number] = words
         return reply
 
-    def _ask_again(self) -> OverviewReply:
+    def _ask_again(self) -> Overview:
         """Ask again, restarting a governor that crashed but not one that `shutdown` stopped."""
         client = self._client
         client.closing = True
