@@ -43,7 +43,7 @@ def test_devices_are_kept_to_while_another_gpu_is_empty():
     assert most_at_once(runs) == 1
     assert runs[1].told == [
         "job 2 (program2) is queued: it needs 10.0 GiB, and GPU 1 has room for 6.0 GiB:"
-        " 10.0 GiB is kept for those that may still grow."
+        " 10.0 GiB is reserved for processes that may still grow."
     ]
 
 

@@ -59,7 +59,7 @@ def test_a_job_that_is_slow_to_allocate_is_not_booked_over(machine):
     command = ("--allow-duplicate", "--", *ACTOR, "say:began", "-")
     machine.run(*command).tell("need:5000").succeeds()
     slow = machine.run(*command).prints("began")
-    later = machine.run(*command).tell("need:5000").says("kept for those that may still grow")
+    later = machine.run(*command).tell("need:5000").says("reserved for processes that may still grow")
     slow.tell("sleep:1", "need:5000").prints("took 5000")
     assert machine.states() == ["finished", "running", "queued"]
     assert "waiting" not in slow.succeeds().err + later.succeeds().err

@@ -47,7 +47,7 @@ class Code(Enum):
     RESTORE = "{request} to restore its data"
     HOLDS = "{holder} holds {held_bytes}"
     MORE_HOLD = "{count} more hold {held_bytes}"
-    RESERVED = "{reserved_bytes} is kept for those that may still grow"
+    RESERVED = "{reserved_bytes} is reserved for processes that may still grow"
     ENDING_HOLDER = "a process that is exiting still holds that memory"
     RESERVED_FOR_ANOTHER = "that memory is reserved for another job"
 

@@ -1,4 +1,4 @@
-"""A batch as it goes: a line for each start and end, a live panel on a terminal, and a closing summary."""
+"""Shows a batch's progress: a line for each start and end, a live panel on a terminal, and a summary."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Row:
 
     @property
     def heading(self) -> str:
-        """For where the command is shown too, and a name taken from it would add nothing."""
+        """The title for a line that also shows the command, so it has a label but no program's name."""
         return self.title if self.label else f"job {self.job}"
 
 
@@ -111,12 +111,12 @@ class Progress:
             self.say(text)
 
     def resume(self) -> None:
-        """After a stop, during which the shell has had the screen."""
+        """Draw the panel anew after a stop, since the shell has written to the screen."""
         if self._panel:
             self._panel.abandon()
 
     def refresh(self) -> float:
-        """Returns how soon to call again."""
+        """Redraw the panel if it is due, and return the seconds until the next call."""
         now = time.monotonic()
         if self._panel and now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
@@ -137,7 +137,7 @@ class Progress:
         self.say(fault)
 
     def tell(self, job: int, text: str) -> None:
-        """Most of a batch is queued for one reason, which need not be said for each job."""
+        """Print a notice. Those of queued jobs are rate-limited, since most are queued for one reason."""
         if self.rows[job].state == "queued":
             if time.monotonic() - self._queue_notice_at < _QUEUE_NOTICE_SECONDS:
                 return
@@ -154,17 +154,17 @@ class Progress:
         row = self._active.pop(job)
         row.state, row.started_at = "queued", None
 
-    def end(self, job: int, verdict: Result, now: float) -> None:
+    def end(self, job: int, result: Result, now: float) -> None:
         row = self.rows[job]
         self._active.pop(job, None)
-        row.state = verdict["state"]
+        row.state = result["state"]
         self._ended[row.state] += 1
-        code, reason = verdict["exit_code"], verdict["reason"]
+        code, reason = result["exit_code"], result["reason"]
         row.ending = str(reason) if reason else f"exit status {code}" if code else ""
         if row.started_at is None and row.state == "cancelled":
             return
         took = "" if row.started_at is None else f" after {messages.duration(now - row.started_at)}"
-        details = [row.ending, f"peak {size(peak)}" if (peak := verdict.get("peak_bytes")) else ""]
+        details = [row.ending, f"peak {size(peak)}" if (peak := result.get("peak_bytes")) else ""]
         remark = f" ({'; '.join(filter(None, details))})" if any(details) else ""
         done = f"[{self._ended.total()}/{self._total}]"
         self.say(f"{done} {row.heading} {row.state}{took}{remark}: {shortened(row.command)}")
