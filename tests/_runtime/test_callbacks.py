@@ -3,10 +3,12 @@
 import asyncio
 import collections
 import functools
+import gc
 
 import pytest
 
 from elbowroom import on_pressure
+from elbowroom._runtime import reclaim
 from elbowroom._runtime.callbacks import registered
 
 
@@ -78,3 +80,13 @@ def test_mistakes_are_named(callback, words):
     with pytest.raises(TypeError, match=words):
         on_pressure(callback)
     assert registered == []
+
+
+def test_garbage_is_collected_before_the_callbacks_and_after_them_as_the_guard_does(monkeypatch):
+    steps = []
+    monkeypatch.setattr(gc, "collect", lambda: steps.append("garbage"))
+    monkeypatch.setattr(reclaim, "empty_caches", lambda: steps.append("caches"))
+    on_pressure(lambda: steps.append("callback"))
+    reclaim.reclaim(call_back=True)
+    reclaim.reclaim(call_back=False)
+    assert steps == ["garbage", "callback", "garbage", "caches", "garbage", "caches"]

@@ -13,10 +13,6 @@ class DeferredCalls:
         self.pending: deque[Callable[[], object]] = deque()  # each is run under the engine's lock
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def post(self, action: Callable[[], object]) -> None:
-        self.pending.append(action)
-        self.wake()
-
     def wake(self) -> None:
         if self._wakeups.empty():
             self._wakeups.put(None)

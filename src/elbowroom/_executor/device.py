@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import time
 from ctypes import byref, c_int
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from elbowroom._cuda import driver
 from elbowroom._cuda.context import Gpu, open_gpu
 from elbowroom._executor.external_pressure import ExternalPressure
 from elbowroom._injected.helper import empty_caches
-from elbowroom._platform.host import Host, within_address_limit
+from elbowroom._platform.host import ProcessMemory
 from elbowroom._runtime import device_names, frameworks
 from elbowroom._runtime.guard import guard
 
@@ -43,9 +42,8 @@ class Device:
     pressure: ExternalPressure | None = None
 
     def __init__(self) -> None:
-        self._host = Host(time.monotonic()) if sys.platform == "linux" else None
-        self._process = psutil.Process()
-        self.total_bytes = self._memory()[0]
+        self._memory, self._process = ProcessMemory(), psutil.Process()
+        self.total_bytes = self._memory.read()[0]
 
     @property
     def is_parked(self) -> bool:
@@ -56,7 +54,7 @@ class Device:
         return _GOVERNED_MARGIN if self.pressure and self.pressure.has_governor else _MARGIN
 
     def read(self) -> MemoryReading:
-        return MemoryReading(self._memory()[1])
+        return MemoryReading(self._memory.read()[1])
 
     def used_bytes(self) -> int:
         """Return a figure that rises by what tasks allocate. Only its changes mean anything."""
@@ -75,12 +73,6 @@ class Device:
 
     def trim(self) -> None:
         """Give back what the frameworks cache."""
-
-    def _memory(self) -> tuple[int, int]:
-        if self._host:
-            total_bytes, available_bytes = self._host.memory()
-            return total_bytes, within_address_limit(available_bytes)
-        return (machine := psutil.virtual_memory()).total, machine.available
 
 
 class GpuDevice(Device):

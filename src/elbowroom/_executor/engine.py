@@ -371,7 +371,8 @@ class Engine:
     def free(self, record: HandleRecord) -> None:
         """Free a handle's data soon. It never waits for the lock, so a finalizer may call it."""
         if not self.is_inherited:
-            self.deferred.post(functools.partial(self._scheduler.free, record))
+            self.deferred.pending.append(functools.partial(self._scheduler.free, record))
+            self.deferred.wake()
             if self.is_over:
                 self.try_deferred()
 

@@ -166,8 +166,8 @@ class Executor(Submitter):
                 _WORKERS_PER_GPU * len(devices) if devices[0].gpu else min(32, (os.cpu_count() or 1) + 4)
             )
         limits_bytes = [
-            min(device.total_bytes, in_bytes(limit, device.total_bytes)) if limit else device.total_bytes
-            for device in devices
+            min(each.total_bytes, in_bytes(limit, each.total_bytes)) if limit else each.total_bytes
+            for each in devices
         ]
         engine = Engine(devices, limits_bytes, operator.index(max_workers), _ROUTINES)
         engine.refresh_capacity()

@@ -89,7 +89,7 @@ class Frontend:
             self._declare(call, options.memory)
         elif not footprint.family.known:
             is_forgiving = call.may_retry or _sees_growth(on_gpus)
-            call.may_grow_unseen = self._has_budget or frameworks.JAX in on_gpus or not is_forgiving
+            call.awaits_first_call = self._has_budget or frameworks.JAX in on_gpus or not is_forgiving
         if self._gpus and not engine.refusal:
             record_callers_streams(call, self._gpus, on_gpus)
         return [call, *merges]
@@ -144,10 +144,7 @@ class Frontend:
     def _place(self, call: Call) -> DeviceBudget | None:
         """Choose the device of its array arguments, which cannot move; else of what it writes; else reads."""
         weights: Counter[DeviceBudget] = Counter()
-        budgets = {
-            device.ordinal: budget
-            for budget, device in zip(self.engine.budgets, self.engine.devices, strict=True)
-        }
+        budgets = {self.engine.devices[each.index].ordinal: each for each in self.engine.budgets}
         for framework, array in call.arrays:
             if budget := budgets.get(framework.ordinal(array)):
                 weights[budget] += framework.size_bytes(array)
@@ -162,9 +159,7 @@ class Frontend:
         """Apply `options(memory=)`. A task that is too large goes straight to its split or fallback."""
         engine, options = self.engine, call.options
         budgets = [call.place] if call.place else engine.budgets
-        call.declared_bytes = in_bytes(
-            size, min(engine.devices[budget.index].total_bytes for budget in budgets)
-        )
+        call.declared_bytes = in_bytes(size, min(engine.devices[each.index].total_bytes for each in budgets))
         if call.declared_bytes <= min(budget.capacity_bytes for budget in budgets):
             return
         engine.refresh_capacity()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import time
 from typing import NamedTuple
 
 import psutil
@@ -16,16 +18,6 @@ class _Counters(NamedTuple):
     at: float
     busy_seconds: float
     group_seconds: float | None
-
-
-def within_address_limit(available_bytes: int) -> int:
-    """Return how much of that this process can still allocate under its `ulimit -v`."""
-    import resource  # Windows has none
-
-    limit_bytes = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit_bytes == resource.RLIM_INFINITY:
-        return available_bytes
-    return min(available_bytes, max(0, limit_bytes - psutil.Process().memory_info().vms))
 
 
 class Host:
@@ -57,3 +49,21 @@ class Host:
         ours = [times[cpu] for cpu in self._cpus if cpu < len(times)]
         busy_seconds = sum(cpu.user + cpu.nice + cpu.system + cpu.irq + cpu.softirq for cpu in ours)
         return _Counters(now, busy_seconds, self._limits.cpu_seconds())
+
+
+class ProcessMemory:
+    """The host memory that this process may use, on any platform."""
+
+    def __init__(self) -> None:
+        self._host = Host(time.monotonic()) if sys.platform == "linux" else None
+
+    def read(self) -> tuple[int, int]:
+        """Return the total, and what can still be allocated within the cgroup's limit and `ulimit -v`."""
+        if self._host is None:
+            return (machine := psutil.virtual_memory()).total, machine.available
+        import resource  # Windows has none
+
+        total_bytes, available_bytes = self._host.memory()
+        if (limit_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            available_bytes = min(available_bytes, max(0, limit_bytes - psutil.Process().memory_info().vms))
+        return total_bytes, available_bytes

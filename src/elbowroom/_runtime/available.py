@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import time
 from pathlib import Path
-
-import psutil
 
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
 from elbowroom._core.queue.validate import visible_uuids
 from elbowroom._cuda import driver, driver_errors, free_memory, probe, simulator
 from elbowroom._platform import native, paths
-from elbowroom._platform.host import Host, within_address_limit
+from elbowroom._platform.host import ProcessMemory
 from elbowroom._runtime import device_names, frameworks
 from elbowroom._runtime.frameworks.base import Pool
 
@@ -29,12 +26,7 @@ def available(device: object = None) -> int:
     """
     wanted = device_names.parse(device)
     if not wanted.is_gpu:
-        has_cgroups = sys.platform == "linux"
-        return (
-            within_address_limit(Host(time.monotonic()).memory()[1])
-            if has_cgroups
-            else psutil.virtual_memory().available
-        )
+        return ProcessMemory().read()[1]
     try:
         return _on_gpu(wanted.ordinal)
     except UserError as why:
@@ -58,7 +50,7 @@ def _on_gpu(ordinal: int | None) -> int:
     cached = _cached(cuda, ordinal) if cuda else Pool()
     if chosen.capacity_bytes is None:
         return gpu.free_bytes + cached.idle_bytes
-    # What others hold is taken to be the ballast, and so to lie beyond the capacity, as far as it can.
+    # Other processes' memory is counted against the part of the GPU above the capacity first.
     own_bytes = gpu.own_bytes or cached.held_bytes
     return max(0, min(gpu.free_bytes, chosen.capacity_bytes - own_bytes) + cached.idle_bytes)
 

@@ -157,7 +157,6 @@ _NO_DEVICE = [
         "but torch.cuda.device_count() is",
         "CUDA unavailable, invalid device",
         "Invalid CUDA 'device",
-        "Invalid CUDA '--device",
         "AssertionError: Invalid device id",
         "torch is not able to use GPU",
         "since the accelerator is not available",

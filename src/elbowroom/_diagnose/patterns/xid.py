@@ -108,7 +108,6 @@ PATTERNS = [
         Weight.LIKELY,
         "unable to determine the device handle for GPU",
         "RmInitAdapter failed",
-        "rm_init_adapter failed",
         "GPU lost from the bus",
         "NV_ERR_GPU_IS_LOST",
         "waiting for RPC response from GPU",

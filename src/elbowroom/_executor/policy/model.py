@@ -101,7 +101,7 @@ class Task:
     allowed_bytes: int = 0  # the part of that which it may take without asking
     may_retry: bool = False
     is_merge: bool = False
-    may_grow_unseen: bool = False  # so a wrong guess at its size could not be put right
+    awaits_first_call: bool = False  # of its function, as a wrong guess at its size could not be put right
     is_mapped: bool = False  # it comes from `map`, whose caller may yet free earlier results
     is_urgent: bool = False  # a running task waits for it
     is_forced: bool = False  # it starts even if it does not fit, since its parent seems to wait for it

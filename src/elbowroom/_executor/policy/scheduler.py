@@ -400,7 +400,7 @@ class Scheduler:
         if began_at is None or task.declared_bytes is not None:
             return True
         if (
-            task.may_grow_unseen
+            task.awaits_first_call
             and now - max(began_at, 0.0 if task.may_retry else budget.grew_at) < FIRST_CALL_SECONDS
         ):
             return False

@@ -14,7 +14,7 @@ import types
 import weakref
 from collections import UserDict, UserList, deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from enum import Enum, auto
+from enum import Enum
 from typing import Any, NamedTuple
 
 from elbowroom._runtime.arguments import Arguments
@@ -35,42 +35,34 @@ _RESTARTING = (
 )
 
 
-class ChangeKind(Enum):
-    ARRAY = auto()
-    CONTAINER = auto()
-    ITERATOR = auto()
-    FILE = auto()
-    GRADIENT = auto()
-    SCHEDULER = auto()
-    UNREADABLE = auto()
+class Effect(Enum):
+    """What an attempt did to an argument, as the error says it."""
 
-
-_MESSAGES = {
-    ChangeKind.ARRAY: "changed an array in {}. Work on a copy, or change it only after the last allocation",
-    ChangeKind.CONTAINER: "changed what {} holds. Work on a copy, or return what was to be added",
-    ChangeKind.ITERATOR: "may have taken items from an iterator in {}. Pass a list or a DataLoader",
-    ChangeKind.FILE: "may have read or written a file in {}. Pass its path, and open it inside the function",
-    ChangeKind.GRADIENT: "added to gradients that {} already had. Unless they accumulate on purpose,"
-    " begin the function with zero_grad(); if they do, put all of those steps inside it",
-    ChangeKind.UNREADABLE: "may have changed {}, which cannot be checked. If it has not,"
-    " pass it through a closure",
-    ChangeKind.SCHEDULER: "stepped a learning-rate scheduler in {}. Step it last, or outside the function",
-}
+    ARRAY = "changed an array in {}. Work on a copy, or change it only after the last allocation"
+    CONTAINER = "changed what {} holds. Work on a copy, or return what was to be added"
+    ITERATOR = "may have taken items from an iterator in {}. Pass a list or a DataLoader"
+    FILE = "may have read or written a file in {}. Pass its path, and open it inside the function"
+    GRADIENT = (
+        "added to gradients that {} already had. Unless they accumulate on purpose, begin the function with"
+        " zero_grad(); if they do, put all of those steps inside it"
+    )
+    UNREADABLE = "may have changed {}, which cannot be checked. If it has not, pass it through a closure"
+    SCHEDULER = "stepped a learning-rate scheduler in {}. Step it last, or outside the function"
 
 
 class Change(NamedTuple):
-    kind: ChangeKind
+    kind: Effect
     argument: str
 
     def error(self, name: str, cause: BaseException) -> MemoryError:
-        what = _MESSAGES[self.kind].format(self.argument)
+        what = self.kind.value.format(self.argument)
         error = MemoryError(f"{name}() ran out of memory, and is not run again: the failed attempt {what}.")
         error.__cause__ = cause
         return error
 
 
 class _Check(NamedTuple):
-    kind: ChangeKind
+    kind: Effect
     source: int | str | None  # a position, a keyword, or None for what is bound to the function
     before: object
     read: Callable[[], object]
@@ -134,7 +126,7 @@ class _Walk:
         except Exception as error:
             if classify(error) is not ErrorKind.OTHER:
                 raise
-            self._check(ChangeKind.UNREADABLE, unknown)
+            self._check(Effect.UNREADABLE, unknown)
 
     def _add(self, root: object) -> None:
         pending = [root]
@@ -152,13 +144,13 @@ class _Walk:
                 for held in reachable(value, _is_leaf, self._seen):
                     self._add_leaf(held, is_held=True)
         for read in self.models.take_readers() if not self._is_nested else ():
-            self._check(ChangeKind.ARRAY, read)
+            self._check(Effect.ARRAY, read)
 
     def finish(self) -> None:
         self.models.save_buffers()
         self._seen.clear()
 
-    def _check(self, kind: ChangeKind, read: Callable[[], object]) -> None:
+    def _check(self, kind: Effect, read: Callable[[], object]) -> None:
         self.checks.append(_Check(kind, self._source, read(), read))
 
     def _add_container(self, container: Collection[Any]) -> Collection[Any]:
@@ -166,10 +158,10 @@ class _Walk:
         self._seen.add(id(container))
         if len(container) > _LONG and not self._is_nested:
             before = digests.remembered(container, _digest(container, is_sampled=True), _digest)
-            self.checks.append(_Check(ChangeKind.CONTAINER, self._source, before, lambda: _digest(container)))
+            self.checks.append(_Check(Effect.CONTAINER, self._source, before, lambda: _digest(container)))
             return ()
         items = _items(container, is_sampled=self._is_sampled)
-        self._check(ChangeKind.CONTAINER, functools.partial(_outline, container, is_sampled=self._is_sampled))
+        self._check(Effect.CONTAINER, functools.partial(_outline, container, is_sampled=self._is_sampled))
         return () if PLAIN.issuperset(map(type, items)) else items
 
     def _add_leaf(self, value: Any, *, is_held: bool) -> None:
@@ -182,13 +174,13 @@ class _Walk:
         elif digest := digests.digester(type(value)):
             self._add_array(value, digest, is_held=is_held)
         elif _is_stream(type(value)):
-            kind = ChangeKind.FILE if isinstance(value, io.IOBase) else ChangeKind.ITERATOR
+            kind = Effect.FILE if isinstance(value, io.IOBase) else Effect.ITERATOR
             if not is_held or _is_input(value):
                 self._check(kind, functools.partial(_position, value, is_strict=not is_held))
         elif isinstance(value, list | set | deque):
-            self._check(ChangeKind.CONTAINER, functools.partial(_has_lost_items, value, len(value)))
+            self._check(Effect.CONTAINER, functools.partial(_has_lost_items, value, len(value)))
         elif models.is_instance(value, "torch.optim.lr_scheduler", "LRScheduler"):
-            self._check(ChangeKind.SCHEDULER, lambda: getattr(value, "last_epoch", None))
+            self._check(Effect.SCHEDULER, lambda: getattr(value, "last_epoch", None))
         elif is_data(type(value)) and not isinstance(value, _CONTAINERS):
             self._add_attributes(value)
 
@@ -197,14 +189,14 @@ class _Walk:
             if models.is_lazy(array):
                 return
             if not self._is_nested and (read := self.models.add_tensor(array)):
-                self._check(ChangeKind.GRADIENT, read)
+                self._check(Effect.GRADIENT, read)
             if (is_held or self._is_nested) and not array.is_inference():
                 digest = version  # there may be thousands, and each digest takes two launches
         before = digest(array) if digest is version else digests.recent(array, digest)
         find = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
         self.checks.append(
             _Check(
-                ChangeKind.ARRAY,
+                Effect.ARRAY,
                 self._source,
                 before,
                 lambda: before if (each := find()) is None else digest(each),
@@ -216,9 +208,7 @@ class _Walk:
         attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
         for name, value in list(attributes.items()) if isinstance(attributes, dict) else ():
             if type(value) not in PLAIN and type(value).__weakrefoffset__ and digests.digester(type(value)):
-                self._check(
-                    ChangeKind.ARRAY, functools.partial(_is_kept, attributes, name, weakref.ref(value))
-                )
+                self._check(Effect.ARRAY, functools.partial(_is_kept, attributes, name, weakref.ref(value)))
 
 
 def _is_kept(attributes: Any, name: str, reference: Callable[[], object]) -> bool:
