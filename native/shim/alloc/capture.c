@@ -2,9 +2,7 @@
 #include <pthread.h>
 
 #include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
 #include "reclaim/reclaim.h"
 
 static atomic_int captures;

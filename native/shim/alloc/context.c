@@ -1,6 +1,5 @@
 /* Tracks contexts. Creating one is the first use of a GPU, and destroying one frees all that is in it. */
 #include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
 #include "reclaim/reclaim.h"
 

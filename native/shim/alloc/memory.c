@@ -1,9 +1,6 @@
 /* Counts explicit device memory: plain, stream-ordered, arrays, and the virtual memory API. */
 #include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define LOCATION_DEVICE 1

@@ -6,10 +6,7 @@
 #include <string.h>
 
 #include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define BRIEF_WAIT (100 * MS)

@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 
 #include "intercept/intercept.h"
-#include "park/park.h"
 
 #define CAPTURE_MODE_RELAXED 2
 #define POOL_RESERVED_BYTES 5

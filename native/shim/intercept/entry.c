@@ -2,10 +2,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "alloc/alloc.h"
 #include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
 #include "record/record.h"
 
 static handler on_get_proc_address;

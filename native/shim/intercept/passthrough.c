@@ -5,7 +5,6 @@
 #include <dlfcn.h>
 
 #include "intercept/intercept.h"
-#include "park/park.h"
 
 #ifdef __x86_64__
 

@@ -16,10 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)

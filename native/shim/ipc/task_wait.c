@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "abi/executor.h"
-#include "alloc/alloc.h"
 #include "ipc/ipc.h"
 #include "reclaim/reclaim.h"
 

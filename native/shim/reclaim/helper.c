@@ -7,10 +7,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "park/park.h"
 #include "reclaim/reclaim.h"
 #include "record/record.h"
 

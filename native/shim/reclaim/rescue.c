@@ -1,8 +1,6 @@
 /* Empties this process's own caches, cheapest first, until a call succeeds. helper.py has the stages. */
 #include <string.h>
 
-#include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
 #include "reclaim/reclaim.h"
 

@@ -11,7 +11,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define HIGHEST_DESCRIPTOR 65535

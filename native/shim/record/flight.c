@@ -12,10 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "alloc/alloc.h"
-#include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define MOST_CODES 1000

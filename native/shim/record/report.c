@@ -4,9 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "alloc/alloc.h"
 #include "ipc/ipc.h"
-#include "reclaim/reclaim.h"
 #include "record/record.h"
 
 #define MOST_SITES 256

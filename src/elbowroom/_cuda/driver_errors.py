@@ -66,11 +66,8 @@ def nvidia_on_the_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool | No
         found = [((each / "vendor").read_text(), (each / "class").read_text()) for each in devices.iterdir()]
     except OSError:
         return None
-    return (
-        any(vendor.strip() == "0x10de" and kind.startswith("0x03") for vendor, kind in found)
-        if found
-        else None
-    )
+    has_gpu = any(vendor.strip() == "0x10de" and kind.startswith("0x03") for vendor, kind in found)
+    return has_gpu if found else None
 
 
 def of_nvml(code: int, on_the_bus: bool | None) -> Fault | None:

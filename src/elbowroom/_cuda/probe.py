@@ -16,6 +16,8 @@ from elbowroom._cuda import driver
 from elbowroom._cuda.driver_errors import Fault, of_cuda
 
 _TIMEOUT_SECONDS = 45
+_HANGS = Fault(f"cuInit has hung for {_TIMEOUT_SECONDS} s", "see `dmesg`, and reboot")
+_CRASHES = Fault("libcuda.so.1 crashes when it is loaded", "reinstall the NVIDIA driver")
 # It runs without `site`, which is slow, and may run code of the user's that loads the driver.
 _PROGRAM = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as probe; probe._main()"
 
@@ -38,14 +40,10 @@ def probe(*, initialise: bool = True, environ: dict[str, str] | None = None) -> 
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.returncode = -1  # it may be stuck in the kernel: do not wait for it
-                return DriverInfo(
-                    fault=Fault(f"cuInit has hung for {_TIMEOUT_SECONDS} s", "see `dmesg`, and reboot")
-                )
+                return DriverInfo(fault=_HANGS)
         path, order, code, fault = json.loads(output)
     except (OSError, ValueError):
-        return DriverInfo(
-            fault=Fault("libcuda.so.1 crashes when it is loaded", "reinstall the NVIDIA driver")
-        )
+        return DriverInfo(fault=_CRASHES)
     return DriverInfo(path, tuple(order), code, fault and Fault(*fault))
 
 
