@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import printable
+from elbowroom._config.options import parse_id
+from elbowroom._model.states import EndState, LiveState
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
     Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
-LIVE = ("queued", "running", "blocked", "parked")
-ENDED = ("finished", "failed", "cancelled", "lost")
+LIVE, ENDED = get_args(LiveState), get_args(EndState)
 
 
 def _item(value: str, **more: str) -> CompletionItem:
@@ -45,6 +46,15 @@ def ids(states: Collection[str]) -> Completer:
         return []
 
     return offer
+
+
+def id_argument(
+    name: str, metavar: str, states: Collection[str] = LIVE + ENDED, **how: Any
+) -> Callable[[Any], Any]:
+    """Return an argument that takes ids, and offers those of the jobs in `states`."""
+    return click.argument(
+        name, metavar=metavar, type=lambda word: parse_id(str(word)), shell_complete=ids(states), **how
+    )
 
 
 def files(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[CompletionItem]:

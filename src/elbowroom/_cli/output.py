@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ def stdout() -> Iterator[BinaryIO]:
         raise click.exceptions.Exit(128 + signal.SIGPIPE) from None
     except OSError as error:
         raise UserError(f"cannot write to stdout: {error.strerror}") from None
+
+
+def width(least: int, most: int) -> int:
+    return max(min(shutil.get_terminal_size((most, 0)).columns, most), least)
 
 
 def line(text: object) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import count, say
@@ -16,34 +16,27 @@ from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Submission, Submitted
 
 
-def submit(client: Client, jobs: list[Submission], file: str | None = None) -> Submitted:
-    """Submit detached jobs. Refusals are raised as `Refused`, which also removes the ticket."""
+def _submit(
+    client: Client, jobs: list[Submission], refuse: Callable[[Submitted], UserError], file: str | None = None
+) -> int:
+    """Submit detached jobs and return the first id. `refuse` makes the error for a reply with refusals."""
     with ticket.issued(client.places, ticket.of_this_process(client.environ)) as token:
-        capacity = client.settings.capacity_bytes
-        reply = client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, ticket=token, file=file))
-        if reply["refusals"]:
-            raise Refused(reply)
+        if (reply := submission.submit(client, jobs, ticket=token, file=file))["refusals"]:
+            raise refuse(reply)
     for notice in reply["notices"]:
         say(notice)
-    return reply
-
-
-class Refused(UserError):
-    def __init__(self, reply: Submitted) -> None:
-        super().__init__(reply["refusals"][0]["text"], options=reply["refusals"][0]["options"])
-        self.reply = reply
+    return reply["jobs"][0]
 
 
 def run(argv: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> int:
     description = submission.describe(argv, settings.options, environ)
     program.locate(argv[0], environ)
-    try:
-        reply = submit(Client(settings, environ), [description])
-    except Refused as error:
-        raise UserError(f"{error}{settings.origins_of(error.options)}") from None
+    job = _submit(
+        Client(settings, environ), [description], lambda reply: submission.error_of(reply, settings)
+    )
     for note in submission.notes(argv):
         say(note)
-    return reply["jobs"][0]
+    return job
 
 
 def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
@@ -80,18 +73,18 @@ def batch(source: JobSource, settings: Settings, environ: Mapping[str, str], *, 
         say(f"every line of {source.name} has finished already.")
         return None
     descriptions = [entry.description for entry in entries]
-    try:
-        # Lines are marked as begun before any can finish, but not if the file is refused.
-        if not resume:
-            if (reply := submission.check(client, descriptions, None))["refusals"]:
-                raise Refused(reply)
-            journal.begin((entry.line.text, entry.line.command) for entry in entries)
-        reply = submit(client, descriptions, source.name)
-    except Refused as error:
-        raise line_diagnostics.refusal(faults_in(error.reply, entries, settings), source.name) from None
+
+    def refuse(reply: Submitted) -> UserError:
+        return line_diagnostics.refusal(faults_in(reply, entries, settings), source.name)
+
+    if not resume:  # lines are marked as begun before any can finish, but not if the file is refused
+        if (reply := submission.submit(client, descriptions, check_only=True))["refusals"]:
+            raise refuse(reply)
+        journal.begin((entry.line.text, entry.line.command) for entry in entries)
+    number = _submit(client, descriptions, refuse, source.name)
     for line in line_diagnostics.grouped(parsed.notes):
         say(line)
-    return reply["jobs"][0]
+    return number
 
 
 def _still_to_run(entries: list[Entry], client: Client, journal: Journal, directory: str) -> list[Entry]:

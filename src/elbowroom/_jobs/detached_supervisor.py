@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
@@ -78,7 +77,8 @@ def _supervise(client: Client, job: int) -> None:
         environ = environment.for_job(client, inherited.environ, job, list(reply["gpus"]), reply["machine"])
         argv = submission.argv_of_spec(spec)
         path = program.locate(argv[0], environ)
-        on_success = _recorder_of_success(places.shared, spec, inherited.environ)
+        journal = Journal(places.shared, spec.directory, inherited.environ, resume=False)
+        on_success = journal.on_success(spec.line, spec.command) if spec.line is not None else lambda: None
         inherited.assume()
         supervisor.run(path, argv, environ, Options.of_submitted(reply["spec"]), on_success)
     except UserError as error:
@@ -93,12 +93,6 @@ def _enter(directory: str) -> None:
         raise UserError(
             f"cannot enter its directory, {directory}: {error.strerror}; restore it, and rerun"
         ) from None
-
-
-def _recorder_of_success(shared: str, spec: Spec, environ: dict[str, str]) -> Callable[[], None]:
-    if spec.line is None:
-        return lambda: None
-    return Journal(shared, spec.directory, environ, resume=False).on_success(spec.line, spec.command)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Describes a command to the governor."""
+"""Describes a command to the governor, submits it, and waits for its start."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import say
 from elbowroom._base.secrets import Secrets
 from elbowroom._config import fingerprint
 from elbowroom._config.options import Options
-from elbowroom._config.settings import own_keep_seconds
+from elbowroom._config.settings import Settings, own_keep_seconds
 from elbowroom._config.shell import background, commands
 from elbowroom._jobs import program
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
+from elbowroom._protocol.notifications import Closing, Notice, Over, Start, Unreachable
 from elbowroom._protocol.schema import Placement, Submission, Submitted
 
 if TYPE_CHECKING:
@@ -122,14 +124,44 @@ def notes(command: str | Sequence[str]) -> list[str]:
     return [_UNREADABLE] if commands.own_gpus(command).is_unreadable else []
 
 
-def submit(
-    client: Client, jobs: list[Submission], batch: int | None = None, last_stage: int = 0
-) -> Submitted:
-    capacity = client.settings.capacity_bytes
-    return client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, batch=batch, last_stage=last_stage))
+def submit(client: Client, jobs: list[Submission], **more: Any) -> Submitted:
+    """`more` has the other fields of `requests.Submit`."""
+    return client.ask(requests.Submit(jobs=jobs, capacity_bytes=client.settings.capacity_bytes, **more))
 
 
-def check(client: Client, jobs: list[Submission], batch: int | None) -> Submitted:
-    """Return the refusals that `submit` would bring."""
-    capacity = client.settings.capacity_bytes
-    return client.ask(requests.Submit(jobs=jobs, capacity_bytes=capacity, batch=batch, check_only=True))
+def error_of(reply: Submitted, settings: Settings) -> UserError:
+    """Return the error for a single job that was refused."""
+    [refusal] = reply["refusals"]
+    return UserError(refusal["text"] + settings.origins_of(refusal["options"]))
+
+
+def submit_own(client: Client, description: Submission) -> Submitted:
+    """Submit a job that this process will supervise."""
+    jobs: list[int] = []
+    client.claims = lambda: requests.Claim(jobs=jobs)
+    if (reply := submit(client, [description]))["refusals"]:
+        raise error_of(reply, client.settings)
+    jobs += reply["jobs"]
+    return reply
+
+
+def poll_start(client: Client, title: str, tell: Callable[[str], None] = say) -> dict[str, int] | None:
+    """Handle the news about this process's queued job, and return its GPUs if it may start."""
+    news = client.news()
+    for position, message in enumerate(news):
+        match message:
+            case Start(gpus=gpus):
+                client.put_back(
+                    [*(each for each in news if isinstance(each, Closing)), *news[position + 1 :]]
+                )
+                return gpus
+            case Notice(reason=reason):
+                tell(str(reason))
+            case Unreachable(text=text):
+                tell(f"{title} stays queued, but has no governor: {text}")
+            case Over(result=result):
+                prefix = "" if result["state"] == "failed" else f"{title} will not start: "
+                raise UserError(f"{prefix}{result['reason']}")
+    if client.closing and not client.socket:
+        raise UserError(f"{title} will not start: the governor was shut down")
+    return None

@@ -23,6 +23,10 @@ _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
 _prctl = ctypes.CDLL(None).prctl
 
 
+def signal_at_parents_death(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
 class ProcessTree:
     def __init__(
         self, signal_queue: SignalQueue, path: str, argv: Sequence[str], environ: Mapping[str, str]
@@ -40,7 +44,7 @@ class ProcessTree:
             return
         status = REFUSED
         try:
-            _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the one signal that we cannot pass on
+            signal_at_parents_death(signal.SIGKILL)  # the one signal that we cannot pass on
             if os.getppid() == supervisor:
                 signal_queue.restore()
                 program.execute(path, argv, environ)

@@ -7,7 +7,6 @@ never on two nodes.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import os
 import signal
@@ -19,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elbowroom._base.errors import UserError
-from elbowroom._jobs import environment, signals, submission
+from elbowroom._jobs import environment, signals, submission, tree
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
@@ -45,8 +44,6 @@ from elbowroom._ray.messages import (
 _PAUSE_SECONDS = 0.25  # before a report that has no news
 _RETRY_SECONDS = 60.0
 _OUTPUT_BYTES = 1 << 20  # of one job, in one report
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 
 
 @dataclass
@@ -82,7 +79,7 @@ class NodeRunner:
         self._signals.catch({signal.SIGCHLD})
         self._id = client.ask(requests.NewBatch(name=info.name, directory=info.directory))
         client.claims = lambda: requests.Claim(jobs=[self._id, *self._jobs], as_supervisor=False)
-        submission.check(client, [], self._id)  # this tells the governor of ELBOWROOM_CAPACITY
+        submission.submit(client, [], batch=self._id, check_only=True)  # to tell it of ELBOWROOM_CAPACITY
 
     def turn(self, orders: Orders) -> Report:
         self._carry_out(orders)
@@ -152,7 +149,7 @@ class NodeRunner:
         with self._noting_trouble():
             gpus = self._governor.identify(names)
             description = node.confined(assignment.description, gpus, assignment.num_gpus)
-            reply = submission.submit(self._client, [description], self._id)
+            reply = submission.submit(self._client, [description], batch=self._id)
             if not reply["refusals"]:
                 self._machine = reply["machine"]
                 self._jobs[reply["jobs"][0]] = _Job(attempt, assignment, gpus, self._runs(assignment))
@@ -272,7 +269,7 @@ def main() -> None:
     line = Connection(int(sys.argv[1]))
     os.set_inheritable(line.fileno(), False)
     os.register_at_fork(after_in_child=line.close)
-    os.register_at_fork(after_in_child=lambda: _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)))
+    os.register_at_fork(after_in_child=lambda: tree.signal_at_parents_death(signal.SIGTERM))
     with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as undo:
         try:
             runner = undo.enter_context(contextlib.closing(NodeRunner(line.recv())))

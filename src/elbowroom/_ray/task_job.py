@@ -17,7 +17,7 @@ from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cuda import driver
 from elbowroom._jobs import environment, submission
-from elbowroom._model.reasons import Reason, from_text
+from elbowroom._model.reasons import from_text
 from elbowroom._platform import native
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
@@ -109,36 +109,16 @@ def _queue(node: NodeGovernor, own: list[str], description: Submission) -> int:
         if time.monotonic() > notice_at:
             notice_at = float("inf")
             say(f"{description['spec']['name']} is queued: Ray has no whole GPU free on this node.")
-    jobs: list[int] = []
-    client.claims = lambda: requests.Claim(jobs=jobs)
-    reply = submission.submit(client, [confined(description, allowed, 1 if leases else len(own))])
-    for refused in reply["refusals"]:
-        raise UserError(refused["text"])
-    jobs += reply["jobs"]
-    while (gpus := _await_start(client)) is None:
+    reply = submission.submit_own(client, confined(description, allowed, 1 if leases else len(own)))
+    [job] = reply["jobs"]
+    while (gpus := submission.poll_start(client, "it")) is None:
+        client.wait(_POLL_SECONDS)
         if leases and (lent := node.identify(leases.adjust(leases.total))) != allowed:
-            client.ask(requests.AllowGpus(job=jobs[0], gpus=(allowed := lent)))
+            client.ask(requests.AllowGpus(job=job, gpus=(allowed := lent)))
     if leases:
         leases.adjust(0, [name for name, uuid in node.uuids.items() if uuid in gpus])
-    os.environ.update(environment.for_job(client, os.environ, jobs[0], gpus, reply["machine"]))
-    return jobs[0]
-
-
-def _await_start(client: Client) -> list[str] | None:
-    client.wait(_POLL_SECONDS)
-    news = client.news()
-    for position, message in enumerate(news):
-        match message:
-            case notifications.Start():
-                client.put_back(news[position + 1 :])
-                return list(message.gpus)
-            case notifications.Notice():
-                say(str(message.reason))
-            case notifications.Over(result={"reason": Reason() as reason}):
-                raise UserError(str(reason))
-            case notifications.Over() | notifications.Closing():
-                raise UserError("the governor was shut down")
-    return None
+    os.environ.update(environment.for_job(client, os.environ, job, list(gpus), reply["machine"]))
+    return job
 
 
 @contextlib.contextmanager

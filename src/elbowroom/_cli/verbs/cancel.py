@@ -4,14 +4,14 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, options
+from elbowroom._cli import completion, options
 from elbowroom._jobs import watching
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
 
 @click.command("cancel", epilog="\b\nExample:\n  elbowroom cancel 12 13")
-@ids.argument("jobs", "ID...", ids.LIVE, nargs=-1)
+@completion.id_argument("jobs", "ID...", completion.LIVE, nargs=-1)
 def command(jobs: tuple[int, ...]) -> None:
     """End jobs or whole batches, and wait until they are gone.
 

@@ -1,14 +1,13 @@
 from __future__ import annotations
 
-import io
 import json
 import os
-import shutil
-import signal
-import sys
 from dataclasses import asdict
 
 import click
+
+from elbowroom._base.messages import say
+from elbowroom._cli import options, output
 
 _NARROWEST, _WIDEST = 60, 110
 
@@ -26,8 +25,6 @@ def command(test: bool, as_json: bool) -> int:
       elbowroom doctor
       CUDA_VISIBLE_DEVICES=1 elbowroom doctor --test
     """
-    from elbowroom._base.messages import say
-    from elbowroom._cli import options
     from elbowroom._doctor.checks import judge
     from elbowroom._doctor.display import render
     from elbowroom._doctor.gather import gather
@@ -37,18 +34,12 @@ def command(test: bool, as_json: bool) -> int:
         say("examining this machine. A slow import or a sick driver can make that take minutes.")
     facts = gather(environ, settings.simulated_gpus, test=test)
     findings = judge(facts)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # buffered, so that `main` is the one to meet a closed pipe
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=False, write_through=False)
     if as_json:
         text = json.dumps(
             {"simulated": facts.is_simulated, "findings": list(map(asdict, findings))}, indent=2
         )
     else:
         names = {gpu.reading.index: gpu.reading.name for gpu in facts.nvml.gpus}
-        columns = shutil.get_terminal_size((_WIDEST, 0)).columns
-        text = render(findings, names, max(min(columns, _WIDEST), _NARROWEST))
-    try:
-        print(text)
-    except BrokenPipeError:  # many GPUs' findings outgrow the buffer
-        return 128 + signal.SIGPIPE
+        text = render(findings, names, output.width(_NARROWEST, _WIDEST))
+    output.line(text)
     return int(any(finding.status == "problem" for finding in findings))

@@ -3,7 +3,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import shutil
 import sys
 from dataclasses import asdict
 
@@ -11,7 +10,7 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
-from elbowroom._cli import completion, stdin
+from elbowroom._cli import completion, output, stdin
 from elbowroom._config.options import parse_id
 
 _NARROWEST = 40
@@ -44,23 +43,14 @@ def command(file: str | None, job: str | None, as_json: bool) -> None:
     if job is not None and file is not None:
         raise UserError("--job takes the place of a log; give one or the other")
     if job is not None or (file is None and not stdin.has_log()):
-        text = _of_job(None if job is None else parse_id(job), as_json)
+        output.line(_of_job(None if job is None else parse_id(job), as_json))
     else:
-        text = _of_log(file, as_json)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # buffered, so that `main` is the one to meet a closed pipe
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=False, write_through=False)
-    print(text)
-
-
-def _width() -> int:
-    from elbowroom._diagnose.display import WIDTH
-
-    return max(min(shutil.get_terminal_size((WIDTH, 0)).columns, WIDTH), _NARROWEST)
+        output.line(_of_log(file, as_json))
 
 
 def _of_log(file: str | None, as_json: bool) -> str:
     from elbowroom._base.secrets import Secrets
-    from elbowroom._diagnose.display import render
+    from elbowroom._diagnose.display import WIDTH, render
     from elbowroom._diagnose.explain import explain_file
     from elbowroom._diagnose.log.streams import Unreadable
 
@@ -80,13 +70,18 @@ def _of_log(file: str | None, as_json: bool) -> str:
         raise UserError(f"cannot read {name}: {error.strerror}; {fix}") from None
     except Unreadable as error:
         raise UserError(f"cannot read {name}: {error}") from None
-    return json.dumps(asdict(diagnosis), indent=2) if as_json else render(diagnosis, _width())
+    return (
+        json.dumps(asdict(diagnosis), indent=2)
+        if as_json
+        else render(diagnosis, output.width(_NARROWEST, WIDTH))
+    )
 
 
 def _of_job(number: int | None, as_json: bool) -> str:
     if sys.platform != "linux":
         raise UserError(f"there is no log to explain, and jobs run on Linux only; {_NO_LOG}")
     from elbowroom._cli import options
+    from elbowroom._diagnose.display import WIDTH
     from elbowroom._diagnose.job import explain_job
     from elbowroom._diagnose.job.display import whole
     from elbowroom._protocol.client import Client
@@ -97,6 +92,6 @@ def _of_job(number: int | None, as_json: bool) -> str:
         raise UserError(f"no job has failed, and there is no log to explain; {_NO_LOG}")
     diagnosis = explain_job.diagnose(client, record)
     if not as_json:
-        return whole(explain_job.heading(record), diagnosis, _width())
+        return whole(explain_job.heading(record), diagnosis, output.width(_NARROWEST, WIDTH))
     evidence = [{"line": each.line or None, "text": each.text} for each in diagnosis.evidence]
     return json.dumps(asdict(diagnosis) | {"evidence": evidence}, indent=2)

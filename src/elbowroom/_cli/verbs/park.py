@@ -4,12 +4,12 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, parking
+from elbowroom._cli import completion, parking
 from elbowroom._protocol import requests
 
 
 @click.command("park", epilog="\b\nExample:\n  elbowroom park 12")
-@ids.argument("job", "ID", ids.LIVE)
+@completion.id_argument("job", "ID", completion.LIVE)
 def command(job: int) -> None:
     """Pause a job, and move its GPU memory to host RAM until `unpark`."""
     _, now = parking.move(requests.Park(job=job))

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from elbowroom._base.messages import count, say
-from elbowroom._cli import ids, options, output
+from elbowroom._cli import completion, options, output
 from elbowroom._protocol.client import Client
 
 
@@ -23,7 +23,7 @@ Examples:
     default="elbowroom-report.html",
     help="Where to write it (default elbowroom-report.html), or - for stdout. It replaces only a report.",
 )
-@ids.argument("job", "[ID]", required=False)
+@completion.id_argument("job", "[ID]", required=False)
 def command(job: int | None, path: str) -> None:
     """Write an HTML page of what happened, and when.
 

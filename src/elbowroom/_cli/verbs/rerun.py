@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from elbowroom._cli import ids, options, output
+from elbowroom._cli import completion, options, output
 from elbowroom._jobs import detach
 from elbowroom._protocol.client import Client
 
@@ -11,7 +11,7 @@ from elbowroom._protocol.client import Client
     "rerun", epilog='\b\nExamples:\n  elbowroom rerun 12\n  elbowroom logs -f "$(elbowroom rerun 12)"'
 )
 @click.option("--allow-duplicate", is_flag=True, help="Start although the same command is queued or running.")
-@ids.argument("job", "ID", ids.ENDED)
+@completion.id_argument("job", "ID", completion.ENDED)
 def command(job: int, allow_duplicate: bool) -> int:
     """Queue a job or a batch again, detached, and print its new id.
 

@@ -4,12 +4,12 @@ import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, parking
+from elbowroom._cli import completion, parking
 from elbowroom._protocol import requests
 
 
 @click.command("unpark", epilog="\b\nExample:\n  elbowroom unpark 12")
-@ids.argument("job", "ID", ids.LIVE)
+@completion.id_argument("job", "ID", completion.LIVE)
 def command(job: int) -> None:
     """Bring a parked job back to its GPU, now or as soon as there is room."""
     was_away, now = parking.move(requests.Park(job=job, unpark=True))

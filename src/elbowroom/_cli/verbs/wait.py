@@ -3,13 +3,13 @@ from __future__ import annotations
 import click
 
 from elbowroom._base.messages import say
-from elbowroom._cli import ids, options
+from elbowroom._cli import completion, options
 from elbowroom._jobs import watching
 from elbowroom._protocol.client import Client
 
 
 @click.command("wait", epilog="\b\nExamples:\n  elbowroom wait\n  elbowroom wait 12 13 && python plot.py")
-@ids.argument("jobs", "[ID]...", nargs=-1)
+@completion.id_argument("jobs", "[ID]...", nargs=-1)
 def command(jobs: tuple[int, ...]) -> int:
     """Wait until jobs or batches have ended.
 

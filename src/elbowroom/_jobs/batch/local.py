@@ -59,7 +59,9 @@ class LocalBackend(Backend):
             return
         entries = self._backlog.entries
         if self._backlog.is_waiting and entries:
-            reply = submission.check(self.client, [entry.description for entry in entries], self.batch)
+            reply = submission.submit(
+                self.client, [entry.description for entry in entries], batch=self.batch, check_only=True
+            )
             lines.faults.extend(faults_in(reply, entries, self.client.settings))
         if not lines.faults:
             lines.faults.extend(self._submit(self._release(), all_or_none=True))
@@ -121,7 +123,7 @@ class LocalBackend(Backend):
         return entries
 
     def _request_ids(self, jobs: list[Submission]) -> Submitted:
-        return submission.submit(self.client, jobs, self.batch, last_stage=self._last_stage)
+        return submission.submit(self.client, jobs, batch=self.batch, last_stage=self._last_stage)
 
     def _accept(self, reply: Submitted) -> None:
         self._machine = reply["machine"]

@@ -6,7 +6,7 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
@@ -114,7 +114,7 @@ class JobSource:
     def read(self, check: Callable[[Entry], None], *, to_the_end: bool = False) -> ParsedLines:
         """Parse what has arrived. `check` raises `UserError` for a line that cannot be run."""
         lines: list[Line | BadLine] = []
-        for data in self._all_chunks() if to_the_end else self._chunks(to_the_end=False):
+        for data in self._all_chunks() if to_the_end else self._next_chunks():
             lines += self._reader.feed(data) if data else self._reader.close()
             if self._reader.has_stopped:
                 self.close()
@@ -129,31 +129,28 @@ class JobSource:
     def _all_chunks(self) -> list[bytes]:
         """Read to the end before any parsing, which is slow, so that too much is refused at once."""
         chunks, total_bytes = [], 0
-        for data in self._chunks(to_the_end=True):
-            chunks.append(data)
-            if (total_bytes := total_bytes + len(data)) > _MOST_BYTES:
-                raise self._too_large()
+        while self.descriptor is not None:
+            if not (arrived := self._next_chunks()):  # another program has left it non-blocking
+                select.select([self.descriptor], [], [])
+            for data in arrived:
+                chunks.append(data)
+                if (total_bytes := total_bytes + len(data)) > _MOST_BYTES:
+                    raise self._too_large()
         return chunks
 
-    def _chunks(self, *, to_the_end: bool) -> Iterator[bytes]:
-        """Yield the next chunk, or all of them. An empty one marks the end."""
-        while self.descriptor is not None:
-            try:
-                data = os.read(self.descriptor, 1 << 16)
-            except BlockingIOError:
-                if not to_the_end:
-                    return
-                select.select([self.descriptor], [], [])
-                continue
-            except OSError as error:
-                if self.is_file:
-                    raise self._unreadable(error.strerror) from None
-                data = b""  # a terminal that has hung up
-            if not data:
-                self.close()
-            yield data
-            if not to_the_end:
-                return
+    def _next_chunks(self) -> list[bytes]:
+        """Return the chunk that has arrived, if any. An empty one marks the end."""
+        try:
+            data = b"" if self.descriptor is None else os.read(self.descriptor, 1 << 16)
+        except BlockingIOError:
+            return []
+        except OSError as error:
+            if self.is_file:
+                raise self._unreadable(error.strerror) from None
+            data = b""  # a terminal that has hung up
+        if not data:
+            self.close()
+        return [data]
 
     def to_watch(self, unended: int) -> list[int]:
         """Return its descriptor, if a batch with that many lines under way is to read on."""
