@@ -1,4 +1,4 @@
-"""Formats a number of bytes, as native/shim/report.c does."""
+"""Formats a number of bytes, as native/shim/record/report.c does."""
 
 MIB = 1 << 20
 GIB = 1 << 30
