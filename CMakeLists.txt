@@ -20,7 +20,6 @@ if(ELBOWROOM_SANITIZE)
 endif()
 
 add_subdirectory(native/hooks)
-add_subdirectory(native/scan)
 add_subdirectory(native/shim)
 add_subdirectory(native/simulator)
 if(ELBOWROOM_TESTS)

@@ -114,23 +114,21 @@ def test_a_flood_hides_nothing_and_fills_no_memory():
     assert peak_bytes < 20 << 20
 
 
-def test_text_that_resembles_a_phrase_costs_a_bounded_number_of_searches(monkeypatch):
-    """A phrase with any piece of its own is still found, and so is the other once the noise has ended."""
-    monkeypatch.setattr(phrase_search, "_FIRST_MISSES", 100)
-    noisy, other = "the device has failed", "the device has failed to wake up again"
-    watcher, searches = phrase_search.PhraseSearch([noisy, other], []), []
+def test_a_phrase_that_is_no_longer_wanted_ceases_to_be_matched_and_others_are_still_found(monkeypatch):
+    monkeypatch.setattr(phrase_search, "_MOST_UNWANTED", 100)
+    noisy, other = b"thedevicehasfailed", b"thedevicehasfailedtostart"
+    search, asked = phrase_search.PhraseSearch([noisy.decode(), other.decode(), "too short"], []), []
 
-    def found(text):
-        candidates = watcher.candidates(
-            phrase_search.letters(text.encode()), lambda each: not searches.append(each)
-        )
-        return {phrase for phrase, _, _ in candidates}
+    def is_wanted(phrase):
+        asked.append(phrase)
+        return phrase != noisy
 
-    noise = "he device has failed; the device has faile q; " * 100_000
-    assert not found(noise)
-    assert len(searches) < 100 + len(noise) / 8000
-    assert phrase_search.letters(other.encode()) in found(noise[:50_000] + other)
-    assert found("quiet " * 500_000 + noisy) == {phrase_search.letters(noisy.encode())}
+    assert search.find(b"hedevicehasfailed" * 1000 + b"tooshort", is_wanted) == asked == []
+    assert [search.find(noisy * 101, is_wanted) for _ in range(2)] == [[], []]
+    asked.clear()
+    assert search.find(noisy * 101 + other, is_wanted) == [other]
+    assert noisy not in asked
+    assert [search.find(other * 101, lambda _: False) for _ in range(3)] == [[], [], []]
 
 
 def mutated(rng):

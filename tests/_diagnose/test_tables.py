@@ -93,7 +93,7 @@ def test_every_condition_compiles_and_a_table_gets_its_number():
 def test_extra_phrases_are_long_enough_for_the_index():
     assert (
         min(len(phrase_search.letters(phrase.encode())) for phrase in EXTRA_PHRASES)
-        >= phrase_search.SHORTEST_INDEXED
+        >= phrase_search.SHORTEST_PHRASE
     )
 
 

@@ -13,8 +13,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from elbowroom._diagnose.log.phrase_search import PhraseSearch
-from elbowroom._diagnose.log.scan import letters
+from elbowroom._diagnose.log.phrase_search import PhraseSearch, letters
 
 PIECE_BYTES = 2048
 BLOCK_BYTES = 128 * PIECE_BYTES
@@ -58,8 +57,9 @@ class Prefilter:
     def _search(self, window: _Window) -> None:
         text = letters(window.text)
         ends: list[int] = []
-        for phrase, at, end in self._phrases.candidates(text, self._is_wanted):
-            while self._is_wanted(phrase) and (at := text.find(phrase, at, end)) >= 0:
+        for phrase in self._phrases.find(text, self._is_wanted):
+            at = 0
+            while self._is_wanted(phrase) and (at := text.find(phrase, at)) >= 0:
                 ends = ends or list(accumulate(len(letters(piece)) for piece in window.pieces()))
                 piece = bisect_right(ends, at)
                 at = ends[piece]

@@ -9,8 +9,8 @@ PATTERNS = [
     for pattern in table.PATTERNS
 ]
 
-# The prefilter of a large log cannot index short phrases. So it also looks for these longer ones, which are
-# printed near them (digits are ignored), and for a few short ones, each at the cost of a search of its own.
+# In the middle of a large log, short phrases are not looked for. These longer ones, which are printed near
+# them (digits are ignored), and a few telling short ones stand in for them.
 EXTRA_PHRASES = (
     "Traceback (most recent call last)",
     "block: [0,0,0], thread: [0,0,0] Assertion",

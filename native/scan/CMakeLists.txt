@@ -1,2 +1,0 @@
-add_library(elbowroom-scan SHARED scan.c)
-install(TARGETS elbowroom-scan LIBRARY DESTINATION elbowroom/_native)
