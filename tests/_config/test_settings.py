@@ -5,6 +5,8 @@ from elbowroom._base.units import Size
 from elbowroom._config import settings
 from elbowroom._config.options import Options, with_values
 from elbowroom._config.settings import Settings, load
+from elbowroom._model.spec import Spec
+from elbowroom._protocol.schema import Placement
 
 GIB = 1 << 30
 
@@ -113,3 +115,13 @@ def test_values_from_elsewhere_name_their_source():
     assert with_values(Options(share=True), {"num_gpus": "2"}) == Options(share=True, num_gpus=2)
     with pytest.raises(UserError, match=r"^jobs, line 3: vram: 'lots'"):
         with_values(Options(), {"vram": "lots"}, "jobs, line 3: {}".format)
+
+
+def test_the_governor_has_a_field_for_every_option():
+    assert Options().submitted().keys() <= {*Spec.__annotations__, *Placement.__annotations__}
+
+
+def test_an_origin_goes_by_the_errors_options_and_not_by_its_words(environ):
+    chosen = load({"ram": "1G"}, environ | {"ELBOWROOM_VRAM": "1G", "ELBOWROOM_LABEL": "x"})
+    assert chosen.origins_of(["vram", "ram", "timeout"]) == " (--vram comes from ELBOWROOM_VRAM)"
+    assert chosen.origins_of(["vram"], overridden={"vram"}) == ""

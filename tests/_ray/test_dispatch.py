@@ -20,8 +20,8 @@ def cluster(*works, **nodes):
     return dispatcher
 
 
-def start(dispatcher, node, verdicts, now=0.0, gpu="gpu"):
-    if work := dispatcher.choose(node, verdicts, dispatcher.nodes[node], now):
+def start(dispatcher, node, fits, now=0.0, gpu="gpu"):
+    if work := dispatcher.choose(node, fits, dispatcher.nodes[node], now):
         dispatcher.place(work, node, now)
         assert dispatcher.begin(work, (gpu,))
     return work and work.job
@@ -36,9 +36,9 @@ def test_the_first_job_with_room_goes_and_priority_comes_before_age():
 
 def test_a_job_that_is_overtaken_queues_on_one_node_and_still_takes_room_on_another():
     dispatcher = cluster(*map(Work, range(1, 7)))
-    verdicts = dict.fromkeys(range(2, 7), ROOM) | {1: FULL}
-    assert [start(dispatcher, "a", verdicts) for _ in range(3)] == [2, 3, 4]
-    large = dispatcher.choose("a", verdicts, 8, 0.0)
+    fits = dict.fromkeys(range(2, 7), ROOM) | {1: FULL}
+    assert [start(dispatcher, "a", fits) for _ in range(3)] == [2, 3, 4]
+    large = dispatcher.choose("a", fits, 8, 0.0)
     assert large.job == 1
     dispatcher.place(large, "a", 0.0)
     assert dispatcher.choose("b", {1: FULL}, 8, SETTLE_SECONDS) is None
@@ -59,8 +59,8 @@ def test_a_small_gpu_is_tried_only_when_there_is_no_larger(other, expected):
 
 def test_a_small_node_finds_the_small_job_behind_many_large_ones():
     dispatcher = cluster(*map(Work, range(100)), small=4, large=8)
-    verdicts = dict.fromkeys(range(99), ROOM | {"may_take_bytes": 6}) | {99: ROOM}
-    assert next(filter(None, (start(dispatcher, "small", verdicts) for _ in range(10)))) == 99
+    fits = dict.fromkeys(range(99), ROOM | {"may_take_bytes": 6}) | {99: ROOM}
+    assert next(filter(None, (start(dispatcher, "small", fits) for _ in range(10)))) == 99
 
 
 def test_a_larger_node_that_refuses_the_job_is_not_waited_for():
@@ -70,13 +70,13 @@ def test_a_larger_node_that_refuses_the_job_is_not_waited_for():
 
 
 def given_up(dispatcher, now):
-    return [(work, str(reason)) for work, reason in dispatcher.hopeless(now)]
+    return [(work, str(reason)) for work, reason in dispatcher.to_give_up(now)]
 
 
 def test_a_job_is_hopeless_only_when_every_node_has_refused_it():
     dispatcher = cluster(work := Work(1))
     dispatcher.choose("a", {1: NEVER}, 8, 0.0)
-    assert not dispatcher.hopeless(0.0)
+    assert not dispatcher.to_give_up(0.0)
     dispatcher.choose("b", {1: NEVER}, 8, 0.0)
     assert given_up(dispatcher, 0.0) == [(work, "no node can run it: on a and b, it is too large")]
 
@@ -85,7 +85,7 @@ def test_a_job_outwaits_the_loss_of_the_only_node_that_suits_it():
     dispatcher = cluster(work := Work(1, max_wait=100))
     dispatcher.choose("a", {1: NEVER}, 8, 0.0)
     dispatcher.choose("b", {1: FULL}, 8, 0.0)
-    assert dispatcher.leave("b") == [] and not dispatcher.hopeless(99.0)
+    assert dispatcher.leave("b") == [] and not dispatcher.to_give_up(99.0)
     dispatcher.leave("a")
     assert given_up(dispatcher, 100.0) == [(work, f"it gave up after --max-wait: {NO_NODE}")]
 
@@ -129,14 +129,14 @@ def test_every_job_ends_once_within_its_limits_as_nodes_come_and_go(seed):
             if sizes[queued[0].job] <= free and not dispatcher.begin(queued[0], ("gpu",)):
                 dispatcher.recall(queued[0])
         else:
-            verdicts = {
+            fits = {
                 job: (ROOM if size <= free else FULL) | {"may_take_bytes": size}
                 for job, size in sizes.items()
             }
-            if work := dispatcher.choose(node, verdicts, gpu, now):
+            if work := dispatcher.choose(node, fits, gpu, now):
                 assert sizes[work.job] <= gpu and not work.gpus
                 dispatcher.place(work, node, now)
-        assert not dispatcher.hopeless(now)
+        assert not dispatcher.to_give_up(now)
         assert len(running()) <= (dispatcher.most_jobs or 40)
         assert len({work.node for work in running()}) <= (dispatcher.most_gpus or 2)
         assert all(work.stage <= other.stage for work in running() for other in dispatcher.works.values())

@@ -49,7 +49,7 @@ class Coordinator:
                 self._lose(node, answer)
             else:
                 self._handle(node, answer)
-        for work, reason in self._dispatcher.hopeless(time.monotonic()):
+        for work, reason in self._dispatcher.to_give_up(time.monotonic()):
             self._give_up(work, reason)
         self._explain_the_wait()
         for node in self._agents.nodes.values():
@@ -87,7 +87,7 @@ class Coordinator:
                 case Finished():
                     self._end(work, node, message)
         now = time.monotonic()
-        if work := self._dispatcher.choose(node.name, report.verdicts, report.gpu_bytes, now):
+        if work := self._dispatcher.choose(node.name, report.fits, report.gpu_bytes, now):
             self._withdraw(work, from_text(f"{node.name} had room for it first"))
             self._dispatcher.place(work, node.name, now)
             node.orders.queue[work.attempt] = self._assignments[work.job]

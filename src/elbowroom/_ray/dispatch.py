@@ -34,18 +34,18 @@ class Work:
     gpus: tuple[str, ...] | None = None  # while it runs
     overtaken: int = 0
     reruns: int = 0
-    was_welcome: bool = False  # some node could have run it
-    verdicts: dict[str, Fit] = field(default_factory=dict)  # the latest, by node
+    was_accepted: bool = False  # some node could have run it
+    fits: dict[str, Fit] = field(default_factory=dict)  # the latest, by node
 
     @property
     def rank(self) -> tuple[int, Rank]:
         return self.stage, rank(self.job, self.priority)
 
     def is_refused_by(self, node: str) -> bool:
-        return "refusal" in self.verdicts.get(node, {})
+        return "refusal" in self.fits.get(node, {})
 
     def may_suit(self, node: str) -> bool:
-        return not self.is_refused_by(node) and self.verdicts.get(node) != _TOO_SMALL
+        return not self.is_refused_by(node) and self.fits.get(node) != _TOO_SMALL
 
 
 class Dispatcher:
@@ -86,7 +86,7 @@ class Dispatcher:
         if work.gpus is None or not work.restartable or work.reruns >= MOST_RERUNS:
             return False
         self.recall(work)
-        work.gpus, work.since, work.reruns, work.verdicts = None, now, work.reruns + 1, {}
+        work.gpus, work.since, work.reruns, work.fits = None, now, work.reruns + 1, {}
         bisect.insort(self._waiting, work, key=lambda each: each.rank)
         return True
 
@@ -118,26 +118,26 @@ class Dispatcher:
             return None
         return self.most_gpus - sum(other != node for other, _ in self._gpus_in_use())
 
-    def choose(self, node: str, verdicts: Mapping[int, Fit], gpu_bytes: int, now: float) -> Work | None:
+    def choose(self, node: str, fits: Mapping[int, Fit], gpu_bytes: int, now: float) -> Work | None:
         """Return the job to give this node. Only one, since it changes the room for the others."""
-        if gpu_bytes or (verdicts and self.nodes[node] is None):
+        if gpu_bytes or (fits and self.nodes[node] is None):
             self.nodes[node] = gpu_bytes
         candidates = self.candidates(node)
-        hopeful = []
+        eligible = []
         for work in candidates:
-            if (verdict := verdicts.get(work.job)) and work.node != node:
+            if (fit := fits.get(work.job)) and work.node != node:
                 # To one governor a size is only a hint, but here there may be a larger GPU to wait for.
-                if verdict.get("may_take_bytes", 0) > gpu_bytes and self.has_larger(work, gpu_bytes):
-                    verdict = _TOO_SMALL
-                work.verdicts[node] = verdict
-                work.was_welcome |= "refusal" not in verdict
-                if verdict.get("may_queue") and not (work.node and now - work.placed_at < SETTLE_SECONDS):
-                    hopeful.append(work)
-        if hopeful and (first := hopeful[0]) is candidates[0] and not first.node:
+                if fit.get("may_take_bytes", 0) > gpu_bytes and self.has_larger(work, gpu_bytes):
+                    fit = _TOO_SMALL
+                work.fits[node] = fit
+                work.was_accepted |= "refusal" not in fit
+                if fit.get("may_queue") and not (work.node and now - work.placed_at < SETTLE_SECONDS):
+                    eligible.append(work)
+        if eligible and (first := eligible[0]) is candidates[0] and not first.node:
             waited_seconds = now - max(first.since, self._opened_at)
             if first.overtaken >= FREE_OVERTAKES or waited_seconds >= PATIENCE_SECONDS:
                 return first  # that governor will clear a GPU for it
-        return next((work for work in hopeful if not work.verdicts[node]["obstacle"]), None)
+        return next((work for work in eligible if not work.fits[node]["obstacle"]), None)
 
     def has_larger(self, work: Work, gpu_bytes: int) -> bool:
         sizes = (size for node, size in self.nodes.items() if not work.is_refused_by(node))
@@ -161,8 +161,8 @@ class Dispatcher:
         return True
 
     def _objections(self, work: Work) -> dict[str, Reason | str]:
-        said = ((node, work.verdicts.get(node, {})) for node in self.nodes)
-        texts = {node: verdict.get("refusal") or verdict.get("obstacle") for node, verdict in said}
+        said = ((node, work.fits.get(node, {})) for node in self.nodes)
+        texts = {node: fit.get("refusal") or fit.get("obstacle") for node, fit in said}
         return {**self.faults, **{node: text for node, text in texts.items() if text}}
 
     def reason(self, work: Work) -> Reason | None:
@@ -178,13 +178,13 @@ class Dispatcher:
             Reason(Code.SEVERAL, reasons=parts[:4]) if parts else None if self.nodes else from_text(NO_NODE)
         )
 
-    def hopeless(self, now: float) -> list[tuple[Work, Reason]]:
+    def to_give_up(self, now: float) -> list[tuple[Work, Reason]]:
         """Return the jobs to give up, each with the reason."""
         found = []
         for work in self.candidates():
             is_refused = all(map(work.is_refused_by, self.nodes))
             # A node that could have run it has left, and another like it may come.
-            if is_refused and not work.was_welcome and (self.nodes or self.faults):
+            if is_refused and not work.was_accepted and (self.nodes or self.faults):
                 found.append((work, from_text(f"no node can run it: {self.reason(work)}")))
             elif now - max(work.since, self._opened_at) >= work.max_wait and (
                 why := self._settled(work, now)

@@ -70,7 +70,7 @@ News = Declined | Ready | StateChanged | Notice | Output | Finished
 @dataclass
 class Report:
     news: list[tuple[int, News]] = field(default_factory=list)  # each with its attempt
-    verdicts: dict[int, Fit] = field(default_factory=dict)  # on the candidates, by job
+    fits: dict[int, Fit] = field(default_factory=dict)  # on the candidates, by job
     gpu_bytes: int = 0  # of its largest
     busy_gpus: list[str] = field(default_factory=list)
     is_simulated: bool = False

@@ -95,7 +95,7 @@ class NodeRunner:
         if self._trouble and not (self._jobs or self._news):
             raise UserError(self._trouble)
         if self._trouble:
-            report.verdicts = {
+            report.fits = {
                 assignment.job: {"obstacle": from_text(self._trouble)} for assignment in orders.candidates
             }
             self._trouble = self._trouble if time.monotonic() < self._retry_at else None
@@ -121,7 +121,7 @@ class NodeRunner:
         asked = [node.confined(each.description, gpus, each.num_gpus) for each in orders.candidates]
         request = requests.CheckFit(jobs=asked, gpus=gpus, has_all=orders.has_all_gpus, batch=self._id)
         reply = self._client.ask(request)
-        report.verdicts = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
+        report.fits = dict(zip((each.job for each in orders.candidates), reply["verdicts"], strict=True))
         report.gpu_bytes = reply["gpu_bytes"]
 
     def _carry_out(self, orders: Orders) -> None:

@@ -22,7 +22,7 @@ from elbowroom._ray import flights
 
 
 class Records:
-    """A failure of the governor is ignored here, since jobs that have their ids can go on without it."""
+    """Keeps those records. It ignores a governor that fails, since jobs with ids can go on without one."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -68,7 +68,7 @@ def _files(command: str, directory: str, environ: Mapping[str, str]) -> Iterator
     """Yield the scripts that a command runs, and those that its shell scripts run."""
 
     def resolve(word: str, start: str, beside: str) -> str:
-        """A folder that only running the script would show, as in `$(dirname "$0")`, is taken for its own."""
+        """Return a word as a path. An unknown folder, such as `$(dirname "$0")`, becomes `beside`."""
         word = os.path.expanduser(string.Template(word).safe_substitute(environ))
         match = _UNEXPANDED.match(word)
         return beside + word[match.end() :] if match else os.path.join(start, word)

@@ -27,7 +27,7 @@ from elbowroom._protocol.schema import Machine, Result, Submission, Submitted
 
 
 class LocalBackend(Backend):
-    """A survivor is a job that a killed batch has left running."""
+    """Submits lines stage by stage. A survivor is a job that a killed batch has left running."""
 
     def __init__(self, client: Client, source: JobSource, *, resume: bool) -> None:
         program.locate("bash", client.environ)

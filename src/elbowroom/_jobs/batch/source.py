@@ -62,7 +62,7 @@ def faults_in(reply: Submitted, entries: list[Entry], settings: Settings) -> lis
 
 
 class JobSource:
-    """A regular file is read whole, so that it can be checked before anything starts. A pipe cannot be."""
+    """Reads a batch's lines: a file whole, to check it before anything starts, and a pipe as they come."""
 
     def __init__(
         self, path: str, settings: Settings, environ: Mapping[str, str], limits: Mapping[str, Any]
