@@ -200,7 +200,7 @@ class GpuUsage(GpuEntry):
 
 
 class OverviewJob(JobRecord):
-    last_words: str  # `top` fills them in, from a failed job's log
+    last_words: str | None  # `top` fills them in, from a failed job's log
 
 
 class Overview(TypedDict):

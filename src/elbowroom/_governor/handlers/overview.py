@@ -49,7 +49,7 @@ def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> sche
 
 def _job(jobs: Jobs, record: Record) -> schema.OverviewJob:
     full = job_record(jobs, record)
-    return {**full, "command": full["command"][:_COMMAND_CHARACTERS], "last_words": ""}
+    return {**full, "command": full["command"][:_COMMAND_CHARACTERS], "last_words": None}
 
 
 def _gpu_usage(jobs: Jobs, gpu: Gpu) -> schema.GpuUsage:
