@@ -2,7 +2,21 @@
 
 import pytest
 from _core.machine import CONTEXT_BYTES, Machine
-from _core.programs import CONTEXT, RECEIVE, SEND, drop, hold, inside, join, probe, sleep, take, tie, work
+from _core.programs import (
+    CONTEXT,
+    RECEIVE,
+    SEND,
+    drop,
+    free,
+    hold,
+    inside,
+    join,
+    probe,
+    sleep,
+    take,
+    tie,
+    work,
+)
 
 from elbowroom._base.sizes import GIB, MIB
 from elbowroom._model.actions import Park
@@ -306,3 +320,17 @@ def test_a_wait_for_a_foreign_process_says_that_it_depends_on_that():
     machine.run(5)
     (text,) = run.told
     assert "only if a process outside Elbowroom frees memory or ends" in text and "--max-wait" in text
+
+
+@pytest.mark.parametrize("in_one_job", [True, False])
+def test_a_parked_process_whose_call_can_never_fit_beside_a_holder_that_waits_for_it_fails(in_one_job):
+    """Its data fits, so it is restored and its call fails then. The dependency has to outlast that moment."""
+    machine = Machine(16 * GIB, parking=True)
+    holder = [CONTEXT, tie(ParkBlocker.MANAGED), take(10 * GIB), work(2), take(3 * GIB), free()]
+    awaited = [CONTEXT, take(3 * GIB), work(1), take(5 * GIB)]
+    if in_one_job:
+        runs = [machine.submit([*holder, join(1)], awaited, vram=MIB)]
+    else:
+        runs = machine.pipeline(([*holder, SEND], {"vram": MIB}), ([*awaited, RECEIVE], {"vram": MIB}))
+    assert machine.finish(within=200)[-1] == "failed"
+    assert runs[-1].parks == 1 and "holder waits for it" in runs[-1].told[-1]

@@ -14,6 +14,7 @@ from elbowroom._model.reasons import Code, Reason
 
 def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
     """Return the actions, and the failed calls and restores that still wait, in the order of rank."""
+    blocked = {job.id: job.status for job in state.running.values() if isinstance(job.status, Blocked)}
     for job in state.running.values():
         job.status = Active(Reason(Code.STOPPED) if job.id in state.stopped else None)
         job.waited_for, job.waits_for = job.waits_for, None
@@ -39,6 +40,10 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
         waiting.remove(victim)
         actions += answers.fail_victim(state, victim, reasons.local_deadlock(state, *victim))
     actions += _report_parked(state)
+    # A restore may fit only because of a proven dependency, which lapses as soon as the job is not blocked.
+    for process in state.processes.values():
+        if process.is_parked and process.fitted_at != NEVER and process.reading.job in blocked:
+            state.running[process.reading.job].status = blocked[process.reading.job]
     for waiter in waiting:
         actions += _report_blocked(state, waiter)
     return actions, waiting
