@@ -32,7 +32,7 @@ test-fast: $(INSTALLED)
 # It uses the Python that has your GPU frameworks, in which Elbowroom must be installed: pip install '.[test]'
 GPU_TESTS := $(or $(PYTHON),python3) -m pytest --require-gpu tests/gpu tests/contract tests/_ray/test_real_gpu.py
 gpu-check:
-	$(GPU_TESTS) -m "gpu and xdist_group" --numprocesses 5 --dist loadgroup; shared=$$?; \
+	$(GPU_TESTS) -m "gpu and xdist_group" --numprocesses 7 --dist loadgroup; shared=$$?; \
 	$(GPU_TESTS) -m "gpu and not xdist_group" && exit $$shared
 
 simulate: $(INSTALLED)

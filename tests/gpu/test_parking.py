@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason
 FIRST_CALLS = {"cublas": "cupy", "cufft": "cupy", "cudnn": "torch", "queries": "torch", "event": "torch"}
 WOKEN = KINDS | {name: Kind(needs, "ramp_after.py", (name,)) for name, needs in FIRST_CALLS.items()}
 TIES = {"managed": "managed memory", "ipc": "shares GPU memory", "nccl": "NCCL"}
-CYCLES = 50
+CYCLES = 17  # for each of three trainings, which run side by side: a cycle takes three seconds
 
 
 def command(stage, *words):
@@ -101,9 +101,11 @@ def test_a_deadlock_is_broken_and_a_parked_program_can_exit(stage):
     assert younger.finish() == 0
 
 
-@pytest.mark.xdist_group("cycles")
-def test_fifty_cycles_leave_a_trainings_losses_bit_identical(stage, capsys):
-    program = [sys.executable, PROGRAMS / "deterministic.py"]
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.xdist_group(f"cycles{seed}")) for seed in range(3)]
+)
+def test_many_cycles_leave_a_trainings_losses_bit_identical(stage, capsys, seed):
+    program = [sys.executable, PROGRAMS / "deterministic.py", seed]
     job = stage.run("training", program)
     job.expect("training", START_TIMEOUT_S)
     for _ in range(CYCLES):

@@ -27,6 +27,7 @@ class MemoryReading(NamedTuple):
     available_bytes: int
     cached_bytes: int = 0
     outside_pools_bytes: int = 0  # a level that rises by what the libraries take for themselves
+    uncertain_bytes: int = 0  # by how much the free memory changed during the reading
 
     @property
     def free_bytes(self) -> int:
@@ -91,16 +92,20 @@ class GpuDevice(Device):
             for framework in frameworks.on_gpus():
                 with contextlib.suppress(Exception):  # unlike any that we know: the others still count
                     pools[framework] = framework.pool(ordinal)
-            free_bytes = min(free_bytes, self.gpu.memory()[0])
+            free_bytes, most_free_bytes = sorted((free_bytes, self.gpu.memory()[0]))
         jax = pools.pop(frameworks.JAX, None)
         if jax and jax.most_bytes is not None and not any(pool.held_bytes for pool in pools.values()):
             return MemoryReading(min(jax.most_bytes, free_bytes + jax.idle_bytes))
         cached_bytes = pooled_bytes + sum(pool.idle_bytes for pool in pools.values())
         held_bytes = sum(pool.held_bytes for pool in pools.values())
-        return MemoryReading(free_bytes + cached_bytes, cached_bytes, -free_bytes - held_bytes)
+        return MemoryReading(
+            free_bytes + cached_bytes, cached_bytes, -free_bytes - held_bytes, most_free_bytes - free_bytes
+        )
 
     def used_bytes(self) -> int:
-        return -self.read().available_bytes
+        """A cache that is emptied during the reading must not look like a task's growth."""
+        reading = self.read()
+        return -(reading.available_bytes + reading.uncertain_bytes)
 
     def high_water_bytes(self, used_bytes: int) -> tuple[int, int]:
         jax = frameworks.JAX

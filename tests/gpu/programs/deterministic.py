@@ -1,6 +1,6 @@
 """A deterministic training with DataLoader workers and pinned batches. It prints each step's loss exactly.
 
-It trains until stdin closes, or for as many steps as its argument says.
+Its first argument is a seed. It trains until stdin closes, or for as many steps as its second argument says.
 """
 
 import os
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-torch.manual_seed(0)
+torch.manual_seed(int(sys.argv[1]))
 torch.use_deterministic_algorithms(True)
 data = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randn(4096, 10))
 loader = DataLoader(data, 128, shuffle=True, num_workers=2, pin_memory=True, persistent_workers=True)
@@ -27,7 +27,7 @@ layers = (
 )
 model = nn.Sequential(*layers).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-steps, losses = int(sys.argv[1]) if sys.argv[1:] else None, []
+steps, losses = int(sys.argv[2]) if sys.argv[2:] else None, []
 
 while True:
     for images, targets in loader:

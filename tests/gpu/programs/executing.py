@@ -124,13 +124,15 @@ def sizes_that_the_arguments_do_not_show_all_finish():
 
 def a_librarys_own_allocation_waits_in_the_shim():
     def task(_):
-        time.sleep(0.3)
+        both.wait()
         address = cuda("cuMemAlloc", 3 * GIB)
-        time.sleep(0.1)
+        while not ex.stats()["waits"]:
+            time.sleep(0.01)
         cuda("cuMemFree", address)
 
-    with library.leaving(4 * GIB), executor(4) as ex:
-        list(ex.map(task, range(4)))
+    both = threading.Barrier(2)
+    with library.leaving(4 * GIB), executor(2) as ex:
+        list(ex.options(memory=0).map(task, range(2)))
     assert ex.stats()["waits"]
     return ex.stats()
 
