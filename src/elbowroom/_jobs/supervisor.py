@@ -107,6 +107,7 @@ class Supervisor:
         if not may_restart:
             _close_inherited()
         self._group_probe = GroupSignalProbe() if self._attached else None
+        self._tree.start()  # only now, or the probe could miss a signal that the job sends to its group
         self._failure_report.begin(self._tree.pid)
         scripts = program.texts(argv)
         self._time_left = timeout

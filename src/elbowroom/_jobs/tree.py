@@ -39,12 +39,16 @@ class ProcessTree:
         self._mark = environ.get(JOB_VARIABLE)
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         supervisor = os.getpid()
+        held, self._holder = os.pipe()  # the child waits at this until `start`
         self.pid = signal_queue.fork()
         if self.pid:
+            os.close(held)
             return
         status = REFUSED
         try:
             signal_at_parents_death(signal.SIGKILL)  # the one signal that we cannot pass on
+            os.close(self._holder)
+            os.read(held, 1)
             if os.getppid() == supervisor:
                 signal_queue.restore()
                 program.execute(path, argv, environ)
@@ -55,6 +59,10 @@ class ProcessTree:
             say(f"cannot execute {path}: {error}")
         finally:
             os._exit(status)
+
+    def start(self) -> None:
+        """Let the child execute the command."""
+        os.close(self._holder)
 
     def reap(self) -> bool:
         """Reap the children that have ended, and return whether any are left."""
