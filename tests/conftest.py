@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 pytest_plugins = ["support.harness"]
+SLOW_FIXTURES = {"machine", "browser", "build", "cluster", "wheel", "checkout", "git_url"}
 
 
 def pytest_addoption(parser):
@@ -14,7 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if "machine" in item.fixturenames:
+    if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
         item.add_marker(pytest.mark.slow)
     if item.path.parent.name == "released":
         item.add_marker(pytest.mark.released)

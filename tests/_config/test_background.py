@@ -25,6 +25,7 @@ WORK = "sh -c 'sleep 0.1; echo >> out; exit $0'"
         ("for n in 0 STATUS 0; do WORK $n & done", 3),
     ],
 )
+@pytest.mark.slow
 def test_the_line_lasts_and_fails_as_its_work_does(tmp_path, line, runs, status):
     script = awaited(line.replace("WORK", WORK).replace("STATUS", str(status)))
     assert subprocess.run(["bash", "-c", script], cwd=tmp_path, check=False).returncode == status

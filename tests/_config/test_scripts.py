@@ -243,6 +243,7 @@ lines = st.builds(
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.lists(lines, min_size=2, max_size=4))
+@pytest.mark.slow
 def test_the_lines_of_a_script_that_run_do_what_bash_does(tmp_path_factory, script):
     def output(texts):
         (out := tmp_path_factory.mktemp("run") / "out").touch()

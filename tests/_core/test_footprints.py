@@ -98,6 +98,7 @@ def test_a_command_known_to_use_no_gpu_starts_on_a_full_gpu():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_dozen_trainings_with_late_peaks_all_finish_and_overlap(seed):
     rng = random.Random(seed)
     machine = Machine(GPU_BYTES, cores=16)

@@ -28,11 +28,13 @@ def run_all(*scripts, machine=None, **options):
 
 
 @pytest.mark.parametrize("seed", range(150))
+@pytest.mark.slow
 def test_the_seeded_simulation(seed):
     assert not simulate(seed).live
 
 
 @pytest.mark.parametrize("seed", ONCE_FAILED)
+@pytest.mark.slow
 def test_hard_seeds_of_jobs_that_exit_at_once(seed):
     assert not simulate(seed, lingers=False, has_extras=False).live
 
@@ -65,6 +67,7 @@ def test_a_seed_replays_exactly():
         ([3, 4, 4, 4], 7, [0, 0, 1, 1]),  # as many as are needed
     ],
 )
+@pytest.mark.slow
 def test_a_deadlock_parks_the_least_that_lets_the_oldest_go_on(held, wanted, parked):
     machine, runs = run_all(*(grows(size, wanted, seconds=60) for size in held))
     machine.run(10)
@@ -77,6 +80,7 @@ def test_nobody_is_parked_while_a_holder_can_still_finish():
     assert (machine.finish(), [run.parks for run in runs]) == (["finished"] * 2, [0, 0])
 
 
+@pytest.mark.slow
 def test_jobs_that_keep_colliding_are_parked_ever_less_often():
     step = [take(2 * GIB), work(0.25), take(2 * GIB), work(0.25), free(2), work(0.25)]
     machine, runs = run_all(*[[CONTEXT, take(5.5 * GIB), work(1), *step * 800]] * 2)
@@ -84,6 +88,7 @@ def test_jobs_that_keep_colliding_are_parked_ever_less_often():
     assert runs[0].parks == 0 and 1 <= runs[1].parks <= 5
 
 
+@pytest.mark.slow
 def test_a_job_blocked_for_long_lets_smaller_ones_run_but_does_not_starve():
     machine, (_, large) = run_all(hold(7 * GIB, 200), grows(6, 6))
     machine.run(5)
@@ -227,6 +232,7 @@ def test_the_next_job_of_a_batch_enters_as_the_last_begins_to_exit():
 
 
 @pytest.mark.parametrize("case", [{"seconds": 400}, {"batch": 2}, {"batch": None}], ids=str)
+@pytest.mark.slow
 def test_no_other_job_counts_on_an_exit(case):
     assert hand_over(**case) <= 0
 
@@ -240,6 +246,7 @@ def test_an_exit_that_drags_on_is_not_counted_on():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_sweep_with_late_peaks_always_finishes(seed):
     rng, machine = random.Random(seed), Machine(GPU_BYTES, parking=True, load=0.5)
     scripts = [training(rng) for _ in range(12)]

@@ -57,6 +57,7 @@ def random_run(seed, *, can_deadlock):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_jobs_that_cannot_deadlock_all_finish(seed):
     machine = random_run(seed, can_deadlock=False)
     assert {run.outcome for run in machine.runs.values()} <= {"finished", "cancelled"}
@@ -64,6 +65,7 @@ def test_jobs_that_cannot_deadlock_all_finish(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_every_job_ends_and_a_call_that_fits_alone_fails_only_in_a_deadlock_and_never_silently(seed):
     machine = random_run(seed, can_deadlock=True)
     assert {run.outcome for run in machine.runs.values()} <= {"finished", "failed", "cancelled"}

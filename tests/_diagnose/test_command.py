@@ -51,6 +51,7 @@ def test_json_from_a_pipe(arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.slow
 def test_a_slow_pipeline_is_waited_for_but_not_a_pipe_that_nobody_writes_to(log):
     line = f"(sleep 4; cat {log}) | {sys.executable} -m elbowroom explain"
     with subprocess.Popen(["bash", "-c", line], stdout=subprocess.PIPE, text=True) as pipeline:

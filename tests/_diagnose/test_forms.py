@@ -92,6 +92,7 @@ def test_control_characters_never_come_through():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_an_error_is_found_anywhere_in_a_large_log(seed):
     """Near the edge of a block, at any alignment, coloured and wrapped."""
     rng = random.Random(seed)
@@ -103,6 +104,7 @@ def test_an_error_is_found_anywhere_in_a_large_log(seed):
     assert diagnosis.evidence[0].line == before.count("\n") + (1 if seed % 2 else LOG.count("\n"))
 
 
+@pytest.mark.slow
 def test_a_flood_hides_nothing_and_fills_no_memory():
     flood = logs.RESCUE * 40_000
     log = gzip.compress((flood + KERNEL_ASSERT + flood).encode(), 1)
@@ -162,6 +164,7 @@ def test_any_bytes_get_a_well_formed_answer(seed):
     "unit",
     [" ", "1", "1,", "a.", "\\", "[", "(", "-", "\x1b[", "\x1b]", 'File "', " at ", "no gpu ", "error "],
 )
+@pytest.mark.slow
 def test_no_repetition_makes_a_pattern_blow_up(unit):
     """One that did would run into the test's timeout."""
     for opening in ("", "CUDA out of memory. Tried to allocate ", '{"cells": [{"source": ["'):

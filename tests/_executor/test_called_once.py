@@ -104,6 +104,7 @@ def test_tasks_that_look_small_at_first_do_not_all_grow_at_once(make):
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.slow
 def test_an_allocation_that_really_fails_waits_for_another_task(library):
     pytest.importorskip(library)
     program = f"""

@@ -184,6 +184,7 @@ def test_exit_waits_for_the_queue():
 
 
 @pytest.mark.parametrize("wait", ["with ex: futures[0].result()", "ex.shutdown()", "futures[0].result()"])
+@pytest.mark.slow
 def test_ctrl_c_waits_neither_for_the_queue_nor_for_a_long_task(wait):
     program = python(f"""
         import signal
@@ -213,6 +214,7 @@ def test_a_forked_child_is_told_to_make_its_own():
     assert program.communicate(timeout=PATIENCE)[0].endswith("make a new Executor in the child 7\n")
 
 
+@pytest.mark.slow
 def test_cpythons_own_tests():
     # Many interpreters are installed without them. Debian's, for the same version, serve as well.
     libraries = sysconfig.get_path("stdlib"), f"/usr/lib/python{sysconfig.get_python_version()}"

@@ -8,6 +8,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("name", ["tiled_matmul", "tiled_cholesky"])
+@pytest.mark.slow
 def test_it_is_right_on_four_times_the_budget(name):
     done = subprocess.run(
         [sys.executable, EXAMPLES / f"{name}.py", "--memory", "2M"], capture_output=True, text=True

@@ -83,6 +83,7 @@ def test_a_reader_that_changes_its_tensor_fails_and_spoils_the_handle(make, chan
 
 
 @pytest.mark.parametrize("tile_mebibytes", [2, 24])
+@pytest.mark.slow
 def test_on_the_cpu_the_process_grows_by_little_more_than_the_budget(tile_mebibytes):
     program = f"""
         import numpy, psutil, elbowroom

@@ -34,6 +34,7 @@ class Reader(App):
 
 
 @pytest.mark.parametrize("is_layout_late", [False, True])
+@pytest.mark.slow
 def test_it_stays_at_the_end_unless_scrolled_up(monkeypatch, is_layout_late):
     if is_layout_late:  # as on a busy machine, where a refresh can come before the new text's layout
         monkeypatch.setattr(VerticalScroll, "call_after_refresh", VerticalScroll.call_next)
