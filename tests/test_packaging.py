@@ -74,6 +74,7 @@ def git_url(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["checkout", "wheel", "git_url"])
+@pytest.mark.slow
 def test_an_install_has_working_native_parts(request, tmp_path, source):
     site = tmp_path / "site"
     pip("install", request.getfixturevalue(source), "--target", site)
