@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-constexpr int kBurst = 500;  // fits in the driver's queue, so that a launch never waits for the GPU
+constexpr int kBurst = 500; // fits in the driver's queue, so that a launch never waits for the GPU
 
 __global__ void nothing() {}
 
@@ -34,7 +34,7 @@ int main() {
 
     char request[64];
     while (std::fgets(request, sizeof request, stdin)) {
-        time_launch();  // another process has just had the core's caches and the GPU
+        time_launch(); // another process has just had the core's caches and the GPU
         std::array<double, 7> seconds;
         std::generate(seconds.begin(), seconds.end(), time_launch);
         std::sort(seconds.begin(), seconds.end());

@@ -10,7 +10,7 @@ from elbowroom._base import oom_messages as oom
 from elbowroom._diagnose import causes
 from elbowroom._diagnose.log import phrase_search
 from elbowroom._diagnose.log.transcript import compact_regex
-from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda, libraries, memory
+from elbowroom._diagnose.patterns import EXTRA_PHRASES, PATTERNS, cuda, library_statuses, memory
 from elbowroom._diagnose.patterns.model import Meaning, Weight
 from elbowroom._runtime.oom import ErrorKind, classify
 
@@ -42,7 +42,7 @@ def test_what_is_gpu_memory_in_a_log_is_so_in_an_exception_unless_the_table_says
     }
     phrases = {
         pattern.phrase
-        for pattern in (*memory.PATTERNS, *libraries.PATTERNS)
+        for pattern in (*memory.PATTERNS, *library_statuses.PATTERNS)
         if isinstance(pattern.meaning, Meaning) and not any(pattern[2:])
         if pattern.meaning.cause in causes.GPU_MEMORY
     }

@@ -18,15 +18,15 @@ _FAILED_ALONE = "_elbowroom_failed_alone"
 def out_of_memory(
     name: str, needed_bytes: int, had_bytes: int, budget: DeviceBudget, where: str, remedy: str
 ) -> MemoryError:
-    needed = f"at least {size(needed_bytes)}" if needed_bytes else "more than it could get"
+    needed = f": it needed at least {size(needed_bytes)}, and" if needed_bytes else ", where"
     held = (
         f" Results that are still alive hold another {size(budget.result_bytes)}."
         if budget.result_bytes
         else ""
     )
     error = MemoryError(
-        f"{name}() ran out of memory even alone on {where}: it needed {needed},"
-        f" and {size(had_bytes)} was available.{held} {remedy}"
+        f"{name}() ran out of memory even alone on {where}{needed}"
+        f" {size(had_bytes)} was available.{held} {remedy}"
     )
     vars(error)[_FAILED_ALONE] = True
     return error

@@ -14,7 +14,7 @@ import time
 from elbowroom._base.errors import UserError
 from elbowroom._governor.server import Server
 from elbowroom._platform.paths import Places
-from elbowroom._protocol import daemon_config
+from elbowroom._protocol import governor_config
 
 _PREDECESSOR_SECONDS = 10.0
 
@@ -48,7 +48,7 @@ def main() -> None:
     # The processes that we start inherit stdout. With the pipe, they would keep `autostart` reading.
     to_starter = os.dup(1)
     os.dup2(2, 1)
-    given = daemon_config.decode(sys.argv[1])
+    given = governor_config.decode(sys.argv[1])
     try:
         _lock_runtime_folder(given.places)
         server = Server(given)

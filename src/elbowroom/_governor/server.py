@@ -19,7 +19,7 @@ from elbowroom._governor.queue.pruning import Pruner
 from elbowroom._governor.queue.store import Store
 from elbowroom._model.readings import ParkReason
 from elbowroom._protocol import wire
-from elbowroom._protocol.daemon_config import DaemonConfig
+from elbowroom._protocol.governor_config import GovernorConfig
 
 WATCH_SECONDS = 0.005  # between readings of free memory alone, while a call waits for some
 FAST_POLL_SECONDS = 0.1
@@ -43,7 +43,7 @@ def _bind(path: str, kind: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, config: DaemonConfig) -> None:
+    def __init__(self, config: GovernorConfig) -> None:
         places, settings = config
         store = Store(places.store, places.create)
         store.skip_ids(

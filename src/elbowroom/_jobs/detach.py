@@ -52,10 +52,9 @@ def rerun(client: Client, number: int, *, allow_duplicate: bool) -> int:
         if not chosen:
             say(f"every job of {origin['title']} has finished since; nothing is run again.")
             return reply["job"]
-        which = f"all {count(of, 'job')}"
-        if chosen < of:
-            which = f"the {chosen} of {of} jobs that did not finish, or have to follow a `wait` anew,"
-        say(f"batch {reply['job']} runs {which} from {origin['title']} again.")
+        which = f"the {chosen} of {of} jobs" if chosen < of else f"all {count(of, 'job')}"
+        why = " that did not finish, or are out of date" if chosen < of else ""
+        say(f"batch {reply['job']} runs again {which} of {origin['title']}{why}.")
     if not stored:
         say(f"{origin['title']} was not detached, so its environment was not kept; it gets this shell's.")
     return reply["job"]

@@ -22,7 +22,7 @@ from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
 from elbowroom._model.reasons import job_title
-from elbowroom._protocol import daemon_config, requests
+from elbowroom._protocol import governor_config, requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Begun
 
@@ -98,7 +98,7 @@ def _enter(directory: str) -> None:
 def main() -> None:
     for number in signals.CATCHABLE:  # whatever the command that started the governor was ignoring
         signal.signal(number, signal.SIG_DFL)
-    places, settings = daemon_config.decode(sys.argv[1])
+    places, settings = governor_config.decode(sys.argv[1])
     client = Client(settings, dict(os.environ), places)
     try:
         _supervise(client, int(sys.argv[2])) if sys.argv[2:] else _watch_governor(client)

@@ -16,7 +16,7 @@ from elbowroom._config.settings import Settings
 from elbowroom._cuda import simulator
 from elbowroom._platform import native
 from elbowroom._platform.paths import Places
-from elbowroom._protocol.daemon_config import DaemonConfig
+from elbowroom._protocol.governor_config import GovernorConfig
 
 _LOCK_SECONDS = 15.0
 _START_SECONDS = 60.0
@@ -63,7 +63,7 @@ def _launch(places: Places, settings: Settings, environ: Mapping[str, str]) -> s
     with open(places.governor_log, "ab") as log:
         try:
             return subprocess.run(
-                [sys.executable, "-m", "elbowroom._governor", DaemonConfig(places, settings).encode()],
+                [sys.executable, "-m", "elbowroom._governor", GovernorConfig(places, settings).encode()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -8,7 +8,8 @@ using Number = unsigned long long;
 constexpr int kBlocks = 256, kThreads = 256;
 
 __global__ void fill(Number *values, size_t count) {
-    for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) values[i] = 3 * i;
+    for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads)
+        values[i] = 3 * i;
 }
 
 __global__ void add_up(const Number *values, size_t count, Number *total) {

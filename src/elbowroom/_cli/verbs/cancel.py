@@ -5,7 +5,7 @@ import click
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._cli import completion, options
-from elbowroom._jobs import watching
+from elbowroom._jobs import await_endings
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
@@ -21,9 +21,9 @@ def command(jobs: tuple[int, ...]) -> None:
         raise UserError("there is nothing to cancel; name a job or a batch by its id in `elbowroom status`")
     client, numbers = Client(*options.load({})), list(dict.fromkeys(jobs))
     were_live = client.ask(requests.Cancel(ids=numbers))
-    for outcome in watching.outcomes(client, numbers, cancelling=True):
+    for outcome in await_endings.outcomes(client, numbers, cancelling=True):
         say(
-            watching.ending(outcome)
+            await_endings.ending(outcome)
             if outcome["id"] in were_live
-            else f"{watching.ending(outcome)} It had already ended."
+            else f"{await_endings.ending(outcome)} It had already ended."
         )

@@ -4,7 +4,7 @@ import click
 
 from elbowroom._base.messages import say
 from elbowroom._cli import completion, options
-from elbowroom._jobs import watching
+from elbowroom._jobs import await_endings
 from elbowroom._protocol.client import Client
 
 
@@ -17,7 +17,7 @@ def command(jobs: tuple[int, ...]) -> int:
     job's was, and otherwise 1. Ctrl-C ends the waiting, and not the jobs.
     """
     status = 0
-    for outcome in watching.outcomes(Client(*options.load({})), list(dict.fromkeys(jobs))):
-        say(watching.ending(outcome))
+    for outcome in await_endings.outcomes(Client(*options.load({})), list(dict.fromkeys(jobs))):
+        say(await_endings.ending(outcome))
         status |= outcome["state"] != "finished"
     return status

@@ -1,11 +1,20 @@
 """The messages that `explain` knows. To add one, add a pattern to the table for its subject."""
 
-from elbowroom._diagnose.patterns import cuda, endings, installation, libraries, memory, notices, program, xid
+from elbowroom._diagnose.patterns import (
+    cuda,
+    endings,
+    installation,
+    library_statuses,
+    memory,
+    notices,
+    program,
+    xid,
+)
 
 # A pattern that narrows a phrase's meaning has to come before the table that has the phrase in general.
 PATTERNS = [
     pattern
-    for table in (notices, memory, program, installation, endings, xid, libraries, cuda)
+    for table in (notices, memory, program, installation, endings, xid, library_statuses, cuda)
     for pattern in table.PATTERNS
 ]
 

@@ -45,7 +45,8 @@ def _driver(facts: Facts) -> Iterator[Finding]:
         yield Finding("driver", "problem", f"{subject} {cause}{loaded}", fix)
     elif not nvml.gpus:
         ask = "`--gres=gpu:1`" if facts.slurm_job else "`--gpus all`" if facts.host.is_container else None
-        fix = f"If it should have one, start it with {ask}. " * bool(ask)
+        where = "the Slurm job" if facts.slurm_job else "the container"
+        fix = f"If {where} should have one, start it with {ask}. " * bool(ask)
         fix += "To try Elbowroom without one, set ELBOWROOM_SIMULATE=2x8G."
         yield Finding("driver", "warning", "No NVIDIA GPU is visible here, so jobs run on the CPU.", fix)
     else:

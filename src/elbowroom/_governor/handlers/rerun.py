@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from elbowroom._base.errors import UserError
-from elbowroom._core.queue.redo import Need, Redo
+from elbowroom._core.queue.resume import Need, Redo
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control, submit
 from elbowroom._governor.queue.jobs import Jobs

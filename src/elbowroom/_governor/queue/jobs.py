@@ -41,7 +41,7 @@ from elbowroom._model.spec import Spec
 from elbowroom._model.states import EndState
 from elbowroom._platform import processes
 from elbowroom._protocol import notifications
-from elbowroom._protocol.daemon_config import DaemonConfig
+from elbowroom._protocol.governor_config import GovernorConfig
 from elbowroom._protocol.schema import Result
 
 _STOPS_SECONDS = 0.25
@@ -58,7 +58,7 @@ class _Ending(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, config: DaemonConfig, store: Store, observer: Observer) -> None:
+    def __init__(self, config: GovernorConfig, store: Store, observer: Observer) -> None:
         self.places, self.store, self.observer = config.places, store, observer
         self.state = State(capacity_bytes=config.settings.capacity_bytes)
         self.driver = DriverStatus(self.state, observer.gpus, simulated=bool(config.settings.simulated_gpus))

@@ -8,7 +8,7 @@ import time
 
 from elbowroom._governor.connection import Connection
 from elbowroom._platform import procfs
-from elbowroom._protocol.daemon_config import DaemonConfig
+from elbowroom._protocol.governor_config import GovernorConfig
 from elbowroom._protocol.notifications import Closing
 
 _LONGEST_BACKOFF_SECONDS = 60.0
@@ -16,7 +16,7 @@ _WATCHDOG_SECONDS = 5.0  # between tries to start one
 
 
 class Launcher:
-    def __init__(self, config: DaemonConfig) -> None:
+    def __init__(self, config: GovernorConfig) -> None:
         self._config = config
         self._children: list[subprocess.Popen[bytes]] = []
         self._starting: dict[int, subprocess.Popen[bytes] | None] = {}  # supervisors that have yet to report

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._core.queue.redo import Need, Redo
+from elbowroom._core.queue.resume import Need, Redo
 from elbowroom._jobs.batch.line_inputs import inputs_of
 
 if TYPE_CHECKING:

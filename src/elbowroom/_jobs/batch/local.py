@@ -11,7 +11,7 @@ from typing import cast
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import gpu_names
-from elbowroom._core.queue.redo import Need
+from elbowroom._core.queue.resume import Need
 from elbowroom._jobs import environment, program, submission
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.batch.backend import Backend

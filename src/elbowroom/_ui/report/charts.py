@@ -66,7 +66,8 @@ def chart(runs: Sequence[Run], others: Sequence[Run], gpu: int, axis: Axis) -> C
         Band(band, _path(steps, total_bytes), _label(steps, total_bytes)) for band, steps in found.items()
     ]
     step = 2 ** math.ceil(math.log2(total_bytes / GIB / 5))
-    levels = [(100 * step * each * GIB / total_bytes, f"{step * each:g}") for each in range(1, 5)]
+    scale = 1 if total_bytes >= GIB else 1024  # the numbers are in the unit of the top label
+    levels = [(100 * step * each * GIB / total_bytes, f"{scale * step * each:g}") for each in range(1, 5)]
     top = size(total_bytes)
     return Chart(gpu, total_bytes, bands, [(0, "0"), *(each for each in levels if each[0] < 88), (100, top)])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from elbowroom._core.queue.redo import Need, Redo
+from elbowroom._core.queue.resume import Need, Redo
 
 NOTHING, RUN, BELOW = Need.NOTHING, Need.RUN, Need.RUN_AFTER_ABOVE
 

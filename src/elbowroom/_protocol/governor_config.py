@@ -10,7 +10,7 @@ from elbowroom._config.settings import Settings
 from elbowroom._platform.paths import Places
 
 
-class DaemonConfig(NamedTuple):
+class GovernorConfig(NamedTuple):
     places: Places
     settings: Settings
 
@@ -26,10 +26,10 @@ class DaemonConfig(NamedTuple):
         )
 
 
-def decode(text: str) -> DaemonConfig:
+def decode(text: str) -> GovernorConfig:
     """Parse what `encode` wrote, in this release or an earlier one."""
     fields = json.loads(text)
     settings = Settings(
         Options(), fields["capacity_bytes"], tuple(fields["simulated_gpus"]), {}, fields["keep_seconds"]
     )
-    return DaemonConfig(Places(*fields["places"]), settings)
+    return GovernorConfig(Places(*fields["places"]), settings)

@@ -36,4 +36,6 @@ def ending(outcome: Watched) -> str:
         return f"{title} {verb}{why}: {tally(outcome)}."
     if reason and reason.code is Code.CANCELLED_BY:
         return f"{title} was {reason}."
+    if reason and reason.code in (Code.CANNOT_START, Code.QUEUE_TIMED_OUT):  # these name the job themselves
+        return f"{reason}."
     return f"{title} {verb}" + (f": {reason}." if reason else f" with exit status {code}." if code else ".")
