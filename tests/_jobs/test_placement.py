@@ -111,7 +111,7 @@ def test_in_a_container_our_jobs_are_not_taken_for_strangers(machine, pids):
 def test_memory_held_by_a_process_that_nvml_hides_is_waited_for(machine):
     machine.environ["_ELBOWROOM_SIM_PIDS"] = "hidden"
     foreigner = machine.foreigner("need:6000", "-").prints("took")
-    job = machine.actor("need:4000").says("something that NVML does not list holds 5.9 GiB")
+    job = machine.actor("need:4000").says("a process that NVML does not list holds 5.9 GiB")
     foreigner.succeeds()
     job.succeeds()
 
