@@ -1,6 +1,6 @@
 """An allocator for CuPy that stands in front of its memory pool, so that a task's allocations can wait.
 
-A memory hook would do, but it makes every small operation a third slower.
+A memory hook would do, but it slows every small operation.
 """
 
 from __future__ import annotations
