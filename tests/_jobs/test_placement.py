@@ -1,19 +1,35 @@
 """Which GPU a job gets, and when."""
 
 import os
+import sys
 
 import psutil
 import pytest
 from support.harness import ACTOR, AT_ONCE, CONTEXT_BYTES, GIB, MIB, acting
 
-SHOW_GPUS = ("printenv", "CUDA_VISIBLE_DEVICES")
+SHOW_GPUS = """
+import ctypes, uuid
+cuda, found = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(16)
+cuda.cuInit(0)
+for ordinal in range(16):
+    if not cuda.cuDeviceGetUuid_v2(found, ordinal):
+        print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+"""
 
 
 def gpus_given(machine, *flags, **options):
     """By nvidia-smi's numbers, as the job itself finds them."""
-    uuids = machine.run(*flags, "--", *SHOW_GPUS, **options).succeeds().out.strip()
+    uuids = machine.run(*flags, sys.executable, "-Sc", SHOW_GPUS, **options).succeeds().out.split()
     indexes = {device["uuid"]: device["index"] for device in machine.peek()["devices"]}
-    return [indexes[uuid] for uuid in uuids.split(",") if uuid]
+    return [indexes[uuid] for uuid in uuids]
+
+
+def test_numbers_mean_the_same_gpu_to_cuda_and_to_nvml_where_the_fastest_is_not_the_first(machine):
+    machine.environ |= {"ELBOWROOM_SIMULATE": "2x8G", "_ELBOWROOM_SIM_FASTEST": "1"}
+    assert gpus_given(machine, "--devices", "1") == [1]
+    assert machine.run("--devices", "1", "printenv", "CUDA_VISIBLE_DEVICES").succeeds().out == "1\n"
+    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": "0"}) == [1]  # as without Elbowroom
+    assert gpus_given(machine, "env", "CUDA_VISIBLE_DEVICES=0") == [1]
 
 
 def test_a_job_goes_to_the_emptier_gpu_and_says_so(machine):
@@ -32,10 +48,13 @@ def test_flags_and_the_inherited_variable_choose_the_gpus(machine):
     assert gpus_given(machine, "--devices", "1") == [1]
     assert gpus_given(machine, "--num-gpus", "3") == [0, 1, 2]
     assert gpus_given(machine, "--num-gpus", "2", "--devices", "2,0") == [2, 0]
-    assert gpus_given(machine, "--num-gpus", "0") == []
+    assert machine.run("--num-gpus", "0", "printenv", "CUDA_VISIBLE_DEVICES").succeeds().out == "\n"
     assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": "1"}) == [1]
     assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": last[:12]}) == [2]
-    assert gpus_given(machine, env={"CUDA_VISIBLE_DEVICES": ""}) == []
+    assert (
+        machine.run("printenv", "CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": ""}).succeeds().out
+        == "\n"
+    )
     machine.run("--devices", "0", "true", env={"CUDA_VISIBLE_DEVICES": "1,2"}).is_refused("choose from 1, 2")
     machine.run("true", env={"CUDA_VISIBLE_DEVICES": "7"}).is_refused("CUDA_VISIBLE_DEVICES='7'")
 

@@ -123,7 +123,7 @@ def test_the_environment_gains_only_what_the_job_needs(machine):
     added = {name: value for name, value in governed.items() if name not in alone}
     assert governed == alone | added
     assert {name for name in added if not name.startswith("_ELBOWROOM_")} == {
-        *("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "LD_PRELOAD", "ASAN_OPTIONS"),
+        *("LD_LIBRARY_PATH", "LD_PRELOAD", "ASAN_OPTIONS"),
         *("XLA_PYTHON_CLIENT_PREALLOCATE", "TF_FORCE_GPU_ALLOW_GROWTH"),
     }
     assert (added["XLA_PYTHON_CLIENT_PREALLOCATE"], added["TF_FORCE_GPU_ALLOW_GROWTH"]) == ("false", "true")

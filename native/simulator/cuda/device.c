@@ -9,11 +9,19 @@
 static int visible[MAX_GPUS];
 static int visible_count;
 
+// The GPU that CUDA gives this number. By default the fastest comes first.
+static int gpu_numbered(int number) {
+    const char *text = getenv("_ELBOWROOM_SIM_FASTEST");
+    int fastest = text && !setting_is("CUDA_DEVICE_ORDER", "PCI_BUS_ID") ? atoi(text) : 0;
+    if (fastest < 0 || fastest >= gpu_count || number > fastest) return number;
+    return number ? number - 1 : fastest;
+}
+
 // The GPU that one item of CUDA_VISIBLE_DEVICES names, or -1.
 static int gpu_named(const char *item, size_t length) {
     if (isdigit((unsigned char)*item)) {
         long index = strtol(item, NULL, 10);
-        return index < gpu_count ? index : -1;
+        return index < gpu_count ? gpu_numbered(index) : -1;
     }
     int found = -1;
     for (int gpu = 0; gpu < gpu_count; gpu++) {
@@ -50,7 +58,7 @@ CUresult devices_load(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     visible_count = 0;
     if (!list)
-        for (int gpu = 0; gpu < gpu_count; gpu++) visible[visible_count++] = gpu;
+        for (int gpu = 0; gpu < gpu_count; gpu++) visible[visible_count++] = gpu_numbered(gpu);
     while (list && *list) {
         list += strspn(list, " ");
         size_t length = strcspn(list, ",");

@@ -74,10 +74,16 @@ def _supervise(client: Client, job: int) -> None:
         forked_supervisor.write_to(log)
         inherited = ticket.read(places, spec.ticket or "")
         _enter(spec.directory)
-        environ = environment.for_job(
-            client, inherited.environ, job, list(reply["gpus"]), reply["machine"], no_park=spec.no_park
-        )
         argv = submission.argv_of_spec(spec)
+        environ = environment.for_job(
+            client,
+            inherited.environ,
+            job,
+            list(reply["gpus"]),
+            reply["machine"],
+            command=argv,
+            no_park=spec.no_park,
+        )
         path = program.locate(argv[0], environ)
         journal = Journal(places.shared, spec.directory, inherited.environ, resume=False)
         on_success = journal.on_success(spec.line, spec.command) if spec.line is not None else lambda: None

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from elbowroom._base import visible_devices
+from elbowroom._config.shell import commands
 from elbowroom._cuda import simulator
 from elbowroom._platform import native
 from elbowroom._protocol.client import Client
@@ -31,6 +33,7 @@ def for_job(
     gpus: Sequence[str],
     machine: Machine,
     *,
+    command: str | Sequence[str],
     no_park: bool,
 ) -> dict[str, str]:
     """Return `environ` with the job's GPUs and the shim."""
@@ -40,7 +43,11 @@ def for_job(
     if home := result.get("ELBOWROOM_HOME"):  # a nested command must find it after a `cd`
         result["ELBOWROOM_HOME"] = os.path.abspath(os.path.expanduser(home))
     if machine["gpus"]:
-        result["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        own = commands.own_gpus(command)  # the numbers in it must keep their meaning
+        may_reorder = not (own.variable or own.is_unreadable)
+        result |= visible_devices.showing(
+            gpus, result, machine["gpus"], machine["fastest_first"], may_reorder=may_reorder
+        )
     if not gpus:
         return result
     if no_park or len(gpus) > 1:

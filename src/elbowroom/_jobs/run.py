@@ -70,13 +70,13 @@ def _run(argv: Sequence[str], client: Client, signal_queue: SignalQueue) -> int:
 
     while (gpus := submission.poll_start(client, title, tell)) is None:
         client.wait(None)
-    if told or (gpus and (machine["gpus"] > 1 or simulated)):
+    if told or (gpus and (len(machine["gpus"]) > 1 or simulated)):
         say(f"{title} starts on {gpu_names(list(gpus.values()), simulated=bool(simulated))}.")
     signal_queue.take()
     supervisor = Supervisor(client, signal_queue, job, title, attached=True)
     try:
         job_environ = environment.for_job(
-            client, environ, job, list(gpus), machine, no_park=settings.options.no_park
+            client, environ, job, list(gpus), machine, command=argv, no_park=settings.options.no_park
         )
         status = supervisor.run(path, argv, job_environ, settings.options)
     except UserError as error:

@@ -29,7 +29,8 @@ class Refusal(TypedDict):
 
 
 class Machine(TypedDict):
-    gpus: int
+    gpus: list[str]  # UUIDs, by PCI address
+    fastest_first: list[str]  # the same, in CUDA's default order
     driver: str | None  # its path; None where the shim is of no use
 
 

@@ -119,7 +119,7 @@ def _queue(node: NodeGovernor, own: list[str], description: Submission) -> int:
     no_park = client.settings.options.no_park
     os.environ.pop(native.NO_PARK_VARIABLE, None)  # Ray may have been started inside another job
     os.environ.update(
-        environment.for_job(client, os.environ, job, [*gpus], reply["machine"], no_park=no_park)
+        environment.for_job(client, os.environ, job, [*gpus], reply["machine"], command=(), no_park=no_park)
     )
     return job
 

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.visible_devices import visible_uuids
 from elbowroom._config import settings
-from elbowroom._core.queue.validate import visible_uuids
 from elbowroom._cuda import driver, driver_errors, free_memory, own_page, probe, simulator
 from elbowroom._platform import native, paths
 from elbowroom._platform.host import ProcessMemory

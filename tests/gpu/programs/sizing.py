@@ -11,10 +11,16 @@ import sys
 
 import pynvml
 
+GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+
 
 def by_nvml():
     pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByUUID(os.environ["CUDA_VISIBLE_DEVICES"])
+    handle = (
+        pynvml.nvmlDeviceGetHandleByIndex(int(GPU))
+        if GPU.isdigit()
+        else pynvml.nvmlDeviceGetHandleByUUID(GPU)
+    )
     return pynvml.nvmlDeviceGetMemoryInfo(handle).free
 
 
@@ -33,7 +39,7 @@ def main():
                 answer = both()
             case ["smi"]:
                 query = ["--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-                command = ["nvidia-smi", "-i", os.environ["CUDA_VISIBLE_DEVICES"], *query]
+                command = ["nvidia-smi", "-i", GPU, *query]
                 answer = [int(subprocess.check_output(command)) << 20]
             case ["monitor"]:
                 answer = [int(subprocess.check_output([sys.executable, __file__, "monitor"]))]

@@ -7,31 +7,12 @@ from dataclasses import replace
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import size
+from elbowroom._base.visible_devices import visible_uuids
 from elbowroom._core import reasons
 from elbowroom._core.state import Gpu, State
 from elbowroom._model.spec import Spec
 
 _GPU_OPTIONS = ("vram", "num_gpus", "devices")
-
-
-def visible_uuids(cuda_order: Sequence[str], variable: str | None) -> list[str]:
-    """Return the UUIDs that CUDA_VISIBLE_DEVICES leaves. Like CUDA, stop at an entry that names no GPU."""
-    if variable is None:
-        return list(cuda_order)
-    uuids: list[str] = []
-    for entry in map(str.strip, variable.split(",")):
-        if entry.startswith("MIG-"):
-            raise UserError(
-                "CUDA_VISIBLE_DEVICES names a MIG instance, which Elbowroom cannot govern; run without it"
-            )
-        if entry.isascii() and entry.isdigit() and len(entry) < 9:
-            found = list(cuda_order[int(entry) : int(entry) + 1])
-        else:
-            found = [uuid for uuid in cuda_order if entry.startswith("GPU-") and uuid.startswith(entry)]
-        if len(found) != 1 or found[0] in uuids:
-            break
-        uuids += found
-    return uuids
 
 
 def resolve(

@@ -8,6 +8,7 @@ import time
 import msgspec
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.visible_devices import visible_uuids
 from elbowroom._core.queue import placement, validate
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers.submit import spec_of
@@ -28,7 +29,7 @@ def identify_gpus(jobs: Jobs, client: Connection, request: requests.IdentifyGpus
     if not request.by_bus and len(state.gpus) > 1 and (fault := jobs.driver.check()):
         raise UserError(f"the GPU cannot be used: {fault}")
     ordered = [uuid for uuid in jobs.driver.order(by_bus=request.by_bus) if uuid in state.gpus]
-    found = {name: uuid for name in names for uuid in validate.visible_uuids(ordered, name)}
+    found = {name: uuid for name in names for uuid in visible_uuids(ordered, name)}
     if missing := [name for name in names if name not in found]:
         raise UserError(
             f"Ray counts a GPU {missing[0]}, but {len(ordered) or 'none'} can be used;"

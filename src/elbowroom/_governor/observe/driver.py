@@ -55,7 +55,8 @@ class DriverStatus:
         return list(self._state.gpus) if by_bus or not self._probed.order else self._probed.order
 
     def machine(self) -> Machine:
-        return {"gpus": len(self._state.gpus), "driver": None if self._queue_only else self._probed.path}
+        path = None if self._queue_only else self._probed.path
+        return {"gpus": list(self._state.gpus), "fastest_first": list(self._probed.order), "driver": path}
 
     def take_notices(self) -> list[str]:
         """Return what limits the governing on this machine, the first time only."""

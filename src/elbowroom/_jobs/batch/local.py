@@ -36,7 +36,7 @@ class LocalBackend(Backend):
         self._left_alone: dict[int, Entry] = {}  # survivors that run lines of this batch
         self._backlog = Backlog()
         self._last_stage = 0  # of the lines that have been read, and are to be run
-        self._machine = Machine(gpus=0, driver=None)
+        self._machine = Machine(gpus=[], fastest_first=[], driver=None)
         self._supervisors: dict[int, int] = {}  # pids, by job
         self._statuses: dict[int, int] = {}  # of the supervisors that have just been reaped
         self._results: dict[int, Result] = {}  # of jobs whose supervisors have yet to be reaped
@@ -172,7 +172,13 @@ class LocalBackend(Backend):
         simulated, line = client.settings.simulated_gpus, entry.line
         try:
             environ = environment.for_job(
-                client, client.environ, job, list(gpus), self._machine, no_park=entry.options.no_park
+                client,
+                client.environ,
+                job,
+                list(gpus),
+                self._machine,
+                command=line.command,
+                no_park=entry.options.no_park,
             )
             on_success = self.journal.on_success(line.text, line.command)
             self._supervisors[job] = forked_supervisor.fork_supervisor(
