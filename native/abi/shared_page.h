@@ -5,7 +5,7 @@
 #pragma once
 #include <stdint.h>
 
-#define SHARED_PAGE_MAGIC 0x37306d6f6f72626cull /* change it whenever the layout changes */
+#define SHARED_PAGE_MAGIC 0x38306d6f6f72626cull /* change it whenever the layout changes */
 #define MAX_GPUS 32
 #define MAX_REQUESTS 64
 #define WHERE_SIZE 120 /* of a "file:line" */
@@ -85,6 +85,7 @@ struct page_gpu {
     /* Written by the governor: */
     atomic_u64 ask_until_ns;     /* ask before allocating; it lapses by itself if the governor dies */
     atomic_u64 capacity_bytes;   /* the most that `bytes` could ever be; 0 if unknown */
+    atomic_u64 allowance;        /* 1 + what `bytes` may reach unasked; 0 unless the driver overcommits */
     atomic_u64 room;             /* 1 + what `bytes` could be with the other jobs gone; 0 if there are none */
     atomic_u64 room_measured_ns; /* the readings behind `room` are later than this; written after it */
 };

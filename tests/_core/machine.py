@@ -6,7 +6,7 @@ from itertools import count, pairwise
 from _core.programs import Process
 
 from elbowroom._base.sizes import GIB, MIB
-from elbowroom._core import host_copies, turns
+from elbowroom._core import host_copies, overcommit, turns
 from elbowroom._core.pressure import waiters
 from elbowroom._core.queue import validate
 from elbowroom._core.queue.pending import WINDOW, PendingQueue
@@ -103,13 +103,17 @@ class Gpu:
             "no sizes": [NvmlProcess(e.pid, None, e.display, e.user, e.mine, e.job) for e in listed],
             "hidden": [],
         }[self.machine.nvml]
-        free = self.free
+        free, used, memory = max(0, self.free), min(self.size, self.size - self.free), self.machine.memory
+        if memory == "host":
+            free = max(0, free - self.machine.outside_ram - sum(each.ram_bytes for each in self.processes))
+            used = sum(each.bytes or 0 for each in listed)
         there = [each for each in self.outsiders if each.bytes]
         is_busy = any(each.is_busy for each in there) or any(each.is_working for each in self.processes)
         return GpuReading(
-            *(self.uuid, self.index, "Fake", self.size, self.size - free, free, self.mode, tuple(listed)),
+            *(self.uuid, self.index, "Fake", self.size, used, free, self.mode, tuple(listed)),
             busy_percent=90 * is_busy,
-            has_display=any(each.display for each in there),
+            has_display=any(each.display for each in there) or memory == "paged",
+            memory=memory,
             maps_host_ram=self.machine.maps_host_ram,
         )
 
@@ -186,7 +190,9 @@ class Machine:
         maps_host_ram=True,
         load=0.0,
         window=WINDOW,
+        memory="own",
     ):
+        self.memory = memory
         self.gpus = [Gpu(self, index, size, mode) for index, size in enumerate(sizes)]
         self.nvml, self.ram, self.cores, self.tick = nvml, ram, cores, tick
         self.parking, self.maps_host_ram, self.load = parking, parking and maps_host_ram, load
@@ -304,6 +310,10 @@ class Machine:
     def must_ask(self, process):
         gpu, known = self.state.gpus[process.gpu.uuid], self.state.processes.get(process.pid)
         return waiters.must_ask(known, gpu) if known else gpu.blocked
+
+    def allowance(self, process):
+        known = self.state.processes.get(process.pid)
+        return known and overcommit.allowance(known, self.state.gpus[process.gpu.uuid])
 
     def note_refusal(self, process, cost):
         gpu, run = process.gpu, self.runs[process.job]

@@ -130,7 +130,7 @@ class Process:
         self.worked = self.reclaiming = self.crashed = self.is_ending = False
         self.alive = True
         self.refused = []
-        self.waited = False
+        self.waited = self.spilled = False
         self.entered_at = None
         self.place, self.outcome = Residency.RESIDENT, OrderOutcome.DONE
         self.ties = ParkBlocker.NONE if machine.parking else ParkBlocker.UNSUPPORTED
@@ -344,11 +344,15 @@ class Process:
         """Wait until `cost` is free. Returns how much of it is mapped from host RAM instead."""
         try:
             yield from self._pass_gate()
+            if size and self.machine.memory != "own":
+                return (yield from self._call_if_allowed(size))
             if ask_first or (size and self.machine.must_ask(self)):
                 yield from self._await(RequestKind.ASK, size)
             yield from self._pass_gate()
             if not self.contexts and self.gpu.is_taken_from(self):
                 raise OutOfMemory
+            if self.machine.memory == "paged":
+                cost = -math.inf  # the driver refuses nothing
             if cost > self.gpu.free:
                 self.cache = []
                 yield from self._sleep(self.machine.rescue_seconds)
@@ -370,6 +374,24 @@ class Process:
             return overflow
         finally:
             self.request = self.since = self.cost = None
+
+    def _call_if_allowed(self, size):
+        """Allocate from a driver that overcommits, and so only with the core's leave."""
+        for is_first in True, False:
+            allowance = self.machine.allowance(self)
+            if allowance is None or self.bytes + size <= allowance:
+                break
+            if (yield from self._await(RequestKind.ASK, size)).go:
+                break
+            self.cache = []
+            if not is_first:
+                self.waited, self.cost = True, size
+                if not (yield from self._await(RequestKind.FAILED, size)).go:
+                    raise OutOfMemory
+        # Contexts are not checked, so one that is made at this very moment may take a part of the room.
+        unchecked = sum(each.implicit for each in self.gpu.processes if each.entered_at == self.machine.now)
+        self.worked, self.spilled = True, self.spilled or size > self.gpu.free + unchecked
+        return 0
 
     def _context(self):
         yield from self._call(0, self.machine.context_bytes, ask_first=True)

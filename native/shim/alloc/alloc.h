@@ -9,6 +9,7 @@ struct need {
     int gpu;
     uint64_t bytes; /* 0 if unknown */
     bool ask_first;
+    bool is_granted;               /* the governor has told it to try again */
     bool is_movable, may_overflow; /* it can be served from mapped host RAM; the governor has said to */
     enum { NOT_POOLED, POOL_BLOCK, POOL_PAGE, POOL_ASYNC } pooling; /* how a framework's pool would use it */
     attempt *attempt; /* makes the call once, and counts what it gets; NULL for a plain `invoke` */

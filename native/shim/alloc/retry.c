@@ -24,7 +24,7 @@ static int attempt_once(struct call *call, const struct need *need) {
     return result;
 }
 
-int retry_attempt(struct call *call, const struct need *need) {
+static int attempt_in_driver(struct call *call, const struct need *need) {
     TRY(call_resume(call));
     int result = attempt_once(call, need);
     /* The driver empties its own pools before it refuses anything. */
@@ -34,6 +34,21 @@ int retry_attempt(struct call *call, const struct need *need) {
             pools_trim(); /* it must not wait with a part of its request */
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY) call_suspend(call);
+    return result;
+}
+
+/* Where the driver would grant what does not fit, the governor refuses in its place. */
+int retry_attempt(struct call *call, const struct need *need) {
+    const struct page_gpu *gpu = &shared_page->gpus[need->gpu];
+    uint64_t allowance = gpu->allowance, held_bytes = gpu->bytes;
+    if (!allowance || !need->bytes || need->is_granted || need->bytes > process_gpu_total(need->gpu) ||
+        (held_bytes < allowance && need->bytes < allowance - held_bytes))
+        return attempt_in_driver(call, need);
+    call_suspend(call);
+    struct pending pending = {0};
+    bool is_refused = request_await(&pending, REQUEST_ASK, need) == ANSWER_FAIL;
+    int result = is_refused ? CUDA_ERROR_OUT_OF_MEMORY : attempt_in_driver(call, need);
+    request_withdraw(&pending); /* only now, since the room is kept for it while it is posted */
     return result;
 }
 
@@ -55,6 +70,7 @@ static bool torch_will_retry(const struct need *need, bool holds_torch_lock) {
 static int wait_for_room(struct call *call, const struct need *need, struct pending *pending) {
     int result = CUDA_ERROR_OUT_OF_MEMORY;
     struct need allowed = *need;
+    allowed.is_granted = true;
     while (result == CUDA_ERROR_OUT_OF_MEMORY) {
         enum answer answer = request_await(pending, REQUEST_FAILED, need);
         if (answer == ANSWER_FAIL) break;
@@ -116,7 +132,8 @@ int retry_call(struct call *call, const struct need *need) {
     int saved_errno = errno;
     bool torch_had_unlocked = torch_unlocks; /* a change from now on is too late for this call */
     struct pending pending = {0};
-    if (need->ask_first || (need->bytes && gpu->ask_until_ns && now_ns() < gpu->ask_until_ns)) {
+    if (need->ask_first ||
+        (need->bytes && gpu->ask_until_ns && !gpu->allowance && now_ns() < gpu->ask_until_ns)) {
         call_suspend(call);
         if (need->ask_first) cell_begin_first_use(pending.where);
         request_await(&pending, REQUEST_ASK, need);

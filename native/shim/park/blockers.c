@@ -83,7 +83,8 @@ static void look_at_gpus(void) {
     int count = 0;
     driver.cuDeviceGetCount(&count);
     if (count > 1) blockers_add(BLOCKER_SEVERAL_GPUS);
-    else if (!blocks_are_supported()) blockers_add(BLOCKER_UNSUPPORTED);
+    /* WSL limits pinned memory, and pages the GPU's out by itself. */
+    else if (!blocks_are_supported() || !access("/dev/dxg", F_OK)) blockers_add(BLOCKER_UNSUPPORTED);
     has_looked = true;
 }
 

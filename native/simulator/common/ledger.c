@@ -114,10 +114,13 @@ uint64_t ledger_free_bytes(int gpu) {
     return held < gpus[gpu].total_bytes ? gpus[gpu].total_bytes - held : 0;
 }
 
+// Under WSL, what does not fit spills to the host.
+static uint64_t most_bytes(int gpu) { return gpus[gpu].total_bytes * (MACHINE_IS("wsl") ? 3 : 1); }
+
 static enum grant may_hold(const struct account *account, int gpu, uint64_t bytes) {
     uint64_t others = held_by_others(account, gpu);
     if (others && gpus[gpu].compute_mode == MODE_EXCLUSIVE_PROCESS) return GPU_TAKEN;
-    return others + held_by_importers_alone(gpu) + bytes <= gpus[gpu].total_bytes ? GRANTED : NO_ROOM;
+    return others + held_by_importers_alone(gpu) + bytes <= most_bytes(gpu) ? GRANTED : NO_ROOM;
 }
 
 static bool commit(uint64_t generation) {
@@ -125,7 +128,7 @@ static bool commit(uint64_t generation) {
 }
 
 enum grant ledger_charge(struct account *account, int gpu, uint64_t bytes) {
-    if (bytes > gpus[gpu].total_bytes) return NO_ROOM;
+    if (bytes > most_bytes(gpu)) return NO_ROOM;
     for (;;) { // goes round only when another process has made progress
         uint64_t generation = ledger->generation;
         enum grant grant = may_hold(account, gpu, account->bytes[gpu] + bytes);

@@ -40,6 +40,8 @@ static const char *const capability_names[] = {
 static bool lacks[COUNT(capability_names)];
 
 static void load_capabilities(void) {
+    lacks[OWN_MEMORY] = HAS_HOST_MEMORY;
+    lacks[FD_HANDLES] = lacks[HOST_MAPPING] = MACHINE_IS("wsl");
     for (const char *list = getenv("_ELBOWROOM_SIM_LACKS"); list && *list;) {
         size_t length = strcspn(list, ","), i = 0;
         while (i < COUNT(lacks) &&

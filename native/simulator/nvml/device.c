@@ -64,12 +64,12 @@ API nvmlDeviceGetIndex(const struct gpu *gpu, unsigned *index) {
 
 API nvmlDeviceGetName(const struct gpu *gpu, char *name, unsigned size) {
     ENTER(is_gpu(gpu) && name);
-    return copy_text(name, size, GPU_NAME);
+    return copy_text(name, size, MACHINE_IS("wsl") ? "\xf8\x95\xa0" : GPU_NAME);
 }
 
 API nvmlDeviceGetUUID(const struct gpu *gpu, char *uuid, unsigned size) {
     ENTER(is_gpu(gpu) && uuid);
-    return copy_text(uuid, size, gpu->uuid_text);
+    return copy_text(uuid, size, gpu->uuid_text + (MACHINE_IS("jetson") ? strlen("GPU-") : 0));
 }
 
 API nvmlDeviceGetPciInfo_v3(const struct gpu *gpu, struct pci_info *info) {
@@ -83,6 +83,7 @@ API nvmlDeviceGetPciInfo_v3(const struct gpu *gpu, struct pci_info *info) {
 
 API nvmlDeviceGetMemoryInfo(const struct gpu *gpu, struct memory_v1 *memory) {
     ENTER(is_gpu(gpu) && memory);
+    if (HAS_HOST_MEMORY) return NVML_ERROR_NOT_SUPPORTED;
     uint64_t free_bytes = ledger_free_bytes(gpu - gpus);
     *memory = (struct memory_v1){gpu->total_bytes, free_bytes, gpu->total_bytes - free_bytes};
     return NVML_SUCCESS;
@@ -90,6 +91,7 @@ API nvmlDeviceGetMemoryInfo(const struct gpu *gpu, struct memory_v1 *memory) {
 
 API nvmlDeviceGetMemoryInfo_v2(const struct gpu *gpu, struct memory_v2 *memory) {
     ENTER(is_gpu(gpu) && memory);
+    if (HAS_HOST_MEMORY) return NVML_ERROR_NOT_SUPPORTED;
     if (memory->version != MEMORY_V2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     uint64_t free_bytes = ledger_free_bytes(gpu - gpus);
     *memory = (struct memory_v2){MEMORY_V2, gpu->total_bytes, 0, free_bytes, gpu->total_bytes - free_bytes};

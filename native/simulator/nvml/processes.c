@@ -13,7 +13,8 @@ struct process {
 static nvmlReturn_t list(const struct gpu *gpu, bool graphics, unsigned *count, struct process *processes) {
     unsigned room = processes ? *count : 0;
     *count = 0;
-    if (setting_is("_ELBOWROOM_SIM_PIDS", "hidden")) return NVML_SUCCESS;
+    if (MACHINE_IS("jetson")) return NVML_ERROR_NOT_SUPPORTED;
+    if (setting_is("_ELBOWROOM_SIM_PIDS", "hidden") || MACHINE_IS("wsl")) return NVML_SUCCESS;
     unsigned offset = setting_is("_ELBOWROOM_SIM_PIDS", "shifted") ? OTHER_NAMESPACE_OFFSET : 0;
     for (struct account *account = NULL; (account = ledger_next(account));) {
         uint64_t bytes = account->bytes[gpu - gpus];

@@ -9,7 +9,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from elbowroom._base.sizes import GIB, MIB
-from elbowroom._core import dependencies, foreign_activity, moves, pid_matching, sizing, tuning, turns
+from elbowroom._core import (
+    dependencies,
+    foreign_activity,
+    moves,
+    overcommit,
+    pid_matching,
+    sizing,
+    tuning,
+    turns,
+)
 from elbowroom._core.job import NEVER, RunningJob
 from elbowroom._core.pid_matching import MOST_IMPLICIT_BYTES
 from elbowroom._core.pressure import parkability
@@ -65,7 +74,7 @@ def _update_process(state: State, process: Process | None, reading: ProcessReadi
 
 
 def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
-    gpu.reading = reading
+    gpu.reading = reading = overcommit.recounted(state, gpu, reading) if reading.overcommits else reading
     usable = reading.used_bytes + reading.free_bytes
     gpu.size_bytes = min(usable, state.capacity_bytes or usable)
     gpu.excess_bytes = usable - gpu.size_bytes

@@ -96,6 +96,7 @@ class Process:
     promotion_room: tuple[float, int] | None = None  # since when there has been room, and the least of it
     promoted_at: float = NEVER
     vain_promotions: int = 0  # that moved nothing, or were soon undone
+    has_spilled: bool = False  # under WSL, it was let allocate what did not fit
 
     @property
     def rank(self) -> Rank:
@@ -259,6 +260,7 @@ class Retries:
     too_little_bytes: int = 0  # the most free memory with which a try has failed
     overflow_at_try_bytes: int | None = None  # its process's, when it was last told to use host RAM
     vain_overflows: int = 0  # such tries after which no more had overflowed
+    was_left_to_driver: bool = False  # which overcommits, and so might have granted it without room
 
 
 @dataclass

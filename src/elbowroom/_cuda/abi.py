@@ -26,7 +26,7 @@ def _laid_out(cls: _Class) -> _Class:
     return cls
 
 
-SHARED_PAGE_MAGIC = 0x37306D6F6F72626C
+SHARED_PAGE_MAGIC = 0x38306D6F6F72626C
 MAX_GPUS = 32
 MAX_REQUESTS = 64
 WHERE_SIZE = 120
@@ -66,6 +66,7 @@ class PageGpu(Structure):
     cached: U64
     ask_until_ns: U64
     capacity_bytes: U64
+    allowance: U64
     room: U64
     room_measured_ns: U64
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import struct
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -18,15 +19,16 @@ from typing import NamedTuple
 
 LIBRARY = "libnvidia-ml.so.1"
 _TIMEOUT_SECONDS = 45
-_NO_PERMISSION, _NO_LIBRARY, _UNKNOWN = 4, 12, 999
-_MOST_PROCESSES = 1024
+_NOT_SUPPORTED, _NO_PERMISSION, _NO_LIBRARY, _UNKNOWN = 3, 4, 12, 999
+_MOST_PROCESSES = 4096
+_ENTRY_BYTES = {"_v3": 24, "_v2": 24, "": 16}  # of a process, by the suffix of the call that lists it
 _NOT_AVAILABLE = (1 << 64) - 1
 
 
 class Level(NamedTuple):
     uuid: str
     name: str
-    free_bytes: int
+    free_bytes: int | None  # None if its memory is the host's
     own_bytes: int | None  # None if NVML does not list this process, as in many containers
     is_mig: bool
 
@@ -34,10 +36,6 @@ class Level(NamedTuple):
 class Levels(NamedTuple):
     gpus: list[Level]  # in the order of the bus
     code: int = 0  # NVML's, if it failed
-
-
-class _Process(ctypes.Structure):
-    _fields_ = (("pid", c_uint), ("bytes", c_uint64), ("instances", c_uint * 2))
 
 
 def read(library: str) -> Levels:
@@ -54,19 +52,22 @@ def read(library: str) -> Levels:
     gpus = []
     for index in range(count.value):
         handle, memory, mig = c_void_p(), (c_uint64 * 3)(), c_uint()
-        uuid, name = ctypes.create_string_buffer(96), ctypes.create_string_buffer(96)
+        uuid = ctypes.create_string_buffer(96)
         code = nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(handle))
         if code == _NO_PERMISSION and count.value > 1:  # another job's, in Slurm: CUDA skips it too
             continue
         if code := code or nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid)):
             return Levels([], code)
-        nvml.nvmlDeviceGetName(handle, name, len(name))
-        nvml.nvmlDeviceGetMigMode(handle, byref(mig), byref(c_uint()))
-        if not mig.value and (code := true_memory(handle, memory)):
+        if hasattr(nvml, "nvmlDeviceGetMigMode"):
+            nvml.nvmlDeviceGetMigMode(handle, byref(mig), byref(c_uint()))
+        if not mig.value and (code := true_memory(handle, memory)) not in (0, _NOT_SUPPORTED):
             return Levels([], code)
-        _, free_bytes, _ = memory
+        own_bytes = running_processes(nvml, handle, "Compute")[1].get(os.getpid())
+        free_bytes = None if code else memory[1]
         gpus.append(
-            Level(uuid.value.decode(), name.value.decode(), free_bytes, _own(nvml, handle), bool(mig.value))
+            Level(
+                uuid_text(uuid.value.decode()), name_of(nvml, handle), free_bytes, own_bytes, bool(mig.value)
+            )
         )
     return Levels(gpus)
 
@@ -83,13 +84,33 @@ def read_elsewhere(library: str, environ: Mapping[str, str]) -> Levels:
     return Levels([Level(*gpu) for gpu in gpus], code)
 
 
-def _own(nvml: ctypes.CDLL, handle: c_void_p) -> int | None:
-    processes, count = (_Process * _MOST_PROCESSES)(), c_uint(_MOST_PROCESSES)
-    query = getattr(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", None)  # from driver 510
-    if query is None or query(handle, byref(count), processes):
-        return None
-    own = (each.bytes for each in processes[: count.value] if each.pid == os.getpid())
-    return next((held for held in own if held != _NOT_AVAILABLE), None)
+def uuid_text(given: str) -> str:
+    """Return a GPU's UUID as CUDA_VISIBLE_DEVICES takes it. A Jetson's NVML leaves out the prefix."""
+    return "GPU-" + given.removeprefix("GPU-")
+
+
+def name_of(nvml: ctypes.CDLL, handle: object) -> str:
+    """Return a GPU's name. Driver 555 gives one that is no text, under WSL."""
+    name = ctypes.create_string_buffer(96)
+    nvml.nvmlDeviceGetName(handle, name, len(name))
+    return name.value.decode() if name.value and name.value.isascii() else "NVIDIA GPU"
+
+
+def running_processes(nvml: ctypes.CDLL, handle: object, kind: str) -> tuple[int, dict[int, int | None]]:
+    """Return NVML's code, and the bytes by pid of the `Compute` or `Graphics` processes, on any driver."""
+    name = f"nvmlDeviceGet{kind}RunningProcesses"
+    found = next((each for each in _ENTRY_BYTES if hasattr(nvml, name + each)), None)
+    if found is None:
+        return 0, {}
+    entry_bytes = _ENTRY_BYTES[found]
+    # Early releases of driver 535 have a longer entry under the same names. Only these exports tell them.
+    if hasattr(nvml, "nvmlDeviceGetConfComputeMemSizeInfo"):
+        entry_bytes += 0 if hasattr(nvml, "nvmlDeviceGetRunningProcessDetailList") else 8
+    entries, count = ctypes.create_string_buffer(_MOST_PROCESSES * entry_bytes), c_uint(_MOST_PROCESSES)
+    if code := getattr(nvml, name + found)(handle, byref(count), entries):
+        return code, {}
+    pairs = (struct.unpack_from("IQ", entries, index * entry_bytes) for index in range(count.value))
+    return 0, {pid: None if held == _NOT_AVAILABLE else held for pid, held in pairs}
 
 
 if __name__ == "__main__":

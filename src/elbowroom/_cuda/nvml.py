@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from elbowroom._cuda import driver_errors
+from elbowroom._cuda import driver_errors, free_memory
 from elbowroom._model.readings import GpuReading, Mode, NvmlProcess
 
 _RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
@@ -24,6 +24,7 @@ _MODES: dict[int, Mode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
 }
+_HOST_STEP_BYTES = 32 << 20  # the host's free RAM never stands still, and each change is a reason to look
 _MOST_XIDS = 32  # at a time: one bad kernel can raise hundreds
 # NVML's bits for the reasons that a clock is held down. The others are idleness and settings.
 _THROTTLING = {
@@ -39,6 +40,12 @@ class Vitals(NamedTuple):
     celsius: int | None = None
     watts: int | None = None
     throttling: str = ""
+
+
+class _Memory(NamedTuple):
+    total: int
+    used: int | None  # None if the GPU has the host's memory
+    free: int
 
 
 @dataclass
@@ -123,8 +130,8 @@ class Gpus:
 
 def _open(index: int) -> _Gpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return _Gpu(handle, GpuReading(uuid, index, name, 0, 0, 0))
+    name = free_memory.name_of(pynvml.nvmlLib, handle)
+    return _Gpu(handle, GpuReading(_uuid_of(handle, []), index, name, 0, 0, 0))
 
 
 def _listen_for_xids(gpus: list[_Gpu]) -> Any:
@@ -140,7 +147,7 @@ def _listen_for_xids(gpus: list[_Gpu]) -> Any:
 def _uuid_of(handle: Any, gpus: list[_Gpu]) -> str:
     """Return a GPU's UUID, without a query if possible: one that has fallen off the bus answers none."""
     known = {bytes(gpu.handle): gpu.reading.uuid for gpu in gpus}
-    return known.get(bytes(handle)) or str(pynvml.nvmlDeviceGetUUID(handle))
+    return known.get(bytes(handle)) or free_memory.uuid_text(pynvml.nvmlDeviceGetUUID(handle))
 
 
 def or_none(query: Callable[..., Any], *arguments: object) -> Any:
@@ -150,11 +157,25 @@ def or_none(query: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _memory(handle: Any) -> Any:
+def _memory(handle: Any) -> _Memory:
     try:
-        return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-    except pynvml.NVMLError_FunctionNotFound:  # before driver 510, where "used" includes the reserve
-        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+        try:
+            found = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+        except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NotSupported):
+            found = pynvml.nvmlDeviceGetMemoryInfo(handle)  # before driver 510: "used" includes the reserve
+    except pynvml.NVMLError_NotSupported:  # as on a Jetson or a DGX Spark
+        if _optional(pynvml.nvmlDeviceGetMigMode, handle, [0])[0]:
+            raise
+        host = psutil.virtual_memory()
+        return _Memory(host.total, None, host.available - host.available % _HOST_STEP_BYTES)
+    return _Memory(found.total, found.used, found.free)
+
+
+def _processes(kind: str, handle: Any) -> dict[int, int | None]:
+    code, found = free_memory.running_processes(pynvml.nvmlLib, handle, kind)
+    if code:
+        raise pynvml.NVMLError(code)
+    return found
 
 
 def _optional(query: Callable[[Any], Any], handle: Any, default: Any) -> Any:
@@ -173,17 +194,18 @@ def _refresh(gpu: _Gpu, now: float, job_of: Callable[[int], int | None], relist:
         gpu.reading = replace(gpu.reading, mode="mig")
         return
     memory = _memory(gpu.handle)
-    if not relist and memory.used == gpu.reading.used_bytes and gpu.reading.total_bytes:
+    if not relist and memory.free == gpu.reading.free_bytes and gpu.reading.total_bytes:
         return
     for _ in range(3):  # the list and the totals should be of one moment
         listed, before, memory = _listed(gpu, job_of), memory, _memory(gpu.handle)
-        if memory.used == before.used:
+        if memory == before:
             break
     gpu.listed_at = now
     gpu.reading = replace(
         gpu.reading,
         total_bytes=memory.total,
-        used_bytes=memory.used,
+        used_bytes=sum(each.bytes or 0 for each in listed) if memory.used is None else memory.used,
+        memory="host" if memory.used is None else "own",
         free_bytes=memory.free,
         mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, gpu.handle, 0), "shared"),
         listed=listed,
@@ -200,11 +222,7 @@ def _sample_activity(gpu: _Gpu, now: float) -> None:
 
 def _listed(gpu: _Gpu, job_of: Callable[[int], int | None]) -> tuple[NvmlProcess, ...]:
     compute, graphics = (
-        {process.pid: process.usedGpuMemory for process in _optional(query, gpu.handle, [])}
-        for query in (
-            pynvml.nvmlDeviceGetComputeRunningProcesses,
-            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
-        )
+        _optional(functools.partial(_processes, kind), gpu.handle, {}) for kind in ("Compute", "Graphics")
     )
     found, uids = [], {}
     for pid, held in (graphics | compute).items():

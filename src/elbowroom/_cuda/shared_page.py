@@ -176,6 +176,11 @@ class SharedPage:
             gpu.room = 0 if (room := rooms.get(name)) is None else 1 + room
             gpu.room_measured_ns = int(measured_at * 1e9)
 
+    def post_allowances(self, allowances: dict[str, int | None]) -> None:
+        """Write what the process may hold of each GPU before it asks. With None, there is no limit."""
+        for name, gpu in self._known():
+            gpu.allowance = 0 if (allowance := allowances.get(name)) is None else 1 + allowance
+
     def keep_copy(self, now: float, *, is_kept: bool) -> None:
         """Have the process keep the host RAM that its data was in, or give it back."""
         self._page.keep_copy_until_ns = int((now + _KEEP_SECONDS) * 1e9) if is_kept else 0

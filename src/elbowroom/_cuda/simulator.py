@@ -6,6 +6,7 @@ from pathlib import Path
 from elbowroom._platform import native
 
 MAX_GPUS = 16  # as in native/simulator/common/gpus.h
+MACHINE = "_ELBOWROOM_SIM_MACHINE"
 
 
 def libraries(compiled_parts: Path | None = None) -> Path:

@@ -122,8 +122,9 @@ class _Gatherer:
         environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.PRELOAD}".lstrip(":")
         if gpu:
             environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
-        is_governable = gpu and (facts.is_simulated or not facts.host.is_wsl)
-        steps = ["load", "context", "registering", "parking", "overflow"] if is_governable else ["load"]
+        steps = ["load", "context", "registering"] if gpu else ["load"]
+        if gpu and (facts.is_simulated or not facts.host.is_wsl):
+            steps += ["parking", "overflow"]
         probe = self._probe("device_test", environ, steps=steps, runs_kernels=not facts.is_simulated)
         return DeviceTest(**probe.answer())
 

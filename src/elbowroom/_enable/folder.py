@@ -57,8 +57,6 @@ def fill(environ: Mapping[str, str]) -> Manifest:
 
 def _check(base: Path) -> None:
     elsewhere = "set XDG_DATA_HOME to another folder"
-    if "microsoft" in os.uname().release.lower():
-        raise UserError("under WSL no allocation fails, so no program would wait; use `elbowroom run --vram`")
     if match := re.search(r"""[:;$"'\\`\n]""", str(base)):
         raise UserError(f"{base} cannot go on LD_LIBRARY_PATH, since it has {match[0]!r} in it; {elsewhere}")
     if os.statvfs(next(filter(os.path.exists, (base, *base.parents)))).f_flag & os.ST_NOEXEC:

@@ -13,6 +13,8 @@ from elbowroom._model.shim_enums import RequestKind as RequestKind
 from elbowroom._model.shim_enums import Residency as Residency
 
 Mode = Literal["shared", "exclusive", "prohibited", "mig"]
+# Whose memory a GPU has. Windows pages it out, under WSL; a Jetson or a DGX Spark has only the host's.
+Memory = Literal["own", "paged", "host"]
 
 
 class ParkReason(IntEnum):
@@ -52,6 +54,12 @@ class GpuReading:
     busy_percent: int = 0  # its utilisation; 0 where NVML gives none
     has_display: bool = False  # a display server has memory on it, whether or not that is listed
     maps_host_ram: bool = False  # the driver can map host RAM in place of its memory
+    memory: Memory = "own"
+
+    @property
+    def overcommits(self) -> bool:
+        """Whether the driver may grant what does not fit, so that allocations are checked beforehand."""
+        return self.memory != "own"
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ class Code(Enum):
         "{process} is being parked {why}.\n  None of its memory can move, but its calls wait. {outlook}."
     )
     RESTORING = "{process} is coming back to GPU {gpu}."
+    SPILLING = (
+        "{process} needs more than GPU {gpu} has left, and waiting would not make room.\n  Windows keeps the"
+        " rest in host RAM, which is much slower. Ask for less, or run fewer jobs at once."
+    )
     OVERFLOWING = (
         "{process} gets about {overflow_bytes} of host RAM in place of memory on GPU {gpu}, since neither"
         " waiting nor parking would make room.\n  {holders}. Work on that memory is slower. It moves to the"

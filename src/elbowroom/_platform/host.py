@@ -14,6 +14,10 @@ from elbowroom._platform.cgroup import Limits
 _WINDOW_SECONDS = 0.25  # the kernel counts in ticks, so a shorter one is mostly noise
 
 
+def is_wsl() -> bool:
+    return sys.platform == "linux" and "microsoft" in os.uname().release.lower()
+
+
 class _Counters(NamedTuple):
     at: float
     busy_seconds: float

@@ -77,7 +77,7 @@ class Places(NamedTuple):
 
 
 def find(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> Places:
-    """Return the governor's folders. There is one for each user, home, host, Slurm job and simulation."""
+    """Return the governor's folders. There is one for each user, home, host, Slurm job and set of GPUs."""
     if home := environ.get("ELBOWROOM_HOME"):
         shared = os.path.realpath(os.path.expanduser(home))
     else:
@@ -87,6 +87,9 @@ def find(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> Places:
     names = [os.uname().nodename, f"uid{os.geteuid()}"]
     if allocation := environ.get("SLURM_JOB_ID"):
         names.append(f"slurm{allocation}")
+        # A governor sees only the GPUs of the step that started it.
+        if gpus := environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS"):
+            names.append(f"gpus{gpus}" if len(gpus) < 64 else _digest(gpus))
     if simulated_gpus:
         shared += "/simulated"
         names.append(_digest(repr(tuple(simulated_gpus))))

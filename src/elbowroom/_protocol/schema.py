@@ -31,7 +31,7 @@ class Refusal(TypedDict):
 class Machine(TypedDict):
     gpus: list[str]  # UUIDs, by PCI address
     fastest_first: list[str]  # the same, in CUDA's default order
-    driver: str | None  # its path; None where the shim is of no use
+    driver: str | None  # its path, once it has been probed
 
 
 class Submitted(TypedDict):

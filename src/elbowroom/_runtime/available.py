@@ -50,7 +50,8 @@ def _on_gpu(ordinal: int | None) -> int:
     if gpu.is_mig:
         raise UserError(f"cuda:{ordinal} is in MIG mode, which Elbowroom cannot measure")
     cached = _cached(cuda, ordinal) if cuda else Pool()
-    free_bytes, returning_bytes = gpu.free_bytes, own_page.in_host_ram_bytes(own_page.find(), ordinal)
+    free_bytes = ProcessMemory().read()[1] if gpu.free_bytes is None else gpu.free_bytes
+    returning_bytes = own_page.in_host_ram_bytes(own_page.find(), ordinal)
     if chosen.capacity_bytes is not None:
         # Other processes' memory is counted against the part of the GPU above the capacity first.
         own_bytes = gpu.own_bytes or max(0, cached.held_bytes - returning_bytes)

@@ -63,6 +63,22 @@ def _fail(state: State, waiter: Waiter, why: Reason) -> list[Action]:
     return [*_failures(waiter), Notify(job.id, reasons.notice(job, why), waiter.process.reading.key)]
 
 
+def _leave_to_driver(state: State, waiter: Waiter) -> list[Action]:
+    """Let a call that we have refused reach a driver that overcommits, once, as it would without us."""
+    process, request = waiter
+    reading, retries = state.gpus[request.gpu].reading, state.retries.get(waiter.key)
+    if not (reading.overcommits and request.bytes and retries) or retries.was_left_to_driver:
+        return []
+    retries.was_left_to_driver = True
+    actions: list[Action] = [answer(process, request, go=True)]
+    if reading.memory == "paged":
+        if not process.has_spilled and (job := state.running.get(process.reading.job)):
+            notice = Reason(Code.SPILLING, process=reasons.who(state, process), gpu=reading.index)
+            actions.append(Notify(job.id, notice, process.reading.key))
+        process.has_spilled = True
+    return actions
+
+
 def refuse(state: State, waiter: Waiter, why: Reason | None) -> list[Action]:
     """Fail a call that waiting would not help. With no reason it fails silently, as without Elbowroom."""
     if not why or not (job := state.running.get(waiter.process.reading.job)):
@@ -74,6 +90,8 @@ def refuse(state: State, waiter: Waiter, why: Reason | None) -> list[Action]:
 
 def refuse_hopeless(state: State, waiter: Waiter, supply: Supply, releasable_bytes: int) -> list[Action]:
     """Fail a request that exceeds all that could be released, and name whatever it would fit without."""
+    if actions := _leave_to_driver(state, waiter):
+        return actions
     process, request = waiter
     gpu, awaiting, services = supply.gpu, supply.awaiting(process), supply.of_services(process)
     wanted = request.bytes + (process.usage(gpu.uuid).overflow_bytes if request.has_failed else 0)
@@ -100,7 +118,14 @@ def time_out(state: State, waiter: Waiter) -> list[Action]:
 
 
 def fail_victim(state: State, victim: Waiter, deadlock: Reason) -> list[Action]:
-    """End a deadlock: restart the victim's job if it is restartable, or else fail its call."""
+    """End a deadlock: restart the victim's job if it is restartable, or else fail its call.
+
+    Under WSL the call goes ahead instead, and Windows pages memory out.
+    """
+    if state.gpus[victim.request.gpu].reading.memory == "paged" and (
+        spill := _leave_to_driver(state, victim)
+    ):
+        return spill
     job = state.running.get(victim.process.reading.job)
     why = reasons.of_request(Code.DEADLOCK_RESTART, state, *victim, deadlock=deadlock)
     if job and (actions := restart(state, job, why)):

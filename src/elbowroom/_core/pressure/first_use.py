@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from elbowroom._core import capacity, entry, estimates, fit, notices, reasons, tuning, wait_causes
+from elbowroom._core import capacity, entry, estimates, fit, notices, overcommit, reasons, tuning, wait_causes
 from elbowroom._core.job import Held, RunningJob
 from elbowroom._core.pressure import answers
 from elbowroom._core.queue import interactive
@@ -42,8 +42,10 @@ def serve(state: State, gpu: Gpu, here: list[Waiter], free: int) -> list[Action]
                 held_jobs.add(job.id)
                 actions += _hold(state, job, held, waiter)
                 continue
+        if overcommit.must_refuse(process, gpu, request.bytes, free):
+            actions.append(answers.answer(process, request, go=False))
         # One that cannot fit takes nothing from a waiter, and has to fail before it counts as one itself.
-        if not is_promised or answers.size_of(request) <= free or request.bytes > gpu.reading.free_bytes:
+        elif not is_promised or answers.size_of(request) <= free or request.bytes > gpu.reading.free_bytes:
             free -= min(free, request.bytes)
             if request.bytes <= gpu.reading.free_bytes:
                 gpu.promised_bytes += answers.size_of(request)

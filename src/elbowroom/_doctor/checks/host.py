@@ -23,8 +23,13 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield Finding("host", "problem", f"A process that looked at this machine {host.fault}.", fix)
         return
     if host.is_wsl and not facts.is_simulated:
-        summary = "Under WSL even oversized allocations succeed, so jobs are queued, but never wait or park."
-        yield Finding("host", "warning", summary, "Give each job its peak as --vram, or use Linux itself.")
+        summary = "Under WSL jobs wait before they would spill to host RAM, but are never parked."
+        yield Finding(
+            "host",
+            "warning",
+            summary,
+            "Give --vram to jobs that grow late, since a deadlock ends in a spill.",
+        )
     yield _shared_memory(host)
     yield _logout(facts)
     listed = {entry.pid for gpu in facts.nvml.gpus for entry in gpu.reading.listed}

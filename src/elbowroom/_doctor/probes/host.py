@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from elbowroom._platform.host import is_wsl
+
 _COMMAND_SECONDS = 10
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 _RULES = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
@@ -20,7 +22,7 @@ _RULES = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
 def probe(root: Path = Path("/")) -> Iterator[dict[str, object]]:
     module = re.search(r"NVRM version:.*?\s(\d+\.\d+[.\d]*)\s", _read(root / "proc/driver/nvidia/version"))
     yield {
-        "is_wsl": "microsoft" in os.uname().release.lower(),
+        "is_wsl": is_wsl(),
         "is_container": any((root / name).exists() for name in (".dockerenv", "run/.containerenv"))
         or "KUBERNETES_SERVICE_HOST" in os.environ,
         "has_nouveau": any(root.glob("sys/bus/pci/drivers/nouveau/*:*")),

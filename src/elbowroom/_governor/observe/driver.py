@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elbowroom._core.state import State
-from elbowroom._cuda import probe
+from elbowroom._cuda import probe, simulator
 from elbowroom._cuda.nvml import Gpus
 from elbowroom._model.readings import GpuReading
+from elbowroom._platform import host
 from elbowroom._protocol.schema import Machine
 
 _NO_GPU = "this machine has no NVIDIA GPU, so jobs are governed by host RAM and CPU load alone."
-_WSL = "under WSL even oversized allocations succeed, so jobs are queued, but never wait once they run."
 
 
 class DriverStatus:
     def __init__(self, state: State, gpus: Gpus, *, simulated: bool) -> None:
         self._state, self._gpus = state, gpus
-        self._queue_only = not simulated and "microsoft" in os.uname().release.lower()
+        self._is_wsl = os.environ.get(simulator.MACHINE) == "wsl" if simulated else host.is_wsl()
         self._probed = probe.DriverInfo()
         self._probe: probe.Probe | None = None
         self._said: set[str] = set()
@@ -36,7 +36,9 @@ class DriverStatus:
 
     def with_capabilities(self, gpus: tuple[GpuReading, ...], *, is_used: bool) -> tuple[GpuReading, ...]:
         """Add what the probe has found so far. The first process to use a GPU starts it, if no job has."""
-        if not (is_used or self._probe):
+        if self._is_wsl:  # the GPU is Windows's, whose own use of it is not listed
+            return tuple(replace(gpu, memory="paged", has_display=True) for gpu in gpus)
+        if not (is_used or self._probe) or any(gpu.overcommits for gpu in gpus):
             return gpus
         mapping = self._running_probe().mapping_host_ram()
         return tuple(replace(gpu, maps_host_ram=gpu.uuid in mapping) for gpu in gpus)
@@ -55,12 +57,15 @@ class DriverStatus:
         return list(self._state.gpus) if by_bus or not self._probed.order else self._probed.order
 
     def machine(self) -> Machine:
-        path = None if self._queue_only else self._probed.path
-        return {"gpus": list(self._state.gpus), "fastest_first": list(self._probed.order), "driver": path}
+        return {
+            "gpus": list(self._state.gpus),
+            "fastest_first": list(self._probed.order),
+            "driver": self._probed.path,
+        }
 
     def take_notices(self) -> list[str]:
         """Return what limits the governing on this machine, the first time only."""
-        notices = {_NO_GPU} if not self._state.gpus else {_WSL} if self._queue_only else set()
+        notices = set() if self._state.gpus else {_NO_GPU}
         notices -= self._said
         self._said |= notices
         return list(notices)

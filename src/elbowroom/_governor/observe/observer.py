@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from elbowroom._core import host_copies, sizing
+from elbowroom._core import host_copies, overcommit, sizing
 from elbowroom._core.capacity import ceiling
 from elbowroom._core.pressure.waiters import must_ask
 from elbowroom._core.state import State
@@ -84,6 +84,9 @@ class Observer:
             }
             shared_page.post_rooms(self._began_at, {uuid: each.get(process) for uuid, each in rooms.items()})
             blocked = {gpu.uuid for gpu in state.gpus.values() if must_ask(process, gpu)}
+            shared_page.post_allowances(
+                {uuid: overcommit.allowance(process, gpu) for uuid, gpu in state.gpus.items()}
+            )
             shared_page.keep_copy(state.now, is_kept=process in keepers)
             shared_page.post(state.now, blocked, ceilings)
             shared_page.note(process.park_reason)
