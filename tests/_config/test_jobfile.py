@@ -77,7 +77,7 @@ def test_the_jobs_do_what_bash_does_with_the_file(text):
     [
         ("[vram=18000] ", Options(vram=Size(18000 << 20))),
         ("[VRAM=1.5gib GPUS=2 timeout=90]", Options(vram=Size(3 * GIB // 2), num_gpus=2, timeout=90)),
-        ("[ vram=1G vram=2G retries=0 ] ", Options(vram=Size(2 * GIB))),
+        ("[ vram=1G vram=2G retries=2 ] ", Options(vram=Size(2 * GIB), retries=2)),
         ("[] ", Options()),
         ("[vram = 20 GB, devices=0,2, alone] ", Options(vram=Size(20 * GIB), devices=(0, 2), alone=True)),
         ("[--max-wait=1m num_gpus=0 share=no] ", Options(max_wait=60, num_gpus=0)),
@@ -99,7 +99,6 @@ def test_a_cancelled_line_runs_nothing():
 @pytest.mark.parametrize(
     ("text", "command", "note"),
     [
-        ("[retries=2] a", "a", "retries=2 is ignored"),
         ("[vram=18] a", "a", "18 MiB"),
         ("a \\ \t\nb", "a b", "spaces follow"),
         ("a \\", "a", "ends after a backslash"),

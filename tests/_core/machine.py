@@ -132,6 +132,7 @@ class Run:
     outcome: str | None = None
     told: list = field(default_factory=list)
     restarts: int = 0
+    failing_attempts: int = 0  # each of which is retried
     may_fail: bool = False
     reader: "Run | None" = field(default=None, repr=False)  # of its output
     writer: "Run | None" = field(default=None, repr=False)
@@ -389,6 +390,10 @@ class Machine:
         ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
         for run in ended:
             crashed = any(process.crashed for process in run.processes)
+            if run.failing_attempts and not run.outcome:
+                run.failing_attempts -= 1
+                self._run_again(run, alone=False)
+                continue
             del self.live[run.id]
             self._end(run, run.outcome or ("failed" if crashed else "finished"))
         return bool(actions or ended)
@@ -442,12 +447,12 @@ class Machine:
     def _check(self, action, process):
         """A subclass judges each action here, before it is carried out."""
 
-    def _run_again(self, run):
+    def _run_again(self, run, *, alone=True):
         for process in run.processes:
             process.die()
         run.processes, run.started_at, run.restarts = [], None, run.restarts + 1
         del self.live[run.id]
-        self._feed(Restarted(self.now, run.id))
+        self._feed(Restarted(self.now, run.id, alone))
         run.spec = self.state.queue[run.id].spec
 
     def _start(self, run, uuids):

@@ -260,6 +260,9 @@ def simulate(seed, *, verbose=False):
         machine.run(rng.choice([0, 0, 1]))
     if has_pending:
         submit_pending_jobs(machine, pending)
+    retries = random.Random(f"{seed} retries")
+    for run in machine.unended if retries.random() < 0.2 else ():
+        run.failing_attempts = 0 if run.reader or run.writer else retries.choice([0, 0, 1, 2])
     for _ in range(rng.randint(0, 10)):
         make_trouble(machine, rng, outsider)
         machine.run(rng.choice([0.5, 1, 3]))

@@ -31,6 +31,19 @@ def test_a_job_that_is_stopped_as_it_starts_keeps_no_room():
     assert second.outcome == "finished"
 
 
+def test_a_retry_keeps_its_gpu_and_its_stage_and_runs_beside_others():
+    machine = Machine(GPU, GPU)
+    neighbours = [machine.submit(hold(GIB, 30), vram=GIB) for _ in range(2)]
+    flaky = machine.submit(hold(GIB, 1), vram=GIB, batch=1)
+    below = machine.submit(hold(GIB, 1), vram=GIB, batch=1, stage=1)
+    flaky.failing_attempts = 2
+    machine.run(0)
+    first_gpus = flaky.gpus
+    assert machine.finish() == ["finished"] * 4
+    assert (flaky.restarts, flaky.gpus) == (2, first_gpus)
+    assert flaky.ended_at <= below.started_at < min(each.ended_at for each in neighbours)
+
+
 def test_a_declared_size_is_no_cap():
     machine = Machine(GPU)
     machine.submit(hold(12 * GIB, 1), vram=GIB)

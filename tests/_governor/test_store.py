@@ -159,6 +159,13 @@ def test_the_age_of_a_stored_job_goes_on_from_what_was_counted(machine, version,
     assert found == [[], [], [(1, None)]]
 
 
+@pytest.mark.parametrize(("version", "first"), [(3, 1), (4, 1), (5, 3)])
+def test_a_stored_job_that_had_started_has_an_attempt(machine, version, first):
+    edit_store(machine, (FIXTURES / f"store-v{version}.sql").read_text())
+    with contextlib.closing(Store(machine.places.store)) as store:
+        assert [store.get(number).attempts for number in range(1, 7)] == [first, 1, 0, 0, 0, 0]
+
+
 def test_every_field_of_a_spec_is_stored_and_read_back():
     assert SPEC_KEYS.keys() == {field.name for field in dataclasses.fields(Spec)}
     spec = Spec(**{name: (name,) if name in ("allowed", "after") else name for name in SPEC_KEYS})

@@ -109,7 +109,7 @@ def test_gpusched_blocks(machine):
     batch = machine.batch(lines).end()
     large, wide, slow = machine.status()["jobs"]
     assert (large["devices"], len(wide["devices"]), wide["label"], slow["exit_code"]) == ([2], 2, "wide", 124)
-    assert batch.status == 1 and "jobs.txt:4: retries" in batch.err
+    assert batch.status == 1 and "(--timeout); 3 attempts" in batch.err
 
 
 def test_a_command_that_names_its_own_gpu_is_booked_there(machine):

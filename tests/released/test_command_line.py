@@ -11,12 +11,12 @@ NULL = type(None)
 JOB_OPTIONS = (
     "--detach --vram= --ram= --num-gpus= --devices= --alone --share --service --label= --priority= --after="
     " --timeout= --max-wait= --idle-after= --restartable --allow-duplicate --debug --sanitize"
-    " --no-park --urgent"  # since 0.1.0
+    " --no-park --urgent --retries="  # since 0.1.0
 )
 OPTIONS = {
     "": "--version",
     "run": JOB_OPTIONS,
-    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray=",
+    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray= --halt-after=",
     "status": "--json",
     "top": "",
     "report": "--output=",

@@ -8,7 +8,7 @@ from elbowroom._base.suggestions import field_name, shown, suggestion
 from elbowroom._base.units import is_bare_number
 from elbowroom._config.options import SWITCH, TABLE, Options, check, with_values
 
-_NAMES = (*TABLE, "gpus", "retries", "cancel")
+_NAMES = (*TABLE, "gpus", "cancel")
 # No CUDA context is this small, so the writer probably meant GiB.
 _SUSPICIOUS_MIB = 200
 _BLOCK = r"""\[((?:[^]"']|"[^"]*"|'[^']*')*)\]\s*"""
@@ -54,11 +54,6 @@ def split_block(text: str) -> Block:
             if name not in TABLE or TABLE[name].syntax is not SWITCH:
                 raise UserError(f"{name} has no value; write {name}=VALUE")
             values[name] = True
-        elif name == "retries":
-            if not re.fullmatch(r"\+?[0-9]{1,9}", value):
-                raise UserError(f"retries: {shown(value)} is not a count; give a whole number, or remove it")
-            if int(value):
-                notes.append(f"retries={value} is ignored: a job short of memory waits instead of crashing")
         elif TABLE[name].bare_unit and is_bare_number(value):
             values[name] = value + TABLE[name].bare_unit
             if name == "vram" and float(value) < _SUSPICIOUS_MIB:

@@ -25,6 +25,12 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
+def _parse_retries(text: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text.strip()):
+        raise UserError(f"{shown(text)} is not a count; give a whole number, like 0 or 2")
+    return int(text)
+
+
 def _parse_priority(text: str) -> int:
     if not re.fullmatch(r"[+-]?[0-9]{1,9}", text.strip()):
         raise UserError(f"{shown(text)} is not a priority; give a whole number, like 10 or -1")
@@ -72,6 +78,7 @@ SIZE = Syntax("SIZE", parse_size)
 TIME = Syntax("TIME", parse_duration)
 SWITCH = Syntax(None, _parse_switch)
 COUNT = Syntax("N", _parse_count)
+RETRIES = Syntax("N", _parse_retries)
 PRIORITY = Syntax("N", _parse_priority)
 TEXT = Syntax("TEXT", _parse_label)
 GPUS = Syntax("0,2", parse_devices, is_list=True)
@@ -133,6 +140,7 @@ class Options(NamedTuple):
             "(default 5m; 1s for a service or a notebook kernel).",
         ),
     ] = None
+    retries: Annotated[int, Option(RETRIES, "If it fails, run it again, up to this many times.")] = 0
     restartable: Annotated[
         bool, Option(SWITCH, "It may be run again from the start, to break a deadlock that parking cannot.")
     ] = False

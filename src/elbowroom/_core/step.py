@@ -37,9 +37,10 @@ def step(state: State, event: events.Event) -> list[Action]:
         case events.LaunchFailed(now, number):
             state.running.pop(number, None)
             state.pending.add(number, now, {})
-        case events.Restarted(now, number):
+        case events.Restarted(now, number, alone):
             job = state.running[number]
-            spec = replace(job.spec, alone=True, restartable=False, allowed=job.gpus)
+            spec = replace(job.spec, allowed=job.gpus)
+            spec = replace(spec, alone=True, restartable=False) if alone else spec
             actions = _end_run(state, events.Ended(now, number, "failed"))
             return [*actions, _enqueue(state, QueuedJob(number, spec, now))]
         case events.Ended(now, number, outcome):

@@ -24,6 +24,9 @@ class ExitRecord(NamedTuple):
     oom_kills_total: int | None = None  # the machine's count at its end
     log_bytes: int | None = None  # the length of its log, before our diagnosis was added
     gist: str | None = None  # the cause and the summary that it printed, a line each; 0.1.0 wrote none
+    # If it was run again: when its last attempt began, and the length of its log then.
+    since: float = 0.0
+    log_start: int = 0
 
 
 def write(folder: str, record: ExitRecord) -> None:

@@ -34,6 +34,7 @@ class FailureReport:
         self._command = argv[2] if is_line else shlex.join(argv)
         self._pid: int | None = None
         self._began_at = 0.0
+        self._blank = exit_record.ExitRecord()  # says where this attempt begins
         self._kills: tuple[int | None, int | None] = (None, None)
         if os.path.exists(self._log):
             secrets.write_digests(self._folder, environ)
@@ -47,6 +48,21 @@ class FailureReport:
         self._pid, self._began_at = pid, time.time()
         with contextlib.suppress(ValueError, IndexError):
             self._kills = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
+
+    def end_attempt(self, title: str, report: Result, *, has_log: bool) -> None:
+        """Diagnose a failure after which the job is run again."""
+        self.end(title, report, has_log=has_log)
+        if has_log:
+            _end_the_line(self._log)
+
+    def begin_again(self) -> None:
+        """Keep the earlier attempts out of any later diagnosis."""
+        self._blank = exit_record.ExitRecord(since=time.time())
+        with contextlib.suppress(OSError):
+            self._blank = self._blank._replace(log_start=os.path.getsize(self._log))
+            secrets.write_digests(self._folder, self._environ)
+            os.unlink(f"{self._folder}/{exit_record.LOG_TAIL}")
+        exit_record.write(self._folder, self._blank)
 
     def end(self, title: str, report: Result, *, has_log: bool) -> None:
         """Record and diagnose a failure. Call this before telling the governor, so the log is whole then."""
@@ -95,7 +111,7 @@ class FailureReport:
 
     def _record(self, at: float, has_log: bool) -> exit_record.ExitRecord:
         group, machine = cgroup.group_oom_kills(), cgroup.machine_oom_kills()
-        found = exit_record.ExitRecord(
+        found = self._blank._replace(
             at=at,
             pid=self._pid,
             flags=_placement(self._options),
@@ -116,7 +132,7 @@ class FailureReport:
         with contextlib.suppress(OSError):
             data, start = read_tail(self._log, exit_record.LOG_TAIL_BYTES)
             length = start + len(data)
-            if data:
+            if data := data[max(0, self._blank.log_start - start) :]:
                 with open(f"{self._folder}/{exit_record.LOG_TAIL}", "wb") as tail:
                     tail.write(os.fsencode(self._secrets.hide(os.fsdecode(data))))
         return length

@@ -26,7 +26,7 @@ from elbowroom._model.reasons import Code, Reason, from_text, to_json
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import SHUT_DOWN
-from elbowroom._protocol.schema import ExitReport
+from elbowroom._protocol.schema import ExitReport, Result
 
 _AGAIN = ForcedEnd("failed", from_text("it is run again"))  # never reported
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
@@ -55,6 +55,7 @@ class Supervisor:
         self._kill_at = math.inf
         self._stop_asked_at = -math.inf
         self._warned = False
+        self._is_cancelled = False  # even if it was ending already, for another reason
         self._background: Background | None = None  # once the command itself has ended
         self.died_of_interrupt = False
 
@@ -76,28 +77,61 @@ class Supervisor:
             flight = self._client.places.flight(self._job)
             path, argv, environ = debug_modes.fit(path, argv, environ, options, flight)
         self._failure_report = FailureReport(self._client, self._job, command, environ, options)
-        status, watched = self._run_once(path, argv, environ, timeout, may_restart=options.restartable)
-        if self._forced_end == _AGAIN:
-            if number := self._recent_ending():
-                self._forced_end = restart.interrupted(number)
-            else:
-                self._forced_end = restart.await_second_turn(
-                    self._client, self._signals, self._job, attached=self._attached
+        inputs, may_restart, retried = restart.Inputs(command), options.restartable, 0
+        while True:
+            has_next = may_restart or retried < options.retries
+            status, watched = self._run_once(path, argv, environ, timeout, may_restart=has_next)
+            result = outcome.judge(status, self._forced_end, self._signalled, self._account_for_background())
+            if is_restart := self._forced_end == _AGAIN:
+                may_restart = False
+            elif retried < options.retries and self._may_retry(result):
+                retried += 1
+                self._failure_report.end_attempt(self._title, result, has_log=not self._attached)
+                why = result["reason"] or f"exit status {result['exit_code']}"
+                self._announce(
+                    f"{self._title} failed ({why}), and is queued for retry {retried} of {options.retries}."
                 )
-            if not self._forced_end:
-                say(f"{self._title} starts again.")
-                self._kill_at, self._is_waiting = math.inf, False
-                status, watched = self._run_once(path, argv, environ, timeout, may_restart=False)
+            else:
+                break
+            if not self._await_next_attempt(inputs, alone=is_restart):
+                result = outcome.judge(status, self._forced_end, self._signalled, BackgroundResult())
+                break
         self.died_of_interrupt = status == -signal.SIGINT or self._forced_end == restart.interrupted(
             signal.SIGINT
         )
-        result = outcome.judge(status, self._forced_end, self._signalled, self._account_for_background())
         report: ExitReport = {**result, "ram_bytes": ProcessTree.largest_process_bytes(), "watched": watched}
         if report["state"] == "finished":
             on_success()
         self._failure_report.end(self._title, report, has_log=not self._attached)
         self.report(report)
         return report["exit_code"] or 0
+
+    def _may_retry(self, result: Result) -> bool:
+        """Return whether an attempt failed by itself: nobody asked it to end, or closed its pipe."""
+        was_asked = self._is_cancelled or self._signalled or self._client.closing
+        lost_its_reader = self._attached and result["exit_code"] == 128 + signal.SIGPIPE
+        return result["state"] == "failed" and not (was_asked or lost_its_reader)
+
+    def _announce(self, text: str) -> None:
+        """Say something to the job's user, and to its batch's."""
+        say(text)
+        self._client.tell(requests.TellBatch(job=self._job, text=text))
+
+    def _await_next_attempt(self, inputs: restart.Inputs, *, alone: bool) -> bool:
+        """Queue the job again, and return whether it may start. If not, `_forced_end` says why."""
+        if number := self._recent_ending():
+            self._forced_end = restart.interrupted(number)
+        else:
+            self._forced_end = restart.await_next_turn(
+                self._client, self._signals, self._job, attached=self._attached, alone=alone
+            )
+        if self._forced_end:
+            return False
+        caveat = " It cannot read its piped input a second time." * inputs.rewind()
+        say(f"{self._title} starts again.{caveat}")
+        self._kill_at, self._is_waiting = math.inf, False
+        self._failure_report.begin_again()
+        return True
 
     def _run_once(
         self, path: str, argv: Sequence[str], environ: Mapping[str, str], timeout: float, *, may_restart: bool
@@ -242,6 +276,7 @@ class Supervisor:
                     say(f"{self._title} runs on with no governor for now: {text}")
 
     def _end(self, forced_end: ForcedEnd, number: int) -> None:
+        self._is_cancelled |= forced_end.state == "cancelled"
         if self._forced_end not in (None, _AGAIN):  # asked twice
             self._kill_at = 0.0
             return

@@ -66,10 +66,11 @@ class LaunchFailed:
 
 @dataclass(frozen=True)
 class Restarted:
-    """A job's supervisor has ended it after a `Restart`. It is queued again, alone and for the same GPUs."""
+    """A job's attempt is over, and it is queued again for the same GPUs."""
 
     now: float
     job: int
+    alone: bool = True  # after a `Restart`; false for a retry
 
 
 @dataclass(frozen=True)

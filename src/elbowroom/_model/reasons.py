@@ -232,6 +232,7 @@ class Code(Enum):
     KILLED = "killed by {signal}"
     NO_EXIT_STATUS = "it left no exit status, as after a signal or _exit()"
     CANCELLED_BY = "cancelled by {what}{when: %s}"
+    HALTED = "{failures} of its batch had failed (--halt-after)"
     LEFT_QUEUE = "the command that submitted it ended while it was queued"
     GOVERNOR_DIED = "the governor died as it was submitted"
     OWNER_KILLED = "its {owner} was killed"
@@ -315,6 +316,10 @@ def job_title(number: int, label: str | None, name: str) -> Reason:
 
 def from_text(text: str) -> Reason:
     return Reason(Code.TEXT, text=text)
+
+
+def halted(failures: int) -> Reason:
+    return Reason(Code.HALTED, failures=f"{failures} job{'s' * (failures > 1)}")
 
 
 def sentence(reason: Reason | None) -> str | None:

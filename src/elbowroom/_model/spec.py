@@ -29,6 +29,7 @@ class Spec:
     idle_after: float | None = 300.0
     idle_after_is_given: bool = False  # by the user, so it holds for a service or a kernel too
     restartable: bool = False
+    retries: int = 0
     no_park: bool = False  # its memory is the driver's own, and never moves
     allow_duplicate: bool = False
     parent: int | None = None  # the job inside which it was started
@@ -36,6 +37,8 @@ class Spec:
     line: str | None = None  # its text in the batch's file
     batch_jobs: int | None = None
     batch_gpus: int | None = None
+    halt_after: int | None = None  # how many of its batch's jobs may fail before no more start
+    grid: dict[str, str] | None = None  # its value of each name of --grid, with secrets hidden
     stage: int = 0  # how many `wait` lines are above it in its batch
     priority: int = 0
     urgent: bool = False  # it starts now, and others are parked for it

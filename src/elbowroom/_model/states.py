@@ -6,3 +6,5 @@ JobKind = Literal["job", "guest", "batch"]  # a "guest" is a standalone process
 LiveState = Literal["queued", "running", "blocked", "parked"]
 EndState = Literal["finished", "failed", "cancelled", "lost"]
 JobState = LiveState | EndState
+
+FAILED = ("failed", "lost")

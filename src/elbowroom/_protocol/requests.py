@@ -72,6 +72,13 @@ class Background(FromSupervisor[schema.GpuUse]):
     notice: str | None  # for its batch
 
 
+class TellBatch(FromSupervisor[None]):
+    """Has a job's batch print a message, if it is attached."""
+
+    job: int
+    text: str
+
+
 class Ended(FromSupervisor[None]):
     job: int
     report: schema.ExitReport
@@ -85,9 +92,10 @@ class Withdraw(FromSupervisor[None]):
 
 
 class Requeue(FromSupervisor[None]):
-    """Queues a job again after a `Restart`."""
+    """Queues a job again, for the same GPUs."""
 
     job: int
+    alone: bool  # after a `Restart`
 
 
 class NewBatch(Request[int]):

@@ -47,11 +47,14 @@ class Begun(TypedDict):
     machine: Machine
 
 
-class _Peak(TypedDict, total=False):
-    peak_bytes: int | None  # only the governor knows it
+class _Counted(TypedDict, total=False):
+    """What only the governor knows."""
+
+    peak_bytes: int | None
+    attempts: int
 
 
-class Result(_Peak):
+class Result(_Counted):
     """How a job or a batch ended."""
 
     state: EndState
@@ -164,6 +167,8 @@ class JobRecord(JobEntry):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    attempts: int
+    grid: dict[str, str]
     # These two are for `secrets.of_job`, and must never be shown.
     true_command: str | None
     ticket: str | None
@@ -251,3 +256,4 @@ class RemoteState(TypedDict, total=False):
     reason: Reason | None
     gpus: dict[str, int]
     peak_bytes: int | None
+    attempts: int

@@ -89,6 +89,10 @@ class RayBackend(Backend):
     def advance(self) -> None:
         self._coordinator.advance()
 
+    def halt(self, reason: Reason) -> None:
+        for job in list(self.jobs):
+            self._coordinator.halt(job, reason)
+
     def cancel(self, reason: Reason, number: int | None = None) -> None:
         for job in list(self.jobs):
             self._coordinator.cancel(job, reason, number)

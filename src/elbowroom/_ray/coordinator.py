@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from elbowroom._base.errors import REFUSED, UserError
@@ -28,7 +29,8 @@ class Coordinator:
         self._assignments: dict[int, Assignment] = {}  # of the jobs that have not ended
         self._cancelled: dict[int, Reason] = {}  # why, for those that their supervisors are ending
         self._on_success: dict[int, Callable[[], None]] = {}  # of the jobs that have begun
-        self._needs_no_gpu = False
+        self._attempts: Counter[int] = Counter()  # on all nodes
+        self._backend, self._needs_no_gpu = backend, False
 
     def add(self, job: int, num_gpus: int) -> None:
         entry, row = self._jobs[job], self._progress.rows[job]
@@ -100,6 +102,8 @@ class Coordinator:
 
     def _begin(self, work: Work, node: Node, message: Ready, *, simulated: bool) -> None:
         gpus = message.gpus
+        if self._backend.is_halted and not self._attempts[work.job]:  # `halt` is about to cancel it
+            return
         if not self._dispatcher.begin(work, tuple(gpus)):
             self._withdraw(work, from_text("its batch has all the GPUs that --max-gpus allows"))
             return
@@ -108,12 +112,17 @@ class Coordinator:
         self._on_success[work.job] = self._journal.on_success(
             line.text, line.command, self._progress.say_once
         )
+        self._count_attempts(work, 1)
         self._records.note_secrets(work.job)
         self._log(work.job, b"")
         names = gpu_names([*gpus.values()], simulated=simulated)
         self._progress.start(work.job, f"{names} of {node.name}", time.monotonic())
         where = from_text(f"on {node.name}, as its job {message.job}")
         self._records.note(work.job, {"state": "running", "reason": where, "gpus": gpus})
+
+    def _count_attempts(self, work: Work, more: int) -> None:
+        self._attempts[work.job] += more
+        self._records.note(work.job, {"attempts": self._attempts[work.job]})
 
     def _withdraw(self, work: Work, reason: Reason) -> None:
         if work.node:
@@ -126,6 +135,7 @@ class Coordinator:
 
     def _end(self, work: Work, node: Node, finished: Finished) -> None:
         assignment, result, footprint = self._assignments[work.job], finished.result, finished.footprint
+        self._count_attempts(work, max(0, result.get("attempts", 1) - 1))  # the node's own retries
         if footprint and work.gpus is not None:
             self._records.learn(footprint_keys(assignment.description, assignment.num_gpus), footprint)
             gpu_bytes = self._dispatcher.nodes[node.name] or 0
@@ -170,7 +180,11 @@ class Coordinator:
         if on_success and result["state"] == "finished":
             on_success()
         self._records.close(work.job, result)
-        self._progress.end(work.job, result, now)
+        self._progress.end(work.job, result | {"attempts": self._attempts.pop(work.job, 0)}, now)
+
+    def halt(self, job: int, reason: Reason) -> None:
+        if not self._attempts[job]:
+            self.cancel(job, reason)
 
     def cancel(self, job: int, reason: Reason, number: int | None = None) -> None:
         """Cancel a job. One that is ending already is signalled again, and so killed, only with `number`."""

@@ -32,7 +32,8 @@ def unpack(folder: str, files: dict[str, bytes], log_offset: int) -> None:
         for name, data in files.items():
             Path(folder, os.path.basename(name)).write_bytes(data)
         if (found := exit_record.read(folder)).log_bytes is not None:
-            exit_record.write(folder, found._replace(log_bytes=log_offset + found.log_bytes))
+            start, end = log_offset + found.log_start, log_offset + found.log_bytes
+            exit_record.write(folder, found._replace(log_start=start, log_bytes=end))
 
 
 def wanted_bytes(folder: str) -> int:

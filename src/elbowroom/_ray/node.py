@@ -24,7 +24,8 @@ class NodeGovernor:
 
 def confined(description: Submission, gpus: Sequence[str], count: int) -> Submission:
     """Return a job confined to `count` of those GPUs. Its submitter sees to duplicates and limits."""
-    spec = description["spec"] | {"allow_duplicate": True, "batch_jobs": None, "batch_gpus": None, "stage": 0}
+    spec = description["spec"] | {"allow_duplicate": True, "stage": 0}
+    spec |= dict.fromkeys(("batch_jobs", "batch_gpus", "halt_after"))
     placement = description["placement"] | {"variable": ",".join(gpus), "num_gpus": count}
     return {"spec": spec, "placement": placement, "by_bus": description["by_bus"]}
 

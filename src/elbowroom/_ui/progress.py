@@ -18,6 +18,7 @@ from elbowroom._base.secrets import Secrets, hide
 from elbowroom._base.sizes import size
 from elbowroom._diagnose.job import display
 from elbowroom._model.reasons import job_title
+from elbowroom._model.states import FAILED
 from elbowroom._protocol.schema import Result
 
 if TYPE_CHECKING:
@@ -76,6 +77,10 @@ class Progress:
     @property
     def all_is_well(self) -> bool:
         return not self._refused and self._ended["finished"] == self._total
+
+    @property
+    def failures(self) -> int:
+        return sum(self._ended[state] for state in FAILED)
 
     @property
     def _total(self) -> int:
@@ -165,6 +170,7 @@ class Progress:
             return
         took = "" if row.started_at is None else f" after {messages.duration(now - row.started_at)}"
         details = [row.ending, f"peak {size(peak)}" if (peak := result.get("peak_bytes")) else ""]
+        details += [f"{attempts} attempts"] if (attempts := result.get("attempts", 1)) > 1 else []
         remark = f" ({'; '.join(filter(None, details))})" if any(details) else ""
         done = f"[{self._ended.total()}/{self._total}]"
         self.say(f"{done} {row.heading} {row.state}{took}{remark}: {shortened(row.command)}")
@@ -184,7 +190,7 @@ class Progress:
         lines = [f"batch {batch} ended after {took}: {', '.join(parts)}."]
         if not (self._total or any(counts.values())):
             lines = [f"batch {batch} ended: it was given no jobs."]
-        failures = [row for row in self.rows.values() if row.state in ("failed", "lost")]
+        failures = [row for row in self.rows.values() if row.state in FAILED]
         for row in failures[:_LISTED_FAILURES]:
             lines.append(f"  {row.title}, {row.place}: {row.ending}")
             if row.started_at is not None:

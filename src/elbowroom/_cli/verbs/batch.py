@@ -24,6 +24,9 @@ Examples:
 @click.option(
     "--max-gpus", type=click.IntRange(min=1), metavar="N", help="Use at most this many GPUs at once."
 )
+@click.option(
+    "--halt-after", type=click.IntRange(min=1), metavar="N", help="Start no more jobs once N have failed."
+)
 @click.option("--resume", is_flag=True, help="Skip lines that have finished here, and are up to date.")
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the jobs over a Ray cluster: HOST:PORT, auto or local."
@@ -33,6 +36,7 @@ def command(
     file: str,
     jobs: int | None,
     max_gpus: int | None,
+    halt_after: int | None,
     resume: bool,
     detach: bool,
     ray: str | None,
@@ -48,7 +52,8 @@ def command(
             "--detach does not work with --ray, where this command deals out the jobs; use nohup or tmux"
         )
     settings, environ = options.load(flags)
-    source = JobSource(file, settings, environ, {"batch_jobs": jobs, "batch_gpus": max_gpus})
+    limits = {"batch_jobs": jobs, "batch_gpus": max_gpus, "halt_after": halt_after}
+    source = JobSource(file, settings, environ, limits)
     if detach:
         number = detached_batch(source, settings, environ, resume=resume)
         return 0 if number is None else output.line(number)

@@ -22,6 +22,7 @@ from elbowroom._platform.tails import read_tail
 
 CLOSING_SECONDS = 60.0  # a launcher may take this long to end after one of its workers has
 _MOST_READ_BYTES = 32 << 20
+_FAULTS = (timeline.Denial, timeline.Xid, timeline.OomKills)
 _Note = TypeVar("_Note", Call, Signal, Raised)
 
 
@@ -86,11 +87,13 @@ def gather(
     secrets: Secrets = NO_SECRETS,
 ) -> FlightRecord:
     """With `most_log_bytes`, only that much of the log's end is read."""
-    of_log = _diagnose_log(log, secrets, found.log_bytes, most_log_bytes)
+    of_log = _diagnose_log(log, secrets, found.log_bytes, most_log_bytes, found.log_start)
     of_log = of_log or _diagnose_log(f"{folder}/{exit_record.LOG_TAIL}", secrets)
-    noted = notes.read(folder)
+    noted = Notes._make([note for note in kind if note.at >= found.since] for kind in notes.read(folder))
+    entries = timeline.read(folder).entries
+    line = Timeline(each for each in entries if each.at >= found.since or not isinstance(each, _FAULTS))
     noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
-    return FlightRecord(outcome, found, timeline.read(folder), noted, of_log, sanitizer_report(folder))
+    return FlightRecord(outcome, found, line, noted, of_log, sanitizer_report(folder))
 
 
 def sanitizer_report(folder: str) -> str:
@@ -102,13 +105,15 @@ def sanitizer_report(folder: str) -> str:
 
 
 def _diagnose_log(
-    path: str, secrets: Secrets, end: int | None = None, most_bytes: int | None = None
+    path: str, secrets: Secrets, end: int | None = None, most_bytes: int | None = None, start: int = 0
 ) -> Conclusion | None:
     with contextlib.suppress(OSError, Unreadable):
         end = os.path.getsize(path) if end is None else end
-        if most_bytes is None and end > _MOST_READ_BYTES:
+        if most_bytes is None and end > _MOST_READ_BYTES and not start:
             with open(path, "rb") as file:
                 return conclude_file(file, secrets)
-        data = read_tail(path, most_bytes or end, end).data
+        data, offset = read_tail(path, most_bytes or _MOST_READ_BYTES, end)
+        earlier = max(0, start - offset)  # other attempts' lines are blanked, so that the numbers hold
+        data = b"\n" * data.count(b"\n", 0, earlier) + data[earlier:]
         return conclude_file(io.BytesIO(data), secrets) if data else None
     return None

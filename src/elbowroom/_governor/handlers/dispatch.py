@@ -42,6 +42,7 @@ _ALWAYS: _Routes = [
     requests.Ended.route(supervision.ended),
     requests.Withdraw.route(supervision.withdraw),
     requests.Requeue.route(supervision.requeue),
+    requests.TellBatch.route(supervision.tell_batch),
     requests.Cancel.route(control.cancel),
     requests.Watch.route(control.watch),
     requests.Logs.route(control.logs),

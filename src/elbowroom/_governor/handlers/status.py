@@ -120,6 +120,8 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
         "submitted_at": record.submitted_at,
         "started_at": record.submitted_at if record.kind == "guest" else record.started_at,
         "ended_at": record.ended_at,
+        "attempts": 1 if record.kind == "guest" else record.attempts,
+        "grid": spec.grid or {},
         "true_command": spec.command[:_COMMAND_CHARACTERS] if may_have_secrets else None,
         "ticket": spec.ticket,
     }

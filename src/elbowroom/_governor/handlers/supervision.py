@@ -36,7 +36,12 @@ def begin(jobs: Jobs, client: Connection, request: requests.Begin) -> schema.Beg
         return None
     elif not jobs.begin(live, client):
         return None
-    return {"spec": vars(record.spec), "gpus": record.gpus, "machine": jobs.driver.machine()}
+    retries = max(0, record.spec.retries + 1 - record.attempts)  # a reboot may have come between two attempts
+    return {
+        "spec": vars(record.spec) | {"retries": retries},
+        "gpus": record.gpus,
+        "machine": jobs.driver.machine(),
+    }
 
 
 def ended(jobs: Jobs, client: Connection, request: requests.Ended) -> None:
@@ -55,7 +60,12 @@ def withdraw(jobs: Jobs, client: Connection, request: requests.Withdraw) -> None
 
 def requeue(jobs: Jobs, client: Connection, request: requests.Requeue) -> None:
     if ownership.is_owned_by(jobs, request.job, client):
-        jobs.queue_again(request.job)
+        jobs.queue_again(request.job, alone=request.alone)
+
+
+def tell_batch(jobs: Jobs, client: Connection, request: requests.TellBatch) -> None:
+    if (live := jobs.live.get(request.job)) and live.batch_client:
+        live.batch_client.notify(notifications.Notice(job=request.job, reason=from_text(request.text)))
 
 
 def background(jobs: Jobs, client: Connection, request: requests.Background) -> schema.GpuUse:
@@ -67,8 +77,7 @@ def background(jobs: Jobs, client: Connection, request: requests.Background) -> 
     if request.notice:
         live.record.reason = Reason(Code.IN_BACKGROUND)
         jobs.store.save(live.record)
-        if live.batch_client:
-            live.batch_client.notify(notifications.Notice(job=job.id, reason=from_text(request.notice)))
+        tell_batch(jobs, client, requests.TellBatch(job=job.id, text=request.notice))
     is_waiting = job.spec.service or _waits_for_gpu(jobs, job) or _waits_for_a_job(jobs, job.id)
     idle_seconds = time.monotonic() - max(job.worked_at, job.grew_at, job.since)
     return schema.GpuUse(is_waiting, idle_seconds, has_used_gpu=job.peak_bytes > 0)

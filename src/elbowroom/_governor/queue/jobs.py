@@ -38,10 +38,10 @@ from elbowroom._model.actions import (
     Restore,
     Start,
 )
-from elbowroom._model.reasons import Code, Reason, from_text
+from elbowroom._model.reasons import Code, Reason, from_text, halted
 from elbowroom._model.shim_enums import OrderKind
 from elbowroom._model.spec import Spec
-from elbowroom._model.states import EndState
+from elbowroom._model.states import FAILED, EndState
 from elbowroom._platform import processes, procfs
 from elbowroom._protocol import notifications
 from elbowroom._protocol.governor_config import GovernorConfig
@@ -104,7 +104,7 @@ class Jobs:
             return
         if record.started_at is None:
             if record.spec.ticket and not processes.pid_of(record.owner):
-                record.owner = ""
+                record.owner, record.gpus = "", {}
             self._submit(live)
             return
         live.is_taken_over = True
@@ -128,6 +128,8 @@ class Jobs:
         batch = self.live.get(spec.batch or 0)
         if not record.owner or (batch and batch.record.owner == record.owner):
             del self.active[record.id]
+        if record.gpus:  # its supervisor waits to run it again there
+            spec = dataclasses.replace(spec, allowed=tuple(record.gpus))
         awaited = {each: _noun(self.live[each].record) for each in spec.after if each in self.live}
         self.apply(events.Submitted(time.monotonic(), record.id, spec, awaited))
         for each in spec.after:
@@ -185,6 +187,8 @@ class Jobs:
             )
             if record.kind == "job" and not record.spec.remote:
                 self._submit(live)
+        if records:
+            self._halt_if_due(records[-1].spec)
         self._process_endings()
         self._refill()
         for record in records:
@@ -208,7 +212,9 @@ class Jobs:
         """Write a detached job's start to the disk, lest it run twice. Return whether that worked."""
         record = live.record
         record.owner, record.state, record.started_at = supervisor.identity, "running", time.time()
+        record.attempts += 1
         if not self.store.save(record, durable=True):
+            record.attempts -= 1
             self.launch_failed(record.id, self.store.write_error)
             return False
         live.owner_client = supervisor
@@ -229,21 +235,19 @@ class Jobs:
         self._unsupervised.add(number)
         del self.active[number]
 
-    def queue_again(self, number: int) -> None:
-        """Queue a job that was ended to be restarted. It keeps its GPUs, so its environment holds."""
+    def queue_again(self, number: int, *, alone: bool) -> None:
+        """Queue a job for another attempt. It keeps its GPUs, so its environment holds."""
         live, record = self.live[number], self.live[number].record
-        if number not in self.state.running:
-            return
-        self.poll()
-        if live.cancelled:
-            self.end(number, "cancelled", None, live.cancelled)
-            return
-        self.apply(events.Restarted(time.monotonic(), number))
-        record.spec = self.state.queue[number].spec
-        record.state, record.started_at, record.gpus, record.peak_bytes = "queued", None, {}, None
-        record.reason, live.notified_state, live.saved_peak_bytes = None, ("queued", False), 0
-        live.used_gpus = {}
-        self.store.save(record)
+        if number in self.state.running:  # or else a governor died before it replied
+            self.poll()
+            if live.cancelled:
+                self.end(number, "cancelled", None, live.cancelled)
+                return
+            self.apply(events.Restarted(time.monotonic(), number, alone))
+            record.spec = self.state.queue[number].spec if alone else record.spec
+            record.state, record.started_at, record.peak_bytes, record.reason = "queued", None, None, None
+            live.notified_state, live.saved_peak_bytes, live.used_gpus = ("queued", False), 0, {}
+            self.store.save(record)
         live.notify(notifications.StateChanged(job=number, state="queued", waiting=True))
 
     def end(
@@ -284,6 +288,17 @@ class Jobs:
             if client:
                 client.notify(notifications.Over(job=number, result=record.result()))
         self._remove(record)
+        if outcome in FAILED:
+            self._halt_if_due(record.spec)
+
+    def _halt_if_due(self, spec: Spec) -> None:
+        """Cancel the jobs of a batch that have never started, once --halt-after of them have failed."""
+        if not (spec.halt_after and spec.batch) or self.store.count_failed(spec.batch) < spec.halt_after:
+            return
+        reason = halted(spec.halt_after)
+        for number in sorted(self.members.get(spec.batch, ())):
+            if not self.live[number].record.attempts:
+                self._endings.append(_Ending(number, "cancelled", None, reason))
 
     def _remove(self, record: Record) -> None:
         number, batch = record.id, record.spec.batch
@@ -401,11 +416,11 @@ class Jobs:
                     self.apply(events.HistoryLoaded(self.store.history(self.live[number].record.spec)))
                 case DependencyFailed(number, awaited):
                     self._cancel_dependent(number, self.live[awaited].record)
-                case Start(number, gpus):
+                case Start(number, gpus) if number in self.live:  # a `GiveUp` may have halted its batch
                     self._start(self.live[number], gpus)
                 case GiveUp(number, reason):
                     self.end(number, "failed", REFUSED, reason)
-                case Notify(number, reason):
+                case Notify(number, reason) if number in self.live:
                     self.live[number].notify(notifications.Notice(job=number, reason=reason))
                 case Learn(key, footprint):
                     self.store.learn(key, footprint)
@@ -432,9 +447,10 @@ class Jobs:
             self.end(record.id, "cancelled", None, Reason(Code.LEFT_QUEUE))  # since we last read its socket
             return
         record.gpus = {uuid: self.state.gpus[uuid].reading.index for uuid in gpus}
-        live.notified_state = ("running", False)
+        if not record.attempts:  # of a later one, its batch learns by a `StateChanged`
+            live.notified_state = ("running", False)
         if record.owner:
-            record.state, record.started_at = "running", time.time()
+            record.state, record.started_at, record.attempts = "running", time.time(), record.attempts + 1
             self.store.save(record)
             self.track_tree(live)
             self._recorder.begin(record)

@@ -17,12 +17,12 @@ from elbowroom._governor.queue.store_format import MIGRATIONS, dump_spec, load_s
 from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code, Reason, from_json, job_title, to_json
 from elbowroom._model.spec import Footprint, Spec
-from elbowroom._model.states import JobKind, JobState
+from elbowroom._model.states import FAILED, JobKind, JobState
 from elbowroom._protocol.schema import Result
 
 ENDED_JOBS = 100  # how many `status` lists
 _FIXED = ("id", "kind", "submitted_at")
-_CHANGING = ("state", "peak_bytes", "exit_code", "started_at", "ended_at")
+_CHANGING = ("state", "peak_bytes", "exit_code", "started_at", "ended_at", "attempts")
 _log = logging.getLogger(__name__)
 
 
@@ -38,8 +38,9 @@ class Record:
     peak_bytes: int | None = None
     exit_code: int | None = None
     submitted_at: float = field(default_factory=time.time)
-    started_at: float | None = None
+    started_at: float | None = None  # of its latest attempt
     ended_at: float | None = None
+    attempts: int = 0
 
     @property
     def title(self) -> Reason:
@@ -49,7 +50,8 @@ class Record:
     def result(self) -> Result:
         """Return how it ended. One that is no longer live, but has no end on record, counts as lost."""
         state = self.state if self.state in ("finished", "failed", "cancelled") else "lost"
-        return Result(state=state, reason=self.reason, exit_code=self.exit_code, peak_bytes=self.peak_bytes)
+        result = Result(state=state, reason=self.reason, exit_code=self.exit_code)
+        return result | {"peak_bytes": self.peak_bytes, "attempts": self.attempts}
 
     @property
     def has_log(self) -> bool:
@@ -277,6 +279,11 @@ class Store:
             sorted(map(tuple, self._database.execute("SELECT id, state FROM jobs WHERE batch = ?", (batch,))))
         )
         return found | {number: each.state for number, each in self._unsaved.items() if number in found}
+
+    def count_failed(self, batch: int) -> int:
+        rows = self.query("SELECT id FROM jobs WHERE batch = ? AND state IN (?, ?)", batch, *FAILED)
+        unsaved = (each for each in self._unsaved.values() if each.spec.batch == batch)
+        return len({row[0] for row in rows}.union(each.id for each in unsaved if each.state in FAILED))
 
     def with_ticket(self, ticket: str) -> Record | None:
         return next(iter(self._select("ticket = ? ORDER BY id LIMIT 1", ticket)), None)

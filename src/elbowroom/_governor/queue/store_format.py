@@ -47,6 +47,10 @@ MIGRATIONS = {
     CREATE INDEX jobs_by_age ON jobs (aged_from, ended_at) WHERE ended_at IS NOT NULL;
     CREATE TABLE uptime (boot TEXT NOT NULL, boot_seconds REAL NOT NULL, count_seconds REAL NOT NULL);
     """,
+    5: """
+    ALTER TABLE jobs ADD COLUMN attempts INTEGER NOT NULL DEFAULT 0;  -- how often it has been started
+    UPDATE jobs SET attempts = 1 WHERE kind = 'job' AND started_at IS NOT NULL;
+    """,
 }
 
 # The stored key of each field of `Spec`. A new field adds a key; a field that is renamed keeps its old one.
@@ -56,7 +60,7 @@ SPEC_KEYS = {
     command name directory label exact_key family_key fingerprint vram_bytes vram_fraction ram_bytes num_gpus
     allowed alone share service max_wait idle_after restartable allow_duplicate parent batch line
     batch_jobs batch_gpus stage priority after ticket timeout debug sanitize remote rerun_of shown_command
-    keep_seconds no_park urgent idle_after_is_given is_interactive
+    keep_seconds no_park urgent idle_after_is_given is_interactive retries halt_after grid
     """.split()  # noqa: SIM905
 }
 RETIRED_SPEC_KEYS = {"sizes_itself"}  # older rows have these, so no new field may take one

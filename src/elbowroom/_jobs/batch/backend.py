@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 from abc import ABC, abstractmethod
@@ -33,9 +34,14 @@ class Backend(ABC):
         self.journal = Journal(client.places.shared, self.directory, client.environ, resume=resume)
         logs = None if SCRATCH_VARIABLE in client.environ else os.path.dirname(client.places.log(0))
         self.progress = Progress(logs, may_draw=not source.is_typed)
+        self.halt_after: int | None = source.limits.get("halt_after")
         self.batch = 0  # its id, once it has one
         self.jobs: dict[int, Entry] = {}  # those that have ids and have not ended
         self.descriptors: Sequence[int] = ()  # one is readable when `advance` has something to do
+
+    @property
+    def is_halted(self) -> bool:
+        return self.progress.failures >= (self.halt_after or math.inf)
 
     @abstractmethod
     def check(self, entry: Entry) -> None:
@@ -63,6 +69,10 @@ class Backend(ABC):
     @abstractmethod
     def cancel(self, reason: Reason, number: int | None = None) -> None:
         """Cancel every job. With a signal's number, send it to the supervisors: a second one kills."""
+
+    @abstractmethod
+    def halt(self, reason: Reason) -> None:
+        """Cancel the jobs that have not started."""
 
     @abstractmethod
     def _request_ids(self, jobs: list[Submission]) -> Submitted:

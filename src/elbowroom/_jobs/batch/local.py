@@ -161,7 +161,7 @@ class LocalBackend(Backend):
             self._conclude(job, self._results.pop(job, forked_supervisor.result_from(status)))
         if unreported:  # if a supervisor never reached the governor, that still takes the job for ours
             self.client.claim()
-        for fault in self._submit(self._release(), all_or_none=False):
+        for fault in self._submit([] if self.is_halted else self._release(), all_or_none=False):
             self.progress.refuse(str(fault))
         if self._left_alone and not (self.jobs or self.progress.held):
             with contextlib.suppress(UserError):
@@ -201,6 +201,9 @@ class LocalBackend(Backend):
         if number:
             for pid in self._supervisors.values():
                 os.kill(pid, number)
+        self.halt(reason)
+
+    def halt(self, reason: Reason) -> None:
         self.progress.cancel_held()
         self._backlog = Backlog()
         if queued := [job for job in self.jobs if job not in self._supervisors]:

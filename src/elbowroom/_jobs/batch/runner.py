@@ -10,7 +10,7 @@ from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.backend import Backend
 from elbowroom._jobs.batch.source import JobSource, ParsedLines
 from elbowroom._jobs.outcome import of_batch, unstarted
-from elbowroom._model.reasons import Reason, from_text
+from elbowroom._model.reasons import Reason, from_text, halted
 from elbowroom._protocol import requests
 from elbowroom._protocol.notifications import SHUT_DOWN, Start, Terminate
 
@@ -83,6 +83,10 @@ class Batch:
             source.close()
             backend.cancel(self._cancelled)
         backend.advance()
+        if backend.halt_after and backend.is_halted:
+            self._progress.say_once(f"batch {backend.batch} starts no more jobs (--halt-after).")
+            source.close()
+            backend.halt(halted(backend.halt_after))
 
     def _interrupt(self, number: int) -> None:
         self._source.close()

@@ -69,7 +69,7 @@ class JobSource:
         self, path: str, settings: Settings, environ: Mapping[str, str], limits: Mapping[str, Any]
     ) -> None:
         self.name = "stdin" if path == "-" else path
-        self._settings, self._environ, self._limits = settings, environ, limits
+        self._settings, self._environ, self.limits = settings, environ, limits
         self._reader = Reader(environ)
         self._which = functools.cache(lambda name: program.which(name, environ))
         self._stage = 0
@@ -185,7 +185,7 @@ class JobSource:
         try:
             options = with_values(self._settings.options, line.values)
             check_options(options)
-            fields = {"line": line.text, "stage": self._stage, **self._limits}
+            fields = {"line": line.text, "stage": self._stage, **self.limits}
             description = submission.describe(line.command, options, self._environ, (), self._which, **fields)
             check(entry := Entry(place, line, options, description))
         except UserError as error:
