@@ -2,7 +2,8 @@
 
 The folder has the logs and an `index.jsonl`, with a line for each:
 {"file": "01.log", "cause": "oom-host", "also": ["killed"]}. `also` lists other causes that would be right,
-and may be left out. Beside `explain` stands the score of always naming the commonest cause.
+and may be left out. So may "fix", a regular expression for what mended the failure, which is sought in the
+first three fixes, in any case. Beside `explain` stands the score of always naming the commonest cause.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -21,12 +23,14 @@ from elbowroom import explain
 from elbowroom._diagnose.causes import Cause
 
 Z_95 = 1.96
+FIRST_FIXES = 3
 
 
 class Result(NamedTuple):
     file: str
     causes: list[str]  # the label first
     answer: str
+    is_fixed: bool | None  # None where the real fix is not known
 
 
 def score(folder: Path) -> list[Result]:
@@ -38,9 +42,12 @@ def score(folder: Path) -> list[Result]:
             entry = json.loads(line)
             causes = [Cause(cause).value for cause in (entry["cause"], *entry.get("also", ()))]
             log = folder / entry["file"]
-        except (ValueError, KeyError, TypeError) as error:
+            fix = re.compile(entry["fix"], re.IGNORECASE) if "fix" in entry else None
+        except (ValueError, KeyError, TypeError, re.error) as error:
             sys.exit(f"{index}:{number}: {error!r}; give a file and a cause from docs/explain.md")
-        results.append(Result(entry["file"], causes, explain(log.read_bytes()).cause))
+        found = explain(log.read_bytes())
+        is_fixed = any(map(fix.search, found.fixes[:FIRST_FIXES])) if fix else None
+        results.append(Result(entry["file"], causes, found.cause, is_fixed))
     return results or sys.exit(f"{index} lists no logs; add a line for each")
 
 
@@ -80,6 +87,10 @@ def main() -> None:
             ("misses", f"{unknown} said unknown, and {len(misses) - unknown} named a wrong cause"),
         ]
     )
+    if known := [result for result in results if result.is_fixed is not None]:
+        unfixed = [result.file for result in known if not result.is_fixed]
+        print(f"\nthe real fix is among the first three in {share(len(known) - len(unfixed), len(known))}")
+        print(f"not in: {' '.join(unfixed) or 'none'}")
 
 
 if __name__ == "__main__":

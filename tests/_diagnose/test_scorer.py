@@ -32,3 +32,10 @@ def test_it_counts_labels_alternatives_and_misses(tmp_path):
 def test_a_misspelt_label_is_refused_with_its_line(tmp_path):
     done = scored(tmp_path, {"file": "a", "cause": "oom"})
     assert done.returncode == 1 and "index.jsonl:1" in done.stderr
+
+
+def test_it_counts_the_real_fix_only_where_that_is_known(tmp_path):
+    (tmp_path / "a").write_text(OOM)
+    entry = {"file": "a", "cause": "oom-capacity"}
+    out = scored(tmp_path, entry, entry | {"fix": "smaller|lower"}, entry | {"fix": "reboot"}).stdout
+    assert "among the first three in 1 of 2" in out

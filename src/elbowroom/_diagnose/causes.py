@@ -65,9 +65,11 @@ RUN_IN_TURN = "Run one after the other, with a file in place of any pipe between
 WHO_ELSE = "See who holds the GPU's memory with `nvidia-smi`, and end any leftover process of your own."
 RUN_SANITIZER = "Run it under `compute-sanitizer`, which names the kernel and the address."
 RESTART_PROCESS = "Restart the process or notebook kernel: until then, every CUDA call fails."
-_RUN_TO_WAIT, _RUN_TO_RECLAIM = USE_ELBOWROOM = (
+_RUN_TO_WAIT, _RUN_TO_RECLAIM, RUN_WITH_OVERFLOW = USE_ELBOWROOM = (
     "Start it with `elbowroom run -- COMMAND`, which waits for memory instead of failing.",
     "Start it with `elbowroom run -- COMMAND`, which empties PyTorch's and CuPy's caches and retries.",
+    "Start it with `elbowroom run --overflow SIZE -- COMMAND`: up to that much then lives in host RAM, which"
+    " is slower.",
 )
 RUN_SYNCHRONOUSLY = "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised at its true line."
 _KERNEL_LOG = "Read the kernel's log from that time: `journalctl -k | elbowroom explain -`."
@@ -89,8 +91,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.LIBRARY_MEMORY: (
         _RUN_TO_RECLAIM,
-        "Leave room outside the framework's pool: empty its cache before the call, or set"
-        " TF_FORCE_GPU_ALLOW_GROWTH=true or XLA_PYTHON_CLIENT_PREALLOCATE=false.",
+        "Leave room outside the framework's pool: cap the pool, or empty its cache before the call.",
         WHO_ELSE,
         SMALLER,
     ),
@@ -108,7 +109,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.BUSY: (
         "Check `nvidia-smi -q -d COMPUTE,PIDS`: in Exclusive_Process mode a GPU takes one process at a time.",
         "Wait for its holder, or choose another GPU with CUDA_VISIBLE_DEVICES.",
-        "If nobody holds it, ask an administrator to check its mode and vGPU licence, or to reset it.",
+        "If nobody holds it, restart the machine, or have its mode, driver and vGPU licence checked.",
     ),
     Cause.ASSERT: (
         "Check that every index is in range: labels against classes, token ids against the embedding.",
@@ -142,7 +143,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
         "Rebuild extensions for it, with TORCH_CUDA_ARCH_LIST, CMAKE_CUDA_ARCHITECTURES or nvcc's `-arch`.",
     ),
     Cause.NO_DEVICE: (
-        "Run `nvidia-smi` in the same place. If it fails, install or load the driver.",
+        "Run `nvidia-smi` in the same place. If it fails, restart the machine, or install the driver.",
         "Check CUDA_VISIBLE_DEVICES: the GPUs that it lists are numbered from 0, and an empty one hides all.",
         "Ask for a GPU: `--gpus all` in Docker, `--gres=gpu:1` in Slurm.",
     ),

@@ -64,7 +64,8 @@ def _conclude(chunks: Iterable[bytes], secrets: Secrets) -> Conclusion:
     transcript = Transcript(Prefilter(search).select(chunks))
     tracebacks = Tracebacks(transcript)
     known = findings.find(transcript, tracebacks)
+    found = [*known, *unmatched_lines.find(transcript, tracebacks, known)]
     found = sorted(
-        [*known, *unmatched_lines.find(transcript, tracebacks, known)], key=lambda each: each.start
+        (findings.discounted_if_a_persons(transcript, each) for each in found), key=lambda each: each.start
     )
     return render.describe(transcript, tracebacks, first_cause.choose(transcript, found), secrets)

@@ -23,13 +23,21 @@ ADVICE = re.compile(
     r"|(?:can|could|will) (?:cause|lead|result)|(?:when|should) you|without)\b[a-z ,'\"`/-]{0,50}$"
 )
 WARNING = re.compile(
-    r"(?<!NCCL )\b(?:\w*Warning|WARNING|warning|WARN)\b|(?:^|\s)W(?:\d{4})? \S|\[W[ :\]\d]"
+    r"(?<!NCCL )(?:\b|(?<=\d))(?:\w*Warning|WARNING|warning|WARN)\b|(?:^|\s)W(?:\d{4})? \S|\[W[ :\]\d]"
     r"|failed call to cuInit"
 )
 _QUOTES_DATA = re.compile(r"(?:Key|Name)Error: ")
 _NAMES_A_TEST = re.compile(r"\btest_\w*$")
 _GOES_ON = re.compile(
     r"(?i)retrying|trying again|falling back|skipping (?:this |the )?batch|reducing (?:the )?batch"
+)
+# A log that was pasted into a report or a chat has its writer's guesses around it.
+_BY_A_PERSON = re.compile(
+    r"\bI(?:['\u2019]\w+| [a-z]+ )|\bi (?:am|have|get|got|think|tried) |\b[Mm]y [\w-]+ |\?\s*$"
+    r"|(?i:\b(?:anyone|any ideas?|thanks|maybe|(?:looks|sounds|seems) like|(?:could|might) be)\b)"
+)
+_BY_A_MACHINE = re.compile(
+    r"(?i:error|exception|warning|failed|fatal)\W?[:\]!]|ERROR|_ERR|\.(?:cc|cpp|cu|go):\d"
 )
 
 
@@ -51,6 +59,15 @@ class Finding(NamedTuple):
 
 def find(transcript: Transcript, tracebacks: Tracebacks) -> list[Finding]:
     return _outermost(sorted(_known(transcript, tracebacks), key=lambda found: (found.start, -found.end)))
+
+
+def discounted_if_a_persons(transcript: Transcript, found: Finding) -> Finding:
+    """Lower the weight of a finding in a person's sentence, so that any machine's error outranks it."""
+    index = transcript.index_at(found.start)
+    text = transcript.wrapped_prefix(index) + transcript.lines[index].text
+    if found.weight >= Weight.ECHO or not _BY_A_PERSON.search(text) or _BY_A_MACHINE.search(text):
+        return found
+    return found._replace(meaning=found.meaning._replace(weight=Weight.ECHO))
 
 
 @functools.cache

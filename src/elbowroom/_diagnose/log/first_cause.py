@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from elbowroom._diagnose.causes import BRINGS_ABOUT, STICKY, WHO_ELSE, Cause
+from elbowroom._diagnose.causes import BRINGS_ABOUT, INSTALLATION, STICKY, Cause
 from elbowroom._diagnose.log import oom_analysis, oom_sizes
 from elbowroom._diagnose.log.findings import Finding
 from elbowroom._diagnose.log.transcript import Transcript
@@ -15,6 +15,18 @@ from elbowroom._diagnose.patterns.model import Meaning, Weight
 
 _PROGRESS = re.compile(r"(?i)\b(?:epoch|step|iter|iteration|batch|loss)\b[ :=\[#]{1,4}\d|\d ?(?:it/s|s/it)\b")
 _PROGRESS_LINES = 3  # other ranks and buffers may add a line or two after a failure
+# One of these is proof enough: a server that has started, or work that has ended well.
+_MILESTONE = re.compile(
+    r"(?i)^got prompt|to see the GUI go to|application startup complete|server is (?:listening|fired up)"
+    r"|llama runner started in|(?:training|run|job) (?:complete|finished)|(?:completed|finished) successfully"
+    r"|&&&& PASSED|engine (?:built|generation completed) in|^saved: '"
+)
+_ENDED_WELL = re.compile(r"(?i)^prompt executed in|^\W*(?:done|finished)\W*$")
+_WITHOUT_THE_GPU = re.compile(
+    r"(?:backto|using|on|onthe|library=)cpu|skippingregisteringgpu|executionprovider|cuinit|cudainitialization"
+    r"|nocompatiblegpus|gpuoffloadsupport|nousablegpu|withoutgpusupport|nvidiadriverwasnotdetected"
+)
+_LAST_LINES = 2000
 _MOST_TRIED = 20
 _OPENING_LINES = 60  # room for nvidia-smi to list eight GPUs
 
@@ -28,6 +40,8 @@ class FirstCause(NamedTuple):
 def choose(transcript: Transcript, findings: list[Finding]) -> FirstCause | None:
     failures = [found for found in findings if found.weight < Weight.WARNING]
     warnings = [found for found in findings if found.weight is Weight.WARNING]
+    if outlived := _outlived_warning(transcript, failures, warnings):
+        return FirstCause(outlived, [], [])
     survived, failures = _split_at_last_recovery(transcript, failures)
     first = min(failures, key=_rank, default=None)
     if warning := _warning_that_explains(first, warnings):
@@ -43,6 +57,28 @@ def choose(transcript: Transcript, findings: list[Finding]) -> FirstCause | None
             first = other
     related = [found for found in (*failures, *warnings) if found is not first]
     return FirstCause(_refined_by_sizes(transcript, first, related), related, survived)
+
+
+def _outlived_warning(
+    transcript: Transcript, failures: list[Finding], warnings: list[Finding]
+) -> Finding | None:
+    """Return the first warning, made harmless, if nothing failed and the work went on after the last one.
+
+    A program that went on without its GPU is still worth explaining.
+    """
+    if not warnings or any(found.weight < Weight.ECHO for found in failures):
+        return None
+    if any(found.cause in INSTALLATION for found in warnings) and _WITHOUT_THE_GPU.search(transcript.compact):
+        return None
+    last = transcript.index_at(max(found.end for found in (*warnings, *failures)) - 1)
+    after = (line.body[:200] for line in transcript.lines[last + 1 :][-_LAST_LINES:])
+    if not any(
+        _PROGRESS.search(text) or _MILESTONE.search(text) or _ENDED_WELL.search(text) for text in after
+    ):
+        return None
+    says = "The program went on after this warning."
+    fix = "Nothing, for this warning. If the program failed later, explain the log's end, with stderr."
+    return warnings[0]._replace(meaning=Meaning(Cause.NOT_GPU, Weight.HARMLESS, says, fix))
 
 
 def _rank(found: Finding) -> tuple[Weight, bool, int]:
@@ -81,8 +117,9 @@ def _is_new_failure(found: Finding, failures: list[Finding], start: int, end: in
 def _made_progress(transcript: Transcript, earlier: Finding, later: Finding) -> bool:
     steps = 0
     for index in range(transcript.index_at(earlier.end - 1) + 1, transcript.index_at(later.start)):
-        steps += bool(_PROGRESS.search(transcript.lines[index].body, 0, 200))
-        if steps >= _PROGRESS_LINES:
+        body = transcript.lines[index].body
+        steps += bool(_PROGRESS.search(body, 0, 200))
+        if steps >= _PROGRESS_LINES or _MILESTONE.search(body, 0, 200):
             return True
     return False
 
@@ -123,8 +160,7 @@ def _refined_by_sizes(transcript: Transcript, first: Finding, related: list[Find
     if first.meaning.says:
         return first
     says = oom_analysis.without_proof(oom_sizes.read(transcript.compact, first.start))
-    weight, fix = max(first.weight, Weight.LIKELY), first.meaning.fix or WHO_ELSE
-    return first._replace(meaning=first.meaning._replace(weight=weight, says=says, fix=fix))
+    return first._replace(meaning=first.meaning._replace(weight=max(first.weight, Weight.LIKELY), says=says))
 
 
 def _from_context(transcript: Transcript, first: Finding, related: list[Finding]) -> Iterator[Meaning | None]:

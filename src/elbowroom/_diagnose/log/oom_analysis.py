@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elbowroom._base.sizes import GIB, size
+from elbowroom._base.sizes import GIB, MIB, size
 from elbowroom._diagnose.causes import WHO_ELSE, Cause
 from elbowroom._diagnose.log.oom_sizes import OomSizes
 from elbowroom._diagnose.patterns.model import Meaning, Weight
@@ -10,6 +10,7 @@ from elbowroom._diagnose.patterns.model import Meaning, Weight
 # What a process may hold outside its pool: a context, kernels, library handles. A desktop hides in it too.
 _OVERHEAD_BYTES = 2 * GIB
 _LESS_THAN_ANY_GPU = GIB // 2
+_SEGMENT_BYTES = 20 * MIB
 _LEAST_SHARE = 0.1  # of the GPU. A neighbour with less is not why it is full
 _EXPANDABLE = "For PyTorch 2.1 or later, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
@@ -37,14 +38,19 @@ def of_message(sizes: OomSizes) -> Meaning | None:
         who = "Other processes hold" if are_listed else "Outside its pool, something holds"
         says = f"{asked} and {in_use}. {who} {size(others)}."
         return Meaning(Cause.OTHER_PROCESS, Weight.STATED if are_listed else Weight.LIKELY, says)
-    if spare >= request:
+    # A pool grows by whole segments, so a cap can refuse a request that would just fit under it.
+    if (
+        sizes.cap is not None
+        and live + spare + max(request, _SEGMENT_BYTES) > sizes.cap < total - _SEGMENT_BYTES
+    ):
+        says = f"{asked}, but the program has limited itself to {size(sizes.cap)}."
+        fix = "Raise or remove that cap, which `torch.cuda.set_per_process_memory_fraction` sets."
+        return Meaning(Cause.CAPACITY, Weight.STATED, says, fix)
+    if spare >= request and free <= request + _LEAST_SHARE * total:
         says = f"{asked}. Its pool has {size(spare)} unused, but not in one piece."
         if spare < _LEAST_SHARE * total:
             says += f" The GPU is nearly full anyway: its own data takes {size(live)} of {size(total)}."
         return Meaning(Cause.FRAGMENTATION, Weight.LIKELY, says, _EXPANDABLE)
-    if sizes.cap is not None and live + spare + request > sizes.cap:
-        says = f"{asked}, but the program has limited itself to {size(sizes.cap)}."
-        return Meaning(Cause.CAPACITY, Weight.STATED, says, "Raise set_per_process_memory_fraction.")
     if free > request + _LEAST_SHARE * total:
         says = f"{asked}, which should have been enough: another process may just have let go of it."
         return Meaning(Cause.CAPACITY, Weight.VAGUE, says, f"{WHO_ELSE} On Windows, check host RAM too.")

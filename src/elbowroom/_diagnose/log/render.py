@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from elbowroom._base.secrets import Secrets
+from elbowroom._diagnose.advice import choice
+from elbowroom._diagnose.advice.subjects import subjects_of
 from elbowroom._diagnose.causes import FIXES, MAY_BE_EARLIER, STICKY, USE_ELBOWROOM, Cause
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence, Evidence, Location
 from elbowroom._diagnose.log.findings import Finding
@@ -15,6 +19,9 @@ MOST_EVIDENCE = 4
 MOST_FIXES = 4
 LONGEST_QUOTE = 480  # PyTorch's figures end within this
 _MOST_TRIED = 50
+# In characters. Fixes are chosen by a message with its innermost frames, and by a bounded part of the log.
+_BEFORE_MESSAGE, _AFTER_MESSAGE = 600, 500
+_OPENING, _AROUND = 20_000, 10_000
 _CONFIDENCE = {
     Weight.STATED: Confidence.CERTAIN,
     Weight.VAGUE: Confidence.POSSIBLE,
@@ -27,25 +34,52 @@ def describe(
 ) -> Conclusion:
     if chosen is None:
         why = "It has no error that Elbowroom recognises." if transcript.lines else "It is empty."
-        return Conclusion(Cause.UNKNOWN, Confidence.UNKNOWN, [why], [], FIXES[Cause.UNKNOWN][::2])
+        subjects = subjects_of("", _context(transcript, 0))
+        fixes = [fix for fix in FIXES[Cause.UNKNOWN][::2] if choice.for_machine(fix, subjects)]
+        return Conclusion(Cause.UNKNOWN, Confidence.UNKNOWN, [why], [], fixes)
     first = chosen.finding
     location = _location(transcript, tracebacks, chosen)
     details = [first.meaning.says, *_remarks(transcript, chosen, location)]
-    fixes = list(dict.fromkeys(filter(None, (first.meaning.fix, *FIXES[first.cause]))))
-    if any(line.our_message.startswith("job ") for line in transcript.lines):
-        fixes = [fix for fix in fixes if fix not in USE_ELBOWROOM]
-    if not fixes:
-        fixes = [FIXES[Cause.UNKNOWN][0] if first.weight is Weight.HARMLESS else "Fix the error shown."]
     quoted = _to_quote(transcript, chosen)
     return Conclusion(
         first.cause,
         _confidence(first),
         details,
         [_quote(transcript, found, secrets) for found in quoted],
-        fixes[:MOST_FIXES],
+        _fixes(transcript, quoted),
         location,
         quotes_only_us=all(transcript.lines[transcript.index_at(each.start)].our_message for each in quoted),
     )
+
+
+def _fixes(transcript: Transcript, quoted: list[Finding]) -> list[str]:
+    first = quoted[0]
+    if first.weight is Weight.HARMLESS:
+        return [first.meaning.fix or FIXES[Cause.UNKNOWN][0]]
+    fixes = choice.choose(first.cause, first.meaning.fix, _scene(transcript, quoted))
+    if any(line.our_message.startswith("job ") for line in transcript.lines):
+        fixes = (fix for fix in fixes if fix not in USE_ELBOWROOM)
+    last_resort = "Fix the error shown." if first.cause is Cause.NOT_GPU else FIXES[Cause.UNKNOWN][0]
+    return list(islice(fixes, MOST_FIXES)) or [last_resort]
+
+
+def _scene(transcript: Transcript, quoted: list[Finding]) -> choice.Scene:
+    first = quoted[0]
+    messages = (
+        transcript.compact[max(found.start - _BEFORE_MESSAGE, 0) : found.end + _AFTER_MESSAGE]
+        for found in quoted
+        if found.cause is first.cause
+    )
+    line = transcript.lines[transcript.index_at(first.start)].text
+    return choice.Scene(line, "\n".join(messages), _context(transcript, first.start))
+
+
+def _context(transcript: Transcript, at: int) -> str:
+    """Return the log's opening and the lines around an offset, without Elbowroom's own."""
+    opening = range(transcript.index_at(_OPENING) + 1)
+    around = range(max(transcript.index_at(at - _AROUND), 0), transcript.index_at(at + _AROUND) + 1)
+    lines = (transcript.lines[index] for index in sorted({*opening, *around}))
+    return "\n".join(line.text for line in lines if not line.our_message)
 
 
 def _confidence(found: Finding) -> Confidence:

@@ -1,6 +1,7 @@
 """The messages that `explain` knows. To add one, add a pattern to the table for its subject."""
 
 from elbowroom._diagnose.patterns import (
+    applications,
     cuda,
     endings,
     installation,
@@ -14,7 +15,7 @@ from elbowroom._diagnose.patterns import (
 # A pattern that narrows a phrase's meaning has to come before the table that has the phrase in general.
 PATTERNS = [
     pattern
-    for table in (notices, memory, program, installation, endings, xid, library_statuses, cuda)
+    for table in (notices, applications, memory, program, installation, endings, xid, library_statuses, cuda)
     for pattern in table.PATTERNS
 ]
 

@@ -167,7 +167,6 @@ _NO_DEVICE = [
     *_no_device.likely(
         "failed to initialize NVML: Unknown Error",
         says="A running container loses its GPUs like this when systemd reloads its cgroups.",
-        fix="Restart the container.",
     ),
     *_no_device.likely(
         "CUDA unknown error - this may be due to an incorrectly set up environment",

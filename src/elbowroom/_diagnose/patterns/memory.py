@@ -142,7 +142,6 @@ _GPU = [
     *_other_process.stated(
         *oom.SERVER_START.phrases,
         says="The server sizes itself by the whole GPU, and part of it was taken before it started.",
-        fix="Lower its share (gpu_memory_utilization in vLLM), or start the others with `elbowroom run`.",
     ),
     *_other_process.likely(
         *oom.SERVER_PROFILING.phrases,
@@ -152,13 +151,11 @@ _GPU = [
     *_capacity.stated(
         *oom.KV_CACHE.phrases,
         says="The weights leave too little room for the KV cache.",
-        fix="Lower max_model_len or max_num_seqs, or raise gpu_memory_utilization.",
     ),
     *_capacity.stated(
         "cudaMalloc failed: out of memory",
         "unable to allocate CUDA0 buffer",
         "failed to allocate CUDA0 buffer",
-        fix="Offload fewer layers (-ngl), shorten the context (-c), or use a smaller quantisation.",
         near="ggml|llama",
     ),
     *_capacity.stated(

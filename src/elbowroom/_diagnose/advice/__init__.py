@@ -1,0 +1,1 @@
+"""Chooses a log's fixes by its message, its program and its platform."""

@@ -1,0 +1,116 @@
+"""Puts the fixes for a cause in order, and leaves out those that cannot apply. Pure."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import NamedTuple
+
+from elbowroom._diagnose.advice import settings
+from elbowroom._diagnose.advice.subjects import subjects_of
+from elbowroom._diagnose.causes import FIXES, GPU_MEMORY, INSTALLATION, Cause
+from elbowroom._diagnose.log.transcript import compact_regex
+
+_GROUPS = {
+    "gpu-memory": GPU_MEMORY,
+    "too-large": {Cause.CAPACITY, Cause.FRAGMENTATION},
+    "installation": INSTALLATION,
+    "kernel": {Cause.ILLEGAL_ACCESS, Cause.LAUNCH, Cause.UNKNOWN},
+    "any": set(Cause),
+}
+_NVIDIAS = r"(?i:nvidia)|nvcc|CUDA|cu[A-Z]|Xid|compute-sanitizer|elbowroom run|--gpus|NVSwitch"
+_LINUXS = (
+    r"elbowroom (?:run|batch)|journalctl|/dev/|nvidia_uvm|nvidia-bug|Slurm|sacct|gdb|HSA_|rocm-?(?:smi|info)"
+)
+# For a kind of machine: its own names for tools, and the tools that it lacks.
+_TOOLS: dict[str, tuple[dict[str, str], str]] = {
+    "amd": (
+        {
+            "`nvidia-smi`": "`rocm-smi`",
+            "CUDA_VISIBLE_DEVICES": "HIP_VISIBLE_DEVICES",
+            "CUDA_LAUNCH_BLOCKING=1": "AMD_SERIALIZE_KERNEL=3",
+            "PYTORCH_CUDA_ALLOC_CONF": "PYTORCH_HIP_ALLOC_CONF",
+        },
+        _NVIDIAS,
+    ),
+    "apple": ({}, f"{_NVIDIAS}|{_LINUXS}|LD_LIBRARY_PATH|loader workers"),
+    "other-gpu": ({}, _NVIDIAS),
+    "windows": (
+        {"LD_LIBRARY_PATH (PATH on Windows)": "PATH", "LD_LIBRARY_PATH": "PATH"},
+        f"{_LINUXS}|expandable_segments|NCCL_",
+    ),
+    "wsl": ({}, "nvidia_uvm|Xid|--overflow"),
+    "jetson": ({"`nvidia-smi`": "`tegrastats`"}, "nvidia-smi|--overflow|VISIBLE_DEVICES"),
+}
+
+
+class Rule(NamedTuple):
+    """One paragraph of `rules.txt`, which says what the fields mean."""
+
+    causes: frozenset[Cause]
+    conditions: list[str]
+    message: str
+    fixes: list[str]
+
+
+class Scene(NamedTuple):
+    """What a log has to choose fixes by."""
+
+    line: str  # the one that decided the cause
+    message: str  # that, and what surrounds it, as in `Transcript.compact`
+    log: str  # the log's start, and the lines around the failure
+
+
+@functools.cache
+def rules() -> list[Rule]:
+    table: list[Rule] = []
+    for line in files(__package__).joinpath("rules.txt").read_text(encoding="utf-8").splitlines():
+        if line.startswith(" "):
+            table[-1].fixes.append(line.strip())
+        elif line and not line.startswith("#"):
+            head, _, message = line.partition(" ~ ")
+            names, _, conditions = head.partition(":")
+            causes = frozenset(each for name in names.split() for each in _GROUPS.get(name) or {Cause(name)})
+            table.append(Rule(causes, conditions.split(), message, []))
+    return table
+
+
+def choose(cause: Cause, own_fix: str, scene: Scene) -> Iterator[str]:
+    """Yield fixes: for the message, then for the program and the machine, then for the cause in general."""
+    subjects = subjects_of(scene.line, scene.log)
+    fitting = [rule for rule in rules() if cause in rule.causes and _fits(rule, subjects, scene)]
+    offers = [
+        *((fix, rule.conditions) for rule in fitting if rule.message for fix in rule.fixes),
+        (own_fix, []),
+        *((fix, rule.conditions) for rule in fitting if not rule.message for fix in rule.fixes),
+        *((fix, []) for fix in FIXES[cause]),
+    ]
+    seen = {""}
+    for fix, conditions in offers:
+        if fix not in seen and (local := for_machine(fix, subjects)):
+            seen.add(fix)
+            if new := settings.unless_given(local, scene.log, to_remove="|".join(conditions).split("|")):
+                yield new
+
+
+def _fits(rule: Rule, subjects: set[str], scene: Scene) -> bool:
+    def holds(name: str) -> bool:
+        return settings.given(name, scene.log) is not None if name.startswith("-") else name in subjects
+
+    return all(
+        any(map(holds, condition.lstrip("!").split("|"))) != condition.startswith("!")
+        for condition in rule.conditions
+    ) and bool(compact_regex(rule.message).search(scene.message))
+
+
+def for_machine(fix: str, subjects: set[str]) -> str | None:
+    """Return the fix with this machine's names for its tools, or None if it needs one that is not there."""
+    for subject, (names, lacking) in _TOOLS.items():
+        if subject in subjects:
+            for name, own in names.items():
+                fix = fix.replace(name, own)
+            if re.search(lacking, fix):
+                return None
+    return fix

@@ -1,0 +1,76 @@
+"""Tells from a log which program wrote it, and on what kind of machine."""
+
+from __future__ import annotations
+
+import re
+
+# Of each of these three groups, a log has the first that fits. A program comes before those that it embeds.
+PROGRAMS = {
+    "comfyui": r"comfyui|[/\\]comfy[/\\]|exception during processing ?!!!|error occurred when executing \w+:",
+    "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
+    r"|NansException|skip-torch-cuda-test",
+    "ollama": r"ollama(?![\w-]*==)|llama runner|model requires more system memory|source=\w+\.go:\d",
+    "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph",
+    "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"
+    r"|`dtype` flag in CLI",
+    "whisper": r"faster.whisper|ctranslate2|whisperx|ggml-\w+\.bin|CUDA failed with error|[/\\]whisper[/\\]",
+    "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli|model|init|kv|context)|kobold",
+    "blender": r"blender|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue",
+    "julia": r"\.jl\b|\bjulia|CuArray|CuError|effective GPU memory usage",
+    "miner": r"miner\b|xmrig|hashrate|stratum|\bDAG (?:gen|size)|[MK]H/s",
+    "ffmpeg": r"ffmpeg|nvenc|nvcuvid",
+    "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|tensorrt[/\\]",
+    "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
+    "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
+    "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_LAUNCH",
+    "tensorflow": r"tensorflow[/\\.]|keras[/\\.]|OOM when allocating|_bfc\b|cuda_(?:dnn|blas)\.cc"
+    r"|convolution algorithm|Blas \w+ launch failed|create cudnn handle|dlerror",
+    "cupy": r"cupy|allocated so far",
+    "numba": r"numba[/\\.]",
+}
+VENDORS = {
+    "nvidia": r"geforce|\b[GR]TX ?A?\d|tesla [a-z]\d|nvidia [a-z]\d|\+cu\d\d|library=cuda|NVRM",
+    "amd": r"\bhip ?(?:error|out of|malloc|queue|runtime|GPUs)|rocm(?: error|\d)|rocblas|miopen|hsa_status"
+    r"|\bgfx\d{3}|\+rocm|/opt/rocm|amdgpu|radeon (?!graphics)|library=rocm|zluda|amdhip|hipblas|/dev/kfd"
+    r"|by GPU node-|ROCk module|ROCm-capable",
+    "apple": r"\bMPS (?:backend|device|framework|allocated)|ggml.metal|\[metal|metal::|kIOGPU|MPSNDArray"
+    r"|(?<![\w:])(?-i:/Users/)|\.dylib|/opt/homebrew",
+    "other-gpu": r"\bXPU (?:out|error)|\b(?:UR|PI|ZE)_(?:RESULT_)?ERROR|ggml.(?:vulkan|sycl)|vk::|directml"
+    r"|GPU video memory available",
+}
+SYSTEMS = {
+    "wsl": r"/usr/lib/wsl|/mnt/[cd]/|\bWSL2?\b|dxgk",
+    "windows": r"\b[a-z]:(?:\\+[\w$]|/Users/)|\.dll\b|\bDLL load|WinError|\.exe\b|paging file"
+    r"|nvlddmkm|0xc0000\w{3}\b|os error 1455",
+    "jetson": r"\btegra|jetson|NvMap|\borin\b|nvgpu",
+}
+# A log may have any number of these.
+TRAITS = {
+    "gpu": r"cuda|gpu|\bcu[a-z]+_status|\bhip ?error",
+    "container": r"docker|nvidia-container|OCI runtime|kubelet|\bpod/|root@[0-9a-f]{12}",
+    "slurm": r"slurm|\bsrun\b|sbatch",
+    "colab": r"google[./]colab|\bcolab\b|\s\"?/content/|/kaggle/",
+    "deepspeed": r"deepspeed[/\\](?:runtime|ops)|(?:fused|cpu)_adam|DeepSpeed Op",
+    "transformers": r"transformers[/\\]",
+    "diffusers": r"diffusers[/\\]",
+    "training": r"\.backward\(|run_backward|trainer\.|training_step|\btrain\w*\.py|optimizer\.step|\bepoch\b",
+    "evaluating": r"in (?:eval|valid|test|predict|infer)\w*\b",
+    "loading": r"in (?:from_pretrained|_load_\w+|_apply|load|restore_location)\b|loading checkpoint shards",
+    "batch-of-one": r"batch.size['\"]?[ =:]{1,3}1\b(?!\.)",
+    "figures": r"total capaci?ty|device limit|GPU memory usage",
+    "blackwell": r"sm_?1[02][01]|compute_1[02]0|RTX ?50[5-9]0|capability \(?12[.,]|blackwell",
+    "old-gpu": r"\bsm_[356]\d is not|capability:? \(?[356][.,]|GTX? ?(?:[679]\d0|10[3-8]0)"
+    r"|tesla [kmp]\d|\bMX\d{3}|TITAN X",
+}
+NAMES = frozenset({*PROGRAMS, *VENDORS, *SYSTEMS, *TRAITS})
+
+
+def subjects_of(message: str, log: str) -> set[str]:
+    """Return the names that fit. Where a machine has GPUs of two makes, the failing message decides."""
+    vendor = _first(VENDORS, message) or _first(VENDORS, log) or "nvidia"
+    found = {_first(PROGRAMS, log), vendor, _first(SYSTEMS, log)}
+    return (found - {""}) | {name for name, pattern in TRAITS.items() if re.search(pattern, log, re.I)}
+
+
+def _first(group: dict[str, str], text: str) -> str:
+    return next((name for name, pattern in group.items() if re.search(pattern, text, re.I)), "")

@@ -1,0 +1,200 @@
+"""Fixes follow the message, the program and the machine, and repeat nothing that was tried."""
+
+import re
+
+import pytest
+from _diagnose import logs
+from _diagnose.logs import ILLEGAL, OOM, steps
+
+from elbowroom import explain
+from elbowroom._diagnose.advice import choice, subjects
+from elbowroom._diagnose.causes import RUN_WITH_OVERFLOW
+from elbowroom._diagnose.log.transcript import compact_regex
+
+
+def frame(path):
+    return f'Traceback (most recent call last):\n  File "{path}", line 7, in run\n    go()\n'
+
+
+COMFY, VLLM = frame("/opt/ComfyUI/execution.py"), frame("/env/vllm/worker/worker.py")
+SGLANG = frame("/env/sglang/srt/managers/scheduler.py") + frame("/env/vllm/distributed/utils.py")
+NO_ROOM = "RuntimeError: CUDA error: out of memory\n"
+NO_CACHE = "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`.\n"
+TIMEOUT = "[rank0]: Watchdog caught collective operation timeout\n"
+# A log, its cause, and words of its first fix.
+CASES = [
+    (f"{COMFY}RuntimeError: CUDA error: operation not supported", "arch-mismatch", "--disable-cuda-malloc"),
+    ("Error occurred when executing VAEDecode:\nAllocation on device", "oom-capacity", "tiles"),
+    (f"Set vram state to: HIGH_VRAM\n{COMFY}{NO_ROOM}", "oom-capacity", "without `--highvram`"),
+    ("NansException: A tensor with all NaNs was produced in VAE.", "not-gpu", "--no-half-vae"),
+    ("Error: model requires more system memory (9 GiB) than is available (4 GiB)", "oom-host", "num_ctx"),
+    (
+        "Error: llama runner process has terminated: cudaMalloc failed: out of memory",
+        "oom-capacity",
+        "num_ctx",
+    ),
+    ('level=INFO source=gpu.go:9 error="cudart init failure: 999"', "no-device", "nvidia_uvm"),
+    ("ggml_backend_cuda: cudaMalloc failed: out of memory", "oom-capacity", "-ngl"),
+    ("llama_init: failed to allocate buffer for kv cache", "oom-capacity", "--ctx-size"),
+    (VLLM + NO_CACHE, "oom-capacity", "Raise `--gpu-memory-utilization`"),
+    (VLLM + NO_ROOM, "oom-capacity", "Lower `--gpu-memory-utilization`"),
+    (
+        f"{VLLM}ValueError: Bfloat16 is only supported on GPUs with compute capability 8",
+        "arch-mismatch",
+        "half",
+    ),
+    (SGLANG + NO_ROOM, "oom-capacity", "Lower `--mem-fraction-static`"),
+    ("Not enough memory. Please try to increase --mem-fraction-static.", "oom-capacity", "Raise `--mem-fr"),
+    (
+        "ImportError: /e/flash_attn_2_cuda.so: undefined symbol: _ZN3c105Error",
+        "missing-library",
+        "flash-attn",
+    ),
+    ("ImportError: /e/_C.abi3.so: undefined symbol: _ZN5torch3jit4load", "missing-library", "the extension"),
+    ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "arch-mismatch", "sdpa"),
+    ("Could not find the bitsandbytes CUDA binary at /e/lib.so", "missing-library", "-U bitsandbytes"),
+    ("RuntimeError: Error building extension 'cpu_adam'", "missing-library", "CUDA_HOME"),
+    (
+        "[TRT] The engine plan file is not compatible with this version of TensorRT",
+        "driver-mismatch",
+        "Rebuild",
+    ),
+    (
+        "Error: No CUDA Runtime library found.\n@ CUDA src/initialization.jl:9",
+        "missing-library",
+        "set_runtime",
+    ),
+    ("Error: System is out of GPU and shared host memory", "oom-capacity", "Simplify"),
+    ("rocBLAS error: Cannot read TensileLibrary.dat for GPU arch : gfx1032", "arch-mismatch", "HSA_OVERRIDE"),
+    ("RuntimeError: MPS backend out of memory (MPS allocated: 9 GB)", "oom-capacity", "Mac's RAM"),
+    ("OSError: [WinError 1455] The paging file is too small", "oom-host", "page file"),
+    (f"{frame('/env/jax/_src/api.py')}DNN library initialization failed", "oom-library", "XLA_PYTHON_CLIENT"),
+    ("cuda_dnn.cc:9] Could not create cudnn handle", "oom-library", "TF_FORCE_GPU_ALLOW_GROWTH"),
+    (
+        "HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 64.00 GiB of which"
+        " 60.00 GiB is free. 2.00 GiB allowed; Of the allocated memory 1.95 GiB is allocated by PyTorch,"
+        " and 40.00 MiB is reserved by PyTorch but unallocated.",
+        "oom-capacity",
+        "cap",
+    ),
+]
+
+
+def advice(log):
+    return "\n".join(explain(log).fixes)
+
+
+@pytest.mark.parametrize(("log", "cause", "words"), CASES, ids=[words for *_, words in CASES])
+def test_the_first_fix_is_the_programs_own(log, cause, words):
+    found = explain(log)
+    assert found.cause == cause and words in found.fixes[0]
+
+
+def test_a_program_gets_no_flags_of_one_that_it_embeds():
+    assert not re.search("gpu.memory.utilization|max.model.len", advice(SGLANG + NO_ROOM))
+    assert "-ngl" not in advice("ollama[7]: ggml_backend_cuda: cudaMalloc failed: out of memory")
+
+
+@pytest.mark.parametrize(
+    ("machine", "foreign"),
+    [
+        ("torch 2.6.0+rocm6.2", "(?i)nvidia|nvcc|CUDA_|compute-sanitizer|elbowroom run"),
+        ("running /Users/ann/fit.py", "nvidia-smi|Slurm|journalctl|elbowroom run|LD_LIBRARY_PATH"),
+        (r"running C:\work\fit.py", "elbowroom run|journalctl|LD_LIBRARY_PATH|/dev/|nvidia_uvm|expandable"),
+    ],
+)
+def test_no_fix_names_a_tool_that_the_machine_lacks(machine, foreign):
+    for log in [*(log for _, log in logs.ALL), *(log for log, *_ in CASES)]:
+        if not re.search(r"(?i)NVRM|geforce|tesla|RTX|hip|gfx|MPS back|\.dll|WinError", log):
+            fixes = advice(f"{machine}\n{log}")
+            assert fixes and not re.search(foreign, fixes), log
+
+
+def test_the_failing_message_tells_which_of_two_gpus_it_is():
+    assert "rocm-smi" in advice("Found NVIDIA GeForce RTX 3060\nRuntimeError: HIP error: out of memory")
+    assert "nvidia-smi" in advice(f"Found NVIDIA GeForce RTX 3060 and gfx1036\n{NO_ROOM}")
+
+
+@pytest.mark.parametrize(
+    ("shown", "log", "setting"),
+    [
+        ("python main.py --lowvram --listen", COMFY + NO_ROOM, "--lowvram"),
+        ("Set vram state to: LOW_VRAM", COMFY + NO_ROOM, "--lowvram"),
+        ("config: seed=0, enforce_eager=True", VLLM + NO_CACHE, "--enforce-eager"),
+        ("non-default args: {'enforce_eager': True}", VLLM + NO_CACHE, "--enforce-eager"),
+        ("+ export NCCL_P2P_DISABLE=1", TIMEOUT, "NCCL_P2P_DISABLE"),
+        ("NCCL INFO NCCL_P2P_DISABLE set by environment to 1", TIMEOUT, "NCCL_P2P_DISABLE"),
+        ("$ CUDA_LAUNCH_BLOCKING=1 python fit.py", ILLEGAL, "CUDA_LAUNCH_BLOCKING"),
+        ("$ elbowroom run --overflow 4G -- python fit.py", NO_ROOM, "--overflow"),
+    ],
+)
+def test_a_setting_that_was_given_is_not_advised(shown, log, setting):
+    assert setting in advice(log) and setting not in advice(f"{shown}\n{log}")
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "config: enforce_eager=False",
+        "If memory is short, consider --enforce-eager.",
+        "To save memory, try passing\n--enforce-eager to the server.",
+        "vllm serve m --no-enforce-eager",
+    ],
+)
+def test_a_setting_that_was_only_mentioned_is_still_advised(mention):
+    assert "--enforce-eager" in advice(f"{mention}\n{VLLM}{NO_CACHE}")
+
+
+def test_a_number_to_change_comes_with_its_value():
+    fixes = advice(f"vllm serve m --gpu-memory-utilization 0.4\nconfig: tensor_parallel_size=1\n{NO_CACHE}")
+    assert "`--gpu-memory-utilization` (now 0.4)" in fixes and "`--tensor-parallel-size` (now 1)" in fixes
+
+
+def test_overflow_is_offered_only_for_a_program_that_is_too_large_by_itself():
+    assert RUN_WITH_OVERFLOW in explain(NO_ROOM).fixes[1:]
+    crowded = logs.torch_1("1.00 GiB", "24.00 GiB", "1.00 GiB", "8.00 MiB", "1.10 GiB")
+    for log in (crowded, VLLM + NO_CACHE, f"elbowroom: job 3 started\n{NO_ROOM}"):
+        assert "--overflow" not in advice(log)
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "I think the GPU is out of memory, since it works with less data.",
+        "Looks like a CUDA out of memory problem",
+        "Is this because the driver version is insufficient?",
+        "my laptop has no CUDA-capable device",
+    ],
+)
+def test_a_machines_error_outranks_a_persons_sentence(sentence):
+    for error, cause in ((ILLEGAL, "illegal-access"), (f"{logs.TRACEBACK}KeyError: 'x'", "not-gpu")):
+        assert explain(f"{sentence}\n{error}").cause == explain(f"{error}\n{sentence}").cause == cause
+    assert explain(sentence).summary.startswith("Possible")
+
+
+def test_an_error_that_a_person_quotes_is_still_the_machines():
+    assert explain(f"I get this: {NO_ROOM}Killed").cause == "oom-capacity"
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}", "not-gpu"),
+        ("Warning: Ran out of memory in VAE, retrying with tiles.\nPrompt executed in 9 seconds", "not-gpu"),
+        (f"UserWarning: Can't initialize NVML\n{steps(3)}", "not-gpu"),
+        (f"{steps(3)}WARNING: CUDA out of memory, freeing the cache", "oom-capacity"),
+        (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}{OOM}", "oom-capacity"),
+        (f"WARNING: No GPU/TPU found, falling back to CPU\n{steps(3)}", "no-device"),
+        (f"ImportError: libcufft.so.11: cannot open shared object file\ngot prompt\n{OOM}", "oom-capacity"),
+    ],
+)
+def test_what_the_run_survived_is_no_failure(log, cause):
+    assert explain(log).cause == cause
+
+
+def test_every_rule_is_well_formed():
+    for rule in choice.rules():
+        names = {name for condition in rule.conditions for name in condition.lstrip("!").split("|")}
+        assert {name for name in names if not name.startswith("-")} <= subjects.NAMES, rule
+        assert rule.fixes and rule.message == rule.message.lower() and compact_regex(rule.message), rule
+    assert RUN_WITH_OVERFLOW in choice.rules()[-1].fixes  # or a job's diagnosis could not leave it out
