@@ -22,7 +22,7 @@ PROGRAMS = {
     "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|tensorrt[/\\]",
     "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
     "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
-    "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_LAUNCH",
+    "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_",
     "tensorflow": r"tensorflow[/\\.]|keras[/\\.]|OOM when allocating|_bfc\b|cuda_(?:dnn|blas)\.cc"
     r"|convolution algorithm|Blas \w+ launch failed|create cudnn handle|dlerror",
     "cupy": r"cupy|allocated so far",
