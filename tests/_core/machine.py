@@ -212,10 +212,11 @@ class Machine:
         self.observe()
         return self.gpus[gpu].outsiders[-1]
 
-    def remember(self, command, vram=0, *, family=None, ram=0, gpus=1):
+    def remember(self, command, vram=0, *, family=None, ram=0, gpus=1, seconds=0.0):
         """Record a finished run."""
+        footprint = Footprint(int(vram), int(ram), True, gpu_seconds=seconds)
         for key in (f"{gpus}:command:{command}", f"{gpus}:family:{family or command}"):
-            self.history[key] = (*self.history.get(key, ()), Footprint(int(vram), int(ram), True))
+            self.history[key] = (*self.history.get(key, ()), footprint)
 
     def submit(self, *scripts, command=None, family=None, vram=0, devices=None, gpus=None, **options):
         """Queue a job that has one process for each script."""

@@ -188,6 +188,14 @@ def submit_pending_jobs(machine, rng):
         machine.cancel(rng.choice(detached))
 
 
+def submit_known_batch(machine, rng):
+    """A batch that has run before, with other sizes. Some of its jobs took long, and go first."""
+    for index in range(rng.randint(3, 5)):
+        machine.remember(f"known {index}", rng.uniform(1, 12) * GIB, seconds=rng.choice([5, 5, 60]))
+        script = random_script(rng, tied=False, lingers=True)
+        machine.submit(script, command=f"known {index}", share=True, batch=4)
+
+
 def run_under_foreign_script(machine, rng):
     """A foreign process holds memory until a job that needs that memory has ended."""
     script = machine.outsider(9 * GIB)
@@ -258,6 +266,8 @@ def simulate(seed, *, verbose=False):
         if claimants.random() < claim_chance:
             submit_claimant(machine, claimants)
         machine.run(rng.choice([0, 0, 1]))
+    if (known := random.Random(f"{seed} known")).random() < 0.1:
+        submit_known_batch(machine, known)
     if has_pending:
         submit_pending_jobs(machine, pending)
     retries = random.Random(f"{seed} retries")

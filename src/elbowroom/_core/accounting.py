@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from elbowroom._base.sizes import GIB, MIB
 from elbowroom._core import (
     dependencies,
+    estimates,
     foreign_activity,
     moves,
     overcommit,
@@ -207,6 +208,7 @@ def _update_jobs(state: State, previous: Previous, elapsed: float) -> None:
             job.seconds_at[level] = job.seconds_at.get(level, 0.0) + elapsed
         _update_gpu_use(state, job, own, previous)
         _update_residency(state, job)
+        _update_steadiness(state, job, elapsed)
         _update_host_use(state, job)
 
 
@@ -221,6 +223,15 @@ def _update_workers(state: State, job: RunningJob, process: Process) -> None:
             workers.peak_bytes = size
         if usage.peak_bytes and not process.reading.alive:
             workers.has_ended, workers.turnover_at = True, state.now
+
+
+def _update_steadiness(state: State, job: RunningJob, elapsed: float) -> None:
+    """Count the GPU work that the job has done without growing. One call after a long pause is little."""
+    gpus = (state.gpus[uuid] for uuid in job.held)
+    if job.grew_at == state.now or not all(estimates.can_park(state, job, gpu) for gpu in gpus):
+        job.steady_seconds = 0.0
+    elif job.allocated and any(each.reading.worked for each in state.members(job)):
+        job.steady_seconds += min(elapsed, tuning.STEADY_WORK_SECONDS / 2)
 
 
 def _update_host_use(state: State, job: RunningJob) -> None:

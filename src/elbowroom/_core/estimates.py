@@ -147,6 +147,8 @@ def vram_to_start(estimate: Estimate, gpu: Gpu) -> int:
 def _is_growing(state: State, job: RunningJob) -> bool:
     if job.entered_at is None or state.now - job.entered_at > tuning.MOST_GROWTH_SECONDS:
         return False
+    if job.steady_seconds >= tuning.STEADY_WORK_SECONDS:
+        return False
     if state.now - max(job.grew_at, job.entered_at) < tuning.SIZE_SETTLED_SECONDS:
         return True
     # Busy, but not on the GPU: it is loading data or compiling, and its real work is still to come.

@@ -125,6 +125,7 @@ class RunningJob(BaseJob):
     entered_at: float | None = None  # when it was first let onto a GPU
     grew_at: float = NEVER
     grown_to_bytes: int = 0
+    steady_seconds: float = 0.0  # of GPU work since then, while it could be parked
     worked_at: float = NEVER
     allocated: bool = False  # more than a context
     held: dict[str, int] = field(default_factory=dict)  # by GPU; nested jobs count in their ancestors too

@@ -16,6 +16,7 @@ LARGE_DESKTOP_SECONDS = 300.0  # the same, for more memory than a desktop usuall
 
 # Reservations for running jobs
 SIZE_SETTLED_SECONDS = 2.5  # no growth for this long, and a job's size counts as known
+STEADY_WORK_SECONDS = 0.5  # the same, counting only GPU work, for a job that can be parked if that is wrong
 MOST_GROWTH_SECONDS = 30.0  # a job that goes on growing holds up others' first use for no longer
 LATE_PEAK_SECONDS = 30.0  # no growth for this long, and nothing is reserved for a late peak
 STARTING_SECONDS = 60.0  # a guessed size is reserved for this long after the start

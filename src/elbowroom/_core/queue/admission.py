@@ -1,15 +1,14 @@
-"""Goes through the queue in the order of rank, and starts each job that can be placed, or gives it up."""
+"""Goes through the queue in order, and starts each job that can be placed, or gives it up."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
-from operator import attrgetter
 
 from elbowroom._core import notices, reasons, tuning, wait_causes
 from elbowroom._core.job import Obstacle, QueuedJob, RunningJob
-from elbowroom._core.queue import placement
+from elbowroom._core.queue import order, placement
 from elbowroom._core.queue.placement import Placement
 from elbowroom._core.rank import FREE_OVERTAKES, LOOKAHEAD
 from elbowroom._core.state import State
@@ -23,7 +22,7 @@ def admit(state: State) -> list[Action]:
     actions: list[Action] = []
     ahead: list[QueuedJob] = []  # those that were tried, and have to wait
     passed_over: Counter[int | None] = Counter()
-    queue = sorted(state.queue.values(), key=attrgetter("rank"))
+    queue = order.of_queue(state)
     for job in queue:
         spec, job.waited_for, job.waits_for = job.spec, job.waits_for, None
         placed: Placement | Obstacle

@@ -1,0 +1,77 @@
+"""How soon a batch's jobs join the first, and which of them go first."""
+
+import math
+
+import pytest
+from _core.machine import Machine
+from _core.programs import CONTEXT, compute, hold, take, work
+
+from elbowroom._base.sizes import GIB
+from elbowroom._core.queue.pending import WINDOW
+
+GPU = 16 * GIB
+
+
+@pytest.mark.parametrize(("parking", "seconds"), [(True, 0.5), (False, 2.5)])
+def test_steady_work_shows_the_size_of_a_job_that_can_be_parked(parking, seconds):
+    machine = Machine(GPU, parking=parking)
+    runs = [machine.submit(hold(GIB, 10), family="f", batch=1) for _ in range(2)]
+    machine.finish()
+    assert runs[1].entered_at - runs[0].entered_at == seconds
+
+
+def test_a_call_after_a_pause_is_not_steady_work():
+    machine = Machine(GPU, parking=True, tick=0.1)
+    script = [CONTEXT, take(GIB), compute(1), work(0.1), take(12 * GIB), work(3)]
+    runs = [machine.submit(script, family="f", batch=1) for _ in range(3)]
+    assert machine.finish() == ["finished"] * 3
+    assert not any(run.waited for run in runs)
+
+
+def submit_known(machine, times, size, batch=1, **options):
+    runs = []
+    for index, seconds in enumerate(times):
+        machine.remember(command := f"{batch}.{index}", size + machine.context_bytes, seconds=seconds)
+        runs.append(machine.submit(hold(size, seconds), command=command, batch=batch, **options))
+    return runs
+
+
+def starting_order(runs):
+    return sorted(range(len(runs)), key=lambda index: runs[index].started_at)
+
+
+def test_the_longest_job_is_not_left_for_last():
+    machine = Machine(GPU)
+    submit_known(machine, [2] * 6 + [12], 7 * GIB)
+    machine.finish()
+    assert machine.now - machine.made_at == 12
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "order"),
+    [
+        ([2, 2, 5, 2, 9], {}, [4, 2, 0, 1, 3]),
+        ([2, 2.5, 2, 2.75], {}, [0, 1, 2, 3]),
+        ([2, 2, 9], {"batch_jobs": 1}, [0, 1, 2]),
+    ],
+)
+def test_only_long_jobs_leave_the_order_of_the_file(times, options, order):
+    machine = Machine(GPU)
+    runs = submit_known(machine, times, 9 * GIB, **options)
+    machine.finish()
+    assert starting_order(runs) == order
+
+
+def test_a_long_job_passes_neither_another_batch_nor_a_higher_priority():
+    machine = Machine(GPU)
+    runs = submit_known(machine, [1, 1], 9 * GIB) + submit_known(machine, [1, 1, 9], 9 * GIB, batch=2)
+    runs.append(machine.submit(hold(9 * GIB, 1), vram=10 * GIB, batch=2, priority=1))
+    machine.finish()
+    assert starting_order(runs) == [5, 0, 1, 4, 2, 3]
+
+
+def test_a_stream_of_long_jobs_does_not_starve_the_short_ones():
+    machine = Machine(GPU, tick=1)
+    runs = submit_known(machine, [1] * (WINDOW - 2) + [2] * 6, 9 * GIB)
+    machine.run(6)
+    assert runs[WINDOW - 1].started_at < runs[0].started_at < (runs[WINDOW + 2].started_at or math.inf)
