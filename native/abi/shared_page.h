@@ -130,7 +130,7 @@ struct page {
     atomic_u64 changes_ended;
     atomic_u64 reclaims_done;
     atomic_u64 rescues;
-    atomic_u64 spare_copy_bytes; /* host RAM left from a restore, which the next park would use again */
+    atomic_u64 spare_copy_bytes; /* host RAM that holds no data, and that the next park would use */
     atomic_u64 watches_exit;     /* it is standalone, and so reports its own end: */
     atomic_u64 exit_status;      /* 1 + the status, once it has called exit() */
     /* Written by the governor: */
@@ -139,6 +139,7 @@ struct page {
     atomic_u64 rescues_read;
     atomic_u64 heartbeat_ns;
     atomic_u64 keep_copy_until_ns; /* the spare host copy is not given back before then */
+    atomic_u64 wanted_copy_bytes;  /* and is grown to this size meanwhile */
     atomic_u64 order_bytes;
     atomic_u64 order;          /* a new number << ORDER_BITS | enum order_kind; written last */
     atomic_u64 order_until_ns; /* the order is void unless it is begun by then */

@@ -387,7 +387,7 @@ class Machine:
         keepers = host_copies.keepers(self.state)
         for process in self.processes:
             if known := self.state.processes.get(process.pid):
-                process.park_reason, process.keeps_copy = known.park_reason, known in keepers
+                process.park_reason, process.wanted_copy = known.park_reason, keepers.get(known)
         ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
         for run in ended:
             crashed = any(process.crashed for process in run.processes)

@@ -142,8 +142,8 @@ class Process:
             self.barriers
         ) = 0
         self.is_working = self.is_stopped = self.is_linked = False
-        self.is_kernel = self.keeps_copy = False
-        self.spare_copy = 0
+        self.is_kernel = False
+        self.spare_copy, self.wanted_copy = 0, None
         self.due_at = math.inf  # when its sleep or its work ends
         self.delays, self.moves = [], []
         self.worked_seconds = self.longest_wait = 0.0
@@ -245,8 +245,8 @@ class Process:
             self._end_move()
         if not self.alive or self.is_stopped:
             return
-        if self.place == Residency.RESIDENT and not self.keeps_copy:
-            self.spare_copy = 0
+        if self.place == Residency.RESIDENT:
+            self.spare_copy = 0 if self.wanted_copy is None else max(self.spare_copy, self.wanted_copy)
         # A pool's lock is held while its thread asks, so its cache cannot be emptied until it is answered.
         if self.reclaiming and self.place != Residency.RESIDENT:
             self.reclaiming = False

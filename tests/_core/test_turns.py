@@ -6,6 +6,7 @@ from _core.days import FOR_EVER, Workstation, calls, load
 from _core.programs import CONTEXT, KERNEL, drop, free, hold, inside, sleep, take, timed, work
 
 from elbowroom._base.sizes import GIB, MIB
+from elbowroom._core import tuning
 from elbowroom._model.actions import Answer, Park
 
 LARGE = load(16 * GIB, 16 * GIB)
@@ -180,6 +181,29 @@ def test_those_that_take_turns_keep_their_host_copies_for_a_while():
     machine.cancel(first)
     machine.run(1)
     assert process.spare_copy == 0
+
+
+def beside_a_parked_server(ram=512 * GIB, **options):
+    machine = Workstation(ram=ram)
+    server = machine.start(*LARGE, IDLE, service=True)
+    machine.run(3)
+    other = machine.start(*LARGE, work(FOR_EVER), **options)
+    machine.run(5)
+    assert machine.job(server).is_parked and not other.parks
+    return machine, other.processes[0]
+
+
+@pytest.mark.parametrize("options", [{"service": True}, {}])
+def test_the_next_to_give_way_has_its_host_copy_ready_for_a_while(options):
+    machine, process = beside_a_parked_server(**options)
+    assert process.spare_copy == 9 * GIB
+    machine.run(tuning.KEEP_COPY_SECONDS)
+    assert process.spare_copy == 0 and machine.state.running[process.job].ram_peak_bytes == 0
+
+
+@pytest.mark.parametrize("options", [{"urgent": True}, {"idle_after": None}, {"ram": 26 * GIB}])
+def test_no_copy_is_made_for_one_that_would_stay_or_without_plenty_of_ram(options):
+    assert beside_a_parked_server(**options)[1].spare_copy == 0
 
 
 @pytest.mark.parametrize("ram", [20 * GIB, 24 * GIB])

@@ -69,6 +69,8 @@ def environment(build, tmp_path):
 
 @pytest.mark.parametrize(("scenario", "route"), SCENARIOS)
 def test_scenario(build, environment, tmp_path, scenario, route):
+    if "host_copy" in scenario:  # with every page of it, as on a real GPU
+        del environment["_ELBOWROOM_SPARSE_HOST_COPY"]
     done = run(build / "tests/native/scenarios", scenario, route, env=environment, cwd=tmp_path)
     assert done.stdout == ""
     assert all(re.match("elbowroom: .* ran out of GPU memory", line) for line in done.stderr.splitlines())

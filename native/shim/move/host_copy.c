@@ -1,7 +1,8 @@
 /* The host RAM that holds swapped blocks, in buffers that are registered with the driver.
  *
  * Getting the pages takes longer than the copy. So several threads each fault in a buffer of huge pages,
- * register it and queue its copies, while the link carries those of the buffers before. */
+ * register it and queue its copies, while the link carries those of the buffers before. Where a park is
+ * likely, the pages are faulted in ahead of it. */
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -27,16 +28,17 @@ struct buffer {
     struct buffer *next;
 };
 
-/* With data; being filled; and kept since the last restore, until they are released or used again. */
+/* With data; being filled; and empty, until they are released or used. */
 static struct buffer *full, *filling, *_Atomic spare;
 static struct buffer *_Atomic unclaimed; /* the first of `filling` that no thread has taken */
 static atomic_int workers, failure;
 static void *context;
-static bool is_simulated;
+static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER; /* for `spare`, unless the process is paused */
+static bool is_sparse;
 
-/* The simulated GPU's memory costs nothing until it is written, and neither should a copy of it. */
+/* A sparse copy takes only the small pages that the driver writes, and is slower. */
 __attribute__((constructor)) static void read_environment(void) {
-    is_simulated = getenv("_ELBOWROOM_SIM_GPUS");
+    is_sparse = getenv("_ELBOWROOM_SPARSE_HOST_COPY");
 }
 
 static char *map_pages(uint64_t bytes) {
@@ -46,10 +48,17 @@ static char *map_pages(uint64_t bytes) {
     char *data = (char *)round_up((uintptr_t)wide, HUGE_PAGE_BYTES);
     if (data != wide) munmap(wide, (size_t)(data - wide));
     munmap(data + bytes, HUGE_PAGE_BYTES - (size_t)(data - wide));
-    madvise(data, bytes, is_simulated ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+    madvise(data, bytes, is_sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
     madvise(data, bytes, MADV_DONTFORK); /* a child would make them copy-on-write under the GPU */
     madvise(data, bytes, MADV_DONTDUMP);
     return data;
+}
+
+static struct buffer *create_buffer(uint64_t most_bytes) {
+    struct buffer *buffer = calloc(1, sizeof *buffer);
+    if (!buffer) return NULL;
+    buffer->capacity = most_bytes < BUFFER_BYTES ? round_up(most_bytes, HUGE_PAGE_BYTES) : BUFFER_BYTES;
+    return (buffer->data = map_pages(buffer->capacity)) ? buffer : (free(buffer), NULL);
 }
 
 /* Begins another buffer, for `bytes` more at most. */
@@ -58,10 +67,8 @@ static bool add_buffer(uint64_t bytes) {
     if (buffer) {
         spare = buffer->next;
         shared_page->spare_copy_bytes -= buffer->capacity;
-    } else {
-        if (!(buffer = calloc(1, sizeof *buffer))) return false;
-        buffer->capacity = bytes < BUFFER_BYTES ? round_up(bytes, HUGE_PAGE_BYTES) : BUFFER_BYTES;
-        if (!(buffer->data = map_pages(buffer->capacity))) return free(buffer), false;
+    } else if (!(buffer = create_buffer(bytes))) {
+        return false;
     }
     buffer->bytes = buffer->count = 0;
     buffer->next = filling;
@@ -100,25 +107,53 @@ static int queue_copies(const struct buffer *buffer, enum direction direction) {
     return CUDA_SUCCESS;
 }
 
+static void fault_in(const struct buffer *buffer) {
+    for (uint64_t offset = 0; !is_sparse && offset < buffer->capacity; offset += HOST_PAGE_BYTES)
+        ((volatile char *)buffer->data)[offset] = 0;
+}
+
 /* A buffer that cannot be registered still works, but more slowly. */
 static void prepare(struct buffer *buffer) {
     if (buffer->is_registered) return;
-    for (uint64_t offset = 0; !is_simulated && offset < buffer->capacity; offset += HOST_PAGE_BYTES)
-        ((volatile char *)buffer->data)[offset] = 0;
+    fault_in(buffer);
     buffer->is_registered = !driver.cuMemHostRegister_v2(buffer->data, buffer->capacity, REGISTER_PORTABLE);
+}
+
+static struct buffer *claim(void) {
+    struct buffer *buffer = unclaimed;
+    while (buffer && !atomic_compare_exchange_weak(&unclaimed, &buffer, buffer->next)) continue;
+    return buffer;
+}
+
+static void *fault_in_buffers(void *unused) {
+    for (struct buffer *buffer; (buffer = claim());) fault_in(buffer);
+    workers--;
+    return unused;
 }
 
 static void *fill_buffers(void *unused) {
     driver_adopt(context);
-    for (struct buffer *buffer = unclaimed; buffer && !failure;) {
-        if (!atomic_compare_exchange_weak(&unclaimed, &buffer, buffer->next)) continue;
+    for (struct buffer *buffer; !failure && (buffer = claim());) {
         prepare(buffer);
         int error = queue_copies(buffer, TO_HOST);
         if (error) failure = error;
-        buffer = unclaimed;
     }
     workers--;
     return unused;
+}
+
+/* Runs `work` on this thread and others, which claim the buffers of `filling`, and waits for them. */
+static void run_workers(void *(*work)(void *)) {
+    unclaimed = filling;
+    workers = 1;
+    int threads = 1;
+    for (const struct buffer *buffer = filling->next; buffer && threads < MOST_THREADS;
+         buffer = buffer->next) {
+        threads++, workers++;
+        if (!start_thread(work)) workers--;
+    }
+    work(NULL);
+    while (workers) usleep(100);
 }
 
 static void move_all(struct buffer **from, struct buffer **to) {
@@ -135,17 +170,9 @@ static void make_spare(struct buffer **buffers) {
 
 int host_copy_save(void) {
     failure = lay_out() ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-    if (!(unclaimed = filling)) return failure;
+    if (!filling) return failure;
     driver.cuCtxGetCurrent(&context);
-    workers = 1;
-    int threads = 1;
-    for (const struct buffer *buffer = filling->next; buffer && threads < MOST_THREADS;
-         buffer = buffer->next) {
-        threads++, workers++;
-        if (!start_thread(fill_buffers)) workers--;
-    }
-    fill_buffers(NULL);
-    while (workers) usleep(100);
+    run_workers(fill_buffers);
     int result = driver.cuCtxSynchronize();
     if (failure) result = failure;
     if (result) make_spare(&filling);
@@ -165,12 +192,34 @@ int host_copy_load(void) {
     return CUDA_SUCCESS;
 }
 
+/* Adds a spare buffer for each thread, up to that size in all, and returns whether it added any. It makes no
+ * driver call, so the program runs on. The park registers them. */
+bool host_copy_grow(uint64_t total_bytes) {
+    uint64_t bytes = shared_page->spare_copy_bytes;
+    for (int count = 0; count < MOST_THREADS && bytes < total_bytes; count++) {
+        struct buffer *buffer = create_buffer(total_bytes - bytes);
+        if (!buffer) break;
+        bytes += buffer->capacity, buffer->next = filling, filling = buffer;
+    }
+    if (!filling) return false;
+    run_workers(fault_in_buffers);
+    LOCK(&spare_lock);
+    make_spare(&filling);
+    return true;
+}
+
 bool host_copy_has_spare(void) { return spare != NULL; }
+
+bool host_copy_has_registered_spare(void) {
+    LOCK(&spare_lock);
+    for (const struct buffer *buffer = spare; buffer; buffer = buffer->next)
+        if (buffer->is_registered) return true;
+    return false;
+}
 
 /* Gives back at least that much of the spare buffers. Unregistering waits for the GPU. */
 void host_copy_release(uint64_t bytes) {
-    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* two threads may destroy contexts at once */
-    LOCK(&mutex);
+    LOCK(&spare_lock);
     for (uint64_t released = 0; spare && released < bytes;) {
         struct buffer *buffer = spare;
         spare = buffer->next;

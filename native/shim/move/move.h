@@ -105,4 +105,6 @@ uint64_t blocks_to_promote(uint64_t most_bytes);
 int host_copy_save(void); /* of the chosen blocks */
 int host_copy_load(void);
 bool host_copy_has_spare(void);
+bool host_copy_has_registered_spare(void);
+bool host_copy_grow(uint64_t total_bytes);
 void host_copy_release(uint64_t bytes);

@@ -160,10 +160,13 @@ static void serve_overflow(uint64_t bytes) {
     process_wake();
 }
 
-/* Gives back a part of the host copy when that is due. Returns how long to sleep. */
-static uint64_t tidy_up(void) {
-    if (shared_page->residency != RESIDENCY_RESIDENT || !host_copy_has_spare() || keeps_copy())
-        return HEARTBEAT;
+/* Grows the spare host copy, or gives it back, by a part at a time. Returns how long to sleep. */
+static uint64_t resize_host_copy(void) {
+    bool is_resident = shared_page->residency == RESIDENCY_RESIDENT;
+    if (keeps_copy()) return is_resident && host_copy_grow(shared_page->wanted_copy_bytes) ? 0 : HEARTBEAT;
+    if (!host_copy_has_spare()) return HEARTBEAT;
+    if (!host_copy_has_registered_spare()) return host_copy_release(RELEASE_BYTES), 0;
+    if (!is_resident) return HEARTBEAT;
     if (now_ns() < release_at_ns) return RELEASE_INTERVAL;
     uint64_t began_ns = now_ns();
     bool is_done = move(RESIDENCY_RESIDENT, release_host_copy, RELEASE_BYTES, 0) == OUTCOME_DONE;
@@ -191,7 +194,7 @@ static void *run(void *unused) {
             if (move(RESIDENCY_RESTORING, restore, 0, 0) == OUTCOME_NO_ROOM) starter_run();
             orphan_tried_ns = now_ns();
         }
-        process_sleep(futex, tidy_up());
+        process_sleep(futex, resize_host_copy());
         if (now_ns() > shared_page->heartbeat_ns + NOTIFY_AFTER) process_notify_governor();
     }
     return unused;

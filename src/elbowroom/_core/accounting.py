@@ -261,7 +261,9 @@ def _update_residency(state: State, job: RunningJob) -> None:
     job.is_parked = (is_paused or any(each.is_away for each in members)) and all(
         each.is_away or not (each.gpus or (each.reading.requests and not is_paused)) for each in members
     )
-    job.has_moved |= bool(job.swapped_bytes or job.overflow)
+    job.has_moved |= bool(
+        job.swapped_bytes or job.overflow or any(each.reading.spare_copy_bytes for each in members)
+    )
     is_new = state.now - job.since <= tuning.DEPARTURE_SECONDS  # its shims may yet find a new governor
     job.is_unparkable = job.is_unparkable or any(
         each.reading.blockers != ParkBlocker.CAPTURE

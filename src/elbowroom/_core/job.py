@@ -109,7 +109,7 @@ class RunningJob(BaseJob):
 
     is_parked: bool = False  # every process that has used a GPU is; it may be held or blocked as well
     is_paused: bool = False  # by `park`, which holds its new processes too
-    has_moved: bool = False  # some of its GPU memory has been in host RAM
+    has_moved: bool = False  # it has had host RAM for its GPU memory
     is_unparkable: bool = False  # it has had a process that could not be parked, or much that could not move
     park_failure: Reason | None = None  # why `park` came to nothing
     gives_way_to: tuple[int, ...] = ()  # the running jobs for which its memory has left the GPU

@@ -124,6 +124,7 @@ class Page(Structure):
     rescues_read: U64
     heartbeat_ns: U64
     keep_copy_until_ns: U64
+    wanted_copy_bytes: U64
     order_bytes: U64
     order: U64
     order_until_ns: U64

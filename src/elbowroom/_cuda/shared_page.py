@@ -181,9 +181,13 @@ class SharedPage:
         for name, gpu in self._known():
             gpu.allowance = 0 if (allowance := allowances.get(name)) is None else 1 + allowance
 
-    def keep_copy(self, now: float, *, is_kept: bool) -> None:
-        """Have the process keep the host RAM that its data was in, or give it back."""
-        self._page.keep_copy_until_ns = int((now + _KEEP_SECONDS) * 1e9) if is_kept else 0
+    def keep_copy(self, now: float, least_bytes: int | None) -> None:
+        """Have the process keep its spare host copy and grow it to that size or, with None, give it back."""
+        page = self._page
+        page.keep_copy_until_ns = 0 if least_bytes is None else int((now + _KEEP_SECONDS) * 1e9)
+        was_wanted, page.wanted_copy_bytes = page.wanted_copy_bytes, least_bytes or 0
+        if least_bytes and not was_wanted:
+            self._wake()
 
     def note(self, park_reason: ParkReason) -> None:
         """Store why the process is parked, which a later governor could not find out."""

@@ -24,4 +24,6 @@ def environment(gpu_bytes: Sequence[int], directory: Path) -> dict[str, str]:
         "_ELBOWROOM_SIM_GPUS": ",".join(str(size) for size in gpu_bytes),
         # The number is the file's layout: a process of another release must not read it as its own.
         "_ELBOWROOM_SIM_STATE": str(directory.absolute() / "simulated-gpus.2"),
+        # Simulated memory costs nothing until it is written, and neither should the shim's copy of it.
+        "_ELBOWROOM_SPARSE_HOST_COPY": "1",
     }

@@ -123,7 +123,7 @@ class ProcessReading:
     is_ending: bool = False  # it is its job's command, and its interpreter is shutting down
     ancestors: frozenset[int] = frozenset()
     is_kernel: bool = False  # it is a notebook's kernel
-    spare_copy_bytes: int = 0  # host RAM that is left from a restore, and that its next park would use again
+    spare_copy_bytes: int = 0  # host RAM that holds no data, and that its next park would use
 
 
 @dataclass(frozen=True)

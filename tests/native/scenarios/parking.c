@@ -1,4 +1,5 @@
 /* Parking and restoring, with the scenario giving the governor's orders. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -70,6 +71,45 @@ SCENARIO(a_park_moves_little_more_than_it_is_told_to_and_can_go_on) {
     EQUAL(free_bytes(), before + COUNTS.swapped_bytes);
     restore(0);
     data_check(large), data_check(medium), data_check(small);
+}
+
+static uint64_t resident_bytes(void) {
+    unsigned long pages = 0;
+    FILE *file = fopen("/proc/self/statm", "r");
+    CHECK(fscanf(file, "%*u %lu", &pages) == 1);
+    fclose(file);
+    return pages * (uint64_t)getpagesize();
+}
+
+static void want_copy(uint64_t bytes) {
+    shared_page->wanted_copy_bytes = bytes;
+    shared_page->keep_copy_until_ns = bytes ? UINT64_MAX : 0;
+    wake_process();
+    AWAIT(shared_page->spare_copy_bytes == bytes);
+}
+
+SCENARIO(a_host_copy_is_made_ahead_and_given_back_while_a_kernel_runs) {
+    begin();
+    start_work(0, 60000, 0); /* a pause would wait for it */
+    uint64_t before = resident_bytes();
+    want_copy(140 * MIB);
+    CHECK(resident_bytes() > before + 130 * MIB);
+    want_copy(0);
+    CHECK(resident_bytes() < before + 40 * MIB);
+    _exit(0);
+}
+
+SCENARIO(a_park_uses_the_host_copy_that_was_made_ahead) {
+    begin();
+    struct data data = data_plain(100 * MIB);
+    want_copy(60 * MIB);
+    shared_page->wanted_copy_bytes = 0;
+    park(ALL);
+    EQUAL(shared_page->spare_copy_bytes, 0);
+    restore(0);
+    EQUAL(shared_page->spare_copy_bytes, 100 * MIB);
+    data_check(data);
+    want_copy(0);
 }
 
 SCENARIO(a_process_with_nothing_to_move_is_parked_all_the_same) {

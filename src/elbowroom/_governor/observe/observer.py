@@ -87,7 +87,7 @@ class Observer:
             shared_page.post_allowances(
                 {uuid: overcommit.allowance(process, gpu) for uuid, gpu in state.gpus.items()}
             )
-            shared_page.keep_copy(state.now, is_kept=process in keepers)
+            shared_page.keep_copy(state.now, keepers.get(process))
             shared_page.post(state.now, blocked, ceilings)
             shared_page.note(process.park_reason)
 
