@@ -71,7 +71,7 @@ def test_a_restore_whose_room_is_seized_loses_nothing(machine):
     job.says("is coming back")
     foreigner.tell("need:400").prints("took")
     process.resume()
-    assert "as soon as it can" in unpark.succeeds().err
+    unpark.is_refused("as soon as it can", status=1)
     machine.job(1, "parked", f"pid {foreigner.pid}")
     assert memory(machine, 1) == (CONTEXT_BYTES, 700 * MIB, 0)
     foreigner.succeeds()

@@ -189,7 +189,7 @@ def test_a_restore_waits_for_the_room_that_a_foreign_process_has_taken(machine):
     job = machine.holder(700).tell("write:kept").prints("wrote")
     park(machine)
     foreigner = machine.foreigner("need:400", "-").prints("took")
-    assert "as soon as it can" in machine.elbowroom("unpark", "1").succeeds().err
+    machine.elbowroom("unpark", "1").is_refused("as soon as it can", status=1)
     kill_governor(machine)
     machine.job(1, "parked", f"pid {foreigner.pid}")
     foreigner.succeeds()
@@ -284,6 +284,15 @@ def test_by_hand_holds_the_processes_that_a_job_starts_later(machine):
     assert job.succeeds().out.endswith("end\n")
 
 
+def test_by_hand_holds_a_job_that_has_yet_to_use_the_gpu(machine):
+    job = machine.actor("say:up", "-").prints("up")
+    assert "runs on until it uses a GPU" in machine.elbowroom("park", "1").succeeds().err
+    job.tell("need:100").says("it is parked until `elbowroom unpark 1`")
+    assert machine.job(1, "parked")["gpu_bytes"] == 0
+    machine.elbowroom("unpark", "1").succeeds()
+    job.prints("took").succeeds()
+
+
 def test_a_signal_that_ends_the_neighbour_too_leaves_time_to_come_back(machine):
     job = machine.holder(700).tell("write:kept", "handle").prints("handling")
     park(machine)
@@ -324,11 +333,8 @@ def test_refusals(machine):
     machine.holder(100, "--service", "--idle-after", "never")
     machine.holder(100, "--no-park")
     machine.holder(100, env={"_ELBOWROOM_SIM_FAIL": "cuMemcpyDtoHAsync:1:801"})
-    machine.actor("say:up", "-").prints("up")
     machine.actor("open").succeeds()
-    for word, why in enumerate(
-        ["a service", "--no-park", "driver refused", "no GPU memory", "finished", "no job 6"], 1
-    ):
+    for word, why in enumerate(["a service", "--no-park", "driver refused", "finished", "no job 5"], 1):
         machine.elbowroom("park", str(word)).is_refused(why)
     machine.elbowroom("unpark", "train.py").is_refused("not a job's id")
     machine.run("--idle-after", "soon", "true").is_refused("idle-after")

@@ -42,6 +42,7 @@ def test_an_idle_service_stays_until_its_room_is_needed(machine):
     server = holding(machine, "weights", "--service")
     machine.actor("need:200", "work:1.5").succeeds()
     assert "parked" not in server.err
+    machine.elbowroom("shutdown").is_refused("a service never ends by itself, so cancel job 1,")
     machine.actor("need:680", flags=("--vram", "700M")).succeeds()
     assert "is being parked as it is idle and job 3" in server.err
     seconds_to_answer(server, "weights")

@@ -17,8 +17,11 @@ def command(job: int) -> None:
     if now["unparkable"] or not now["parked"]:
         why = now["unparkable"] or now["reason"] or "it was brought back meanwhile"
         raise UserError(f"{now['title']} cannot be parked: {why}")
-    memory = now["memory"]
+    memory, back = now["memory"], f"`elbowroom unpark {job}`"
     moved_bytes = memory["swapped_bytes"] + memory["overflow_bytes"]
+    if not (moved_bytes or memory["gpu_bytes"]):
+        say(f"{now['title']} is parked: it runs on until it uses a GPU, and then waits for {back}.")
+        return
     moved = f"{size(moved_bytes)} is in host RAM" if moved_bytes else "nothing could move to host RAM"
     stays = f"{size(memory['gpu_bytes'])} stays on the GPU (contexts, and memory that cannot move)"
-    say(f"{now['title']} is parked: {moved}, and {stays}. `elbowroom unpark {job}` brings it back.")
+    say(f"{now['title']} is parked: {moved}, and {stays}. {back} brings it back.")

@@ -17,7 +17,7 @@ def _restore_the_parked(client: Client, *, force: bool) -> None:
     if not force and (job := next((job for job in jobs if job["parked"]), None)):
         raise UserError(
             f"the governor is still needed by {job['title']}, which is parked ({job['reason']});"
-            " wait, or use --force"
+            " make room for it, or use --force"
         )
 
 

@@ -15,8 +15,6 @@ def park(state: State, job: RunningJob) -> None:
     """Mark the job's processes to be parked, or raise a UserError if one of them cannot be."""
     members = state.members(job)
     holders = [process for process in members if process.is_parked or process.gpus]
-    if not holders and all(process.has_shim for process in members):
-        raise UserError(f"{reasons.title(job)} holds no GPU memory, so there is nothing to park")
     for process in members:
         process.refusals = 0
         if process.is_resident and (why := parkability.obstacle(state, process)):

@@ -25,7 +25,13 @@ def shut_down(jobs: Jobs, client: Connection, request: requests.Shutdown) -> sch
     supervised = jobs.supervised
     if supervised and not request.force:
         names = [f"{live.record.kind} {number}" for number, live in supervised.items()]
-        raise UserError(f"the governor is still needed by {some(names)}; wait, or cancel with --force")
+        services = [
+            name for name, live in zip(names, supervised.values(), strict=True) if live.record.spec.service
+        ]
+        advice = f"a service never ends by itself, so cancel {some(services)}" if services else "wait"
+        raise UserError(
+            f"the governor is still needed by {some(names)}; {advice}, or cancel all with --force"
+        )
     jobs.closing_since = time.monotonic()
     count = sum(live.record.kind == "job" for live in supervised.values())
     for connected in {live.owner_client for live in supervised.values() if live.owner_client}:
