@@ -5,7 +5,7 @@
 #pragma once
 #include <stdint.h>
 
-#define SHARED_PAGE_MAGIC 0x38306d6f6f72626cull /* change it whenever the layout changes */
+#define SHARED_PAGE_MAGIC 0x39306d6f6f72626cull /* change it whenever the layout changes */
 #define MAX_GPUS 32
 #define MAX_REQUESTS 64
 #define WHERE_SIZE 120 /* of a "file:line" */

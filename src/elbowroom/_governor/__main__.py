@@ -13,6 +13,7 @@ import time
 
 from elbowroom._base.errors import UserError
 from elbowroom._governor.server import Server
+from elbowroom._platform import systemd
 from elbowroom._platform.paths import Places
 from elbowroom._protocol import governor_config
 
@@ -48,6 +49,8 @@ def main() -> None:
     # The processes that we start inherit stdout. With the pipe, they would keep `autostart` reading.
     to_starter = os.dup(1)
     os.dup2(2, 1)
+    if systemd.should_leave_unit(os.environ) and (failure := systemd.leave_unit(os.environ)):
+        logging.warning("this governor will end with the unit that has started it: %s", failure)
     given = governor_config.decode(sys.argv[1])
     try:
         _lock_runtime_folder(given.places)

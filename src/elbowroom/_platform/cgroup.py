@@ -56,6 +56,12 @@ def _cores(folder: Path) -> float | None:
     return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdigit() else None
 
 
+def has_own_limit(proc: Path = Path("/proc/self")) -> bool:
+    """Return whether our group itself, and not an ancestor, limits memory or CPU."""
+    memory, cpu = (next(_folders(proc, controller), None) for controller in ("memory", "cpu"))
+    return bool((memory and _memory_limit(memory)) or (cpu and _cores(cpu)))
+
+
 def machine_oom_kills(vmstat: Path = Path("/proc/vmstat")) -> int | None:
     """Return how many processes the kernel's OOM killer has killed since boot, in any group."""
     words = _words(vmstat)

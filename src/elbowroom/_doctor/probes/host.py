@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from elbowroom._platform import systemd
 from elbowroom._platform.host import is_wsl
 
 _COMMAND_SECONDS = 10
@@ -23,12 +24,11 @@ def probe(root: Path = Path("/")) -> Iterator[dict[str, object]]:
     module = re.search(r"NVRM version:.*?\s(\d+\.\d+[.\d]*)\s", _read(root / "proc/driver/nvidia/version"))
     yield {
         "is_wsl": is_wsl(),
-        "is_container": any((root / name).exists() for name in (".dockerenv", "run/.containerenv"))
-        or "KUBERNETES_SERVICE_HOST" in os.environ,
+        "is_container": systemd.is_container(os.environ, root),
         "has_nouveau": any(root.glob("sys/bus/pci/drivers/nouveau/*:*")),
         "kernel_driver": module[1] if module else None,
         "shm_bytes": _capacity(root / "dev/shm"),
-        "cgroup": _cgroup(_read(root / "proc/self/cgroup")),
+        "cgroup": systemd.group(root),
         "openers": list(_openers(root / "proc")),
     }
     if release := re.search(r"release (\d+)\.(\d+)", _output("nvcc", "--version")):
@@ -65,12 +65,6 @@ def _capacity(folder: Path) -> tuple[int, int] | None:
         return None
     usage = os.statvfs(folder)
     return usage.f_blocks * usage.f_frsize, usage.f_bavail * usage.f_frsize
-
-
-def _cgroup(table: str) -> str:
-    """Return the cgroup by which systemd tracks us."""
-    groups = dict(line.split(":", 2)[1:] for line in table.splitlines())
-    return groups.get("name=systemd") or groups.get("", "")
 
 
 def _openers(proc: Path) -> Iterator[tuple[int, str]]:
