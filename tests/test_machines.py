@@ -1,9 +1,14 @@
 """The kinds of machine in docs/machines.md, as the simulated driver models them."""
 
+import struct
+from types import SimpleNamespace
+
 import psutil
 import pytest
 from support.harness import MIB
 
+from elbowroom._cuda import free_memory, simulator
+from elbowroom._jobs import environment, submission
 from elbowroom._platform import paths
 
 
@@ -39,3 +44,56 @@ def test_slurm_steps_share_a_governor_only_if_they_have_the_same_gpus(machine):
     script = folder(SLURM_JOB_GPUS="2,3")
     assert folder(SLURM_STEP_GPUS="2,3") == script  # as after `srun --jobid 7 --overlap`
     assert len({script, *(folder(SLURM_JOB_GPUS="2,3", SLURM_STEP_GPUS=each) for each in "23")}) == 3
+
+
+@pytest.mark.parametrize(
+    ("suffix", "padding_bytes", "exports"),
+    [
+        pytest.param("", 0, [], id="450"),
+        pytest.param("_v2", 8, [], id="470"),
+        pytest.param("_v3", 16, ["GetConfComputeMemSizeInfo"], id="early 535"),
+        pytest.param("_v3", 8, ["GetConfComputeMemSizeInfo", "GetRunningProcessDetailList"], id="580"),
+    ],
+)
+def test_each_drivers_list_of_processes_is_read_by_its_own_layout(suffix, padding_bytes, exports):
+    def query(handle, count, entries):
+        data = b"".join(
+            struct.pack(f"IQ{padding_bytes}x", *each) for each in [(7, MIB), (8, 2**64 - 1), (9, 5)]
+        )
+        entries[: len(data)], count._obj.value = data, 3
+        return 0
+
+    names = [f"GetComputeRunningProcesses{suffix}", *exports]
+    nvml = SimpleNamespace(**{f"nvmlDevice{name}": query for name in names})
+    assert free_memory.running_processes(nvml, None, "Compute") == (0, {7: MIB, 8: None, 9: 5})
+
+
+def test_a_32_bit_driver_on_the_path_is_passed_over(tmp_path):
+    (tmp_path / "libcuda.so.1").write_bytes(b"\x7fELF\x01".ljust(64, b"\0"))
+    environ = {"LD_LIBRARY_PATH": f"{tmp_path}:{simulator.libraries()}"}
+    assert environment._on_path(environ, "libcuda.so.1") == str(simulator.libraries() / "libcuda.so.1")
+
+
+@pytest.mark.parametrize(
+    ("line", "tool"),
+    [
+        ("srun -n1 python a.py", "srun"),
+        ("cd x && apptainer exec --nv a.sif python a.py", "apptainer"),
+        ("singularity run a.sif", "singularity"),
+        ("enroot start box python a.py", "enroot"),
+        ("python a.py --launcher srun", None),
+    ],
+)
+def test_work_that_may_leave_our_reach_gets_a_note(line, tool):
+    assert [note.split()[1] for note in submission.notes(line)] == [tool] * bool(tool)
+
+
+def test_an_allocator_that_backs_off_gets_the_regions_that_it_would_get_alone(machine):
+    """TensorFlow's, JAX's and ONNX Runtime's double each region, and take a tenth off after a refusal."""
+    steps = [f"take:{size}" for size in (1024, 2048, 8192, 7372, 6635, 5971, 5374, 4837)]
+    alone = machine.foreigner(*steps).succeeds().out
+    holder = machine.holder(4000)
+    beside = machine.actor(*steps)
+    machine.job(2, "blocked")
+    holder.succeeds()
+    assert beside.succeeds().out == alone and alone.endswith("refused 5374\ntook 4837\n")

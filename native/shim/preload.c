@@ -1,28 +1,85 @@
 /* Preloaded into every program of a job, in case a script has changed LD_LIBRARY_PATH.
  *
  * The shim is normally found through that path, so programs that never use the GPU never load the
- * driver. If our folder is no longer first in it, we load the shim now, and its soname wins later lookups. */
+ * driver. If our folder is no longer first in it, we load the shim now, and its soname wins later lookups.
+ * If the path has gained another driver, such as a forward-compatibility package's, the shim gets that. */
 #include <dlfcn.h>
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
-static void load(const char *folder, size_t length, const char *name) {
+#define DRIVER "libcuda.so.1"
+#define PLACEHOLDER "libelbowroom-driver.so"
+
+static bool join(char path[PATH_MAX], const char *folder, size_t length, const char *name) {
+    return snprintf(path, PATH_MAX, "%.*s/%s", (int)length, folder, name) < PATH_MAX;
+}
+
+static bool load(const char *folder, size_t length, const char *name) {
     char path[PATH_MAX];
-    if (length + strlen(name) >= sizeof path) return;
-    memcpy(path, folder, length);
-    strcpy(path + length, name);
-    if (!dlopen(path, RTLD_LAZY)) dlerror();
+    if (join(path, folder, length, name) && dlopen(path, RTLD_LAZY)) return true;
+    dlerror();
+    return false;
+}
+
+static bool is_64_bit(const char *path) {
+    unsigned char start[EI_NIDENT];
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    bool is_read = read(file, start, sizeof start) == sizeof start;
+    close(file);
+    return is_read && !memcmp(start, ELFMAG, SELFMAG) && start[EI_CLASS] == ELFCLASS64;
+}
+
+/* Finds the driver that the search path would lead to without the folders of shims. */
+static bool find_driver(const char *search, char driver[PATH_MAX]) {
+    char path[PATH_MAX];
+    for (size_t length; *search; search += length + (search[length] == ':')) {
+        length = strcspn(search, ":");
+        if (!length || !join(path, search, length, DRIVER) || !is_64_bit(path) || !realpath(path, driver))
+            continue;
+        if (!strstr(driver, "/libelbowroom-shim.so")) return true;
+    }
+    return false;
+}
+
+/* Loads the shim through links of its own to `driver`, in a folder within ours, unless it has that anyway. */
+static bool load_with(const char *folder, size_t length, const char *driver) {
+    char path[PATH_MAX], other[PATH_MAX], name[32];
+    if (!join(path, folder, length, PLACEHOLDER) || (realpath(path, other) && !strcmp(other, driver)))
+        return false;
+    uint64_t hash = 0;
+    for (const char *at = driver; *at; at++) hash = (hash ^ (unsigned char)*at) * 0x100000001b3ull;
+    snprintf(name, sizeof name, "driver-%016llx", (unsigned long long)hash);
+    if (!join(other, folder, length, name)) return false;
+    mkdir(other, 0700);
+    length = strlen(other);
+    if (join(path, other, length, PLACEHOLDER) && symlink(driver, path) && access(path, F_OK)) return false;
+    if (join(path, other, length, DRIVER) && symlink("../" DRIVER, path) && access(path, F_OK)) return false;
+    return load(other, length, DRIVER);
 }
 
 __attribute__((constructor)) static void preload(void) {
     Dl_info self;
     const char *slash = dladdr((void *)preload, &self) ? strrchr(self.dli_fname, '/') : NULL;
     if (!slash) return;
-    size_t length = (size_t)(slash - self.dli_fname);
-    const char *search = getenv("LD_LIBRARY_PATH");
-    if (search && strncmp(search, self.dli_fname, length) == 0 && (search[length] == ':' || !search[length]))
-        return;
-    load(self.dli_fname, length, "/libcuda.so.1");
-    load(self.dli_fname, length, "/libnvidia-ml.so.1");
+    const char *folder = self.dli_fname, *search = getenv("LD_LIBRARY_PATH");
+    size_t length = (size_t)(slash - folder);
+    char driver[PATH_MAX];
+    int saved_errno = errno;
+    bool is_loaded = search && !getenv("ELBOWROOM_SIMULATE") && find_driver(search, driver) &&
+                     load_with(folder, length, driver);
+    if (!search || strncmp(search, folder, length) || (search[length] != ':' && search[length])) {
+        if (!is_loaded) load(folder, length, DRIVER);
+        load(folder, length, "libnvidia-ml.so.1");
+    }
+    errno = saved_errno;
 }

@@ -1,6 +1,7 @@
 """What is measured, learned, and expected next time."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from _core.machine import CONTEXT_BYTES, Machine, most_at_once
@@ -8,6 +9,7 @@ from _core.programs import CONTEXT, free, hold, launch, ram, ramp, sleep, take, 
 from _core.sweeps import GPU_BYTES, run_sweep, training
 
 from elbowroom._base.sizes import GIB, MIB
+from elbowroom._model.readings import NvmlProcess
 from elbowroom._model.spec import Footprint
 
 GPU = 16 * GIB
@@ -108,3 +110,17 @@ def test_a_dozen_trainings_with_late_peaks_all_finish_and_overlap(seed):
         assert [run.outcome for run in runs] == ["finished"] * 12
         assert most_at_once(runs, "entered_at") >= 2
         assert share_of_serial < 0.9
+
+
+def test_a_job_is_told_once_that_it_bypasses_the_shim():
+    machine = Machine(GPU)
+    run = machine.submit([sleep(60)])
+    machine.run(1)
+    plain = machine.gpus[0].reading
+    bypassing = (NvmlProcess(4242, GIB, user="me", mine=True, job=run.id),)
+    machine.gpus[0].reading = lambda: replace(plain(), listed=bypassing, used_bytes=GIB, free_bytes=GPU - GIB)
+    machine.run(9)
+    assert run.told == []
+    machine.finish()
+    [told] = run.told
+    assert "without Elbowroom's shim, in pid 4242" in told

@@ -101,3 +101,19 @@ def test_the_preload_keeps_the_shim_when_a_script_puts_the_driver_first(
     preload.symlink_to(build / "native/shim" / preload.name)
     environment["LD_PRELOAD"] += f":{preload}"
     assert python_job("releasing-gil") == ["cached 0", "freed 0", "allocated 0"]
+
+
+@pytest.mark.parametrize("search", ["{wrong}:{compat}:{ours}", "{ours}:{wrong}:{compat}"])
+def test_the_shim_takes_the_driver_that_a_script_has_added(python_job, build, environment, tmp_path, search):
+    folders = {"ours": tmp_path, "compat": tmp_path / "compat", "wrong": tmp_path / "lib32"}
+    for folder in folders.values():
+        folder.mkdir(exist_ok=True)
+    (tmp_path / "lib32/libcuda.so.1").write_bytes(b"\x7fELF\x01".ljust(64, b"\0"))
+    shutil.copy(build / "native/simulator/libcuda.so.1", tmp_path / "compat")
+    preload = tmp_path / "libelbowroom-preload.so"
+    preload.symlink_to(build / "native/shim" / preload.name)
+    environment["LD_PRELOAD"] += f":{preload}"
+    environment["LD_LIBRARY_PATH"] = search.format(**folders)
+    maps = run("cat", "/proc/self/maps", env=environment).stdout
+    assert "compat/libcuda.so.1" in maps and "simulator/libcuda.so.1" not in maps
+    assert python_job("releasing-gil") == ["cached 0", "freed 0", "allocated 0"]

@@ -21,6 +21,8 @@ struct array_3d {
 };
 
 int memory_gpu_at(const struct location *location) {
+    if (location->type == LOCATION_LOCALITY_DOMAIN)
+        return *(const uint8_t *)&location->id; /* then the domain */
     return location->type == LOCATION_DEVICE ? location->id : -1;
 }
 
@@ -133,7 +135,8 @@ static int release(struct call *call, enum resource_kind kind, void *stream) {
 
 int on_free(struct call *call) { return release(call, RESOURCE_POINTER, NULL); }
 
-/* Stream-ordered memory. A pool's entry has no GPU if it is on the host or has a cap of its own. */
+/* Stream-ordered memory. A pool's entry has no GPU if it is on the host, is managed, or has a cap of its own.
+ */
 
 static int allocate_from(struct call *call, void *pool, word stream) {
     void *context;
@@ -181,14 +184,17 @@ int on_pool_create(struct call *call) {
     TRY(invoke(call));
     const struct pool_properties *properties = (void *)call->arg[1];
     const struct placement *placement = &properties->placement;
-    note_pool(*(word *)call->arg[0], properties->max_bytes ? -1 : memory_gpu_at(&placement->location),
-              placement->type == ALLOCATION_PINNED && !placement->handle_types);
+    bool is_counted = !properties->max_bytes && placement->type != ALLOCATION_MANAGED;
+    note_pool(*(word *)call->arg[0], is_counted ? memory_gpu_at(&placement->location) : -1,
+              placement->location.type == LOCATION_DEVICE && placement->type == ALLOCATION_PINNED &&
+                  !placement->handle_types);
     return CUDA_SUCCESS;
 }
 
 int on_pool_at_location(struct call *call) {
     TRY(invoke(call));
-    note_pool(*(word *)call->arg[0], memory_gpu_at((void *)call->arg[1]), false);
+    note_pool(*(word *)call->arg[0],
+              (int)call->arg[2] == ALLOCATION_MANAGED ? -1 : memory_gpu_at((void *)call->arg[1]), false);
     return CUDA_SUCCESS;
 }
 

@@ -75,6 +75,7 @@ int on_mem_create(struct call *call) {
                         .attempt = create};
     if (!process_gpu(need.gpu)) return adopt(call, -1, need.bytes);
     need.is_movable = call->arg[0] && !call->arg[3] && !(properties->usage & USAGE_TILE_POOL) &&
+                      properties->placement.location.type == LOCATION_DEVICE &&
                       blockers_allow_movable_memory(need.gpu);
     return retry_call(call, &need);
 }
@@ -259,3 +260,15 @@ static int bind_memory(struct call *call, int index) {
 int on_multicast_bind(struct call *call) { return bind_memory(call, 2); }
 
 int on_multicast_bind_v2(struct call *call) { return bind_memory(call, 3); }
+
+/* So do they to what is bound to a logical endpoint. */
+
+int on_endpoint_bind_address(struct call *call) {
+    blockers_add(BLOCKER_DIRECT_ACCESS);
+    return invoke(call);
+}
+
+int on_endpoint_bind(struct call *call) {
+    blockers_add(BLOCKER_DIRECT_ACCESS);
+    return invoke_translated(call, 3);
+}

@@ -75,7 +75,8 @@ int plain_wait_as_a_free_does(void);
 /* handles.c: the program's own use of the virtual memory API. */
 handler on_mem_create, on_mem_release, on_mem_retain, on_mem_map, on_mem_unmap, on_mem_set_access;
 handler on_mem_export, on_mem_import, on_mem_properties, on_mem_map_array;
-handler on_multicast_create, on_multicast, on_multicast_bind, on_multicast_bind_v2;
+handler on_multicast_create, on_multicast, on_multicast_bind, on_multicast_bind_v2, on_endpoint_bind,
+    on_endpoint_bind_address;
 
 /* pool.c, with free_list.c: stream-ordered allocations. */
 void *pool_stream_of(const struct call *call, word stream);

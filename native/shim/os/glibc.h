@@ -13,6 +13,11 @@
 
 #ifdef OLDEST
 OLDEST(dladdr)
+#ifdef __x86_64__
+__asm__(".symver dladdr1,dladdr1@GLIBC_2.3.3");
+#else
+OLDEST(dladdr1)
+#endif
 OLDEST(dlclose)
 OLDEST(dlerror)
 OLDEST(dlopen)

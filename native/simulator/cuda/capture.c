@@ -71,6 +71,8 @@ VARIANT(cuStreamBeginCapture_v2_ptsz, 10010, cuStreamBeginCapture_v2(stream, mod
         enum capture_mode mode)
 VARIANT(cuStreamBeginCapture, 10000, cuStreamBeginCapture_v2(stream, CAPTURE_GLOBAL), struct stream *stream)
 VARIANT(cuStreamBeginCapture_ptsz, 10000, cuStreamBeginCapture(stream), struct stream *stream)
+VARIANT(cuStreamBeginRecaptureToGraph, 13030, cuStreamBeginCapture_v2(stream, mode), struct stream *stream,
+        enum capture_mode mode)
 
 API(cuStreamEndCapture, 10000, struct stream *stream, struct object **graph) {
     ENTER();

@@ -29,7 +29,7 @@ CUresult memory_free(CUdeviceptr address);
 struct placement {
     int type, handle_types;
     struct location {
-        enum { AT_DEVICE = 1, AT_HOST, AT_HOST_NUMA, AT_HOST_NUMA_CURRENT } type;
+        enum { AT_DEVICE = 1, AT_HOST, AT_HOST_NUMA, AT_HOST_NUMA_CURRENT, AT_LOCALITY_DOMAIN = 6 } type;
         int id;
     } location;
     void *windows_only;

@@ -21,6 +21,7 @@ CUresult placement_gpu(const struct placement *placement, int *gpu) {
     REQUIRE(placement && placement->type == PINNED);
     struct location location = placement->location;
     if (location.type == AT_DEVICE) return device_gpu(location.id, gpu);
+    if (location.type == AT_LOCALITY_DOMAIN) return device_gpu(location.id & 0xff, gpu);
     REQUIRE(location.type == AT_HOST || (location.type == AT_HOST_NUMA && location.id == HOST_NUMA_NODE));
     REQUIRE(device_has(HOST_MAPPING));
     *gpu = HOST;

@@ -106,6 +106,8 @@ class RunningJob(BaseJob):
     is_prestarted: bool = False  # it was started before there was room, to be ready when there is
     failure: Reason | None = None  # why we failed one of its calls
     restart_asked_at: float = NEVER
+    all_shimmed_at: float = NEVER  # when none of its processes was last seen on a GPU without the shim
+    is_told_of_bypass: bool = False
 
     is_parked: bool = False  # every process that has used a GPU is; it may be held or blocked as well
     is_paused: bool = False  # by `park`, which holds its new processes too

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from elbowroom._core import tuning
+from elbowroom._core import reasons, tuning
 from elbowroom._core.job import NEVER, Job, WaitKind
 from elbowroom._core.state import Process, State, Waiter
 from elbowroom._model.actions import Action, Notify
-from elbowroom._model.reasons import Reason
+from elbowroom._model.reasons import Code, Reason
 
+_BYPASS_SECONDS = 10.0  # a shim finds a new governor well within this
 _MOST_TOPICS = 256  # a kernel adds one for each cell that waits
 
 
@@ -41,3 +42,18 @@ def record_wait(
         del job.notified_at[min(job.notified_at, key=job.notified_at.__getitem__)]
     job.notified_at[topic] = state.now
     return [Notify(job.id, notice, reading.key if reading else None)]
+
+
+def of_bypasses(state: State) -> list[Action]:
+    """Tell each job, once, that a process of it has long been on a GPU without the shim."""
+    actions: list[Action] = []
+    bypassing = {each.reading.job: each.reading.pid for each in state.processes.values() if not each.has_shim}
+    for job in state.running.values():
+        if job.id not in bypassing:
+            job.all_shimmed_at = state.now
+        elif state.now - max(job.since, job.all_shimmed_at) >= _BYPASS_SECONDS and not job.is_told_of_bypass:
+            job.is_told_of_bypass = True
+            actions.append(
+                Notify(job.id, Reason(Code.BYPASSING, job=reasons.title(job), pid=bypassing[job.id]))
+            )
+    return actions

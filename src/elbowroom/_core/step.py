@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from elbowroom._core import accounting, estimates
+from elbowroom._core import accounting, estimates, notices
 from elbowroom._core.job import QueuedJob, RunningJob
 from elbowroom._core.pressure import caches, cross_user_deadlock, manual_parking, preemption, waiters
 from elbowroom._core.queue import admission
@@ -66,7 +66,7 @@ def _observe(state: State, seen: events.Observed) -> list[Action]:
     actions += admission.admit(state)
     manual_parking.cancel_impossible(state)
     actions += preemption.preempt(state, waiting)
-    return actions + caches.ask(state, waiting)
+    return actions + caches.ask(state, waiting) + notices.of_bypasses(state)
 
 
 def _enqueue(state: State, job: QueuedJob) -> Enqueued:

@@ -78,7 +78,7 @@ def link_mender(environ: Mapping[str, str]) -> Callable[[], None]:
     links: dict[str, str] = {}
     with contextlib.suppress(OSError):
         if name == native.PRELOAD:
-            links = {entry.path: os.readlink(entry) for entry in os.scandir(folder)}
+            links = {entry.path: os.readlink(entry) for entry in os.scandir(folder) if entry.is_symlink()}
 
     def mend() -> None:
         for path, target in links.items():
@@ -93,4 +93,13 @@ def _on_path(environ: Mapping[str, str], library: str) -> str | None:
     """Return the library that the job would have loaded, such as a forward-compatibility package's driver."""
     folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
     paths = (os.path.abspath(f"{each}/{library}") for each in folders)
-    return next(filter(os.path.exists, paths), None)
+    return next(filter(_is_64_bit, paths), None)
+
+
+def _is_64_bit(path: str) -> bool:
+    """Return whether the file is a library that the loader would not pass over, as it does a 32-bit one."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(5) == b"\x7fELF\x02"
+    except OSError:
+        return False

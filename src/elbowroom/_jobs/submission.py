@@ -132,7 +132,12 @@ def _plain_words(line: str) -> list[str]:
 
 
 def notes(command: str | Sequence[str]) -> list[str]:
-    return [_UNREADABLE] if commands.own_gpus(command).is_unreadable else []
+    found = [_UNREADABLE] if commands.own_gpus(command).is_unreadable else []
+    if tool := commands.leaving_tool(command):
+        found.append(
+            f"what {tool} starts may be out of Elbowroom's reach; write `{tool} ... elbowroom run` instead"
+        )
+    return found
 
 
 def submit(client: Client, jobs: list[Submission], **more: Any) -> Submitted:

@@ -63,6 +63,11 @@ class Code(Enum):
         "{process} is being parked {why}.\n  None of its memory can move, but its calls wait. {outlook}."
     )
     RESTORING = "{process} is coming back to GPU {gpu}."
+    BYPASSING = (
+        "{job} uses the GPU without Elbowroom's shim, in pid {pid}. Its memory is counted, but it cannot wait"
+        " for more.\n  The usual causes are a driver in the program's RPATH (see `readelf -d`), `env -i`,"
+        " `sudo` and a container: run elbowroom inside that."
+    )
     SPILLING = (
         "{process} needs more than GPU {gpu} has left, and waiting would not make room.\n  Windows keeps the"
         " rest in host RAM, which is much slower. Ask for less, or run fewer jobs at once."

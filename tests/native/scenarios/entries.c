@@ -54,6 +54,27 @@ SCENARIO(what_the_driver_lacks_is_not_found) {
     EQUAL(look_up("cuNoSuchThing", 12000), NULL);
     EQUAL(look_up("cuMemAllocAsync", 11000), NULL);
     EQUAL(cuGetProcAddress_v2(NULL, NULL, 12000, 0, NULL), INVALID_VALUE);
-    int (*load_function)(handle) = dlsym(RTLD_DEFAULT, "cuFuncLoad"); /* in the shim, not in the simulator */
-    EQUAL(load_function(0), NOT_FOUND);
+    EQUAL(dlsym(RTLD_DEFAULT, "cuFuncLoad"), NULL); /* both are in the shim, and not in the simulator */
+    EQUAL(dlsym(RTLD_DEFAULT, "cuTensorMapEncodeTiled"), NULL);
+}
+
+SCENARIO(a_recapture_counts_as_a_capture) {
+    begin();
+    handle stream, graph;
+    SUCCEEDS(cu.StreamCreate(&stream, 1));
+    int (*recapture)(handle, int) = dlsym(RTLD_DEFAULT, "cuStreamBeginRecaptureToGraph");
+    SUCCEEDS(recapture(stream, 0));
+    CHECK(shared_page->park_blockers & BLOCKER_CAPTURE);
+    SUCCEEDS(cu.StreamEndCapture(stream, &graph));
+    CHECK(!(shared_page->park_blockers & BLOCKER_CAPTURE));
+}
+
+SCENARIO(memory_in_a_locality_domain_is_its_gpus_and_stays_there) {
+    begin();
+    int (*create)(handle *, size_t, const int *, uint64_t) = look_up("cuMemCreate", 12000);
+    const int in_second_domain[8] = {1, 0, 6, 0x100};
+    handle memory;
+    SUCCEEDS(create(&memory, 4 << 20, in_second_domain, 0));
+    EQUAL(shared_page->gpus[0].bytes, 4 << 20);
+    EQUAL(shared_page->gpus[0].movable_bytes, 0);
 }

@@ -15,6 +15,7 @@ _MAX_NAME_CHARACTERS = 60
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _UNINFORMATIVE = ("env", "cd", "export", "set", "unset", "mkdir", "module", "for", "echo", "printf")
 _SHELL_WORDS = ("exec", "case", "esac", "function", "select", "shopt", "shift", "local", "alias")
+_LEAVING_TOOLS = ("srun", "apptainer", "singularity", "enroot")
 _STARTS_CONTAINER = ("run", "exec", "start", "restart", "up")
 _ESCAPING_VERBS = {
     "docker": _STARTS_CONTAINER,
@@ -182,6 +183,15 @@ def escaping_tool(line_or_argv: str | Sequence[str]) -> str | None:
             return program.name
         if program.name in _ESCAPING_VERBS and _verb(program.arguments) in _ESCAPING_VERBS[program.name]:
             return program.name
+    return None
+
+
+def leaving_tool(line_or_argv: str | Sequence[str]) -> str | None:
+    """Return the tool through which a command's work may leave its process tree or the shim."""
+    for program in programs_of(line_or_argv):
+        for tool in (program.name, *(each.partition(" ")[0] for each in program.environment)):
+            if tool in _LEAVING_TOOLS:
+                return tool
     return None
 
 
