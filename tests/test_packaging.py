@@ -99,6 +99,11 @@ def test_the_wheel_has_the_script_that_enable_installs(wheel):
     assert "elbowroom/_enable/activate.sh" in zipfile.ZipFile(wheel).namelist()
 
 
+def test_the_wheel_adds_to_hydras_namespace_without_owning_it(wheel):
+    names = [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("hydra_plugins/")]
+    assert names == ["hydra_plugins/elbowroom_launcher.py"]
+
+
 def test_one_wheel_serves_every_python(wheel):
     assert "-py3-none-linux_" in wheel.name
 

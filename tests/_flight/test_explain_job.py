@@ -42,7 +42,9 @@ def test_what_cannot_be_explained_is_refused(machine):
     machine.elbowroom("explain", "--job", "3").is_refused("there is no job 3")
     machine.elbowroom("explain", "--job", "two").is_refused("not a job's id")
     machine.elbowroom("explain", "--job", "2", "a.log").is_refused("one or the other")
-    machine.elbowroom("explain", "2").is_refused("--job 2")
+    machine.elbowroom("explain", "2").is_refused("job 2 has not failed")
+    (machine.work / "2").write_text("a log that is named like a job\n")
+    assert "--job 2" in machine.elbowroom("explain", "2").succeeds().err
 
 
 def test_a_batch_stands_for_its_failure_and_a_log_is_explained(machine):

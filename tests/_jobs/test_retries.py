@@ -1,12 +1,11 @@
 """--retries and --halt-after."""
 
+import json
 import signal
 import subprocess
 
 import pytest
 from support.harness import AT_ONCE, held_until, until
-
-from elbowroom._protocol import requests
 
 
 def failing(times, name="runs"):
@@ -19,7 +18,7 @@ def runs(machine, name="runs"):
 
 
 def record(machine, number):
-    return machine._client().ask(requests.GetJob(job=number))
+    return json.loads(machine.elbowroom("status", str(number), "--json").succeeds().out)["jobs"][0]
 
 
 @pytest.mark.parametrize("detach", [(), ("--detach",)], ids=["attached", "detached"])
@@ -61,7 +60,7 @@ def test_a_job_that_was_asked_to_end_is_not_retried(machine):
 def test_only_the_last_attempt_is_diagnosed(machine):
     first, last = "torch.OutOfMemoryError: CUDA out of memory.", "OSError: [Errno 28] No space left on device"
     machine.batch([f"[retries=1] if {failing(1)}; then echo '{last}'; else echo '{first}'; fi; false"]).end()
-    text = machine.elbowroom("explain", "--job", "2").succeeds().out
+    text = machine.elbowroom("explain", "2").succeeds().out
     number = machine.log(2).splitlines().index(last) + 1
     assert f"log line {number}: {last}" in text and "CUDA" not in text
 

@@ -80,7 +80,7 @@ def test_hydra_on_several_gpus(machine, recipe):
     machine.environ["ELBOWROOM_SIMULATE"] = "2x8G"
     contend(machine, recipe("Hydra on several GPUs"))
     assert trained(machine) == [0.01, 0.01, 0.1, 0.1]
-    assert len(list(machine.work.glob("outputs/*/.hydra/config.yaml"))) == 4
+    assert len(list(machine.work.glob("multirun/*/*/*/.hydra/config.yaml"))) == 4
 
 
 def test_pytest_xdist(machine, recipe):

@@ -16,8 +16,8 @@ JOB_OPTIONS = (
 OPTIONS = {
     "": "--version",
     "run": JOB_OPTIONS,
-    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray= --halt-after=",
-    "status": "--json",
+    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray= --halt-after= --grid=",
+    "status": "--json --all --csv",
     "top": "",
     "report": "--output=",
     "logs": "-f --follow",

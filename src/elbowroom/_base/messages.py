@@ -13,6 +13,8 @@ PREFIX = "elbowroom: "  # of each message; in a log, nothing else tells ours fro
 
 def printable(text: str) -> str:
     """Return the text with its control characters escaped, so that none reaches the terminal."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 

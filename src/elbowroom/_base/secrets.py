@@ -132,7 +132,12 @@ def hide(text: str) -> str:
     return Secrets.of(os.environ, text).hide(text)
 
 
-@functools.lru_cache(maxsize=1)  # it is the same for each line of a batch
+def marked_in(command: str) -> set[str]:
+    """Return the values that a command marks as secrets, even those too short to be found elsewhere."""
+    return {found.value for found in _written_in(command)}
+
+
+@functools.lru_cache(maxsize=2)  # a batch's environment and ours are the same for each of its jobs
 def _in_variables(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     """Return each line of a secret value and each password in it, also as `shlex.join` writes them."""
     return {

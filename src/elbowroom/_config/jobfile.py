@@ -46,6 +46,8 @@ class Line(NamedTuple):
     values: dict[str, str | bool | int]
     notes: tuple[str, ...] = ()
     cancelled: bool = False
+    grid: dict[str, str] | None = None  # its value of each name, if it is a point of a grid
+    spec: dict[str, str] | None = None  # fields that its command would not tell
 
     @property
     def is_wait(self) -> bool:

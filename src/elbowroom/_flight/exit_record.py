@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import typing
 from typing import NamedTuple
@@ -24,9 +25,13 @@ class ExitRecord(NamedTuple):
     oom_kills_total: int | None = None  # the machine's count at its end
     log_bytes: int | None = None  # the length of its log, before our diagnosis was added
     gist: str | None = None  # the cause and the summary that it printed, a line each; 0.1.0 wrote none
+    cause: str | None = None  # with its place, whether or not it was printed
     # If it was run again: when its last attempt began, and the length of its log then.
     since: float = 0.0
     log_start: int = 0
+
+
+_kinds = functools.cache(lambda: typing.get_type_hints(ExitRecord))
 
 
 def write(folder: str, record: ExitRecord) -> None:
@@ -42,7 +47,6 @@ def read(folder: str) -> ExitRecord:
             stored = dict(json.loads(file.read(1 << 16)))
     except (OSError, ValueError, TypeError):
         return ExitRecord()
-    kinds = typing.get_type_hints(ExitRecord)
     return ExitRecord(
-        **{name: value for name, value in stored.items() if isinstance(value, kinds.get(name, ()))}
+        **{name: value for name, value in stored.items() if isinstance(value, _kinds().get(name, ()))}
     )

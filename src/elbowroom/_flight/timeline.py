@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 import typing
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -142,12 +143,21 @@ class Timeline:
 
 def read(folder: str) -> Timeline:
     """Return the timeline. A line that is incomplete, or of an unknown kind, is skipped."""
+    return Timeline(filter(None, map(_decode, _bytes_of(folder).splitlines())))
+
+
+def read_states(folder: str) -> Timeline:
+    """Return only its start, its end and its changes of state, which is far quicker."""
+    lines = re.findall(rb'\["(?:began|change|ended)".*', _bytes_of(folder))
+    return Timeline(filter(None, map(_decode, lines)))
+
+
+def _bytes_of(folder: str) -> bytes:
     try:
         with open(f"{folder}/{FILE}", "rb") as file:
-            lines = file.read(_MOST_READ_BYTES).splitlines()
+            return file.read(_MOST_READ_BYTES)
     except OSError:
-        return Timeline()
-    return Timeline(filter(None, map(_decode, lines)))
+        return b""
 
 
 def encode(entries: Iterable[Entry]) -> bytes:

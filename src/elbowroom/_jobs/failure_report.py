@@ -155,12 +155,14 @@ class FailureReport:
         gathered = record.gather(self._folder, outcome, found, self._log, _DIAGNOSED_BYTES, self._secrets)
         if found.sanitized and not sanitizer.diagnose(gathered.sanitizer):
             self._sum_up_sanitizer()
-        if first_cause.is_news(gathered, diagnosis := first_cause.diagnose(gathered)):
+        if (diagnosis := first_cause.diagnose(gathered)).cause != "unknown":
+            found = found._replace(cause=self._secrets.hide(headline(diagnosis)))
+        if first_cause.is_news(gathered, diagnosis):
             if found.log_bytes:
                 _end_the_line(self._log)
             say(brief(title, self._job, diagnosis))
-            gist = self._secrets.hide(f"{headline(diagnosis)}\n{diagnosis.summary}")
-            exit_record.write(self._folder, found._replace(gist=gist))
+            found = found._replace(gist=self._secrets.hide(f"{headline(diagnosis)}\n{diagnosis.summary}"))
+        exit_record.write(self._folder, found)
 
     def _sum_up_sanitizer(self) -> None:
         from elbowroom._diagnose.job import record, sanitizer

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
-from elbowroom._base.secrets import Secrets
+from elbowroom._base.secrets import HIDDEN, Secrets, marked_in
 from elbowroom._config import fingerprint
 from elbowroom._config.options import Options
 from elbowroom._config.settings import Settings, own_keep_seconds
@@ -87,6 +87,9 @@ def describe(
     words = _plain_words(command) if isinstance(command, str) else argv
     own = commands.own_gpus(command)
     fields = options.submitted()
+    if isinstance(grid := spec.get("grid"), dict):
+        marked = marked_in(text)
+        spec["grid"] = {name: HIDDEN if value in marked else hide(value) for name, value in grid.items()}
     placement: Placement = {
         "variable": environ.get("CUDA_VISIBLE_DEVICES") if own.variable is None else own.variable,
         "is_pinned": bool(own.variable),

@@ -165,6 +165,7 @@ class ListJobs(Request[list[schema.JobRecord]]):
     most: int
     below: int | None = None
     batch: int | None = None
+    nested_above: int | None = None  # only those with a higher id that were started inside another job
 
 
 class Overview(Quiet[schema.Overview]):

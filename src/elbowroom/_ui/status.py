@@ -107,4 +107,4 @@ def _jobs(
             )
     console.print(table if jobs else "No jobs yet.")
     if hidden or unlisted:
-        console.print(f"--json lists {count(len(hidden) + unlisted, 'more job')}.")
+        console.print(f"--all lists {count(len(hidden) + unlisted, 'more job')}.")

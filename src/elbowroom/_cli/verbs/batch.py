@@ -1,23 +1,43 @@
 from __future__ import annotations
 
+import json
+import re
+import signal
+
 import click
 
 from elbowroom._base.errors import UserError
 from elbowroom._cli import completion, options, output
+from elbowroom._config import grid
+from elbowroom._config.jobfile import Line
+from elbowroom._jobs import tree
 from elbowroom._jobs.batch.local import LocalBackend
 from elbowroom._jobs.batch.runner import Batch
 from elbowroom._jobs.batch.source import JobSource
 from elbowroom._jobs.detach import batch as detached_batch
+from elbowroom._protocol import wire
 from elbowroom._protocol.client import Client
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Read `--grid a=1 b=2` as `--grid a=1 --grid b=2`."""
+        end, words = [*args, "--"].index("--"), list[str]()
+        for word in args[:end]:
+            is_axis = words[-2:-1] == ["--grid"] and re.match(f"{grid.NAME}=", word)
+            words += ["--grid", word] if is_axis else [word]
+        return super().parse_args(ctx, words + args[end:])
 
 
 @click.command(
     "batch",
+    cls=_Command,
     params=[options.detach("batch"), *options.job_options()],
     epilog="""\b
 Examples:
   elbowroom batch jobs.txt
   elbowroom batch --detach --timeout 2h jobs.txt
+  elbowroom batch --grid lr=0.1,0.01 seed=1..5 -- python train.py {lr} {seed}
   for lr in 0.1 0.01; do echo python train.py --lr $lr; done | elbowroom batch -""",
 )
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Run at most this many at once.")
@@ -31,9 +51,19 @@ Examples:
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the jobs over a Ray cluster: HOST:PORT, auto or local."
 )
-@click.argument("file", metavar="FILE|-", shell_complete=completion.files)
+@click.option(
+    "--grid",
+    "axes",
+    multiple=True,
+    metavar="NAME=VALUES",
+    help="A job for each combination, with {NAME} in the command replaced: lr=0.1,0.01 or seed=1..5.",
+)
+@click.option("--trials", is_flag=True, hidden=True)  # the file has the Hydra launcher's lines, as JSON
+@click.argument("words", nargs=-1, metavar="FILE | - | -- COMMAND...", shell_complete=completion.files)
 def command(
-    file: str,
+    words: tuple[str, ...],
+    axes: tuple[str, ...],
+    trials: bool,
     jobs: int | None,
     max_gpus: int | None,
     halt_after: int | None,
@@ -53,7 +83,8 @@ def command(
         )
     settings, environ = options.load(flags)
     limits = {"batch_jobs": jobs, "batch_gpus": max_gpus, "halt_after": halt_after}
-    source = JobSource(file, settings, environ, limits)
+    name, lines = _input(words, axes, settings.options.label, trials=trials)
+    source = JobSource(name, settings, environ, limits, lines)
     if detach:
         number = detached_batch(source, settings, environ, resume=resume)
         return 0 if number is None else output.line(number)
@@ -63,3 +94,23 @@ def command(
     from elbowroom._ray.backend import RayBackend
 
     return Batch(source, RayBackend(ray, client, source, resume=resume)).run()
+
+
+def _input(
+    words: tuple[str, ...], axes: tuple[str, ...], label: str | None, *, trials: bool
+) -> tuple[str, list[Line] | None]:
+    """Return the batch's name and its lines, or else the path from which to read them."""
+    if axes:
+        most = {"most_jobs": wire.MOST_JOBS - 1, "most_characters": wire.MOST_COMMAND_CHARACTERS}
+        return "grid", grid.expand(axes, words, label, **most)
+    if not words:
+        raise click.MissingParameter(
+            ctx=click.get_current_context(), param_hint="'FILE|-'", param_type="argument"
+        )
+    if words[1:]:
+        raise UserError("`batch` takes one file, or --grid and a command; start a single job with `run`")
+    if not trials:
+        return words[0], None
+    tree.signal_at_parents_death(signal.SIGTERM)  # nobody would take the results
+    with open(words[0]) as file:
+        return "hydra", [Line(*each) for each in json.load(file)]

@@ -9,6 +9,7 @@ from dataclasses import asdict
 import click
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown
 from elbowroom._cli import completion, output, stdin
 from elbowroom._config.options import parse_id
@@ -22,7 +23,7 @@ _NO_LOG = "name one, as in `elbowroom explain train.log`, or pipe it in"
     epilog="""\b
 Examples:
   elbowroom explain
-  elbowroom explain --job 12
+  elbowroom explain 12
   journalctl -k -b -1 | elbowroom explain -""",
 )
 @click.option(
@@ -32,7 +33,7 @@ Examples:
     shell_complete=completion.ids(completion.ENDED),
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
-@click.argument("file", metavar="[FILE|-]", required=False, shell_complete=completion.files)
+@click.argument("file", metavar="[ID|FILE|-]", required=False, shell_complete=completion.files)
 def command(file: str | None, job: str | None, as_json: bool) -> None:
     """Say why a job failed, or any program from its log.
 
@@ -42,6 +43,11 @@ def command(file: str | None, job: str | None, as_json: bool) -> None:
     """
     if job is not None and file is not None:
         raise UserError("--job takes the place of a log; give one or the other")
+    if file is not None and file.isdecimal():
+        if os.path.exists(file) and not os.path.isdir(file):
+            say(f"{file} is a file here, and is read as a log; for the job, write --job {file}.")
+        else:
+            job = file
     if job is not None or (file is None and not stdin.has_log()):
         output.line(_of_job(None if job is None else parse_id(job), as_json))
     else:
@@ -65,8 +71,7 @@ def _of_log(file: str | None, as_json: bool) -> str:
         else:
             raise UserError(f"there is no log to explain; {_NO_LOG}")
     except OSError as error:
-        is_id = file is not None and file.isdecimal()
-        fix = f"for that job, write --job {file}" if is_id else "name a log file, or - for stdin"
+        fix = "name a log file, or - for stdin"
         raise UserError(f"cannot read {name}: {error.strerror}; {fix}") from None
     except Unreadable as error:
         raise UserError(f"cannot read {name}: {error}") from None

@@ -41,7 +41,11 @@ def get_job(jobs: Jobs, client: Connection, request: requests.GetJob) -> schema.
 
 
 def list_jobs(jobs: Jobs, client: Connection, request: requests.ListJobs) -> list[schema.JobRecord]:
-    found = jobs.store.latest(min(request.most, PAGE), request.below, request.batch)
+    most, below = min(request.most, PAGE), request.below
+    if request.nested_above is None:
+        found = jobs.store.latest(most, below, request.batch)
+    else:
+        found = jobs.store.nested(most, below, request.nested_above)
     return [job_record(jobs, record) for record in found]
 
 

@@ -303,6 +303,11 @@ class Store:
         )
         return self._select(condition, below or 1 << 62, batch, most)[::-1]
 
+    def nested(self, most: int, below: int | None, above: int) -> list[Record]:
+        """Return the latest jobs that were started inside another, oldest first."""
+        condition = """id < ? AND id > ? AND spec GLOB '*"parent": [1-9]*' ORDER BY id DESC LIMIT ?"""
+        return self._select(condition, below or 1 << 62, above, most)[::-1]
+
     def unfinished(self) -> list[Record]:
         return self._select("ended_at IS NULL ORDER BY id")
 

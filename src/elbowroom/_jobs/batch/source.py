@@ -7,7 +7,7 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
@@ -66,14 +66,28 @@ class JobSource:
     """Reads a batch's lines: a file whole, to check it before anything starts, and a pipe as they come."""
 
     def __init__(
-        self, path: str, settings: Settings, environ: Mapping[str, str], limits: Mapping[str, Any]
+        self,
+        path: str,
+        settings: Settings,
+        environ: Mapping[str, str],
+        limits: Mapping[str, Any],
+        lines: Sequence[Line] | None = None,
     ) -> None:
+        """With `lines`, those take the place of a file's, and `path` is only their name."""
         self.name = "stdin" if path == "-" else path
         self._settings, self._environ, self.limits = settings, environ, limits
         self._reader = Reader(environ)
         self._which = functools.cache(lambda name: program.which(name, environ))
         self._stage = 0
         self._longest = 1  # of its commands, in characters
+        self._given = lines or ()
+        self.descriptor: int | None = None  # until its end
+        self.is_file, self.is_typed = True, False
+        self._path: str | None = None
+        if lines is None:
+            self._open(path)
+
+    def _open(self, path: str) -> None:
         if path == "-" and sys.stdin is None:
             raise self._unreadable("it is closed")
         try:
@@ -87,7 +101,7 @@ class JobSource:
             raise UserError(
                 f"{shown(path)} is a program, not a list of commands; start it with `elbowroom run`"
             )
-        self.descriptor: int | None = descriptor  # until its end
+        self.descriptor = descriptor
         self.is_file, self.is_typed = stat.S_ISREG(mode), os.isatty(descriptor)
         self._path = path if self.is_file and path != "-" else None
         os.register_at_fork(after_in_child=self.close)  # or supervisors would hold the pipe open after us
@@ -115,7 +129,7 @@ class JobSource:
 
     def read(self, check: Callable[[Entry], None], *, to_the_end: bool = False) -> ParsedLines:
         """Parse what has arrived. `check` raises `UserError` for a line that cannot be run."""
-        lines: list[Line | BadLine] = []
+        lines: list[Line | BadLine] = [*self._given]
         for data in self._all_chunks() if to_the_end else self._next_chunks():
             lines += self._reader.feed(data) if data else self._reader.close()
             if self._reader.has_stopped:
@@ -185,7 +199,13 @@ class JobSource:
         try:
             options = with_values(self._settings.options, line.values)
             check_options(options)
-            fields = {"line": line.text, "stage": self._stage, **self.limits}
+            fields = {
+                "line": line.text,
+                "stage": self._stage,
+                "grid": line.grid,
+                **self.limits,
+                **(line.spec or {}),
+            }
             description = submission.describe(line.command, options, self._environ, (), self._which, **fields)
             check(entry := Entry(place, line, options, description))
         except UserError as error:
