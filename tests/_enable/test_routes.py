@@ -19,7 +19,6 @@ WHICH = shlex.join(
         ' "elbowroom_join")])\\nexcept OSError: print("none")\')',
     ]
 )
-GENERATOR = "/usr/lib/systemd/user-environment-generators/30-systemd-environment-d-generator"
 STOCK_BASHRC = "case $- in *i*) ;; *) return;; esac\n"
 
 
@@ -128,17 +127,38 @@ def test_two_programs_that_crash_together_both_finish(user):
     assert "updated the tmux server" in user.disable().err and tmux_environment() == before
 
 
-def test_systemd_reads_it_for_units_and_launchers(user, which):
-    needs(GENERATOR)
+def test_systemd_sets_it_at_login_only_on_a_machine_whose_driver_is_known(user, which):
+    needs("systemd-analyze")
     user.record_drivers(here=user.driver)
     user.enable()
-    for search in (None, "/opt/lib"):
-        assigned = user.machine.spawn(GENERATOR, env={"LD_LIBRARY_PATH": search}).succeeds().out
-        line = f"set -a; {assigned}\n{which}; echo $TF_FORCE_GPU_ALLOW_GROWTH ${{LD_LIBRARY_PATH%%/user/*}}"
-        kept = f"{search}:" if search else ""
-        assert user.machine.spawn("sh", "-c", line).succeeds().out == f"shim\ntrue {kept}{user.root}\n"
+    unit = user.home / ".config/systemd/user/elbowroom-enable.service"
+    verify = ("systemd-analyze", "--user", "--man=no", "verify", str(unit))
+    assert not user.machine.spawn(*verify, env={"XDG_RUNTIME_DIR": str(user.root)}).succeeds().err
+    assert f"Wants={unit.name}\n" in (unit.parent / "basic.target.d/90-elbowroom.conf").read_text()
+
+    fake = user.write("bin/systemctl", f'#!/bin/sh\n{which}; shift 2; printenv "$@"; true\n')
+    fake.chmod(0o755)
+    command = shlex.split(unit.read_text().partition("ExecStart=-")[2].replace("$$", "$"))
+    manager = {"PATH": f"{fake.parent}:{os.defpath}", "LD_LIBRARY_PATH": None}
+    found, search, *rest = user.machine.spawn(*command, env=manager).succeeds().out.split()
+    assert (found, rest[:2]) == ("shim", ["false", "true"]) and search.startswith(str(user.base))
+    shutil.rmtree(user.driver)
+    assert str(user.driver) not in user.machine.spawn(*command, env=manager).succeeds().out
     user.disable()
-    assert not list(user.home.rglob("*.conf"))
+    assert not (user.home / ".config").exists()
+
+
+@pytest.mark.parametrize("session", [["{}/which --argument"], []])
+def test_an_x_session_under_ssh_agent_gets_it(user, which, session):
+    needs("/etc/X11/Xsession"), needs("ssh-agent")
+    user.record_drivers(here=user.driver)
+    user.enable()
+    (user.home / ".xsession").symlink_to(which)
+    user.machine.spawn("/etc/X11/Xsession", *(each.format(user.machine.work) for each in session)).succeeds()
+    assert (user.home / ".xsession-errors").read_text().endswith("\nshim\n")
+    (user.base / "session.sh").unlink()
+    user.machine.spawn("/etc/X11/Xsession", *(each.format(user.machine.work) for each in session)).succeeds()
+    assert (user.home / ".xsession-errors").read_text().endswith(("\ndriver\n", "\nnone\n"))
 
 
 def test_a_running_user_manager_is_told(user):

@@ -18,6 +18,7 @@ from elbowroom._platform import activation
 
 MARK = "# added by `elbowroom enable`"
 _WITH_NEWLINE = ", with the newline before it"  # where the file's last line had none, or was continued
+_READS_XSESSIONRC = "/etc/X11/Xsession.d/40x11-common_xsessionrc"
 _OURS = re.compile(
     rb"^[^\n]*" + re.escape(MARK.encode()) + rb"(%b)?\r?(\n|\Z)" % _WITH_NEWLINE.encode(), re.M
 )
@@ -35,8 +36,10 @@ def candidates(environ: Mapping[str, str]) -> list[Dotfile]:
     home, base = activation.home(environ), activation.folder(environ)
     config = activation.xdg_folder(environ, "XDG_CONFIG_HOME", ".config")
     zsh, fish = Path(environ.get("ZDOTDIR") or home).absolute(), config / "fish"
-    sh_script, fish_script = _from_home(base / scripts.SH, home), _from_home(base / scripts.FISH, home)
-    line = f"if [ -r {sh_script} ]; then . {sh_script}; fi"
+    sh_script, x_script, fish_script = (
+        _from_home(base / name, home) for name in (scripts.SH, scripts.XSESSION, scripts.FISH)
+    )
+    line, x_line = (f"if [ -r {script} ]; then . {script}; fi" for script in (sh_script, x_script))
     fish_line = f"if test -r {fish_script}; source {fish_script}; end"
 
     def has(program: str, *paths: Path) -> bool:
@@ -57,6 +60,7 @@ def candidates(environ: Mapping[str, str]) -> list[Dotfile]:
         if_there(zsh / ".zlogin", line),
         Dotfile(fish / "conf.d/elbowroom.fish", fish_line, is_wanted=has("fish", fish)),
         if_there(fish / "config.fish", fish_line),
+        Dotfile(home / ".xsessionrc", x_line, is_wanted=os.path.exists(_READS_XSESSIONRC)),
     ]
 
 

@@ -52,6 +52,8 @@ def fill(environ: Mapping[str, str]) -> Manifest:
             activation.link(base / "fallbacks" / str(number) / placeholder, f"{each}/{name}")
     activation.write(base / scripts.SH, os.fsencode(scripts.for_sh(base, known.drivers, drivers)))
     activation.write(base / scripts.FISH, os.fsencode(scripts.for_fish(base)))
+    activation.write(base / scripts.XSESSION, os.fsencode(scripts.for_xsession(base)))
+    activation.write(base / scripts.SESSION, os.fsencode(scripts.for_session(base)), 0o700)
     return known
 
 

@@ -12,7 +12,9 @@ from pathlib import Path
 from elbowroom._base.errors import UserError
 from elbowroom._platform import native
 
-SH, FISH = "activate.sh", "activate.fish"
+SH, FISH, XSESSION, SESSION = "activate.sh", "activate.fish", "xsession.sh", "session.sh"
+WHOLLY_OURS = "# Written by `elbowroom enable`, and removed by `elbowroom disable`.\n"
+_UNIT = "elbowroom-enable.service"
 LINKS = f"{native.LINKS_PREFIX}links"  # the name of each folder that goes on LD_LIBRARY_PATH
 _DEFAULTS = "_ELBOWROOM_DEFAULTS"  # lists the variables that were set because the user had not
 VARIABLES = ("LD_LIBRARY_PATH", *(name for name, _, _ in native.GROW_ON_DEMAND), _DEFAULTS)
@@ -40,7 +42,11 @@ def for_sh(base: Path, hosts: Mapping[str, str], drivers: list[str]) -> str:
         "DRIVERS": shlex.join(drivers),
         "DEFAULTS": "\n        ".join(defaults),
     }
-    return re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], Path(__file__).with_name(SH).read_text())
+    return _filled(SH, parts)
+
+
+def _filled(name: str, parts: Mapping[str, str]) -> str:
+    return re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], Path(__file__).with_name(name).read_text())
 
 
 def for_fish(base: Path) -> str:
@@ -58,14 +64,35 @@ true
 """
 
 
-def for_systemd(links: str) -> str:
-    """Return a file for environment.d. It cannot look for a driver, so it lets any on the path go first."""
-    lines = [
-        "# Written by `elbowroom enable`, and removed by `elbowroom disable`.",
-        f'LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+${{LD_LIBRARY_PATH}}:}}{links}"',
-        *(f"{name}=${{{name}:-{value}}}" for name, value, _ in native.GROW_ON_DEMAND),
-    ]
-    return "".join(f"{line}\n" for line in lines)
+def for_xsession(base: Path) -> str:
+    return _filled(XSESSION, {"BASE": shlex.quote(str(base))})
+
+
+def for_session(base: Path) -> str:
+    """Return the program that runs its arguments with the variables set."""
+    script = shlex.quote(str(base / SH))
+    return f'#!/bin/sh\nif [ -r {script} ]; then . {script}; fi\nexec "$@"\n'
+
+
+def for_systemd(base: Path) -> dict[str, str]:
+    """Return a user unit that runs before all ordinary ones, and the file that pulls it in, by their names.
+
+    A file in environment.d could not look for the driver of each machine that has this home.
+    """
+    script = str(base / SH).replace("%", "%%")
+    header = f"{WHOLLY_OURS}[Unit]\n"
+    unit = f"""Description=Put Elbowroom's shim on the library path
+DefaultDependencies=no
+Before=basic.target
+ConditionPathExists={script}
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+TimeoutStartSec=5
+ExecStart=-/bin/sh -c '. "$$0"; exec systemctl --user import-environment {" ".join(VARIABLES)}' "{script}"
+"""
+    return {_UNIT: header + unit, "basic.target.d/90-elbowroom.conf": f"{header}Wants={_UNIT}\n"}
 
 
 def fish_quote(text: str) -> str:

@@ -14,8 +14,6 @@ from elbowroom._enable import dotfiles, folder, manifest, scripts, servers, user
 from elbowroom._enable.dotfiles import Dotfile
 from elbowroom._platform import activation, native, paths
 
-_SYSTEMD_FILE = "90-elbowroom.conf"
-
 
 def enable(environ: Mapping[str, str]) -> Iterator[str]:
     base = activation.folder(environ)
@@ -40,12 +38,12 @@ def enable(environ: Mapping[str, str]) -> Iterator[str]:
         for dotfile in wanted:
             text = user_files.read(dotfile.path)
             yield from put(dotfile.path, text, dotfiles.added(text or b"", dotfile))
-        if links := scripts.links_in(scripts.activating(base, {})):
-            path, text = _for_systemd(environ), os.fsencode(scripts.for_systemd(links))
-            if (before := user_files.read(path)) == text or user_files.is_writable(path):
-                yield from put(path, before, text)
-            else:
+        has_systemd = shutil.which("systemctl", path=environ.get("PATH"))
+        for path, text in _for_systemd(environ).items() if has_systemd else ():
+            if (before := user_files.read(path)) != text and not user_files.is_writable(path):
                 yield f"left out systemd's user units, since {path} cannot be written"
+                break
+            yield from put(path, before, text)
     yield from servers.update(environ, lambda theirs: scripts.activating(base, theirs))
 
 
@@ -53,7 +51,7 @@ def disable(environ: Mapping[str, str]) -> Iterator[str]:
     """Undo all that can be undone, and then raise if anything is left."""
     base = activation.folder(environ)
     known, stuck = manifest.read(base), []
-    usual = [*(each.path for each in dotfiles.candidates(environ)), _for_systemd(environ)]
+    usual = [*(each.path for each in dotfiles.candidates(environ)), *_for_systemd(environ)]
     for path in dict.fromkeys([*map(Path, known.changed), *usual]):
         try:
             yield from _clean(path, was_created=str(path) in known.created)
@@ -94,8 +92,10 @@ def for_one_shell(environ: Mapping[str, str], simulated_gpus: Sequence[int]) -> 
     return result
 
 
-def _for_systemd(environ: Mapping[str, str]) -> Path:
-    return activation.xdg_folder(environ, "XDG_CONFIG_HOME", ".config") / "environment.d" / _SYSTEMD_FILE
+def _for_systemd(environ: Mapping[str, str]) -> dict[Path, bytes]:
+    units = activation.xdg_folder(environ, "XDG_CONFIG_HOME", ".config") / "systemd/user"
+    texts = scripts.for_systemd(activation.folder(environ))
+    return {units / name: os.fsencode(text) for name, text in texts.items()}
 
 
 def _lacks_lines(dotfile: Dotfile) -> bool:
@@ -122,7 +122,7 @@ def _clean(path: Path, *, was_created: bool) -> Iterator[str]:
     if not path.is_file():
         return
     text = path.read_bytes()
-    rest = b"" if path.name == _SYSTEMD_FILE else dotfiles.removed(text)
+    rest = b"" if text.startswith(scripts.WHOLLY_OURS.encode()) else dotfiles.removed(text)
     if rest == text:
         return
     if not user_files.is_writable(path):
