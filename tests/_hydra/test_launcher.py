@@ -45,6 +45,8 @@ def test_the_launchers_options_are_the_batchs(machine):
     assert app.status == 1 and "Error executing job with overrides: ['+x=raise']" in app.err
     found = [(row["state"], row["attempts"]) for row in rows(machine)]
     assert found == [("finished", 2), ("failed", 2), ("cancelled", 0)]
+    machine.wait(int(machine.elbowroom("rerun", "4").succeeds().out)).succeeds()
+    assert len(list(machine.work.glob("multirun/*/*/2/began"))) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -87,6 +87,17 @@ def test_failures_logs_variables_and_resume_are_as_on_one_machine(desk):
     assert (desk.work / "runs").read_text() == "once\n"
 
 
+def test_a_grid_is_retried_and_halted_as_on_one_machine(desk):
+    line = "echo >> runs{x}; [ {x} = 1 ] && [ $(wc -l < runs1) = 2 ]"
+    flags = ("--retries", "1", "--halt-after", "1", "--jobs", "1")
+    batch = desk.elbowroom("batch", *AUTO, *flags, "--grid", "x=1..4", "--", line).end()
+    assert batch.status == 1 and "1 finished, 1 failed, 2 cancelled" in batch.err, batch
+    rows = json.loads(desk.elbowroom("status", "1", "--json").succeeds().out)["jobs"]
+    assert [(row["grid"]["x"], row["attempts"]) for row in rows] == [("1", 2), ("2", 2), ("3", 0), ("4", 0)]
+    assert "--halt-after" in rows[3]["reason"] and rows[0]["blocked_seconds"] is None
+    assert sorted(path.name for path in desk.work.glob("runs*")) == ["runs1", "runs2"]
+
+
 def test_no_park_reaches_the_job_on_its_node(desk):
     echo = 'echo "[$_ELBOWROOM_NO_PARK]"'
     desk.batch([f"[no-park] {echo} with", f"{echo} without"], *AUTO).succeeds()

@@ -137,7 +137,7 @@ def marked_in(command: str) -> set[str]:
     return {found.value for found in _written_in(command)}
 
 
-@functools.lru_cache(maxsize=2)  # a batch's environment and ours are the same for each of its jobs
+@functools.lru_cache(maxsize=1)  # it is the same for each line of a batch
 def _in_variables(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     """Return each line of a secret value and each password in it, also as `shlex.join` writes them."""
     return {

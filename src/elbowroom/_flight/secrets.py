@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,6 +51,11 @@ def _read(folder: str) -> list[Digest] | None:
 
 def of_submission(places: Places, command: str, ticket: str | None) -> Secrets:
     """Return the secrets of a command, of its stored environment if it has one, and of this process's."""
+    return Secrets({**Secrets.of({}, command).values, **_in_environments(places, ticket)})
+
+
+@functools.lru_cache(maxsize=16)  # the jobs of a batch share their ticket
+def _in_environments(places: Places, ticket: str | None) -> dict[str, str]:
     stored = {}
     if ticket:
         with (
@@ -57,7 +63,7 @@ def of_submission(places: Places, command: str, ticket: str | None) -> Secrets:
             open(places.ticket(ticket)) as file,
         ):
             stored = dict(json.load(file)["environ"])
-    return Secrets({**Secrets.of(os.environ, command).values, **Secrets.of(stored).values})
+    return {**Secrets.of(os.environ).values, **Secrets.of(stored).values}
 
 
 def of_job(places: Places, job: Mapping[str, Any]) -> Secrets:

@@ -57,7 +57,7 @@ class FailureReport:
 
     def begin_again(self) -> None:
         """Keep the earlier attempts out of any later diagnosis."""
-        self._blank = exit_record.ExitRecord(since=time.time())
+        self._blank = exit_record.ExitRecord(gist="", since=time.time())
         with contextlib.suppress(OSError):
             self._blank = self._blank._replace(log_start=os.path.getsize(self._log))
             secrets.write_digests(self._folder, self._environ)
