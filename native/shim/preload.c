@@ -4,11 +4,7 @@
  * driver. If our folder is no longer first in it, we load the shim now, and its soname wins later lookups.
  * If the path has gained another driver, such as a forward-compatibility package's, the shim gets that. */
 #include <dlfcn.h>
-#include <elf.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,38 +12,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define DRIVER "libcuda.so.1"
-#define PLACEHOLDER "libelbowroom-driver.so"
+#include "os/driver_search.h"
 
-static bool join(char path[PATH_MAX], const char *folder, size_t length, const char *name) {
-    return snprintf(path, PATH_MAX, "%.*s/%s", (int)length, folder, name) < PATH_MAX;
-}
+#define PLACEHOLDER "libelbowroom-driver.so"
 
 static bool load(const char *folder, size_t length, const char *name) {
     char path[PATH_MAX];
     if (join(path, folder, length, name) && dlopen(path, RTLD_LAZY)) return true;
     dlerror();
-    return false;
-}
-
-static bool is_64_bit(const char *path) {
-    unsigned char start[EI_NIDENT];
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return false;
-    bool is_read = read(file, start, sizeof start) == sizeof start;
-    close(file);
-    return is_read && !memcmp(start, ELFMAG, SELFMAG) && start[EI_CLASS] == ELFCLASS64;
-}
-
-/* Finds the driver that the search path would lead to without the folders of shims. */
-static bool find_driver(const char *search, char driver[PATH_MAX]) {
-    char path[PATH_MAX];
-    for (size_t length; *search; search += length + (search[length] == ':')) {
-        length = strcspn(search, ":");
-        if (!length || !join(path, search, length, DRIVER) || !is_64_bit(path) || !realpath(path, driver))
-            continue;
-        if (!strstr(driver, "/libelbowroom-shim.so")) return true;
-    }
     return false;
 }
 

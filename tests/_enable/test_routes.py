@@ -73,6 +73,22 @@ def test_a_dotfile_may_replace_the_search_path(user, which, shell, name, line):
     assert os.readlink(f"{links}/libelbowroom-driver.so") == f"{other}/libcuda.so.1"
 
 
+def test_a_driver_that_is_appended_later_gets_every_call(user):
+    user.record_drivers(here=user.driver)
+    user.enable()
+    user.machine.environ["LD_LIBRARY_PATH"] = None
+    (user.machine.work / "job.py").write_text(
+        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); uuid = ctypes.create_string_buffer(16)\n"
+        # The shim exports the first name and not the second, which fails in a driver that is not initialised.
+        "print(hasattr(cuda, 'elbowroom_join'), cuda.cuInit(0), cuda.cuDeviceGetUuid_v2(uuid, 0))\n"
+        f"print(ctypes.CDLL('{user.root}/compat/libcuda.so.1').cuDeviceGetCount(uuid))"
+    )
+    compat = user.install_driver("compat")
+    line = f"LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{compat}; {sys.executable} job.py && {user.actor} need:100 -"
+    job = user.login(line).prints("took")
+    assert job.out.startswith("True 0 0\n0\n") and user.machine.job(1, "running")["command"].endswith("100 -")
+
+
 def test_a_shell_starts_no_process(user):
     user.enable()
     line = f"set -x; . {user.base}/activate.sh"

@@ -1,51 +1,8 @@
 #include "intercept/driver.h"
 
-#include <dlfcn.h>
-#include <link.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #define CAPTURE_MODE_RELAXED 2
 
 struct driver driver;
-
-static int not_found(void) { return CUDA_ERROR_NOT_FOUND; }
-
-/* Takes a name out of our own exports. Programs probe for newer calls with dlsym, and would take ours for a
- * sign that the driver has them. The loader passes over a symbol whose value is 0. */
-static void unexport(const char *name) {
-    extern HIDDEN const ElfW(Ehdr) __ehdr_start;
-    static void *self;
-    Dl_info found;
-    if (!self && dladdr((void *)unexport, &found)) self = dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-    void *own = self ? dlsym(self, name) : NULL;
-    ElfW(Sym) *symbol = NULL;
-    if (!own || !dladdr1(own, &found, (void **)&symbol, RTLD_DL_SYMENT) || !symbol ||
-        strcmp(found.dli_sname, name))
-        return;
-    const ElfW(Phdr) *part = (const void *)((const char *)&__ehdr_start + __ehdr_start.e_phoff);
-    for (const ElfW(Phdr) *end = part + __ehdr_start.e_phnum; part < end; part++) {
-        if (part->p_type != PT_LOAD || (word)symbol - (word)&__ehdr_start - part->p_vaddr >= part->p_memsz)
-            continue;
-        int access =
-            PROT_READ | (part->p_flags & PF_X ? PROT_EXEC : 0) | (part->p_flags & PF_W ? PROT_WRITE : 0);
-        void *page = (void *)((word)&symbol->st_value & -(word)getpagesize());
-        if (mprotect(page, 1, access | PROT_WRITE)) return;
-        symbol->st_value = 0;
-        mprotect(page, 1, access);
-    }
-}
-
-/* Returns the driver's function of that name, or one that says that there is none. For constructors only. */
-void *driver_symbol(const char *name) {
-    static void *library;
-    if (!library) library = dlopen(PLACEHOLDER_SONAME, RTLD_LAZY | RTLD_NOLOAD);
-    void *function = library ? dlsym(library, name) : NULL;
-    if (library && !function) unexport(name);
-    dlerror(); /* an older driver lacks some, and that is not the program's error */
-    return function ? function : (void *)not_found;
-}
 
 __attribute__((constructor)) static void find_own(void) {
 #define FIND(name, ...) driver.name = driver_symbol(#name);
