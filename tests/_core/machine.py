@@ -41,7 +41,14 @@ from elbowroom._model.spec import Footprint, Spec
 
 CONTEXT_BYTES = 256 * MIB
 OTHER_NAMESPACE = 1_000_000
+NO_USE = TreeUse(0, 0.0)
 MOST_ROUNDS = 200  # of questions and answers in one tick
+NVML_VIEWS = {
+    "plain": list,
+    "other namespace": lambda true: [NvmlProcess(e.pid + OTHER_NAMESPACE, e.bytes, e.display) for e in true],
+    "no sizes": lambda true: [NvmlProcess(e.pid, None, e.display, e.user, e.mine, e.job) for e in true],
+    "hidden": lambda true: [],
+}
 
 
 @dataclass
@@ -76,8 +83,7 @@ class Gpu:
 
     @property
     def free(self):
-        ours = sum(process.held for process in self.processes)
-        return self.size - ours - sum(outsider.bytes for outsider in self.outsiders)
+        return self.size - sum([each.held for each in self.processes] + [e.bytes for e in self.outsiders])
 
     @property
     def pace(self):
@@ -89,26 +95,15 @@ class Gpu:
         return self.mode == "exclusive" and any(other is not process for other in others)
 
     def reading(self):
-        listed = [
-            NvmlProcess(each.pid, each.bytes, each.display, each.user, mine=each.user == "me")
-            for each in self.outsiders
-            if each.bytes
-        ]
-        listed += [
-            NvmlProcess(each.pid, each.held, user="me", mine=True, job=each.job) for each in self.processes
-        ]
-        listed = {
-            "plain": listed,
-            "other namespace": [NvmlProcess(e.pid + OTHER_NAMESPACE, e.bytes, e.display) for e in listed],
-            "no sizes": [NvmlProcess(e.pid, None, e.display, e.user, e.mine, e.job) for e in listed],
-            "hidden": [],
-        }[self.machine.nvml]
-        free, used, memory = max(0, self.free), min(self.size, self.size - self.free), self.machine.memory
+        processes, there = self.processes, [each for each in self.outsiders if each.bytes]
+        listed = [NvmlProcess(e.pid, e.bytes, e.display, e.user, mine=e.user == "me") for e in there]
+        listed += [NvmlProcess(each.pid, each.held, user="me", mine=True, job=each.job) for each in processes]
+        used, memory = min(self.size, sum([each.bytes for each in listed])), self.machine.memory
+        listed, free = NVML_VIEWS[self.machine.nvml](listed), self.size - used
         if memory == "host":
-            free = max(0, free - self.machine.outside_ram - sum(each.ram_bytes for each in self.processes))
+            free = max(0, free - self.machine.outside_ram - sum(each.ram_bytes for each in processes))
             used = sum(each.bytes or 0 for each in listed)
-        there = [each for each in self.outsiders if each.bytes]
-        is_busy = any(each.is_busy for each in there) or any(each.is_working for each in self.processes)
+        is_busy = any(each.is_busy for each in there) or any(each.is_working for each in processes)
         return GpuReading(
             *(self.uuid, self.index, "Fake", self.size, used, free, self.mode, tuple(listed)),
             busy_percent=90 * is_busy,
@@ -400,22 +395,21 @@ class Machine:
         return bool(actions or ended)
 
     def _host(self):
-        trees = {}
+        trees, available, busy = {}, self.ram - self.outside_ram, self.outside_cores
         for process in self.processes:
-            number = process.job
+            number, host_bytes = process.job, process.host_bytes
+            available, busy = available - host_bytes, busy + process.cores
             while number is not None:
-                use = trees.get(number, TreeUse(0, 0.0))
-                trees[number] = TreeUse(use.ram_bytes + process.host_bytes, use.cores + process.cores)
+                use = trees.get(number, NO_USE)
+                trees[number] = TreeUse(use.ram_bytes + host_bytes, use.cores + process.cores)
                 number = self.runs[number].spec.parent
-        available = self.ram - self.outside_ram - sum(process.host_bytes for process in self.processes)
         assert available >= 0, "the host ran out of RAM"
-        busy = self.outside_cores + sum(process.cores for process in self.processes)
         return HostReading(self.ram, available, self.cores, min(busy, self.cores), trees)
 
     def _feed(self, event):
         actions = step(self.state, event)
         self.actions += actions
-        by_pid = {process.pid: process for process in self.processes}
+        by_pid = {process.pid: process for process in self.processes} if actions else {}
         for action in actions:
             self._check(action, by_pid.get(getattr(action, "process", None)))
             match action:

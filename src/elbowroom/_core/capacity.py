@@ -15,10 +15,10 @@ FOREIGN_MARGIN = 0.05
 
 def neighbours(state: State, job: Job, gpu: Gpu) -> list[RunningJob]:
     """Return our other jobs on the GPU, but not those that wait for this one: its ancestors and partners."""
-    family = (job, *state.ancestors(job.spec))
-    own = {each.id for each in family}
-    partners = {number for each in family for number in each.partners}
-    return [other for other in state.jobs_on(gpu) if other.id not in own and other.id not in partners]
+    waiting = {job.id} | job.partners
+    for ancestor in state.ancestors(job.spec):
+        waiting |= {ancestor.id} | ancestor.partners
+    return [other for other in state.jobs_on(gpu) if other.id not in waiting]
 
 
 def occupants(state: State, job: Job, gpu: Gpu) -> list[RunningJob]:
@@ -28,6 +28,8 @@ def occupants(state: State, job: Job, gpu: Gpu) -> list[RunningJob]:
 
 def sole_users(state: State, job: RunningJob, gpu: Gpu) -> Iterator[RunningJob]:
     """Yield the unrelated jobs that have the GPU to themselves."""
+    if not any(map(gpu.is_exclusive_to, state.running.values())):  # as is usual; every waiter asks
+        return
     for other in neighbours(state, job, gpu):
         if gpu.is_exclusive_to(other) and state.root(other) is not state.root(job):
             yield other
