@@ -114,8 +114,9 @@ class Checked(Machine):
         actions = super()._feed(event)
         if isinstance(event, Observed):
             self._check_memory()
-        for gpu in self.gpus:
-            assert gpu.free >= 0
+        assert all(gpu.free >= 0 for gpu in self.gpus)
+        is_any_alone = any(self._root(process.job).spec.alone for process in self.processes)
+        for gpu in self.gpus if is_any_alone else ():
             roots = {self._root(process.job) for process in gpu.processes if not self._is_aside(process)}
             for run in (run for run in roots if run.spec.alone):
                 assert roots <= {run, *run.may_meet}, "a job is not alone"
@@ -126,8 +127,9 @@ class Checked(Machine):
         ordinary = (
             job for job in state.queue.values() if not (job.spec.priority or self.runs[job.id].restarts)
         )
-        lanes = Counter(job.spec.batch for job in ordinary if job.spec.batch)
-        assert max(lanes.values(), default=0) <= self.window, "a batch has too many jobs in the queue"
+        if len(state.queue) > self.window:
+            lanes = Counter(job.spec.batch for job in ordinary if job.spec.batch)
+            assert max(lanes.values(), default=0) <= self.window, "a batch has too many jobs in the queue"
         return actions
 
     def _is_aside(self, process):
@@ -163,7 +165,9 @@ class Checked(Machine):
             self.room_since.pop(process, None)
             return
         waited = self.now - self.room_since.setdefault(process, self.now)
-        assert waited <= min(60, 4**process.promotions) + 3, "its overflow did not move back"
+        # The governor cannot see that a process which ignored its orders has been continued.
+        backoff = 4**process.promotions * 2**process.ignored_promotions
+        assert waited <= min(60, backoff) + 3, "its overflow did not move back"
 
     def _start(self, run, uuids):
         """A stage of a pipeline may join jobs that have long been waiting, perhaps for that pipeline."""

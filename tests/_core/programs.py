@@ -138,9 +138,8 @@ class Process:
             self.ties |= ParkBlocker.OPTED_OUT
         self.park_reason = ParkReason.NONE
         self.order = self.knock = self.blocked_on = self.sibling = self.cost = None
-        self.parks = self.misses = self.promotions = self.most_swapped = self.most_overflow = (
-            self.barriers
-        ) = 0
+        self.parks = self.misses = self.promotions = self.ignored_promotions = 0
+        self.most_swapped = self.most_overflow = self.barriers = 0
         self.is_working = self.is_stopped = self.is_linked = False
         self.is_kernel = False
         self.spare_copy, self.wanted_copy = 0, None
@@ -163,11 +162,11 @@ class Process:
 
     @property
     def swapped(self):
-        return sum(each.swapped for each in self.allocations)
+        return sum([each.swapped for each in self.blocks + self.cache])
 
     @property
     def overflow(self):
-        return sum(each.overflow for each in self.allocations)
+        return sum([each.overflow for each in self.blocks + self.cache])
 
     @property
     def footprint(self):
@@ -175,13 +174,17 @@ class Process:
 
     @property
     def held(self):
-        return sum(each.resident for each in self.allocations) + self.implicit
+        held = self.implicit
+        for each in self.blocks + self.cache:  # a loop, since the simulation asks all the time
+            held += each.size - each.swapped - each.overflow
+        return held
 
     @property
     def host_bytes(self):
-        return (
-            self.ram_bytes + self.spare_copy + sum(each.swapped + each.overflow for each in self.allocations)
-        )
+        used = self.ram_bytes + self.spare_copy
+        for each in self.blocks + self.cache:
+            used += each.swapped + each.overflow
+        return used
 
     def obey(self, order):
         """The move ends at a later tick, so that others may take its room first."""
@@ -221,6 +224,7 @@ class Process:
         order, self.order, self.place, self.outcome = self.order, None, self.was_at, OrderOutcome.DONE
         if self.is_stopped:
             self.outcome = OrderOutcome.IGNORED
+            self.ignored_promotions += isinstance(order, Promote)
         elif isinstance(order, Park):
             self.spare_copy = max(0, self.spare_copy - min(self._whole_blocks(order.bytes), self.movable))
             self._shift(self._whole_blocks(order.bytes), "resident", "swapped")
@@ -266,9 +270,11 @@ class Process:
 
     def reading(self):
         worked, self.worked = self.worked, False
-        holding = GpuUsage(
-            self.bytes, self.peak, self.contexts, *self.reclaimed, self.movable, self.swapped, self.overflow
-        )
+        size = movable = swapped = overflow = 0
+        for each in self.blocks + self.cache:
+            size, swapped, overflow = size + each.size, swapped + each.swapped, overflow + each.overflow
+            movable += each.resident * each.is_movable
+        holding = GpuUsage(size, self.peak, self.contexts, *self.reclaimed, movable, swapped, overflow)
         alive_at = self.stopped_at if self.is_stopped else self.machine.now
         return ProcessReading(
             key=self.pid,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -130,6 +130,10 @@ class Process:
     def usage(self, gpu: str) -> GpuUsage:
         return self.reading.holdings.get(gpu, _UNUSED)
 
+    def is_guessed(self, gpu: str) -> bool:
+        """Return whether its implicit memory may be another's: it was estimated, or matched by size."""
+        return gpu in self.estimated or self.nvml_pid not in (None, self.reading.pid)
+
     def held(self, gpu: str) -> int:
         """Return what it has on the GPU. A parked process keeps its context, and all that was not moved."""
         return self.usage(gpu).resident_bytes + self.implicit.get(gpu, 0)
@@ -193,10 +197,10 @@ class Gpu:
     blocked: bool = False  # a call or a restore is waiting: no job starts, and each allocation must ask first
     first_waiter: Rank | None = None  # of those
     is_taking_turns: bool = False  # they only wait for turns with a service or a kernel, which may never end
+    uuid: str = field(init=False)
 
-    @property
-    def uuid(self) -> str:
-        return self.reading.uuid
+    def __post_init__(self) -> None:
+        self.uuid = self.reading.uuid
 
     @property
     def total_bytes(self) -> int:
@@ -293,18 +297,17 @@ class State:
     def job(self, number: int) -> Job | None:
         return self.running.get(number) or self.queue.get(number)
 
-    def ancestors(self, spec: Spec) -> Iterator[RunningJob]:
-        """Yield the jobs inside which this one was started, innermost first."""
-        while spec.parent is not None and (parent := self.running.get(spec.parent)):
-            yield parent
-            spec = parent.spec
+    def ancestors(self, spec: Spec) -> list[RunningJob]:
+        """Return the jobs inside which this one was started, innermost first."""
+        parent = None if spec.parent is None else self.running.get(spec.parent)
+        return self.lineage(parent) if parent else []
 
     def lineage(self, job: RunningJob) -> list[RunningJob]:
         """Return the job and its ancestors."""
-        return [job, *self.ancestors(job.spec)]
+        return [job] if job.spec.parent is None else [job, *self.ancestors(job.spec)]
 
     def root(self, job: RunningJob) -> RunningJob:
-        return self.lineage(job)[-1]
+        return job if job.spec.parent is None else self.lineage(job)[-1]
 
     def paused_by(self, job: RunningJob) -> RunningJob | None:
         return next((each for each in self.lineage(job) if each.is_paused), None)

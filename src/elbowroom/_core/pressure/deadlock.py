@@ -85,6 +85,10 @@ def sole_user(state: State, process: Process, gpu: Gpu) -> RunningJob | None:
     job = state.running.get(process.reading.job)
     if job is None or not process.is_parked or process.may_intrude:
         return None
+    if any(
+        map(gpu.is_exclusive_to, state.lineage(job))
+    ):  # two such, in a pipeline, would wait for each other
+        return None
     return next(capacity.sole_users(state, job, gpu), None)
 
 

@@ -24,7 +24,7 @@ class Supply:
             for each in self._held
             if gpu.uuid in each.estimated or not each.reading.steady or each.is_moving
         ]
-        guessed = (each for each in gpu.holders if gpu.uuid in each.estimated and each not in self._held)
+        guessed = (each for each in gpu.holders if each.is_guessed(gpu.uuid) and each not in self._held)
         self._guessed_bytes = sum(each.implicit.get(gpu.uuid, 0) for each in guessed)
 
     def _other_services(self, waiter: Process) -> list[Process]:
@@ -62,8 +62,8 @@ class Supply:
         if gpu.releasable_bytes <= 0:
             return self.of_ours(waiter)
         foreign = gpu.releasable_bytes - dependencies.foreign_bytes_awaiting(gpu, waiter.reading.job)
-        # Foreign growth may have been mistaken for a new context of ours.
-        is_guessed = waiter in self._held and gpu.uuid in waiter.estimated
+        # Foreign growth may have been mistaken for a new context of ours, or a foreign process for ours.
+        is_guessed = waiter in self._held and waiter.is_guessed(gpu.uuid)
         guessed = self._guessed_bytes + is_guessed * waiter.implicit.get(gpu.uuid, 0)
         return self.of_ours(waiter) + max(0, foreign) + guessed
 
