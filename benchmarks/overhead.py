@@ -2,6 +2,7 @@
 
   step        time added to a training step that the GPU bounds, between processes
   small-step  time added to a training step that its launches bound: with and without the shim in one process
+  tracing     time that the tracing of memory adds to that step and to tiny operations, likewise
   launch      time added to a kernel launch, likewise in one process
   allocation  time of an allocation and its free, plain and stream-ordered, likewise in one process
   native      time added to a kernel launch from an nvcc-built program, between processes
@@ -9,7 +10,7 @@
   resume      from a neighbour's cuMemFree to the return of the allocation that waited for it
   idle        the governor's memory and CPU share beside one quiet job
 
-All but the steps and `native` also run on the simulated GPU: set ELBOWROOM_SIMULATE=1x8G.
+All but the steps, `tracing` and `native` also run on the simulated GPU: set ELBOWROOM_SIMULATE=1x8G.
 """
 
 from __future__ import annotations
@@ -166,6 +167,23 @@ def measure_small_step(stage: Stage, options: argparse.Namespace) -> Iterator[Ro
         raise StepFailed("some launches still passed through the shim, so those rows understate its cost")
 
 
+def measure_tracing(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
+    pytorch = stage.run("pytorch", [*TIMED_TORCH, 32, 64], OMP_NUM_THREADS="1")
+    cupy = stage.run("cupy", [sys.executable, PROGRAMS / "timed_cupy.py"])
+    for program in (pytorch, cupy):
+        program.expect("ready", START_TIMEOUT_S)
+    for program, measure, work, seconds in (
+        (pytorch, "ResNet-18 step, 32 images of 64 px", "step", options.seconds),
+        (pytorch, "PyTorch operation that allocates 32 bytes", "tiny", options.seconds / 4),
+        (pytorch, "PyTorch operation that allocates 1 MiB", "mebibyte", options.seconds / 4),
+        (cupy, "CuPy operation that allocates 32 bytes", "tiny", options.seconds / 4),
+        (cupy, "CuPy operation that allocates 1 MiB", "mebibyte", options.seconds / 4),
+    ):
+        answers = [program.ask("trace", work, seconds / GROUPS) for _ in range(GROUPS)]
+        groups = [[Round(*each) for each in json.loads(answer)] for answer in answers]
+        yield paired_row(f"tracing: {measure}", groups)
+
+
 def measure_native(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
     program = build_with_nvcc(PROGRAMS / "timed_launch.cu", stage.folder)
     contest = Contest(stage, [program], options.copies, on_one_core=True)
@@ -262,7 +280,12 @@ def measure_idle(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
     yield Row("idle governor, CPU", "-", f"{share:.2%}", result, "0.5%")
 
 
-REAL_PARTS = {"step": measure_step, "small-step": measure_small_step, "native": measure_native}
+REAL_PARTS = {
+    "step": measure_step,
+    "small-step": measure_small_step,
+    "tracing": measure_tracing,
+    "native": measure_native,
+}
 PARTS = {
     **REAL_PARTS,
     "launch": measure_launch,

@@ -59,7 +59,7 @@ class Bypass:
                 if (ours := entry.value) in behind:
                     self.entries.append((entry, ours, behind[ours]))
 
-    def choose(self, *, shim: bool) -> None:
+    def choose(self, shim: bool) -> None:
         for entry, ours, real in self.entries:
             if entry.value in (ours, real):  # else its memory has been reused
                 entry.value = ours if shim else real

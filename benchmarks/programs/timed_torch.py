@@ -4,9 +4,12 @@ step               answers with the median seconds of a few steps
 next_steps         answers with the seconds of each of the next steps, with no warm-up
 find_routes        prepares for the two below, in a governed process
 pair WORK SECONDS  times `step` or `operation` past the shim, through it and past it again, for that long
+trace WORK SECONDS likewise without the tracing of memory, with it and without it again
 is_bypass_whole    answers whether no launch passed the shim where none should have
 """
 
+import ctypes
+import functools
 import json
 import os
 import statistics
@@ -15,15 +18,15 @@ import time
 
 import torch
 import torchvision
+from pairing import pair, time_burst
 
 REPEATS = 3
-BURST = 500  # fits in the driver's queue, so that a launch never waits for the GPU
 
 count, side = map(int, sys.argv[1:])
 model = torchvision.models.resnet18(num_classes=10).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 images, labels = torch.randn(count, 3, side, side).cuda(), torch.randint(10, (count,)).cuda()
-counter = torch.zeros(8).cuda()
+counter, mebibyte = torch.zeros(8).cuda(), torch.zeros(1 << 18).cuda()
 
 
 def time_step() -> float:
@@ -35,29 +38,12 @@ def time_step() -> float:
     return time.perf_counter() - started
 
 
-def time_operation() -> float:
-    started = time.perf_counter()
-    for _ in range(BURST):
-        counter.add_(1)
-    elapsed_s = time.perf_counter() - started
-    torch.cuda.synchronize()
-    return elapsed_s / BURST
-
-
-def pair(bypass, timer, seconds: float) -> list[list[float]]:
-    def timed(shim: bool) -> float:
-        bypass.choose(shim=shim)
-        return timer()
-
-    rounds, deadline = [], time.monotonic() + seconds
-    with bypass.past_the_shim():
-        before_s = timer()
-        while not rounds or time.monotonic() < deadline:
-            rounds.append([before_s, timed(True), before_s := timed(False)])
-    return rounds
-
-
-timers = {"step": time_step, "operation": time_operation}
+timers = {
+    "step": time_step,
+    "operation": lambda: time_burst(functools.partial(counter.add_, 1), torch.cuda.synchronize),
+    "tiny": lambda: time_burst(counter.neg, torch.cuda.synchronize),
+    "mebibyte": lambda: time_burst(mebibyte.neg, torch.cuda.synchronize),
+}
 for timer in [*timers.values()] * 5:
     timer()
 print("ready", os.getpid(), flush=True)
@@ -75,7 +61,11 @@ for request in map(str.split, sys.stdin):
             bypass = Bypass()
             answer = f"{len(bypass.entries)} of the libraries' pointers lead to the shim"
         case ["pair", work, seconds]:
-            answer = json.dumps(pair(bypass, timers[work], float(seconds)))
+            answer = json.dumps(pair(bypass.choose, timers[work], float(seconds)))
+        case ["trace", work, seconds]:
+            answer = json.dumps(
+                pair(ctypes.CDLL("libcuda.so.1").elbowroom_trace_torch, timers[work], float(seconds))
+            )
         case ["is_bypass_whole"]:
             answer = bypass.is_whole(time_step)
         case _:

@@ -7,6 +7,7 @@
 
 #define SPARE_SIGNAL 63 /* see shim/record/crash.c */
 #define NOTE_SLOTS 64   /* see shim/record/flight.c */
+#define POOLS_SIZE 200
 
 /* What the helper is asked to do. */
 enum helper_op {
@@ -15,9 +16,10 @@ enum helper_op {
     OP_INTERRUPTED = 2,        /* a signal has ended a wait: let its exception replace PyTorch's */
     OP_WHERE = 3,              /* only find the thread's line */
     OP_PREPARE = 4,            /* a framework has started: change PyTorch's setting if need be */
-    OP_MEASURE = 5,            /* find how much a reclaim would free */
+    OP_MEASURE = 5,            /* find the pools' sizes, and how much a reclaim would free */
     OP_WATCH = 6,              /* arrange for a crash or an exception to be recorded */
     OP_SAY = 7,                /* show a message in a notebook's running cell */
+    OP_TRACE_CUPY = 8,         /* wrap CuPy's allocator, if it is a pool's own */
 };
 
 /* What the helper may do at this moment, as bits. */
@@ -47,4 +49,5 @@ struct helper_reply {
     bool is_kernel;        /* the process is a notebook's kernel */
     uint64_t cached_bytes;
     char where[WHERE_SIZE]; /* the waiting thread's line in the user's code */
+    char pools[POOLS_SIZE]; /* OP_MEASURE: the members of a JSON object, for record/usage.c */
 };

@@ -136,6 +136,7 @@ struct page {
     /* Written by the governor: */
     atomic_u64 reclaims_asked;
     atomic_u64 sizes_asked; /* changes when `cached` is to be measured again */
+    atomic_u64 usage_asked; /* changes when a note of what fills its memory is to be written */
     atomic_u64 rescues_read;
     atomic_u64 heartbeat_ns;
     atomic_u64 keep_copy_until_ns; /* the spare host copy is not given back before then */

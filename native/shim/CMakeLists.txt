@@ -19,8 +19,9 @@ add_library(elbowroom-shim MODULE
   os/driver_search.c os/os.c
   park/barrier.c park/blockers.c park/drain.c park/park.c
   reclaim/caller.c reclaim/cell.c reclaim/helper.c reclaim/python.c reclaim/rescue.c reclaim/stacks.c
-  record/crash.c record/flight.c record/report.c
-  sizing/sizing.c)
+  record/crash.c record/flight.c record/report.c record/usage.c
+  sizing/sizing.c
+  trace/frames.c trace/samples.c trace/sources.c ../hooks/rebind.c)
 target_include_directories(elbowroom-shim PRIVATE .)
 target_compile_definitions(elbowroom-shim PRIVATE
   PLACEHOLDER_SONAME="lib${PLACEHOLDER}.so" HELPER_SOURCE="${HELPER}")

@@ -165,7 +165,8 @@ def test_a_library_that_finds_no_room_is_named(machine, tmp_path):
     assert "cuMemAlloc for 32 MiB from cuBLAS at job.py:4 returned CUDA_ERROR_OUT_OF_MEMORY" in evidence(
         found
     )
-    assert not any("elbowroom run" in fix for fix in found["fixes"])
+    assert not any("elbowroom run -- " in fix for fix in found["fixes"])
+    assert sum("elbowroom run --overflow 4G -- " in fix for fix in found["fixes"]) == 1
 
 
 def test_a_call_that_was_looked_up_is_recorded_by_its_name(machine):

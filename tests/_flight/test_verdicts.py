@@ -102,7 +102,7 @@ def read(folder, outcome=EXITED):
 
 def test_a_record_of_the_first_format_still_opens():
     record = read(FROZEN)
-    added_since = {timeline.Moved}
+    added_since = {timeline.Moved, timeline.Contexts}
     assert {type(entry) for entry in record.timeline.entries} == set(timeline.Entry.__args__) - added_since
     assert [len(kind) for kind in notes.read(str(FROZEN))] == [3, 1, 1, 0]
     assert None not in record.exit[:-1] and record.log.cause is Cause.ASSERT

@@ -38,7 +38,7 @@ def test_every_struct_has_the_compilers_layout():
 
 def test_the_shim_copies_every_field_of_the_helpers_request_and_reply():
     source = (ROOT / "native/shim/reclaim/python.c").read_text()
-    copied = set(re.findall(r"\b(?:SET|NUMBER)\((\w+)\)", source)) - {"field"} | {"where"}
+    copied = set(re.findall(r"\b(?:SET|NUMBER)\((\w+)\)", source)) - {"field"} | {"where", "pools"}
     fields = vars(helper.HelperRequest) | vars(helper.HelperReply)
     assert copied == {name for name in fields if not name.startswith("_")}
 

@@ -3,6 +3,7 @@
 #include "ipc/ipc.h"
 #include "move/move.h"
 #include "record/record.h"
+#include "trace/trace.h"
 
 #define ARRAY_WITHOUT_BACKING (0x40 | 0x80) /* sparse, or mapped later */
 #define ATTRIBUTE_TEXTURE_ALIGNMENT 14      /* to which the driver rounds a pitch */
@@ -37,12 +38,14 @@ void memory_charge(int index, uint64_t bytes, void *context) {
     while (now > peak && !atomic_compare_exchange_weak(&gpu->peak_bytes, &peak, now)) {}
     helper_use_context(index, context);
     flight_allocated();
+    trace_grew();
     note_work();
 }
 
 atomic_u64 memory_freed_bytes;
 
 void memory_credit(const struct resource *resource) {
+    trace_freed(resource);
     if (!resource->bytes) return;
     memory_freed_bytes += resource->bytes;
     shared_page->gpus[resource->gpu].bytes -= resource->bytes;
@@ -65,6 +68,7 @@ static int allocate_pointer(struct call *call, const struct need *need) {
     int result = need->is_movable ? serve(call, need) : CUDA_ERROR_NOT_SUPPORTED;
     if (result == CUDA_ERROR_NOT_SUPPORTED) result = allocate_in_driver(RESOURCE_POINTER, call, need);
     if (result == CUDA_SUCCESS) retry_end_forwarded_oom();
+    if (result == CUDA_SUCCESS) trace_allocated(*(word *)call->arg[0], need);
     return result;
 }
 

@@ -11,6 +11,7 @@
 
 #include "ipc/ipc.h"
 #include "move/move.h"
+#include "trace/trace.h"
 
 #define USAGE_TILE_POOL 1
 
@@ -74,6 +75,7 @@ int on_mem_create(struct call *call) {
                         .pooling = POOL_PAGE,
                         .attempt = create};
     if (!process_gpu(need.gpu)) return adopt(call, -1, need.bytes);
+    trace_allocated(0, &need);
     need.is_movable = call->arg[0] && !call->arg[3] && !(properties->usage & USAGE_TILE_POOL) &&
                       properties->placement.location.type == LOCATION_DEVICE &&
                       blockers_allow_movable_memory(need.gpu);

@@ -11,6 +11,7 @@
 #include "move/move.h"
 #include "reclaim/reclaim.h"
 #include "record/record.h"
+#include "trace/trace.h"
 
 #define QUERY_LIMIT (250 * MS)
 #define LOCKED_LIMIT SECOND        /* every thread that wants PyTorch's lock waits along with us */
@@ -96,8 +97,8 @@ static void reclaim_for_others(void) {
     process_notify_governor();
 }
 
-/* Returns the value for the page's `cached`. Measuring a pool takes the same locks as emptying it. */
-static uint64_t measure(int gpu) {
+/* Measuring a pool takes the same locks as emptying it. */
+static struct helper_reply measure(int gpu) {
     struct helper_call call = {.request = {.op = OP_MEASURE, .gpu = gpu}};
     reclaiming = true;
     void *context = shared_page->residency != RESIDENCY_RESIDENT ? NULL : contexts[gpu];
@@ -106,18 +107,36 @@ static uint64_t measure(int gpu) {
         driver_adopt(NULL);
     }
     reclaiming = false;
-    return call.reply.is_measured ? 1 + call.reply.cached_bytes : 0;
+    return call.reply;
 }
 
 static uint64_t measure_caches(void) {
     uint64_t asked = shared_page->sizes_asked;
-    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
-        if (shared_page->gpus[gpu].known) shared_page->gpus[gpu].cached = measure(gpu);
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++) {
+        if (!shared_page->gpus[gpu].known) continue;
+        struct helper_reply reply = measure(gpu);
+        shared_page->gpus[gpu].cached = reply.is_measured ? 1 + reply.cached_bytes : 0;
+    }
     return asked;
+}
+
+static uint64_t note_usage(void) {
+    uint64_t asked = shared_page->usage_asked;
+    static struct helper_reply replies[MAX_GPUS];
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (shared_page->gpus[gpu].known) replies[gpu] = measure(gpu);
+    usage_note("usage", 0, MAX_GPUS, replies);
+    return asked;
+}
+
+static void tend_tracing(void) {
+    samples_tick();
+    if (trace_wants_cupy()) python_serve(&(struct helper_call){.request.op = OP_TRACE_CUPY}, NULL);
 }
 
 static void serve_mailbox(void) {
     if (mailbox.call.request.op == OP_RECLAIM) reclaim(&mailbox.call);
+    else if (mailbox.call.request.op == OP_MEASURE) mailbox.call.reply = measure(mailbox.call.request.gpu);
     else python_serve(&mailbox.call, NULL);
     enum state posted = POSTED;
     if (!atomic_compare_exchange_strong(&mailbox.state, &posted, DONE)) mailbox.state = EMPTY;
@@ -127,19 +146,24 @@ static void serve_mailbox(void) {
 static void *run(void *unused) {
     prctl(PR_SET_NAME, "elbowroom");
     if (flight_is_recorded()) crash_watch(); /* while the driver makes the first context */
+    tend_tracing();
     is_watching = true;
-    for (uint64_t sizes_done = 0;;) {
+    for (uint64_t sizes_done = 0, usage_done = 0;;) {
         uint32_t futex = shared_page->futex;
         enum state state = mailbox.state;
         if (state == POSTED || state == UNAWAITED || state == ABANDONED) serve_mailbox();
         else if (shared_page->reclaims_asked != shared_page->reclaims_done) reclaim_for_others();
         else if (shared_page->sizes_asked != sizes_done) sizes_done = measure_caches();
-        else process_sleep(futex, SECOND);
+        else if (shared_page->usage_asked != usage_done) usage_done = note_usage();
+        else tend_tracing(), process_sleep(futex, SECOND);
     }
     return unused;
 }
 
-void helper_start(void) { thread_id = start_thread(run); }
+void helper_start(void) {
+    if (flight_is_recorded()) samples_start();
+    thread_id = start_thread(run);
+}
 
 /* Waits until crashes are recorded, for a program that fails at once. A thread with the GIL cannot wait. */
 void helper_await_watch(void) {

@@ -10,6 +10,7 @@
 #include "reclaim/python_api.h"
 #include "reclaim/reclaim.h"
 #include "record/record.h"
+#include "trace/trace.h"
 
 __asm__(".pushsection .rodata\n"
         "helper_source: .incbin \"" HELPER_SOURCE "\"\n"
@@ -18,7 +19,6 @@ __asm__(".pushsection .rodata\n"
 extern HIDDEN const char helper_source[];
 
 #define PY_FILE_INPUT 257
-#define PY_METH_NOARGS 4
 
 struct python_api py;
 static void *(*current_thread_state)(void);
@@ -56,6 +56,7 @@ void *python_attribute(void *object, const char *name) {
 static void *note_ending(void *self, void *arguments) {
     (void)self, (void)arguments;
     if (process_is_attached()) { /* a forked child has the same exit handlers */
+        samples_stop_reading_frames();
         shared_page->is_ending = 1;
         process_notify_governor();
     }
@@ -67,15 +68,14 @@ static void *get_flight_folder(void *self, void *arguments) {
     return py.Py_BuildValue("y", flight_folder());
 }
 
-struct method { /* PyMethodDef, of the stable ABI */
-    const char *name;
-    void *(*function)(void *, void *);
-    int flags;
-    const char *doc;
-};
+static void *calibrate_frames(void *self, void *arguments) {
+    (void)self, (void)arguments;
+    frames_calibrate();
+    return py.Py_BuildValue("");
+}
 
 /* Calls the function of helper.py that has that name, with one of ours as its argument. */
-static void pass_method(void *globals, const char *name, struct method *method) {
+static void pass_method(void *globals, const char *name, struct python_method *method) {
     py.Py_DecRef(py.PyObject_CallFunction(py.PyDict_GetItemString(globals, name), "N",
                                           py.PyCFunction_NewEx(method, NULL, NULL)));
     py.PyErr_Clear();
@@ -88,12 +88,16 @@ static void *load(void) {
         globals ? py.PyRun_StringFlags(helper_source, PY_FILE_INPUT, globals, globals, NULL) : NULL;
     if (!result) return NULL;
     py.Py_DecRef(result);
-    static struct method ending = {"elbowroom_ending", note_ending, PY_METH_NOARGS, NULL},
-                         folder = {"elbowroom_flight_folder", get_flight_folder, PY_METH_NOARGS, NULL};
+    static struct python_method ending = {"elbowroom_ending", note_ending, PY_METH_NOARGS, NULL},
+                                folder = {"elbowroom_flight_folder", get_flight_folder, PY_METH_NOARGS, NULL},
+                                calibrate = {"elbowroom_calibrate", calibrate_frames, PY_METH_NOARGS, NULL},
+                                wrap = {"elbowroom_wrap", trace_wrap_cupy, PY_METH_VARARGS, NULL};
     /* Python's atexit tells the governor of the shutdown. C's exit handlers would be too late: most of the
      * time goes on taking Python's modules apart. */
     pass_method(globals, "call_at_exit", &ending);
     if (flight_is_recorded()) pass_method(globals, "note_exception_at_exit", &folder);
+    if (samples_are_on) pass_method(globals, "call_nested", &calibrate);
+    pass_method(globals, "set_wrap_allocator", &wrap);
     return globals;
 }
 
@@ -119,7 +123,7 @@ static void *serve(void *globals, const struct helper_request *request) {
     return result;
 }
 
-static uint64_t number_in(void *object, const char *name) {
+uint64_t python_number(void *object, const char *name) {
     void *value = python_attribute(object, name);
     uint64_t number = value ? py.PyLong_AsUnsignedLong(value) : 0;
     py.Py_DecRef(value);
@@ -128,16 +132,19 @@ static uint64_t number_in(void *object, const char *name) {
 
 /* Copies a HelperReply into `reply`, and returns whether the object was one. */
 static bool read_reply(void *object, struct helper_reply *reply) {
-    void *where = python_attribute(object, "where");
-    const char *text = where ? py.PyBytes_AsString(where) : NULL;
+    void *where = python_attribute(object, "where"), *pools = python_attribute(object, "pools");
+    const char *text = where && pools ? py.PyBytes_AsString(where) : NULL;
     if (text) {
-#define NUMBER(field) .field = number_in(object, #field)
+#define NUMBER(field) .field = python_number(object, #field)
         *reply = (struct helper_reply){
             NUMBER(torch_unlocks), NUMBER(has_next_stage), NUMBER(in_private_pool), NUMBER(has_faulthandler),
             NUMBER(is_measured),   NUMBER(is_kernel),      NUMBER(cached_bytes)};
         memcpy(reply->where, text, strnlen(text, WHERE_SIZE - 1));
+        const char *sizes = py.PyBytes_AsString(pools);
+        if (sizes && strlen(sizes) < POOLS_SIZE) strcpy(reply->pools, sizes);
     }
     py.Py_DecRef(where);
+    py.Py_DecRef(pools);
     return text != NULL;
 }
 
@@ -160,6 +167,7 @@ void python_serve(struct helper_call *call, int (*allowed)(void)) {
         if (call->request.op == OP_CHECK_PRIVATE_POOL) torch_in_private_pool = call->reply.in_private_pool;
         torch_unlocks = call->reply.torch_unlocks;
         shared_page->is_kernel = call->reply.is_kernel;
+        if (call->reply.is_kernel && call->request.op == OP_MEASURE) samples_name_cells(python_cell_number);
     }
     py.Py_DecRef(result);
     py.PyErr_Clear();

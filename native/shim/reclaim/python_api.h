@@ -1,5 +1,6 @@
 /* The functions of CPython's C API that the shim uses. They are valid only while python_is_running(). */
 #pragma once
+#include <stdint.h>
 #include <sys/types.h>
 
 #define PYTHON_FUNCTIONS(X)                                                 \
@@ -26,6 +27,17 @@
     X(void *, PySys_GetObject, const char *)                                \
     X(char *, PyBytes_AsString, void *)                                     \
     X(const char *, PyUnicode_AsUTF8, void *)                               \
+    X(const char *, Py_GetVersion, void)                                    \
+    X(void *, PyEval_GetFrame, void)                                        \
+    X(void *, PyEval_GetBuiltins, void)                                     \
+    X(ssize_t, PyUnicode_GetLength, void *)                                 \
+    X(uint32_t, PyUnicode_ReadChar, void *, ssize_t)                        \
+    X(void *, PyObject_CallFunctionObjArgs, void *, ...)                    \
+    X(void *, PyObject_CallMethod, void *, const char *, const char *, ...) \
+    X(int, PyArg_UnpackTuple, void *, const char *, ssize_t, ssize_t, ...)  \
+    X(void *, PyMethod_New, void *, void *)                                 \
+    X(void *, PyCapsule_New, void *, const char *, void (*)(void *))        \
+    X(void *, PyCapsule_GetPointer, void *, const char *)                   \
     X(unsigned long, PyLong_AsUnsignedLong, void *)
 
 extern struct python_api {
@@ -36,3 +48,12 @@ extern struct python_api {
 
 /* Returns a new reference, or NULL with no error set. `object` may be NULL. */
 void *python_attribute(void *object, const char *name);
+uint64_t python_number(void *object, const char *name); /* 0 if it has no such attribute */
+
+enum { PY_METH_VARARGS = 1, PY_METH_KEYWORDS = 2, PY_METH_NOARGS = 4, PY_METH_FASTCALL = 0x80 };
+struct python_method { /* PyMethodDef, of the stable ABI */
+    const char *name;
+    void *function;
+    int flags;
+    const char *doc;
+};

@@ -61,3 +61,4 @@ void python_serve(struct helper_call *call, int (*allowed)(void));
 
 /* stacks.c: what the interpreter's threads are running. The caller must hold the GIL. */
 bool stacks_others_are_harmless(char own_line[WHERE_SIZE]);
+bool stacks_is_users(const char *path); /* it needs no GIL */

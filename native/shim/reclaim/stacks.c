@@ -13,7 +13,7 @@
 
 #define MOST_FRAMES 1000
 
-static bool is_users(const char *path) {
+bool stacks_is_users(const char *path) {
     return !strstr(path, "/lib/python3") && !strstr(path, "/lib64/python3") && !strstr(path, "-packages/") &&
            !strstr(path, "<frozen");
 }
@@ -35,8 +35,8 @@ static bool serves_user(void *frame, char line[WHERE_SIZE]) {
     for (int depth = 0; frame && !serves && depth < MOST_FRAMES; depth++) {
         void *code = python_attribute(frame, "f_code"), *file = python_attribute(code, "co_filename");
         const char *path = file ? py.PyUnicode_AsUTF8(file) : NULL;
-        serves = path && (is_users(path) || strstr(path, "/concurrent/futures/thread.py"));
-        if (serves && line && is_users(path)) describe(frame, path, line);
+        serves = path && (stacks_is_users(path) || strstr(path, "/concurrent/futures/thread.py"));
+        if (serves && line && stacks_is_users(path)) describe(frame, path, line);
         py.PyErr_Clear();
         void *outer = python_attribute(frame, "f_back");
         py.Py_DecRef(file);

@@ -112,6 +112,14 @@ void flight_ran_out(const struct call *call, const struct need *need, const stru
     static atomic_bool watches_exit;
     if (!flight_is_recorded() || has_sticky_error) return;
     note(entry_name(call->real), CUDA_ERROR_OUT_OF_MEMORY, need, rescue);
+    struct helper_call measure = {.request = {.op = OP_MEASURE, .gpu = need->gpu},
+                                  .holds_torch_lock = rescue->holds_torch_lock};
+    if (rescue->obstacle == OBSTACLE_NONE) helper_ask(&measure);
+    static atomic_bool is_noting; /* threads that fail together would write over each other */
+    if (!atomic_exchange(&is_noting, true)) {
+        usage_note("memory", need->gpu, 1, &measure.reply);
+        is_noting = false;
+    }
     refused_pid = getpid();
     if (!atomic_exchange(&watches_exit, true)) on_exit(note_exit, NULL);
 }

@@ -15,6 +15,9 @@ void flight_ran_out(const struct call *call, const struct need *need, const stru
 void flight_allocated(void); /* after a refusal, it shows that the process has gone on */
 void flight_failed(driver_function real, int code);
 
+/* usage.c: the note of what fills the memory of some GPUs, with the reply to OP_MEASURE for each. */
+void usage_note(const char *kind, int first_gpu, int count, const struct helper_reply replies[]);
+
 /* crash.c: the note of a fatal signal. */
 void crash_watch(void);
 void crash_install_alternate_stack(void);

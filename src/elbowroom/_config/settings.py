@@ -15,7 +15,7 @@ from elbowroom._config.options import TABLE, Options, RawValues, Syntax, check, 
 MACHINE_FILE = "/etc/elbowroom/config.toml"
 _MAX_FILE_BYTES = 1 << 20
 _PREFIX = "ELBOWROOM_"
-_OTHER_VARIABLES = ("ELBOWROOM_HOME", "ELBOWROOM_WERROR")  # the second is the build's
+_OTHER_VARIABLES = ("ELBOWROOM_HOME", "ELBOWROOM_NO_TRACING", "ELBOWROOM_WERROR")  # the last is the build's
 _TYPO_LIKENESS = 0.75
 
 

@@ -121,6 +121,7 @@ class Page(Structure):
     exit_status: U64
     reclaims_asked: U64
     sizes_asked: U64
+    usage_asked: U64
     rescues_read: U64
     heartbeat_ns: U64
     keep_copy_until_ns: U64

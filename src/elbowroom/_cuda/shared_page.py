@@ -235,6 +235,11 @@ class SharedPage:
         self._page.sizes_asked += 1
         self._wake()
 
+    def ask_for_usage(self) -> None:
+        """Have the process write a note of what fills its memory to its flight record."""
+        self._page.usage_asked += 1
+        self._wake()
+
     def cached_bytes(self) -> dict[str, int]:
         """Return what the process could free on each GPU for which that has been measured."""
         if self._page.residency != Residency.RESIDENT:

@@ -56,7 +56,11 @@ def _summarise(entries: Sequence[Entry], spans: int) -> list[Entry]:
 def _series(entry: Entry) -> object:
     if isinstance(entry, Rescue):
         return Rescue, entry.library, entry.place
-    return type(entry), getattr(entry, "gpu", None), isinstance(entry, Xid) and entry.code
+    return (
+        type(entry),
+        getattr(entry, "gpu", getattr(entry, "uuid", None)),
+        isinstance(entry, Xid) and entry.code,
+    )
 
 
 def _representatives(entries: Sequence[Entry], group: list[int]) -> Iterator[tuple[int, Entry]]:

@@ -44,6 +44,16 @@ class Moved(NamedTuple):
     overflow_bytes: int  # mapped, so that the job ran on
 
 
+class Contexts(NamedTuple):
+    """The part of the job's memory on one GPU that it did not allocate: contexts, and the code in them."""
+
+    at: float
+    uuid: str
+    number: int
+    bytes: int
+    usable_bytes: int  # of the GPU, without what the driver keeps
+
+
 class Neighbours(NamedTuple):
     at: float
     gpu: int
@@ -109,10 +119,25 @@ class Ended(NamedTuple):
     boot: str  # differs from `Began.boot` if the machine restarted meanwhile
 
 
-Entry = Began | Sample | Moved | Neighbours | Change | Rescue | Health | Ram | OomKills | Xid | Denial | Ended
+Entry = (
+    Began
+    | Sample
+    | Contexts
+    | Moved
+    | Neighbours
+    | Change
+    | Rescue
+    | Health
+    | Ram
+    | OomKills
+    | Xid
+    | Denial
+    | Ended
+)
 _KINDS: dict[str, type[Entry]] = {
     "began": Began,
     "sample": Sample,
+    "contexts": Contexts,
     "moved": Moved,
     "neighbours": Neighbours,
     "change": Change,

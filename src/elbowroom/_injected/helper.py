@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Generated from native/abi by tools/generate_abi.py. Do not edit.
 SPARE_SIGNAL = 63
 NOTE_SLOTS = 64
+POOLS_SIZE = 200
 OP_RECLAIM = 0
 OP_CHECK_PRIVATE_POOL = 1
 OP_INTERRUPTED = 2
@@ -29,6 +30,7 @@ OP_PREPARE = 4
 OP_MEASURE = 5
 OP_WATCH = 6
 OP_SAY = 7
+OP_TRACE_CUPY = 8
 ALLOW_CACHES = 1
 ALLOW_TORCH = 2
 ALLOW_CALLBACKS = 4
@@ -56,6 +58,7 @@ class HelperReply:
     is_kernel = False
     cached_bytes = 0
     where = b""
+    pools = b""
 
 
 # End of the generated part.
@@ -63,6 +66,7 @@ class HelperReply:
 _UNLOCK = "release_lock_on_cudamalloc"
 _RESET_BY_ANY_SETTING = ("max_split_size_mb", "garbage_collection_threshold", "roundup_power2_divisions")
 _TOOLKITS = ("_tkinter", "PyQt5.QtCore", "PyQt6.QtCore", "PySide2.QtCore", "PySide6.QtCore", "wx")
+_CLOSED_POOLS = {"jax": "JAX", "tensorflow": "TensorFlow", "rmm": "RMM"}  # which we cannot look into
 _MOST_TRACEBACK = 32 << 10
 _SECRET_NAMES = (
     "KEY",
@@ -88,6 +92,7 @@ _serving = _thread.allocate_lock()
 atexit.register(_serving.acquire, True, 5)
 call_at_exit = atexit.register  # for python.c
 _torch_unlocks: bool | None = None
+_wrap_allocator: Callable[[Any, Any, Any], object]
 cell_numbers: dict[str, int] = {}  # by the name of a cell's file; python.c reads it too
 
 
@@ -148,18 +153,48 @@ def torch_pool(stats: Any) -> tuple[int, int]:
     return reserved, max(0, reserved - active - gaps)
 
 
-def _cached_bytes(gpu: int, allowed: int) -> int | None:
-    """Return what emptying the caches would free, or None if unknown. The GPU's context must be current."""
+def _measure(gpu: int, allowed: int, reply: HelperReply) -> None:
+    """Fill in what emptying the caches would free, and the live and reserved bytes of each pool.
+
+    The GPU's context must be current.
+    """
+    sizes = {name: "null" for module, name in _CLOSED_POOLS.items() if module in sys.modules}
     try:
         cuda = sys.modules.get("torch.cuda")
         if cuda is not None and not cuda.is_initialized():
             cuda = None
-        if not allowed & (ALLOW_CACHES if cuda is None else ALLOW_TORCH):
-            return None
-        torch_bytes = 0 if cuda is None else torch_pool(cuda.memory_stats_as_nested_dict(gpu))[1]
-        return torch_bytes + sum(int(pool.free_bytes()) for pool in cupy_pools())
+        cupy = cupy_pools() if allowed & ALLOW_CACHES else ()
+        cupy_bytes = reply.cached_bytes = sum(int(pool.free_bytes()) for pool in cupy)
+        if cuda is not None and allowed & ALLOW_TORCH:
+            stats = cuda.memory_stats_as_nested_dict(gpu)
+            reserved, cached_bytes = torch_pool(stats)
+            reply.cached_bytes += cached_bytes
+            sizes["PyTorch"] = f"[{stats['active_bytes']['all']['current']},{reserved}]"
+        reply.is_measured = bool(allowed & (ALLOW_CACHES if cuda is None else ALLOW_TORCH))
+        if reserved := sum(int(pool.total_bytes()) for pool in cupy):
+            sizes["CuPy"] = f"[{max(0, reserved - cupy_bytes)},{reserved}]"
     except Exception:  # a framework half imported, or unlike any we know
-        return None
+        pass
+    reply.pools = ",".join(f'"{name}":{size}' for name, size in sizes.items()).encode()
+
+
+def call_nested(function: Callable[[], object]) -> None:
+    """For python.c, which checks the layout of frames against the two that this makes."""
+    (lambda: function())()
+
+
+def set_wrap_allocator(function: Callable[[Any, Any, Any], object]) -> None:
+    """For python.c."""
+    global _wrap_allocator
+    _wrap_allocator = function
+
+
+def _trace_cupy() -> None:
+    """Have the shim see CuPy's allocations. Any allocator but a pool's own is left alone."""
+    cuda = sys.modules["cupy.cuda"]
+    allocator = cuda.get_allocator()
+    if isinstance(pool := allocator.__self__, cuda.MemoryPool) and allocator == pool.malloc:
+        _wrap_allocator(cuda, allocator, pool)
 
 
 def _callbacks() -> list[Callable[[], object]]:
@@ -433,6 +468,22 @@ def _note_exception(find_folder: Callable[[], bytes]) -> None:
         text = f"{text[: _MOST_TRACEBACK // 2]}\n{text[-_MOST_TRACEBACK // 2 :]}"
     with open(f"{folder}/exception-{os.getpid() % NOTE_SLOTS}.v1", "wb") as note:
         note.write(f"{os.getpid()} {int(time.time() * 1000)}\n{text}".encode(errors="replace"))
+    if os.path.exists(path := f"{folder}/memory-{os.getpid() % NOTE_SLOTS}.v1") and _is_evaluating(error):
+        with open(path, "ab") as note:
+            note.write(b"eval\n")
+
+
+def _is_evaluating(error: Exception) -> bool:
+    """Return whether the exception passed PyTorch models, and all of them are in evaluation mode.
+
+    Reading a frame's variables keeps their values alive, so this waits until the program has ended.
+    """
+    kind, modes, traceback = sys.modules["torch.nn"].Module, set(), error.__traceback__
+    while traceback:
+        models = [each for each in traceback.tb_frame.f_locals.values() if issubclass(type(each), kind)]
+        modes |= {each.training for each in models if any(p.requires_grad for p in each.parameters())}
+        traceback = traceback.tb_next
+    return modes == {False}
 
 
 def _watch(descriptor: int) -> bool:
@@ -465,8 +516,10 @@ def serve(request: HelperRequest, message: bytes = b"") -> HelperReply | None:
             reply.has_next_stage = _reclaim(request.stage, request.allowed)
         elif op == OP_WATCH:
             reply.has_faulthandler = _watch(request.stacks_fd)
-        elif op == OP_MEASURE and (cached_bytes := _cached_bytes(request.gpu, request.allowed)) is not None:
-            reply.is_measured, reply.cached_bytes = True, cached_bytes
+        elif op == OP_MEASURE:
+            _measure(request.gpu, request.allowed, reply)
+        elif op == OP_TRACE_CUPY:
+            _quietly(_trace_cupy)
         if request.thread:
             reply.where = _users_line(request.thread).encode(errors="replace")
         if message:

@@ -155,6 +155,12 @@ class GetParkState(Request[schema.ParkState]):
     job: int
 
 
+class AskUsage(Request[int]):
+    """Has a running job's flight record brought up to date. The reply is how many processes were asked."""
+
+    job: int
+
+
 class GetJob(Request[schema.JobRecord]):
     job: int
 

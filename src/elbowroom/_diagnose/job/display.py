@@ -19,6 +19,10 @@ _BRIEF_FIXES = 3
 _BRIEF_QUOTE = 200
 
 
+class Figures(str):
+    """Evidence that the program's own output does not show, and so comes first in the brief."""
+
+
 def headline(diagnosis: Diagnosis) -> str:
     location = diagnosis.location
     return diagnosis.cause + (f" at {location.file}:{location.line}" if location else "")
@@ -26,7 +30,8 @@ def headline(diagnosis: Diagnosis) -> str:
 
 def brief(title: str, job: int, diagnosis: Diagnosis) -> str:
     """Return the lines with which a failed job ends. None is wrapped, so that a command can be copied."""
-    quotes = [each.text for each in diagnosis.evidence[:_BRIEF_EVIDENCE]]
+    texts = sorted((each.text for each in diagnosis.evidence), key=lambda text: not isinstance(text, Figures))
+    quotes = texts[:_BRIEF_EVIDENCE]
     lines = [
         diagnosis.summary,
         *(f"- {text[:_BRIEF_QUOTE]}{'...' * (len(text) > _BRIEF_QUOTE)}" for text in quotes),

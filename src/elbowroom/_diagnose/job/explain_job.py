@@ -7,9 +7,11 @@ import os
 
 from elbowroom._base.errors import UserError
 from elbowroom._diagnose.diagnosis import Diagnosis
-from elbowroom._diagnose.job import evidence, first_cause
+from elbowroom._diagnose.job import evidence, failed_calls, first_cause
 from elbowroom._diagnose.job import record as flight
-from elbowroom._flight import exit_record, secrets
+from elbowroom._diagnose.memory import records
+from elbowroom._diagnose.memory.analysis import Breakdown
+from elbowroom._flight import exit_record, notes, secrets, timeline, usage
 from elbowroom._model.reasons import Code, from_text
 from elbowroom._protocol import history
 from elbowroom._protocol.client import Client
@@ -76,6 +78,20 @@ def diagnose(client: Client, record: JobRecord) -> Diagnosis:
     return (
         _unstarted(record) if record["started_at"] is None and found.cause in ("unknown", "killed") else found
     )
+
+
+def last_refusal(client: Client, record: JobRecord) -> tuple[float, Breakdown] | None:
+    """Return when the job last ran out of GPU memory, and what filled that."""
+    folder = client.places.flight(record["id"])
+    if not (refusals := usage.read(folder, "memory")):
+        return None
+    observed = timeline.read(folder)
+    for call in reversed(notes.read(folder).calls):
+        if call.code == failed_calls.OUT_OF_MEMORY and (
+            found := records.of_refusal(observed, refusals, call)
+        ):
+            return call.at, found
+    return None
 
 
 def _unstarted(record: JobRecord) -> Diagnosis:

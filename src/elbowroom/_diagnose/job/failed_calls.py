@@ -9,7 +9,7 @@ from elbowroom._base.sizes import size
 from elbowroom._diagnose.causes import FIXES, FREE_UNLISTED, RUN_IN_TURN, WHO_ELSE, Cause
 from elbowroom._diagnose.diagnosis import Conclusion, Confidence
 from elbowroom._diagnose.explain import conclude_text
-from elbowroom._diagnose.job import evidence
+from elbowroom._diagnose.job import evidence, shortage
 from elbowroom._diagnose.job.record import FlightRecord
 from elbowroom._flight.notes import Call, Raised
 from elbowroom._flight.timeline import Denial
@@ -48,7 +48,8 @@ def diagnose(flight: FlightRecord, call: Call, reported: Conclusion | None) -> C
         *(reported.evidence[:2] if reported else found.evidence),
     ]
     facts += [each for each in found.evidence if each not in facts]
-    return replace(found, evidence=facts, location=evidence.location_of(call, reported))
+    found = replace(found, evidence=facts, location=evidence.location_of(call, reported))
+    return shortage.with_breakdown(flight, call, found) if call.code == OUT_OF_MEMORY else found
 
 
 def last_before(flight: FlightRecord, at: float, pid: int | None = None) -> Call | None:

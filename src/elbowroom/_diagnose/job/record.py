@@ -6,14 +6,14 @@ import contextlib
 import io
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from elbowroom._base.secrets import NO_SECRETS, Secrets
 from elbowroom._diagnose.diagnosis import Conclusion
 from elbowroom._diagnose.explain import conclude_file
 from elbowroom._diagnose.log.streams import Unreadable
-from elbowroom._flight import exit_record, notes, timeline
+from elbowroom._flight import exit_record, notes, timeline, usage
 from elbowroom._flight.exit_record import ExitRecord
 from elbowroom._flight.notes import Call, Notes, Raised, Signal
 from elbowroom._flight.timeline import Timeline
@@ -43,6 +43,7 @@ class FlightRecord(NamedTuple):
     notes: Notes
     log: Conclusion | None = None  # of its output, where we hold that
     sanitizer: str = ""  # that tool's report
+    refusals: Sequence[usage.Note] = ()  # what each process held at its last
 
     @property
     def ended_at(self) -> float:
@@ -93,7 +94,8 @@ def gather(
     entries = timeline.read(folder).entries
     line = Timeline(each for each in entries if each.at >= found.since or not isinstance(each, _FAULTS))
     noted.raised[:] = [each._replace(traceback=secrets.hide(each.traceback)) for each in noted.raised]
-    return FlightRecord(outcome, found, line, noted, of_log, sanitizer_report(folder))
+    refusals = usage.read(folder, "memory")
+    return FlightRecord(outcome, found, line, noted, of_log, sanitizer_report(folder), refusals)
 
 
 def sanitizer_report(folder: str) -> str:

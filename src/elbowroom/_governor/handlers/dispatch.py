@@ -33,6 +33,7 @@ _ALWAYS: _Routes = [
     requests.GetJob.route(status.get_job),
     requests.ListJobs.route(status.list_jobs),
     requests.Overview.route(overview.overview),
+    requests.AskUsage.route(overview.ask_usage),
     requests.UnparkAll.route(parking.unpark_all),
     requests.Shutdown.route(shutdown.shut_down),
     requests.Handover.route(shutdown.hand_over),

@@ -1,4 +1,4 @@
-"""Handles `top`'s request. The size of the reply does not grow with the queue."""
+"""Handles the requests of `top` and `memory`. The size of a reply does not grow with the queue."""
 
 from __future__ import annotations
 
@@ -49,6 +49,15 @@ def overview(jobs: Jobs, client: Connection, request: requests.Overview) -> sche
         "since": since,
         "fault": jobs.driver.fault,
     }
+
+
+def ask_usage(jobs: Jobs, client: Connection, request: requests.AskUsage) -> int:
+    jobs.poll()
+    jobs.recorder.flush(request.job)
+    asked = [each for each in jobs.observer.shared_pages.values() if each.job == request.job]
+    for shared_page in asked:
+        shared_page.ask_for_usage()
+    return len(asked)
 
 
 def _job(jobs: Jobs, record: Record) -> schema.OverviewJob:

@@ -77,7 +77,7 @@ class Jobs:
         self.command_characters = 0  # of all that are live
         self._unsupervised: set[int] = set()  # detached jobs that have no supervisor
         self._endings: deque[_Ending] = deque()  # that are yet to be recorded
-        self._recorder = Recorder(self.places, observer)
+        self.recorder = Recorder(self.places, observer)
         self._peer_waiters = PeerWaiters()
         self._dependencies = Dependencies(observer.trees, self.live, self.watchers)
         self._stopped_owners: set[str] = set()
@@ -112,7 +112,7 @@ class Jobs:
         self.apply(events.Adopted(time.monotonic(), record.id, record.spec, gpus, peak_bytes))
         self.apply(events.HistoryLoaded(self.store.history(record.spec)))
         self.track_tree(live)
-        self._recorder.begin(record)
+        self.recorder.begin(record)
 
     def _register(self, live: LiveJob) -> None:
         number, spec = live.record.id, live.record.spec
@@ -159,7 +159,7 @@ class Jobs:
             return None
         self._register(LiveJob(record, standalone=shared_page))
         self.apply(events.Adopted(time.monotonic(), record.id, record.spec, ()))
-        self._recorder.begin(record)
+        self.recorder.begin(record)
         shared_page.set_flight_folder(self.places.flight(record.id))
         return record.id
 
@@ -221,7 +221,7 @@ class Jobs:
         self._unsupervised.discard(record.id)
         self.launcher.has_begun(record.id)
         self.track_tree(live)
-        self._recorder.begin(record)
+        self.recorder.begin(record)
         return True
 
     def launch_failed(self, number: int, holdup: str) -> None:
@@ -281,7 +281,7 @@ class Jobs:
         self.apply(events.Ended(time.monotonic(), number, outcome, ram_bytes, watched))
         record.ended_at = time.time()
         self.store.save(record)
-        self._recorder.end(record)
+        self.recorder.end(record)
         if job:
             self.observer.trees.untrack(number)
         for client in {live.owner_client, live.batch_client, *self.watchers.pop(number, ())}:
@@ -369,13 +369,13 @@ class Jobs:
         actions = step(self.state, seen)
         self.observer.publish(self.state)  # first: whoever is woken must find the flags already set
         self._act(actions)
-        self._recorder.record(self.state, actions)
+        self.recorder.record(self.state, actions)
         for job in list(self.state.running.values()):
             live = self.live[job.id]
             live.used_gpus = self._gpus_used_by(job) or live.used_gpus
             if live.standalone and live.standalone.key not in self.observer.shared_pages:
                 folder = self.places.flight(job.id)
-                self.end(job.id, *standalone.conclude(live.standalone, folder, self._recorder.oom_kills))
+                self.end(job.id, *standalone.conclude(live.standalone, folder, self.recorder.oom_kills))
                 continue
             if (current := (job.state, job.is_waiting or job.is_parked)) != live.notified_state:
                 live.notified_state = current
@@ -453,7 +453,7 @@ class Jobs:
             record.state, record.started_at, record.attempts = "running", time.time(), record.attempts + 1
             self.store.save(record)
             self.track_tree(live)
-            self._recorder.begin(record)
+            self.recorder.begin(record)
             live.notify(notifications.Start(job=record.id, gpus=record.gpus))
         else:
             self.launcher.launch(record.id)

@@ -14,6 +14,7 @@ from elbowroom._core.state import Gpu, State
 from elbowroom._flight.timeline import (
     Began,
     Change,
+    Contexts,
     Denial,
     Ended,
     Entry,
@@ -52,6 +53,7 @@ class _Recording:
     latest: dict[str, Sample] = field(default_factory=dict)  # by GPU,
     highest: dict[str, Sample] = field(default_factory=dict)  # and since the last writing
     neighbours: dict[str, frozenset[str]] = field(default_factory=dict)
+    contexts: dict[str, Contexts] = field(default_factory=dict)
     health: dict[str, Health] = field(default_factory=dict)
     ram: Ram | None = None
     moved: tuple[int, int] | None = (0, 0)  # None if an earlier governor may have recorded some
@@ -111,10 +113,15 @@ class Recorder:
                 if not isinstance(entry, Rescue):
                     urgent.add(number)
         shares = {uuid: _shares(state, uuid) for uuid in state.gpus}
+        self._record_contexts(state, now)
         for number, flight in self._flights.items():
             _record_job(state, shares, state.running.get(number), flight, now)
             if number in urgent or state.now - flight.written_at >= _WRITE_SECONDS:
                 self._write(flight, state.now)
+
+    def flush(self, job: int) -> None:
+        if flight := self._flights.get(job):
+            self._write(flight, time.monotonic())
 
     def end(self, record: Record) -> None:
         """Close the job's timeline, if it has one."""
@@ -136,6 +143,23 @@ class Recorder:
             for job in state.running.values():
                 if uuid in state.gpus and (uuid in job.gpus or uuid in job.held):
                     yield job.id, Xid(now, state.gpus[uuid].reading.index, code)
+
+    def _record_contexts(self, state: State, now: float) -> None:
+        found: dict[tuple[int, str], tuple[int, int]] = {}
+        for process in state.processes.values():
+            for uuid, usage in process.reading.holdings.items():
+                number, held_bytes = found.get(key := (process.reading.job, uuid), (0, 0))
+                found[key] = number + usage.contexts, held_bytes + process.implicit.get(uuid, 0)
+        for (job, uuid), (number, held_bytes) in found.items():
+            if (flight := self._flights.get(job)) and (gpu := state.gpus.get(uuid)):
+                before = flight.contexts.get(uuid)
+                if (
+                    not before
+                    or before.number != number
+                    or abs(before.bytes - held_bytes) > before.bytes // 64
+                ):
+                    flight.contexts[uuid] = Contexts(now, uuid, number, held_bytes, gpu.size_bytes)
+                    flight.due.append(flight.contexts[uuid])
 
     def _record_health(self, state: State, now: float) -> None:
         jobs = [(job, flight) for job in state.running.values() if (flight := self._flights.get(job.id))]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elbowroom._base.errors import UserError
+from elbowroom._diagnose.causes import GPU_MEMORY, Cause
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import explain_job
+from elbowroom._diagnose.memory.analysis import Breakdown
 from elbowroom._flight import timeline
 from elbowroom._protocol import history, requests
 from elbowroom._protocol.client import Client
@@ -32,6 +34,7 @@ class ReportData:
     gpu_names: Mapping[int, str]
     host: str
     is_simulated: bool
+    breakdowns: Mapping[int, Breakdown] = field(default_factory=dict)  # of the jobs that ran out of memory
 
 
 def gather(client: Client, number: int | None) -> ReportData:
@@ -68,16 +71,19 @@ def gather(client: Client, number: int | None) -> ReportData:
         if job["submitted_at"] < end and (job["ended_at"] or now) > start
     ]
     failures = [run.job for run in runs if run.has_failed][:DIAGNOSED_FAILURES]
+    diagnoses = {job["id"]: explain_job.diagnose(client, job) for job in failures}
+    short = (job for job in failures if Cause(diagnoses[job["id"]].cause) in GPU_MEMORY)
     return ReportData(
         subject,
         start,
         end,
         runs,
         others,
-        {job["id"]: explain_job.diagnose(client, job) for job in failures},
+        diagnoses,
         {gpu["index"]: gpu["name"] for gpu in client.ask(requests.Overview())["devices"]},
         os.uname().nodename,
         bool(client.settings.simulated_gpus),
+        {job["id"]: found[1] for job in short if (found := explain_job.last_refusal(client, job))},
     )
 
 

@@ -13,7 +13,7 @@ from elbowroom._base import messages
 from elbowroom._base.sizes import size
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._ui import naming
-from elbowroom._ui.report import charts, saving, stack
+from elbowroom._ui.report import charts, memory, saving, stack
 from elbowroom._ui.report.gather import ReportData
 from elbowroom._ui.report.runs import Run
 
@@ -130,6 +130,7 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         COLUMNS=stack.COLUMNS,
         FOREIGN=stack.FOREIGN,
+        draw_memory=memory.draw,
         rescues_in=charts.rescues_in,
         MOST_FAILURES=MOST_FAILURES,
     )

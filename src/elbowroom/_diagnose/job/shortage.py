@@ -1,0 +1,55 @@
+"""Adds to the diagnosis of a shortage what filled the memory, and the fixes that follow from that."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from elbowroom._diagnose.causes import FIXES, Cause
+from elbowroom._diagnose.diagnosis import Conclusion
+from elbowroom._diagnose.job import evidence
+from elbowroom._diagnose.job.display import Figures
+from elbowroom._diagnose.job.record import FlightRecord
+from elbowroom._diagnose.memory import records, wording
+from elbowroom._diagnose.memory.analysis import Breakdown, Finding, Trend
+from elbowroom._flight.notes import Call
+from elbowroom._flight.timeline import Ram
+
+_BEFORE_OVERFLOW = 2  # so that its command is among the fixes with which a job ends
+
+
+def with_breakdown(flight: FlightRecord, call: Call, found: Conclusion) -> Conclusion:
+    if (filled := records.of_refusal(flight.timeline, flight.refusals, call)) is None:
+        return found
+    facts = [
+        *found.evidence[:1],
+        *evidence.unnumbered(map(Figures, wording.facts(filled))),
+        *found.evidence[1:],
+    ]
+    if found.cause is Cause.OTHER_PROCESS and filled.trend is not Trend.LEAK:
+        return replace(found, evidence=facts)
+    own = list(wording.fixes(filled))
+    is_explained = filled.trend is Trend.LEAK or Finding.KEPT_GRAPHS in filled.findings
+    usual = [fix for fix in found.fixes if not (is_explained and fix in FIXES[Cause.CAPACITY])]
+    has_own_fix = found.cause is Cause.FRAGMENTATION or call.wanted_bytes > call.total_bytes
+    fixes = [
+        *dict.fromkeys([*usual[:1], *own, *usual] if has_own_fix and not is_explained else [*own, *usual])
+    ]
+    fixes[_BEFORE_OVERFLOW:_BEFORE_OVERFLOW] = _overflow(flight, filled)
+    return replace(found, details=[*found.details, *wording.verdict(filled)], evidence=facts, fixes=fixes)
+
+
+def _overflow(flight: FlightRecord, filled: Breakdown) -> list[str]:
+    """Return the command that would let the job run on, if there is one. It died short of its true peak."""
+    if len({sample.uuid for sample in flight.timeline.samples}) > 1:  # the memory of such a job cannot move
+        return []
+    ram_bytes = next((each.available_bytes for each in reversed(flight.timeline.of(Ram))), None)
+    gibibytes = wording.overflow_size(
+        (filled.shortfall_bytes or 0) + filled.overflow_bytes,
+        filled.total_bytes,
+        None if ram_bytes is None else ram_bytes + filled.overflow_bytes,
+    )
+    if gibibytes is None:
+        return []
+    what = "put off the failure" if filled.trend is Trend.LEAK else "run it as it is, more slowly,"
+    purpose = f"Or {what} with host RAM (the size is an upper limit, and costs nothing unless it is used)"
+    return [evidence.rerun(flight, purpose, f"--overflow {gibibytes}G")]

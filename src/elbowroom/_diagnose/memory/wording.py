@@ -1,0 +1,153 @@
+"""Words a breakdown: what it shows, what to do about it, and the table of `elbowroom memory`."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Iterator
+
+from elbowroom._base.sizes import GIB, MIB, size
+from elbowroom._diagnose.causes import SMALLER
+from elbowroom._diagnose.memory.analysis import Breakdown, Finding, Holder, Trend
+
+_BAR = 24
+_KEEP_OUT = {
+    "JAX": "set XLA_PYTHON_CLIENT_PREALLOCATE=false",
+    "TensorFlow": "set TF_FORCE_GPU_ALLOW_GROWTH=true, or hide the GPU from it",
+    "RMM": "give it a smaller pool, or have the other libraries allocate through it",
+    "PyTorch": "call torch.cuda.empty_cache() when its part is done",
+    "CuPy": "call cupy.get_default_memory_pool().free_all_blocks() when its part is done",
+}
+
+
+def place(holder: Holder) -> str:
+    if holder.cell:
+        return f"cell {holder.cell}, line {holder.line}"
+    return f"{os.path.basename(holder.file)}:{holder.line}"
+
+
+def rate(bytes_per_second: int) -> str:
+    for unit, seconds in (("second", 1), ("minute", 60)):
+        if bytes_per_second * seconds >= 10 * MIB:
+            return f"{size(bytes_per_second * seconds)} a {unit}"
+    return f"{size(bytes_per_second * 3600)} an hour"
+
+
+def parts(found: Breakdown) -> dict[str, int]:
+    return {
+        "live data": found.live_bytes,
+        "cache": found.cache_bytes,
+        "libraries": found.library_bytes,
+        f"{found.contexts} contexts" if found.contexts > 1 else "context": found.context_bytes,
+        "its other processes": found.other_process_bytes,
+        "neighbours": found.neighbour_bytes,
+        "free": found.free_bytes,
+    }
+
+
+def facts(found: Breakdown) -> Iterator[str]:
+    yield (
+        f"On GPU {found.gpu}: "
+        + ", ".join(f"{name} {size(n)}" for name, n in parts(found).items() if n)
+        + "."
+    )
+    if found.lines:
+        yield "Allocated at: " + "; ".join(f"{place(each)} {size(each.bytes)}" for each in found.lines) + "."
+
+
+def _leaking(found: Breakdown) -> str | None:
+    fastest = max(found.lines, key=lambda each: each.growth_bytes_per_second, default=None)
+    return place(fastest) if fastest and fastest.growth_bytes_per_second else None
+
+
+def verdict(found: Breakdown) -> Iterator[str]:
+    """Yield sentences on the shortfall, the trend and each finding."""
+    if found.shortfall_bytes:
+        yield f"That call was {size(found.shortfall_bytes)} short."
+    if found.trend is Trend.LEAK:
+        line = f", most at {where}" if (where := _leaking(found)) else ""
+        yield f"It is a leak: live data grows by {rate(found.growth_bytes_per_second)}{line}."
+    elif found.trend is Trend.SPIKE:
+        before = f"until now it worked within {size(found.usual_bytes or 0)}"
+        yield f"It is a spike: {before if found.usual_bytes else 'that one request is much of all it needs'}."
+    elif found.trend is Trend.STEADY:
+        yield "Its use is steady, with no leak or spike."
+    if Finding.KEPT_GRAPHS in found.findings:
+        who = f"{found.evaluates_in}()" if found.evaluates_in else "a model in evaluation mode"
+        yield f"{size(found.graph_bytes)} is in autograd graphs, which {who} records with no backward pass."
+    if Finding.MANY_THREADS in found.findings:
+        yield f"{found.threads} threads hold memory at once."
+    for pool in (each for each in found.pools if each.is_idle):
+        if pool.cache_bytes is None:
+            yield f"{pool.name}'s pool holds up to {size(found.library_bytes)}, which no other pool can use."
+        else:
+            yield f"{pool.name}'s pool is idle with {size(pool.cache_bytes)} cached."
+    if Finding.MANY_CONTEXTS in found.findings:
+        yield f"Its {found.contexts} contexts on this GPU take {size(found.context_bytes)} before any data."
+
+
+def fixes(found: Breakdown) -> Iterator[str]:
+    """Yield what to do, the best first. A job that runs steadily has nothing to fix."""
+    has_graphs = found.graph_bytes > found.live_bytes / 4
+    if Finding.KEPT_GRAPHS in found.findings:
+        what = f"{found.evaluates_in}()" if found.evaluates_in else "the evaluation"
+        yield f"Run {what} under torch.no_grad() or torch.inference_mode(); model.eval() is not enough."
+        return
+    if Finding.MANY_THREADS in found.findings:
+        yield "Use fewer threads, or run the tasks in elbowroom.Executor, which starts only as many as fit."
+    if found.trend is Trend.LEAK:
+        what = f"what {where} allocates" if (where := _leaking(found)) else "the results of each step"
+        yield f"Find the list, dict or sum that keeps {what}, and drop that or copy it to the host as you go."
+    for pool in (each for each in found.pools if each.is_idle and each.name in _KEEP_OUT):
+        yield f"Have {pool.name} leave room: {_KEEP_OUT[pool.name]}."
+    if Finding.MANY_CONTEXTS in found.findings:
+        yield "Let fewer processes use this GPU: keep workers on the CPU, and set each rank's device first."
+    if found.trend is Trend.LEAK or found.wanted_bytes is None:
+        return
+    if found.trend is Trend.SPIKE and not has_graphs:
+        yield "Do that step in chunks, or limit the size of its input. Check its shapes for a broadcast."
+    elif found.trend is Trend.SPIKE:
+        yield "If that code does not train, run it under torch.no_grad(). If it does, limit the batch."
+    elif has_graphs:
+        yield SMALLER
+        yield (
+            f"{size(found.graph_bytes)} is kept for the backward pass: use activation checkpointing,"
+            " or torch.no_grad() if there is none."
+        )
+
+
+def overflow_size(short_bytes: int, total_bytes: int, ram_bytes: int | None) -> int | None:
+    """Return a generous size for --overflow in GiB, or None if host RAM could not hold the shortfall.
+
+    `short_bytes` includes what has overflowed already, so the size is more than any that the job had.
+    """
+    gibibytes = -(-max(2 * short_bytes, total_bytes // 2) // GIB)
+    if ram_bytes is not None:
+        gibibytes = min(gibibytes, int(0.9 * ram_bytes) // GIB)
+    return gibibytes if gibibytes * GIB > short_bytes else None
+
+
+def table(found: Breakdown, advice: list[str], width: int) -> str:
+    def row(name: str, count: int, rest: str) -> str:
+        return f"  {name:<{names}}  {size(count):>10}  {rest}".rstrip()
+
+    def wrapped(text: str, label: str = "") -> str:
+        indent = " " * len(label)
+        return textwrap.fill(
+            text, width, initial_indent=label, subsequent_indent=indent, break_long_words=False
+        )
+
+    moved = {"mapped from host RAM": found.overflow_bytes, "swapped to host RAM": found.swapped_bytes}
+    moved, held = ({name: count for name, count in each.items() if count} for each in (moved, parts(found)))
+    names = max(map(len, [*held, *moved, *map(place, found.lines)]), default=0)
+    lines = [f"GPU {found.gpu}, {size(found.total_bytes)}"]
+    for name, count in held.items():
+        lines.append(row(name, count, "#" * round(_BAR * min(1, count / max(found.total_bytes, 1)))))
+    lines += [row(name, count, "of its data and cache") for name, count in moved.items()]
+    lines += ["", "Allocated at"] * bool(found.lines)
+    for each in found.lines:
+        growing = f", +{rate(each.growth_bytes_per_second)}" * bool(each.growth_bytes_per_second)
+        lines.append(row(place(each), each.bytes, f"in {each.function}{growing}"))
+    lines += ["", wrapped(said)] if (said := " ".join(verdict(found))) else []
+    lines += ["", "What to do:"] * bool(advice)
+    return "\n".join([*lines, *(wrapped(fix, f"  {number}. ") for number, fix in enumerate(advice, 1))])
