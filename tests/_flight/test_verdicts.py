@@ -105,7 +105,7 @@ def test_a_record_of_the_first_format_still_opens():
     added_since = {timeline.Moved, timeline.Contexts}
     assert {type(entry) for entry in record.timeline.entries} == set(timeline.Entry.__args__) - added_since
     assert [len(kind) for kind in notes.read(str(FROZEN))] == [3, 1, 1, 0]
-    assert None not in record.exit[:-1] and record.log.cause is Cause.ASSERT
+    assert None not in record.exit[: record.exit._fields.index("gist")] and record.log.cause is Cause.ASSERT
     found = first_cause.diagnose(record)
     assert (found.cause, found.location.line) == ("device-assert", 8)
 

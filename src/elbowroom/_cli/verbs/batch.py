@@ -108,7 +108,8 @@ def _input(
             ctx=click.get_current_context(), param_hint="'FILE|-'", param_type="argument"
         )
     if words[1:]:
-        raise UserError("`batch` takes one file, or --grid and a command; start a single job with `run`")
+        extra = f"without --grid, `batch` takes one file and no further word ({words[1]})"
+        raise click.UsageError(extra, click.get_current_context())
     if not trials:
         return words[0], None
     tree.signal_at_parents_death(signal.SIGTERM)  # nobody would take the results
