@@ -242,3 +242,10 @@ def test_a_kernel_answers_beside_a_training_that_does_not_fit_with_it(machine, s
     machine.touch("done")
     assert "intact" in training.succeeds().out
     assert all("is waiting" in message for message in kernel.messages())  # as it may on a busy machine
+
+
+def test_memory_names_the_cell_that_holds_it(machine, start_kernel):
+    kernel = start_kernel()
+    kernel.run("act('need:8')").succeeds()
+    kernel.run("pass\nact('need:300')").succeeds()
+    assert "cell 3, line 2     300 MiB" in machine.elbowroom("memory").succeeds().out

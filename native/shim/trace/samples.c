@@ -12,7 +12,8 @@
 #include "trace/trace.h"
 
 #define BUCKET_BITS 13
-#define WAYS 8 /* a bucket's addresses fill one cache line */
+#define WAYS 8
+#define MARK_BITS 16
 #define SLOTS (WAYS << BUCKET_BITS)
 #define SITES 8192
 #define MOST_PROBES 32
@@ -27,9 +28,11 @@
 
 atomic_bool samples_are_on;
 static atomic_u64 threshold_bytes = LEAST_THRESHOLD;
-static _Alignas(64) _Atomic word addresses[SLOTS]; /* read without the lock */
+/* How many samples' addresses have each hash. A free reads it without the lock, and mostly stops there. */
+static _Atomic uint8_t marks[1 << MARK_BITS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static word addresses[SLOTS];
 static struct sample samples[SLOTS];
 static struct site sites[SITES], no_site;
 static struct history histories[MAX_GPUS];
@@ -72,24 +75,26 @@ void samples_tick(void) {
     settle(now_ns(), 0);
 }
 
-static int first_slot(word address) { return (int)(address * GOLDEN_RATIO >> (64 - BUCKET_BITS)) * WAYS; }
+static _Atomic uint8_t *mark_of(word address) { return &marks[address * GOLDEN_RATIO >> (64 - MARK_BITS)]; }
 
 /* Returns the slot in the address's bucket that holds `wanted`, or -1. */
 static int find(word address, word wanted) {
-    for (int slot = first_slot(address), end = slot + WAYS; slot < end; slot++)
-        if (atomic_load_explicit(&addresses[slot], memory_order_relaxed) == wanted) return slot;
+    int first = (int)(address * GOLDEN_RATIO >> (64 - BUCKET_BITS)) * WAYS;
+    for (int slot = first; slot < first + WAYS; slot++)
+        if (addresses[slot] == wanted) return slot;
     return -1;
 }
 
 static void take_out(word address) {
     int slot = find(address, address);
-    if (slot < 0) return;
+    if (slot < 0 || !address) return;
     histories[samples[slot].gpu].live_bytes -= samples[slot].bytes;
     addresses[slot] = 0;
+    --*mark_of(address);
 }
 
 void samples_forget(word address) {
-    if (!address || find(address, address) < 0 || !samples_are_on) return;
+    if (!*mark_of(address) || !address || !samples_are_on) return;
     LOCK(&lock);
     take_out(address);
 }
@@ -139,7 +144,7 @@ void samples_add(word address, uint64_t bytes, int gpu, enum origin origin) {
     LOCK(&lock);
     take_out(address); /* the block from the driver, with which a pool has served this */
     int slot = find(address, 0);
-    if (slot < 0) return;
+    if (slot < 0 || !address) return;
     struct site *site = visit();
     note_in_history(&histories[gpu], bytes);
     samples[slot] = (struct sample){.bytes = bytes,
@@ -151,6 +156,7 @@ void samples_add(word address, uint64_t bytes, int gpu, enum origin origin) {
                                     .gpu = (uint8_t)gpu,
                                     .is_in_pass = origin != ORIGIN_PLAIN};
     addresses[slot] = address;
+    ++*mark_of(address);
     if (origin == ORIGIN_BACKWARD && site == &no_site && pending_count < MOST_PENDING)
         pending[pending_count++] = slot;
     held_bytes = shared_page->gpus[gpu].bytes;

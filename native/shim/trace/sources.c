@@ -28,6 +28,12 @@ static _Thread_local struct thread {
 static const char *_Atomic latest_pool = "";
 static atomic_bool wants_cupy = true;
 
+static struct thread *own_thread(void) {
+    struct thread *thread = &this_thread;
+    __asm__("" : "+r"(thread)); /* or the compiler looks the thread's storage up again at each use */
+    return thread;
+}
+
 const char *trace_latest_pool(void) { return latest_pool; }
 
 void trace_grew(void) {
@@ -81,25 +87,26 @@ static void classify(struct thread *thread) {
 
 /* A backward pass runs on threads of PyTorch's. Its caller allocates the first gradient just before, and
  * frees that just after, while it is still at the same line. */
-static void on_torch_event(word address, int64_t size, int gpu) {
-    struct thread *thread = &this_thread;
-    if (GET(backward_caller) == thread) {
-        backward_caller = NULL;
-        samples_end_backward();
-        thread->nodes = count_nodes ? count_nodes() : 0;
-        thread->bursts = thread->credit = 0;
-    }
-    if (size < 0) return samples_forget(address);
+static void end_backward(struct thread *thread) {
+    backward_caller = NULL;
+    samples_end_backward();
+    thread->nodes = count_nodes ? count_nodes() : 0;
+    thread->bursts = thread->credit = 0;
+}
+
+static void on_torch_allocation(word address, uint64_t bytes, uint64_t reserved_bytes, int gpu) {
+    struct thread *thread = own_thread();
     if (thread->kind == UNSEEN) classify(thread);
     if (thread->kind == PROGRAMS) SET(latest_caller, thread);
     else SET(backward_caller, GET(latest_caller));
     SET(latest_pool, "PyTorch");
-    uint64_t bytes = draw_in_pool(thread, (uint64_t)size);
-    if (bytes)
-        samples_add(address, bytes, gpu,
-                    thread->kind == AUTOGRADS ? ORIGIN_BACKWARD
-                    : is_recording(thread)    ? ORIGIN_GRAPH
-                                              : ORIGIN_PLAIN);
+    SET(torch_pools[gpu].reserved_bytes, reserved_bytes);
+    SET(torch_pools[gpu].outside_bytes, GET(shared_page->gpus[gpu].bytes) - reserved_bytes);
+    if (!(bytes = draw_in_pool(thread, bytes))) return;
+    enum origin origin = thread->kind == AUTOGRADS ? ORIGIN_BACKWARD
+                         : is_recording(thread)    ? ORIGIN_GRAPH
+                                                   : ORIGIN_PLAIN;
+    samples_add(address, bytes, gpu, origin);
 }
 
 static void on_torch_report(void *address, int64_t size, uint64_t live_bytes, uint64_t reserved_bytes,
@@ -107,9 +114,10 @@ static void on_torch_report(void *address, int64_t size, uint64_t live_bytes, ui
     int gpu = device.index;
     if (GET(samples_are_on) && device.type == TORCH_CUDA && gpu >= 0 && gpu < MAX_GPUS) {
         SET(torch_pools[gpu].live_bytes, live_bytes);
-        SET(torch_pools[gpu].reserved_bytes, reserved_bytes);
-        SET(torch_pools[gpu].outside_bytes, GET(shared_page->gpus[gpu].bytes) - reserved_bytes);
-        on_torch_event((word)address, size, gpu);
+        struct thread *waiting = GET(backward_caller);
+        if (waiting && waiting == &this_thread) end_backward(waiting);
+        if (size < 0) samples_forget((word)address);
+        else on_torch_allocation((word)address, (uint64_t)size, reserved_bytes, gpu);
     }
     report_to_profiler(address, size, live_bytes, reserved_bytes, device);
 }
@@ -160,6 +168,8 @@ void trace_allocated(word address, const struct need *need) {
 /* CuPy lets a program set its allocator. Ours is a method of the pool, since that is how programs find the
  * pool that is in use. A sampled block carries a capsule, which is destroyed with it. */
 
+static bool cupy_is_too_old; /* its blocks take no attributes, so only the pool's growth is sampled */
+
 static void on_cupy_free(void *capsule) { samples_forget((word)py.PyCapsule_GetPointer(capsule, NULL)); }
 
 static void sample_in_cupy(void *pointer, uint64_t bytes) {
@@ -168,8 +178,8 @@ static void sample_in_cupy(void *pointer, uint64_t bytes) {
     void *memory = python_attribute(pointer, "mem");
     void *capsule =
         memory && address && gpu < MAX_GPUS ? py.PyCapsule_New((void *)address, NULL, on_cupy_free) : NULL;
-    if (capsule && py.PyObject_SetAttrString(memory, "elbowroom_sample", capsule) == 0)
-        samples_add(address, bytes, (int)gpu, ORIGIN_PLAIN);
+    if (capsule) cupy_is_too_old = py.PyObject_SetAttrString(memory, "elbowroom_sample", capsule) != 0;
+    if (capsule && !cupy_is_too_old) samples_add(address, bytes, (int)gpu, ORIGIN_PLAIN);
     py.Py_DecRef(capsule);
     py.Py_DecRef(memory);
     py.PyErr_Clear();
@@ -177,12 +187,12 @@ static void sample_in_cupy(void *pointer, uint64_t bytes) {
 
 static void *allocate_in_cupy(void *malloc, void *const arguments[], ssize_t count, void *keywords) {
     void *size = count == 2 || (count == 1 && keywords) ? arguments[1] : NULL; /* after the pool */
-    struct thread *thread = &this_thread;
+    struct thread *thread = own_thread();
     bool was_in_cupy = thread->is_in_cupy; /* a collection of garbage may allocate */
-    thread->is_in_cupy = true;
+    thread->is_in_cupy = !cupy_is_too_old;
     void *pointer = py.PyObject_CallFunctionObjArgs(malloc, size, NULL);
     thread->is_in_cupy = was_in_cupy;
-    if (!pointer || !size || !GET(samples_are_on)) return pointer;
+    if (!pointer || !size || cupy_is_too_old || !GET(samples_are_on)) return pointer;
     SET(latest_pool, "CuPy");
     uint64_t bytes = py.PyLong_AsUnsignedLong(size);
     if (bytes == UINT64_MAX) py.PyErr_Clear();
@@ -190,7 +200,9 @@ static void *allocate_in_cupy(void *malloc, void *const arguments[], ssize_t cou
     return pointer;
 }
 
-bool trace_wants_cupy(void) { return samples_are_on && atomic_exchange(&wants_cupy, false); }
+bool trace_wants_cupy(void) {
+    return samples_are_on && !shared_page->is_ending && atomic_exchange(&wants_cupy, false);
+}
 
 /* For helper.py: wrap(cupy.cuda, allocator, pool). No bytecode runs between the look and the change, so no
  * allocator that another thread has just set is replaced. */
