@@ -113,7 +113,7 @@ def submit(machine, rng):
         share=True,
         idle_after=rng.choice([None, 2.0, 2.0]),
         restartable=tied and rng.random() < 0.7,
-        **rng.choice([{}, {"batch": 1, "batch_jobs": 4}, {"batch": 2}]),
+        **rng.choice([{}, {"batch": 1, "batch_jobs": 4}, {"batch": 2, "script": 0 if tied else None}]),
     )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from _core.machine import Machine, most_at_once
-from _core.programs import CONTEXT, hold, inside, sleep, take, work
+from _core.programs import CONTEXT, hold, inside, ram, sleep, take, work
 
 from elbowroom._base.sizes import GIB
 
@@ -182,3 +182,22 @@ def test_a_nested_job_does_not_queue_behind_a_sibling_service():
     client = machine.submit(hold(GIB, 1), parent=outer.id)
     machine.run(2)
     assert client.outcome == "finished"
+
+
+def test_a_script_does_not_count_against_the_job_limit_of_its_programs():
+    machine, limits = Machine(GPU), {"batch": 1, "batch_jobs": 1}
+    script = machine.submit([sleep(20)], gpus=0, program_gpus=1, **limits)
+    programs = [machine.submit(hold(GIB, 2), vram=2 * GIB, script=script.id, **limits) for _ in range(2)]
+    machine.run(10)
+    assert [run.outcome for run in programs] == ["finished"] * 2 and most_at_once(programs) == 1
+
+
+def test_a_program_of_a_script_does_not_wait_for_the_host_ram_that_it_has_taken():
+    machine = Machine(GPU, ram=32 * GIB)
+    script = machine.submit([ram(20 * GIB), sleep(20)], gpus=0, program_gpus=1)
+    machine.run(3)
+    program, other = (
+        machine.submit(hold(GIB, 1), ram_bytes=20 * GIB, script=each) for each in (script.id, None)
+    )
+    machine.run(5)
+    assert program.outcome == "finished" and other.started_at is None

@@ -33,6 +33,8 @@ class Spec:
     no_park: bool = False  # its memory is the driver's own, and never moves
     allow_duplicate: bool = False
     parent: int | None = None  # the job inside which it was started
+    program_gpus: int = 0  # a script's job has no GPU itself; each of its programs gets this many
+    script: int | None = None  # the script's job, if this is one of its GPU programs
     batch: int | None = None
     line: str | None = None  # its text in the batch's file
     batch_jobs: int | None = None

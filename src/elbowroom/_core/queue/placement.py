@@ -34,6 +34,8 @@ def place(state: State, job: QueuedJob, ahead: list[QueuedJob]) -> Placement | O
         if ahead or not (gpu := prestart.gpu_for(state, job, placed.lacks)):
             return placed
         placed = Placement((gpu.uuid,), is_prestart=True)
+    if job.spec.script is not None:  # it is running already, and waiting would free none of its host RAM
+        return placed
     return _host_obstacle(state, job, ahead) or placed
 
 
@@ -60,7 +62,9 @@ def preview(state: State, spec: Spec, history: History) -> tuple[Obstacle | None
 
 
 def batch_mates(state: State, job: QueuedJob) -> list[RunningJob]:
-    return [other for other in state.running.values() if other.spec.batch == job.spec.batch]
+    """Return the running jobs of its batch, apart from a script's own job, which only starts others."""
+    mates = (other for other in state.running.values() if other.spec.batch == job.spec.batch)
+    return [other for other in mates if not other.spec.program_gpus]
 
 
 def _batch_gpus(state: State, job: QueuedJob) -> set[str]:
