@@ -13,7 +13,7 @@ set_source_files_properties(reclaim/python.c PROPERTIES OBJECT_DEPENDS ${HELPER}
 add_library(elbowroom-shim MODULE
   alloc/alloc_table.c alloc/capture.c alloc/context.c alloc/memory.c alloc/retry.c
   intercept/driver.c intercept/entry.c intercept/passthrough.c intercept/symbols.c
-  ipc/interrupt.c ipc/process.c ipc/request.c ipc/starter.c ipc/task_wait.c
+  ipc/interrupt.c ipc/placement.c ipc/process.c ipc/request.c ipc/starter.c ipc/task_wait.c
   move/block.c move/free_list.c move/handles.c move/host_copy.c move/legacy_ipc.c move/plain.c move/pool.c
   move/queries.c move/range.c move/swap.c
   os/driver_search.c os/os.c
@@ -48,7 +48,7 @@ target_link_options(elbowroom-nvml PRIVATE
 target_link_libraries(elbowroom-nvml PRIVATE ${NVML_PLACEHOLDER} -l:libdl.so.2)
 set_target_properties(elbowroom-nvml PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${RUN_PATH}")
 
-add_library(elbowroom-preload MODULE preload.c os/driver_search.c)
+add_library(elbowroom-preload MODULE preload.c script.c os/driver_search.c)
 target_include_directories(elbowroom-preload PRIVATE .)
 target_link_options(elbowroom-preload PRIVATE "LINKER:--no-as-needed")
 target_link_libraries(elbowroom-preload PRIVATE -l:libdl.so.2)

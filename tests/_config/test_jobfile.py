@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elbowroom._base.units import Size
-from elbowroom._config.jobfile import MAX_LINE_BYTES, BadLine, Line, Reader
+from elbowroom._config.jobfile import MAX_LINE_BYTES, BadLine, Line, Reader, ScriptSign
 from elbowroom._config.options import Options, with_values
 
 GIB = 1 << 30
@@ -132,7 +132,7 @@ def test_ordinary_lines_get_none(text):
         ("[retries=x] a", "not a count"),
         ("echo it's", "never closed"),
         ("  --lr 1", "line above"),
-        ("done", "on one line"),
+        ("done", "never begun"),
         ("ab\0c", "NUL"),
         ("ab\0c \\\n c", "NUL"),
         pytest.param("é" * (MAX_LINE_BYTES // 2 + 1), "100 KiB", id="wide"),
@@ -167,11 +167,12 @@ def test_a_bad_line_does_not_stop_later_ones(text, message):
         "a=$(\n b\n)",
         "[vram=1G] while a; do\n b\ndone",
         "[vrma=1G] while a; do\n b\ndone",
+        "[cancel] for n in 1; do\n a\ndone",
     ],
 )
-def test_a_construct_on_several_lines_is_refused_whole(text):
-    bad, good = read(f"{text}\nnext\n")
-    assert isinstance(bad, BadLine) and bad.number == 1 and good.command == "next"
+def test_a_construct_on_several_lines_makes_a_script(text):
+    [sign] = read(f"{text}\nnext\n")
+    assert isinstance(sign, ScriptSign) and sign.number == 1
 
 
 @pytest.mark.parametrize(
@@ -188,10 +189,6 @@ def test_a_construct_on_several_lines_is_refused_whole(text):
 )
 def test_a_construct_on_one_line_is_a_job(text):
     assert commands(f"{text}\nnext") == [text, "next"]
-
-
-def test_a_cancelled_construct_is_cancelled_whole():
-    assert commands("[cancel] for n in 1; do\n a\ndone\nnext") == ["", "next"]
 
 
 @pytest.mark.parametrize(
@@ -235,4 +232,4 @@ def test_the_result_never_depends_on_the_cuts(data, step):
     lines = read(data)
     assert read(data, step) == lines
     for line in lines:
-        assert line.message.isprintable() if isinstance(line, BadLine) else "\0" not in line.command
+        assert "\0" not in line.command if isinstance(line, Line) else line.message.isprintable()

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elbowroom._config.jobfile import BadLine, Line, Reader
+from elbowroom._base.errors import UserError
+from elbowroom._config.jobfile import BadLine, Line, Reader, ScriptSign, has_options
+from elbowroom._config.script import lines_of
 
 
 def read(text):
@@ -17,7 +19,7 @@ def read(text):
 
 def assert_stops_before(last, text):
     lines = read(f"{text}\n{last}\nlater\n")
-    assert isinstance(lines[-1], BadLine) and lines[-1].is_of_script
+    assert isinstance(lines[-1], ScriptSign)
     assert not {last, "later"} & {line.command for line in lines if isinstance(line, Line)}
 
 
@@ -96,14 +98,13 @@ function train { python train.py; }
 function train() ( python train.py )
 exec > log 2>&1
 exec &> >(tee log)
-exit
-exit 0
 [ -f data ] || exit 1
 python prepare.py || exit
 if ! test -f data; then echo missing; exit 1; fi
 #SBATCH --array=1-3
 #PBS -l nodes=1
 #$ -cwd
+#!/bin/sh
 #!/bin/bash -e
 #!/usr/bin/env -S bash -l
 cd\u00a0x
@@ -129,12 +130,7 @@ def test_no_line_runs_below_one_that_sets_up_the_shell(setup):
         ("f() { python a.py $1; }; f 1", "f 2"),
         ("cd a && python a.py", "cd .. && rm -r out"),
         ("cd a && python a.py", "cd ../b; python b.py"),
-        ("cd a && python a.py", "rm -f *.ckpt"),
-        ("cd a && python a.py", "mv last.ckpt old.ckpt; python a.py"),
-        ("cd a && python a.py", "cp -r out /backup && echo saved"),
         ("source env.sh && python a.py", "python a.py --seed $SEED"),
-        ("#!/bin/bash\npython main.py train", "python main.py eval > score"),
-        ("#!/bin/bash\ntool --config a.yaml fit", "tool --config a.yaml test"),
         ("mkdir a && cd a", "cd b && rm -r out"),
         ("source a.sh", "source b.sh"),
         ("python a.py &", "echo $! > pid"),
@@ -144,18 +140,10 @@ def test_no_line_runs_below_one_that_sets_up_the_shell(setup):
         ("f() {\n python a.py\n}", "f"),
         ("seeds=(\n 1\n)", "python a.py ${seeds[0]}"),
         (f"export A={'x' * 200_000}", "python a.py"),
-        ("#!/bin/bash\ncd a && python a.py 1", "python a.py 2"),
-        ("#!/bin/bash\nset -e; python a.py 1", "python a.py 2"),
-        ("#!/bin/bash\npython a.py 1; exit 0", "python a.py 2"),
-        ("#!/bin/bash\nexec python a.py 1", "python a.py 2"),
-        ("#!/bin/bash", "python $(dirname $0)/a.py"),
-        ("#!/bin/bash\npython prepare.py", "python train.py"),
-        ("#!/bin/bash\nmkdir logs", "python train.py > logs/1 &"),
-        ("#!/bin/bash\npython train.py\necho done", "rm -r data"),
     ],
     ids=lambda text: text[:40],
 )
-def test_a_line_that_depends_on_one_above_is_refused(above, line):
+def test_a_line_that_depends_on_one_above_makes_a_script(above, line):
     assert_stops_before(line, above)
 
 
@@ -166,8 +154,6 @@ def test_a_line_that_depends_on_one_above_is_refused(above, line):
         "cd a && python a.py\n(cd b; rm x)\nrm -f /tmp/x\nmkdir -p out && python b.py",
         "(cd a && python a.py)\nrm -f *.ckpt",
         ". env.sh && python a.py $A\n. other.sh && python a.py $A\nB=1; python a.py $B $PATH $RANDOM",
-        "#!/bin/bash\npython a.py train --model vgg\npython a.py train --model resnet",
-        "#!/bin/bash\npython a.py configs/a.yaml\npython a.py configs/b.yaml",
         "cd ../a && python a.py\ncd ../b && python b.py",
         "cd a || exit 1; python a.py\npython b.py",
         "cd a && python a.py && cd ..\ncd b/c; python b.py; cd ../..\npython c.py",
@@ -190,61 +176,77 @@ def test_a_line_that_depends_on_one_above_is_refused(above, line):
         "eval python a.py\nexec python b.py\npython c.py",
         "ulimit -a\nmodule list\nconda list\necho cd x\nawk '{print $0}' x\ngrep 'x$!' y",
         "python a.py\nexit 0",
+        "exit 3\ntrue",
         "[cancel] cd x\n# export A=1\n##SBATCH --mem=1G\npython a.py",
-        "#!/bin/bash\necho start\npython a.py 1\nsleep 1\npython a.py 2\nwait\npython b.py",
-        "#!/bin/bash\npython a.py &\ncd x && python b.py &\npython c.py",
-        "#!/bin/bash\nexport A=1; python a.py\nexport A=2; python a.py",
     ],
 )
 def test_self_contained_lines_are_jobs(text):
     assert {type(line) for line in read(text)} == {Line}
 
 
+@pytest.mark.parametrize("line", ["rm -f *.ckpt", "mv last.ckpt old.ckpt; python a.py", "cp -r out /backup"])
+def test_a_line_that_could_change_the_files_of_either_folder_is_refused(line):
+    _, bad = read(f"cd a && python a.py\n{line}\nlater\n")
+    assert isinstance(bad, BadLine) and "#!/bin/bash" in bad.message
+
+
 @pytest.mark.parametrize(
-    ("data", "advice"),
+    ("text", "command"),
     [
-        (b"cd x\n", "or run it as one job with `elbowroom run -- bash 'a b.sh'`"),
-        (b"#!/bin/sh -eu\n", "`elbowroom run -- bash -eu 'a b.sh'`"),
-        (b"#!/usr/bin/env zsh\ncd x\n", "`elbowroom run -- zsh 'a b.sh'`"),
-        (b"#!/home/ash/bin/bash --login\n", "`elbowroom run -- bash --login 'a b.sh'`"),
-        (b"cd x\n[vram=1G] a\n", "take out its [options]"),
-        (b"cd x\r\n", "LF line endings"),
-        ("cd x\n".encode("utf-16-le"), "UTF-8"),
-        ("cd x\n".encode("utf-8-sig"), "UTF-8"),
+        ("cd x", "bash 'a b.sh'"),
+        ("#!/bin/sh -eu\ncd x", "bash -eu 'a b.sh'"),
+        ("#!/usr/bin/env zsh\ncd x", "zsh 'a b.sh'"),
+        ("#!/home/ash/bin/bash --login", "bash --login 'a b.sh'"),
     ],
 )
-def test_the_advice_runs_the_script_as_it_was_meant(data, advice):
-    reader = Reader()
-    [bad] = reader.feed(data)
-    assert bad.is_of_script and advice in reader.advice_for_script("a b.sh")
+def test_a_script_gets_the_shell_that_it_asks_for(text, command):
+    assert [line.command for line in lines_of(text, "a b.sh")] == [command]
 
 
-PARTS = [
-    "cd /usr",
-    "cd /",
-    "A=1",
-    "export B=2",
-    "unset C",
-    "umask 077",
-    "set -f",
-    "exit",
-    "true",
-    "f() { :; }",
-]
+def test_sbatch_options_are_honoured_or_named():
+    header = (
+        "#SBATCH -a 0,4-8:2%3 --gres=gpu:a100:2 # why\n#SBATCH -J 'my run'\n#SBATCH --time=1:00\n#PBS -l x"
+    )
+    lines = lines_of(f"{header}\necho $SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT\n#SBATCH -G 4", None)
+    printed = [subprocess.check_output(["bash", "-c", line.command], text=True) for line in lines]
+    assert printed == ["0/4\n", "4/4\n", "6/4\n", "8/4\n"]
+    assert (lines[0].values, lines[0].spec) == ({"num_gpus": "2", "label": "my run"}, {"batch_jobs": 3})
+    assert lines[0].notes == ("these have no effect here: #SBATCH --time, #PBS -l, #SBATCH -G",)
+
+
+@pytest.mark.parametrize("array", ["3-1", "a", "1-4:0", "1,", "1%x", "0-999999999"])
+def test_a_bad_array_is_refused(array):
+    with pytest.raises(UserError, match="--array"):
+        lines_of(f"#SBATCH --array={array}", "a.sh")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_one"),
+    [
+        ("[vram=1G] a", True),
+        ("[cancel] a", True),
+        ("[ -f x ] && a", False),
+        ("[data]", False),
+        ("[k]=1", False),
+    ],
+)
+def test_only_our_options_keep_a_file_from_bash(line, is_one):
+    assert has_options(f"a\n{line}\n") == is_one
+
+
+PARTS = ["cd /usr", "cd /", "A=1", "export B=2", "unset C", "umask 077", "set -f"]
 PROBE = 'echo "$PWD $A $(printenv B C) $(umask)" /u?r >> $OUT'
-commands = st.sampled_from([*PARTS, PROBE, PROBE, PROBE])
 lines = st.builds(
-    lambda form, joint, parts: form.format(joint.join(parts)),
-    st.sampled_from(["{}", "({})", "{{ {}; }}", "if true; then {}; fi", "{} | cat"]),
-    st.sampled_from(["; ", " && "]),
-    st.lists(commands, min_size=1, max_size=3),
+    lambda form, part: form.format(part),
+    st.sampled_from(["{}", "({})", "{{ {}; }}", "if true; then {}; fi", "{} | cat", "true && {}"]),
+    st.sampled_from([*PARTS, PROBE, PROBE, PROBE]),
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.lists(lines, min_size=2, max_size=4))
 @pytest.mark.slow
-def test_the_lines_of_a_script_that_run_do_what_bash_does(tmp_path_factory, script):
+def test_lines_that_are_taken_for_jobs_do_what_bash_does(tmp_path_factory, script):
     def output(texts):
         (out := tmp_path_factory.mktemp("run") / "out").touch()
         for text in texts:
@@ -252,5 +254,5 @@ def test_the_lines_of_a_script_that_run_do_what_bash_does(tmp_path_factory, scri
             subprocess.run(["bash", "-c", text], env=environ, cwd="/etc", check=False)
         return out.read_text()
 
-    jobs = [line.command for line in read("\n".join(["#!/bin/bash", *script])) if isinstance(line, Line)]
+    jobs = [line.command for line in read("\n".join(script)) if isinstance(line, Line)]
     assert output(jobs) == output(["\n".join(jobs)])

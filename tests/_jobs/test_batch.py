@@ -43,10 +43,11 @@ def test_a_label_is_shown_at_the_start_and_the_end(machine):
     assert all(text in said for text in ("job 2 (wide) starts", "job 2 (wide) finished", "job 3 finished"))
 
 
-def test_no_line_of_a_loop_on_stdin_is_run(machine):
-    batch = machine.elbowroom("batch", "-").tell("for n in 1 2; do", "touch body$n", "done", "touch after")
-    assert batch.end().status == 1 and "1 finished, 1 refused" in batch.err
-    assert [path.name for path in machine.work.iterdir()] == ["after"]
+def test_a_loop_on_stdin_is_run_whole_once_the_pipe_closes(machine):
+    batch = machine.elbowroom("batch", "-").tell("for n in 1 2; do", "touch body$n").says("input has ended")
+    assert not list(machine.work.iterdir())
+    assert "1 finished." in batch.tell("done", "touch after").succeeds().err
+    assert sorted(path.name for path in machine.work.iterdir()) == ["after", "body1", "body2"]
 
 
 def test_lines_on_stdin_start_as_they_arrive(machine):

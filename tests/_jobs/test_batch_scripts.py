@@ -1,7 +1,6 @@
-"""Job files that were shell scripts: those of `&` and `wait` lines run, and others are refused."""
+"""Job files that were shell scripts: those of `&` and `wait` lines are lists, and bash runs the others."""
 
 import os
-import re
 import signal
 
 import pytest
@@ -15,7 +14,7 @@ def in_background(line):
 @pytest.mark.parametrize("piped", [False, True])
 def test_a_script_runs_as_it_would_in_bash(machine, piped):
     first = [in_background(held_until(name)) for name in "ab"]
-    lines = ["#!/bin/bash", "wait", *first, "wait", "wait", in_background("test -e a -a -e b"), "wait"]
+    lines = ["wait", *first, "wait", "wait", in_background("test -e a -a -e b"), "wait"]
     flags = ("--vram", "1M")
     batch = machine.elbowroom("batch", *flags, "-").tell(*lines) if piped else machine.batch(lines, *flags)
     machine.has("a.began", "b.began")
@@ -75,7 +74,6 @@ def test_a_line_that_was_left_running_and_fails_counts(machine):
 
 
 LOST_CD = [
-    "#!/bin/bash",
     "touch first",
     "wait",
     "export SEED=7",
@@ -85,28 +83,31 @@ LOST_CD = [
 ]
 
 
-@pytest.mark.parametrize("flags", [(), ("--detach",), ("--resume",)])
-def test_a_script_is_refused_before_anything_starts_and_the_advice_runs_it(machine, flags):
+@pytest.mark.parametrize("form", ["file", "detached", "pipe", "windows"])
+def test_a_script_is_run_by_bash_however_it_comes(machine, form):
     (machine.work / "scratch").mkdir()
     machine.touch("best.ckpt", "scratch/junk.ckpt")
-    refused = machine.batch(LOST_CD, *flags).is_refused("jobs.txt:4: 'export SEED=7'")
-    assert machine.states() == [] and not (machine.work / "first").exists()
-    machine.shell(re.search("`(elbowroom run -- bash jobs.txt)`", refused.err)[1]).succeeds()
+    if form == "detached":
+        machine.wait(machine.detach_batch(LOST_CD)).succeeds()
+    elif form == "pipe":
+        machine.elbowroom("batch", "-").tell(*LOST_CD).succeeds()
+    else:
+        machine.batch([line + "\r" * (form == "windows") for line in LOST_CD]).succeeds()
     assert (machine.work / "best.ckpt").exists() and not (machine.work / "scratch/junk.ckpt").exists()
     assert (machine.work / "scratch/seed").read_text() == "7\n"
 
 
-def test_from_a_pipe_nothing_runs_below_such_a_line_and_the_batch_ends(machine):
+def test_a_pipe_that_turns_into_a_script_is_read_no_further(machine):
     machine.touch("best.ckpt")
-    batch = machine.elbowroom("batch", "-").tell(*LOST_CD)
+    batch = machine.elbowroom("batch", "-").tell(LOST_CD[0]).says("job 2 finished").tell(*LOST_CD[2:])
     assert until(lambda: batch.status) == 1  # with the pipe still open
-    assert "1 finished, 1 refused" in batch.err and "`elbowroom run -- bash FILE`" in batch.err
+    assert "1 refused" in batch.err and "put the script in a file" in batch.err
     assert sorted(path.name for path in machine.work.iterdir()) == ["best.ckpt", "first"]
 
 
-def test_a_detached_batch_takes_no_line_of_a_script_from_a_pipe(machine):
-    machine.elbowroom("batch", "--detach", "-").tell(*LOST_CD).is_refused("stdin:4:", "run -- bash FILE")
-    assert machine.states() == []
+def test_a_file_with_options_is_never_a_script(machine):
+    assert "2 finished." in machine.batch(["#!/bin/bash", "[vram=1M] true", "true"]).succeeds().err
+    machine.batch(["cd /", "[vram=1M] true"]).is_refused("jobs.txt:2:", "'cd /'", "no [options]")
 
 
 def test_self_contained_lines_run(machine):

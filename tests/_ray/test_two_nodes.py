@@ -106,7 +106,7 @@ def test_no_park_reaches_the_job_on_its_node(desk):
 
 def test_no_line_runs_without_the_cd_above_it(desk):
     lines = ["cd /", "touch ran"]
-    desk.batch(lines, *AUTO).is_refused("jobs.txt:1: 'cd /'", "`elbowroom run -- bash jobs.txt`")
+    desk.batch(lines, *AUTO).is_refused("jobs.txt:2: a script runs on one machine")
     assert "0 finished, 1 refused" in desk.elbowroom("batch", *AUTO, "-").tell(*lines).end().err
     assert desk.states() == []
 

@@ -25,10 +25,8 @@ static void on_signal(int number, siginfo_t *info, void *context) {
     const struct sigaction *theirs = &watched[number == SIGINT ? 0 : 1].theirs;
     if (theirs->sa_flags & SA_SIGINFO) theirs->sa_sigaction(number, info, context);
     else theirs->sa_handler(number);
-    if (process_is_attached()) {
-        arrived_ns = now_ns();
-        process_wake();
-    }
+    arrived_ns = now_ns();
+    if (process_is_attached()) process_wake();
     errno = saved_errno;
 }
 

@@ -18,6 +18,9 @@ uint64_t process_gpu_total(int gpu);
 void process_note_link(void); /* with other processes, through shared GPU memory or NCCL */
 void process_set_governor(const char *notify_socket);
 bool process_knows_governor(void);
+uint64_t process_job(void);
+void process_set_job(uint64_t number);
+bool process_send(int descriptor);
 bool process_notify_governor(void);
 void process_wake(void);
 void process_sleep(uint32_t futex, uint64_t ns);
@@ -46,6 +49,9 @@ void starter_begin(void);
 void starter_run(void);
 bool starter_is_starting(void);
 bool starter_is_looking(void);
+
+/* placement.c: queues a script's program as a job of its own. */
+void placement_await(bool is_initialised);
 
 /* interrupt.c: lets Ctrl-C end a wait. */
 void interrupt_watch(void);

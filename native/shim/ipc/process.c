@@ -32,7 +32,7 @@ static uint64_t job;
 static void read_environment(void) {
     const char *text = getenv("_ELBOWROOM_JOB");
     if (!text) return;
-    flight_read_environment();
+    flight_set_folder(getenv("_ELBOWROOM_FLIGHT"));
     for (; *text >= '0' && *text <= '9'; text++) job = job * 10 + (uint64_t)(*text - '0');
     if (*text == ':') process_set_governor(text + 1);
 }
@@ -59,6 +59,10 @@ EXPORT void elbowroom_join(const char *notify_socket) {
 }
 
 bool process_is_standalone(void) { return !job; }
+
+uint64_t process_job(void) { return job; }
+
+void process_set_job(uint64_t number) { job = number; }
 
 static struct page *create_shared_page(void) {
     int first = (int)syscall(SYS_memfd_create, "elbowroom", MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -127,15 +131,19 @@ void process_note_link(void) {
 
 uint64_t process_gpu_total(int gpu) { return gpu_totals[gpu]; }
 
-/* Returns whether a governor is there. One whose queue is full is, and a waiting call notifies it again. */
-bool process_notify_governor(void) {
-    /* The program may have closed our descriptor, and the number may now be a file of its own. */
-    if (!knows_governor || fcntl(shared_page_fd, F_GET_SEALS) != SEALS) return false;
-    int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+/* Sends the governor a descriptor, and returns whether it is there. One whose queue is full is, and whoever
+ * waits for it sends again. */
+bool process_send(int descriptor) {
+    int sender = knows_governor ? socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
     if (sender < 0) return false;
-    bool is_there = send_descriptor(sender, &governor, shared_page_fd, job, MSG_DONTWAIT) || errno == EAGAIN;
+    bool is_there = send_descriptor(sender, &governor, descriptor, job, MSG_DONTWAIT) || errno == EAGAIN;
     close(sender);
     return is_there;
+}
+
+bool process_notify_governor(void) {
+    /* The program may have closed our descriptor, and the number may now be a file of its own. */
+    return fcntl(shared_page_fd, F_GET_SEALS) == SEALS && process_send(shared_page_fd);
 }
 
 /* Wakes every thread that is in process_sleep. It is safe in a signal handler. */

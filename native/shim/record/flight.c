@@ -22,8 +22,7 @@ static atomic_bool has_failed, has_sticky_error, codes_seen[MOST_CODES];
 /* This process's while its latest allocation is one that was refused. A forked child has another pid. */
 static atomic_int refused_pid;
 
-void flight_read_environment(void) {
-    const char *path = getenv("_ELBOWROOM_FLIGHT");
+void flight_set_folder(const char *path) {
     if (path && strlen(path) < sizeof folder) strcpy(folder, path);
 }
 

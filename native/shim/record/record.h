@@ -6,7 +6,7 @@
 void report(const struct rescue *rescue, const struct need *need, bool rescued);
 
 /* flight.c: notes in the flight record. A note begins with a line of numbers. */
-void flight_read_environment(void);
+void flight_set_folder(const char *path);
 bool flight_is_recorded(void);
 const char *flight_folder(void);
 void flight_watch_exit(void);

@@ -106,10 +106,13 @@ EXPORT int elbowroom_true_memory(size_t *free_bytes, size_t *total_bytes) {
 /* A program that initialises CUDA means to use a GPU, and one that only has NVML is a monitor. NVIDIA's own
  * monitor and library may initialise CUDA for their purposes. */
 int on_init(struct call *call) {
+    static atomic_bool is_initialised;
+    bool is_first_use = initialised_in != getpid() && strcmp(program_invocation_short_name, "nvidia-smi") &&
+                        !caller_is_nvml();
+    if (is_first_use) placement_await(is_initialised);
     TRY(invoke(call));
-    if (initialised_in != getpid() && strcmp(program_invocation_short_name, "nvidia-smi") &&
-        !caller_is_nvml())
-        initialised_in = getpid();
+    is_initialised = true;
+    if (is_first_use) initialised_in = getpid();
     return CUDA_SUCCESS;
 }
 

@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from elbowroom._base.errors import UserError
 
-_VISIBLE, _ORDER, _BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+VISIBLE, _ORDER, _BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+OF_SCRIPT = "_ELBOWROOM_GPUS"  # the GPUs among which a script's programs are placed
+
+
+def is_by_bus(environ: Mapping[str, str]) -> bool:
+    return environ.get(_ORDER) == _BY_BUS
 
 
 def visible_uuids(cuda_order: Sequence[str], variable: str | None) -> list[str]:
@@ -40,13 +45,35 @@ def showing(
     Programs pass the numbers to NVML, which counts by PCI address. So where CUDA would count otherwise,
     it is told to do the same, if `may_reorder`.
     """
-    variable = environ.get(_VISIBLE)
+    variable = environ.get(VISIBLE)
     if not gpus:
-        return {} if variable == "-1" else {_VISIBLE: ""}
-    order = bus_order if environ.get(_ORDER) == _BY_BUS else fastest_first
+        return {} if variable == "-1" else {VISIBLE: ""}
+    order = bus_order if is_by_bus(environ) else fastest_first
     if "MIG-" not in (variable or "") and visible_uuids(order, variable) == list(gpus):
         return {}
     if set(bus_order) != set(fastest_first) or not set(gpus) <= set(order):
-        return {_VISIBLE: ",".join(gpus)}  # with a GPU lost or split by MIG, no number is sure
+        return {VISIBLE: ",".join(gpus)}  # with a GPU lost or split by MIG, no number is sure
     own, by_bus = (",".join(str(each.index(uuid)) for uuid in gpus) for each in (order, bus_order))
-    return {_VISIBLE: by_bus, _ORDER: _BY_BUS} if may_reorder and own != by_bus else {_VISIBLE: own}
+    return {VISIBLE: by_bus, _ORDER: _BY_BUS} if may_reorder and own != by_bus else {VISIBLE: own}
+
+
+def for_script(entries: Sequence[str], count: int) -> dict[str, str]:
+    """Return the variables of a script that has those GPUs, and whose programs get `count` of them each.
+
+    A program must see that many from its start, before they are chosen, so it is shown the first ones as a
+    placeholder. A leading zero tells their numbers from those that the script names itself.
+    """
+    marked = [f"0{entry}" if entry.isdecimal() else entry for entry in entries]
+    return {OF_SCRIPT: ",".join(marked), VISIBLE: ",".join(marked[:count])}
+
+
+def is_placeholder(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get(VISIBLE)) and f"{environ.get(OF_SCRIPT, '')},".startswith(f"{environ[VISIBLE]},")
+
+
+def outside_script(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without an enclosing script's variables, so that all of its GPUs show."""
+    plain = {name: value for name, value in environ.items() if name not in (OF_SCRIPT, "_ELBOWROOM_GPU")}
+    if is_placeholder(environ):
+        plain[VISIBLE] = ",".join(entry.removeprefix("0") for entry in environ[OF_SCRIPT].split(","))
+    return plain

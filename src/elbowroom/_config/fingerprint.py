@@ -55,6 +55,11 @@ def fingerprint(
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+def digest(value: object) -> str:
+    """Return the key under which a command's sizes are learned."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
 def is_incidental(name: str) -> bool:
     """Return whether a variable only says where a command was typed."""
     return name in _NAMES or name.startswith(_PREFIXES)

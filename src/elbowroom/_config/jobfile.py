@@ -1,22 +1,22 @@
 """Parses a job file as its bytes arrive. docs/job-files.md describes the format."""
 
 import codecs
+import contextlib
 import json
 import re
-import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
-from elbowroom._config.attributes import Block, split_block
-from elbowroom._config.shell import background
-from elbowroom._config.shell.multiline import Construct
-from elbowroom._config.shell.scripts import Dependencies
+from elbowroom._config.attributes import split_block
+from elbowroom._config.shell import background, scripts
 from elbowroom._config.shell.syntax import Scanner
 
 # A line becomes one argument of bash, and Linux refuses an argument over 128 KiB.
 MAX_LINE_BYTES = 100 * 1024
+
+SCHEDULER_DIRECTIVE = r"#(?:SBATCH|PBS|BSUB|\$)[ \t]+-"
 
 _KEPT_CHARACTERS = 200  # of a line that cannot be read, to see what it would have changed
 _DOCUMENT_STARTS = ("{\\rtf", "%PDF-", "PK\x03\x04", "\udc89PNG", "\x1f\udc8b", "\x7fELF")
@@ -47,7 +47,7 @@ class Line(NamedTuple):
     notes: tuple[str, ...] = ()
     cancelled: bool = False
     grid: dict[str, str] | None = None  # its value of each name, if it is a point of a grid
-    spec: dict[str, str] | None = None  # fields that its command would not tell
+    spec: Mapping[str, object] = {}  # fields that its command would not tell
 
     @property
     def is_wait(self) -> bool:
@@ -58,7 +58,16 @@ class Line(NamedTuple):
 class BadLine(NamedTuple):
     number: int
     message: str
-    is_of_script: bool = False  # then the message lacks its fix, which is to run the file with a shell
+
+
+class ScriptSign(NamedTuple):
+    """What shows that the file is a script, and not a list. Reading stops there."""
+
+    number: int
+    message: str
+
+
+Parsed = Line | BadLine | ScriptSign
 
 
 class _Decoder:
@@ -94,25 +103,38 @@ class _Decoder:
         return re.sub("\r\n?", "\n", text[start:])
 
 
+def decode(data: bytes) -> tuple[str, bool]:
+    """Return a whole file's text, and whether a shell would read the same from those bytes."""
+    decoder = _Decoder()
+    return decoder.decode(data, final=True), decoder.is_plain
+
+
+def has_options(text: str) -> bool:
+    """Return whether a line begins with [options], which bash would take for a command."""
+    for line in re.findall(r"^[ \t]*(\[.*)", text, re.MULTILINE):
+        with contextlib.suppress(UserError):
+            if split_block(line).command != line:
+                return True
+    return False
+
+
 class Reader:
     """Returns each line as soon as it is whole. The result does not depend on how the bytes were cut."""
 
-    def __init__(self, environment: Collection[str] = ()) -> None:
+    def __init__(self, environment: Collection[str] = (), *, heeds_shebang: bool = True) -> None:
         """`environment` has the names of the variables that the jobs inherit."""
         self._decoder = _Decoder()
-        self._dependencies = Dependencies(environment)
+        self._dependencies, self._heeds_shebang = scripts.Dependencies(environment), heeds_shebang
         self._number = 0
         self._partial = ""
         self._ending = ""
         self._command: _Command | None = None
-        self._construct: Construct | None = None  # one that has been refused, and has yet to end
-        self._has_options = False  # which bash would take for a command
         self.has_stopped = False
 
-    def feed(self, data: bytes) -> list[Line | BadLine]:
+    def feed(self, data: bytes) -> list[Parsed]:
         return self._read(self._decoder.decode(data))
 
-    def close(self) -> list[Line | BadLine]:
+    def close(self) -> list[Parsed]:
         lines = self._read(self._decoder.decode(b"", final=True))
         if self._partial:
             lines += self._read("\n")
@@ -120,28 +142,15 @@ class Reader:
             lines.append(last)
         return lines
 
-    def advice_for_script(self, path: str | None) -> str:
-        """Return how to run the file as a script. `path` is None if the file cannot be read again."""
-        command = f"`elbowroom run -- {self._dependencies.shell} {shlex.quote(path or 'FILE')}`"
-        steps = []
-        if self._has_options:
-            steps.append("take out its [options]")
-        if not self._decoder.is_plain:  # to bash, a CR is a letter of the word before it
-            steps.append("save it as UTF-8 with LF line endings")
-        elif not path:
-            steps.append("save it")
-        steps.append(f"run it as one job with {command}")
-        return f"make each line of the file self-contained, or {' and '.join(steps)}"
-
-    def _read(self, text: str) -> list[Line | BadLine]:
+    def _read(self, text: str) -> list[Parsed]:
         lines = []
         *whole, rest = text.split("\n")
         for piece in whole:
             self._keep(piece)
             physical, self._partial, self._ending = self._partial + self._ending, "", ""
-            self._has_options |= re.match(r"\s*\[[\w-]", physical) is not None
             if not self.has_stopped and (line := self._take(physical)):
                 lines.append(line)
+                self.has_stopped |= isinstance(line, ScriptSign)
         self._keep(rest)
         return lines
 
@@ -151,38 +160,31 @@ class Reader:
         self._partial += piece[:room]
         self._ending = (self._ending + piece[room:])[-16:]
 
-    def _take(self, physical: str) -> Line | BadLine | None:
+    def _take(self, physical: str) -> Parsed | None:
         self._number += 1
         # Files that were joined with `cat` have a mark at the start of each.
         physical = physical.lstrip(_BYTE_ORDER_MARK)
         if _is_binary(physical, first=self._number == 1):
             return self._stop(_NOT_TEXT)
-        if self._construct and self._construct.is_open:
-            self._construct.take(physical)
-            self._dependencies.take_refused(self._number, physical)
-            return None
         if not self._command and _is_of_a_program(physical, first=self._number == 1):
             return self._stop(_A_PROGRAM)
-        if not self._command and (fault := self._dependencies.take_comment(self._number, physical.strip())):
-            return self._stop_at_script(self._number, fault)
+        if self._number == 1 and self._heeds_shebang and re.match(r"#!.*\b\w*sh(?!\S)", physical):
+            return ScriptSign(1, "it begins with #!")
+        if not self._command and re.match(SCHEDULER_DIRECTIVE, physical):
+            return ScriptSign(self._number, "it has options for a scheduler")
         command = self._command = self._command or _Command(self._number)
         return None if command.add(physical) else self._finish(command)
 
-    def _finish(self, command: "_Command") -> Line | BadLine | None:
-        line = command.finish()
-        self._command, self._construct = None, command.construct
-        if isinstance(line, BadLine):
-            self._dependencies.take_refused(line.number, command.plain_text)
-        elif line and line.is_wait:
-            self._dependencies.take_wait()
-        elif line and line.command and (fault := self._dependencies.take_job(line.number, line.command)):
-            return self._stop_at_script(line.number, fault)
-        return line
-
-    def _stop_at_script(self, number: int, fault: str) -> BadLine:
-        """Refuse a line of a script and stop reading, since any later line may depend on it."""
-        self.has_stopped = True
-        return BadLine(number, f"{fault}. Reading stops here", is_of_script=True)
+    def _finish(self, command: "_Command") -> Parsed | None:
+        line, self._command = command.finish(), None
+        if not line or isinstance(line, ScriptSign) or (isinstance(line, Line) and line.is_wait):
+            return line
+        try:  # a refused line, too, may have been meant for those below it
+            text = line.command if isinstance(line, Line) else command.plain_text
+            needed = text and self._dependencies.take(text)
+        except UserError as error:
+            return self._stop(f"{error}. Reading stops here")
+        return ScriptSign(line.number, f"this line depends on {shown(needed)}") if needed else line
 
     def _stop(self, message: str) -> BadLine:
         """Stop reading a file of another kind, parts of which could pass for commands."""
@@ -203,7 +205,6 @@ class _Command:
         self._last_piece = ""
         self._pasted: list[str] = []
         self._continued = False
-        self.construct: Construct | None = None
 
     @property
     def plain_text(self) -> str:
@@ -252,7 +253,7 @@ class _Command:
                 self._pasted.append(piece)
         return pieces
 
-    def finish(self) -> Line | BadLine | None:
+    def finish(self) -> Parsed | None:
         if self._fault:
             return BadLine(self._number, self._fault)
         while self._parts and self._parts[-1].isspace():
@@ -260,17 +261,16 @@ class _Command:
         text = "".join(self._parts).lstrip()
         if text in ("", _DOS_END_OF_FILE) or text.startswith("#"):
             return None
+        if scripts.goes_on_below(re.sub(r"^\[[\w-][^]]*\]", "", text), next(iter(self._scanner.open), None)):
+            return ScriptSign(self._number, f"{shown(text)} goes on below")
         try:
-            block = self._split(text)
-            if self.construct and self.construct.is_open and not block.cancelled:
-                return BadLine(self._number, self.construct.fault, is_of_script=True)
+            block = split_block(text)
             if not block.cancelled:
                 self._check(block.command)
         except UserError as error:
             return BadLine(self._number, str(error))
         if re.match(_INSIDE_A_CONSTRUCT, block.command):
-            fault = f"{shown(text)} is part of a construct that is not all on one line"
-            return BadLine(self._number, fault, is_of_script=True)
+            return BadLine(self._number, f"{shown(text)} is part of a construct that was never begun")
         notes = [*block.notes, *dict.fromkeys(self._notes)]
         if self._continued:
             notes.append("the file ends after a backslash; the command is taken as it stands")
@@ -279,15 +279,6 @@ class _Command:
         elif background.awaited(block.command) != block.command:
             notes.append("no & is needed, since lines run side by side; the job lasts until its work ends")
         return Line(self._number, block.command, text, block.values, tuple(notes), block.cancelled)
-
-    def _split(self, text: str) -> Block:
-        """Split off the options. Even if they are bad or cancel the line, note a construct that it opens."""
-        block = None
-        try:
-            block = split_block(text)
-        finally:
-            self.construct = Construct(block.command if block and block.command else text.partition("]")[2])
-        return block
 
     def _check(self, command: str) -> None:
         if self._scanner.open:

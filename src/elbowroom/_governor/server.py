@@ -16,6 +16,7 @@ from elbowroom._governor.handlers import dispatch
 from elbowroom._governor.observe.observer import Observer
 from elbowroom._governor.queue import ownership
 from elbowroom._governor.queue.jobs import Jobs
+from elbowroom._governor.queue.programs import Programs
 from elbowroom._governor.queue.pruning import Pruner
 from elbowroom._governor.queue.store import Store
 from elbowroom._model.readings import ParkReason
@@ -60,6 +61,7 @@ class Server:
             time.sleep(_RECONNECT_SECONDS)  # or a queued job would start ahead of a blocked one
         notices = [store.notice, _lost_in_restart(ownership.end_orphans(jobs, watched=False))]
         jobs.notices += filter(None, notices)
+        self._programs = Programs(jobs)
         self._pruner = Pruner(places, store, settings.keep_seconds)
         self._listener = _bind(places.socket, socket.SOCK_STREAM)
         self._listener.listen(socket.SOMAXCONN)
@@ -133,7 +135,9 @@ class Server:
         if jobs.state.queue and not jobs.state.gpus and began >= self._reopen_at:
             self._reopen_at = began + _REOPEN_SECONDS
             jobs.observer.gpus.open()
+        self._programs.accept()
         jobs.poll()
+        self._programs.answer()
         now, excess_seconds = time.monotonic(), time.thread_time() - cpu_began - _PROMPT_SECONDS
         # A long queue, or many processes, take a while to go through, and must not cost a whole core.
         self._rest_until = now + min(_MOST_REST_SECONDS, _REST_FACTOR * max(0.0, excess_seconds))
@@ -153,7 +157,7 @@ class Server:
             or (now - process.seen_at < YOUNG_SECONDS and now - process.worked_at < 0.5)
             for process in state.processes.values()
         )
-        is_starting = state.queue or self._jobs.launcher.holdup
+        is_starting = state.queue or self._jobs.launcher.holdup or self._jobs.observer.placement_questions
         return FAST_POLL_SECONDS if is_changing or is_starting else SLOW_POLL_SECONDS
 
     def _accept(self) -> None:

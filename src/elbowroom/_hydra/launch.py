@@ -21,6 +21,7 @@ from omegaconf import DictConfig, ListConfig
 
 from elbowroom._base.errors import REFUSED
 from elbowroom._base.messages import printable, shortened
+from elbowroom._config import fingerprint
 from elbowroom._config.jobfile import Line
 from elbowroom._config.options import flag
 from elbowroom._config.shell import commands
@@ -75,7 +76,7 @@ def _line(folder: Path, number: int, overrides: Sequence[str]) -> Line:
     app, directory = [sys.executable, sys.argv[0]], submission.current_directory()
     family = commands.family(app, shutil.which, directory)
     spec = {"name": commands.short_name(app), "family_key": family}
-    spec["exact_key"] = submission.digest((family, directory, [*app, *own]))
+    spec["exact_key"] = fingerprint.digest((family, directory, [*app, *own]))
     command = shlex.join([sys.executable, "-m", trial.__name__, str(folder), str(number), *overrides])
     label = shortened(printable(" ".join([f"#{number}", *own])))
     grid = {name.lstrip("+"): value for name, _, value in (each.partition("=") for each in own)}

@@ -83,6 +83,7 @@ def _supervise(client: Client, job: int) -> None:
             reply["machine"],
             command=argv,
             no_park=spec.no_park,
+            program_gpus=spec.program_gpus,
         )
         path = program.locate(argv[0], environ)
         journal = Journal(places.shared, spec.directory, inherited.environ, resume=False)

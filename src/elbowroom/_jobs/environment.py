@@ -23,7 +23,7 @@ def inherited() -> dict[str, str]:
             entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
             del environ["LC_CTYPE"]
             environ.update(("LC_CTYPE", entry[9:]) for entry in entries if entry.startswith("LC_CTYPE="))
-    return environ
+    return visible_devices.outside_script(environ)
 
 
 def for_job(
@@ -35,8 +35,9 @@ def for_job(
     *,
     command: str | Sequence[str],
     no_park: bool,
+    program_gpus: int = 0,
 ) -> dict[str, str]:
-    """Return `environ` with the job's GPUs and the shim."""
+    """Return `environ` with the job's GPUs and the shim. A script's are those of all its programs."""
     places, simulated = client.places, client.settings.simulated_gpus
     result = native.without_shim(environ)
     result[native.JOB_VARIABLE] = f"{job}:{places.notify_socket}"
@@ -44,13 +45,16 @@ def for_job(
         result["ELBOWROOM_HOME"] = os.path.abspath(os.path.expanduser(home))
     if machine["gpus"]:
         own = commands.own_gpus(command)  # the numbers in it must keep their meaning
-        may_reorder = not (own.variable or own.is_unreadable)
+        may_reorder = not (own.variable or own.is_unreadable or program_gpus)
         result |= visible_devices.showing(
             gpus, result, machine["gpus"], machine["fastest_first"], may_reorder=may_reorder
         )
     if not gpus:
         return result
-    if no_park or len(gpus) > 1:
+    if program_gpus:
+        shown = result.get(visible_devices.VISIBLE, ",".join(map(str, range(len(gpus)))))
+        result |= visible_devices.for_script(shown.replace(" ", "").split(",")[: len(gpus)], program_gpus)
+    if no_park or (program_gpus or len(gpus)) > 1:
         result[native.NO_PARK_VARIABLE] = "1"
     for name, value, overrides in native.GROW_ON_DEMAND:
         if not any(other in result for other in overrides):

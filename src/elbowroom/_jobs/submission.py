@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import shlex
@@ -11,6 +10,7 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from elbowroom._base import visible_devices
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._base.secrets import HIDDEN, Secrets, marked_in
@@ -74,7 +74,10 @@ def describe(
 
     `streams` are its redirections. `which` may remember the programs that it has found on PATH.
     """
-    commands.refuse_unreachable(command, options.num_gpus)
+    if is_script := bool(spec.get("program_gpus")):  # whose programs are looked at only as they start
+        spec["program_gpus"] = options.num_gpus or 1
+    else:
+        commands.refuse_unreachable(command, options.num_gpus)
     if options.sanitize:  # refuse a job whose tool is missing, before it has queued for nothing
         from elbowroom._jobs import debug_modes
 
@@ -85,7 +88,7 @@ def describe(
     text = command if isinstance(command, str) else shlex.join(command)
     hide = Secrets.of(environ, text).hide  # only the submitter has the environment
     words = _plain_words(command) if isinstance(command, str) else argv
-    own = commands.own_gpus(command)
+    own = commands.OwnGpus() if is_script else commands.own_gpus(command)
     fields = options.submitted()
     if isinstance(grid := spec.get("grid"), dict):
         marked = marked_in(text)
@@ -105,14 +108,14 @@ def describe(
             "name": hide(name),
             "directory": directory,
             "label": options.label and hide(options.label),
-            "exact_key": digest((family, directory, words)),
+            "exact_key": fingerprint.digest((family, directory, words)),
             "family_key": family,
             "fingerprint": fingerprint.fingerprint(words, directory, environ, streams),
             "keep_seconds": own_keep_seconds(environ),
             **spec,
         },
         "placement": placement,
-        "by_bus": environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" if own.by_bus is None else own.by_bus,
+        "by_bus": visible_devices.is_by_bus(environ) if own.by_bus is None else own.by_bus,
     }
 
 
@@ -122,11 +125,6 @@ def if_interactive(argv: Sequence[str], environ: Mapping[str, str]) -> dict[str,
     if environ.get("JPY_PARENT_PID") == str(os.getppid()) or notebooks.is_interactive(argv):
         return {"is_interactive": True, "allow_duplicate": True}
     return {}
-
-
-def digest(value: object) -> str:
-    """Return the key under which a command's sizes are learned."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 def _plain_words(line: str) -> list[str]:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from elbowroom._base.errors import TIMED_OUT, UserError
 from elbowroom._base.messages import duration, say
+from elbowroom._base.visible_devices import OF_SCRIPT
 from elbowroom._config.options import Options
 from elbowroom._jobs import debug_modes, environment, outcome, program, restart, signals
 from elbowroom._jobs.background import Background
@@ -69,6 +70,7 @@ class Supervisor:
     ) -> int:
         timeout = options.timeout
         self._signals.catch(signals.CATCHABLE)
+        self._is_script = OF_SCRIPT in environ
         self._mend_links = environment.link_mender(environ)
         if not self._attached:  # or its log would lag, and lose its end if the job is killed
             environ = {"PYTHONUNBUFFERED": "1", **environ}
@@ -284,6 +286,9 @@ class Supervisor:
         say(f"{self._title} {'is ' * (forced_end.state == 'cancelled')}{forced_end.reason}.")
         if self._group_probe:
             self._group_probe.dismiss()
+        if self._is_script and self._client.socket:
+            with contextlib.suppress(UserError):
+                self._client.ask(requests.Ending(job=self._job, reason=forced_end.reason), BRIEF_SECONDS)
         self._tree.signal_all(number, signal.SIGCONT)
 
     def _end_the_rest(self, status: int) -> None:

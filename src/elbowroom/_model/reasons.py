@@ -236,6 +236,7 @@ class Code(Enum):
     TIMED_OUT = "timed out after {timeout} of running (--timeout)"
     KILLED = "killed by {signal}"
     NO_EXIT_STATUS = "it left no exit status, as after a signal or _exit()"
+    WANTS_MORE_GPUS = "it wants more GPUs than the {count} that it got; add --num-gpus N, where N is how many"
     CANCELLED_BY = "cancelled by {what}{when: %s}"
     HALTED = "{failures} of its batch had failed (--halt-after)"
     LEFT_QUEUE = "the command that submitted it ended while it was queued"

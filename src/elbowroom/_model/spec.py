@@ -34,6 +34,7 @@ class Spec:
     allow_duplicate: bool = False
     parent: int | None = None  # the job inside which it was started
     program_gpus: int = 0  # a script's job has no GPU itself; each of its programs gets this many
+    is_confined: bool = False  # by --devices, so a script's programs may name no other GPU
     script: int | None = None  # the script's job, if this is one of its GPU programs
     batch: int | None = None
     line: str | None = None  # its text in the batch's file

@@ -22,12 +22,16 @@ _SHARING_PAUSE = 1000  # reading page tables holds up the job, so pause this man
 @dataclass
 class _Tree:
     supervisor: int
+    is_member: bool  # there is no supervisor, and that pid is the job's own first process
     members: dict[int, Stat] = field(default_factory=dict)
     use: TreeUse = field(default_factory=lambda: TreeUse(0, 0.0))
     cpu_seconds: float | None = None
     unshared: float = 1.0  # the part of its members' memory that is not counted twice
     sharing_due: float = 0.0
     sharing_members: int = 0
+
+    def is_command(self, process: Stat) -> bool:
+        return self.supervisor == (process.pid if self.is_member else process.parent)
 
 
 class Trees:
@@ -38,9 +42,9 @@ class Trees:
         self._jobs: dict[int, int | None] = {}  # by pid
         self._measured_at = 0.0
 
-    def track(self, job: int, supervisor: int) -> None:
+    def track(self, job: int, supervisor: int, *, is_member: bool = False) -> None:
         if job not in self._trees or self._trees[job].supervisor != supervisor:
-            self._trees[job] = _Tree(supervisor)
+            self._trees[job] = _Tree(supervisor, is_member)
             self._jobs.clear()  # a nested supervisor takes its children from the enclosing job
             for tree in self._trees.values():
                 tree.members.clear()
@@ -56,8 +60,8 @@ class Trees:
             self._jobs[pid] = None
             if process := procfs.stat(pid):
                 parent = process.parent
-                supervised = (job for job, tree in self._trees.items() if tree.supervisor == parent)
-                job = next(supervised, None) or (self.job_of(parent) if parent > 1 else None)
+                supervised = (job for job, tree in self._trees.items() if tree.is_command(process))
+                job = max(supervised, default=None) or (self.job_of(parent) if parent > 1 else None)
                 if job is not None and not procfs.is_daemon(pid):
                     self._jobs[pid], self._trees[job].members[pid] = job, process
         return self._jobs[pid]
@@ -65,7 +69,7 @@ class Trees:
     def is_command(self, job: int, pid: int) -> bool:
         """Return whether it is the job's own command, and not a step of a script that may have others."""
         process, tree = procfs.stat(pid), self._trees.get(job)
-        return bool(process and tree and process.parent == tree.supervisor)
+        return bool(process and tree and tree.is_command(process))
 
     def measure(self, now: float) -> dict[int, TreeUse]:
         if not self._trees:
@@ -88,7 +92,7 @@ class Trees:
 
 
 def _measure(tree: _Tree, now: float, elapsed: float) -> None:
-    found = filter(None, map(procfs.stat, (tree.supervisor, *tree.members)))
+    found = filter(None, map(procfs.stat, {tree.supervisor, *tree.members}))
     cpu_seconds = sum(process.cpu_ticks for process in found) / procfs.TICKS_PER_SECOND
     sizes = [0, *filter(None, map(_private_bytes, tree.members))]
     total = sum(sizes)

@@ -79,6 +79,13 @@ class TellBatch(FromSupervisor[None]):
     text: str
 
 
+class Ending(FromSupervisor[None]):
+    """Says that a script is being ended, so that its programs' ends are not taken for failures."""
+
+    job: int
+    reason: Reason
+
+
 class Ended(FromSupervisor[None]):
     job: int
     report: schema.ExitReport

@@ -29,6 +29,9 @@ class RayBackend(Backend):
 
     def check(self, entry: Entry) -> None:
         own, options = commands.own_gpus(entry.line.command), entry.options
+        if entry.line.spec.get("program_gpus"):
+            raise UserError("a script runs on one machine; leave out --ray, or make each line self-contained")
+        entry.description["spec"].pop("program_gpus", None)  # a loop is one job here
         if options.devices:
             raise UserError(f"{_RAY_CHOOSES}; leave out --devices", options=("devices",))
         if own.is_unreadable or own.variable not in (None, "", "-1"):

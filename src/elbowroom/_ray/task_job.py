@@ -15,6 +15,7 @@ import ray
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
+from elbowroom._config import fingerprint
 from elbowroom._cuda import driver
 from elbowroom._jobs import environment, submission
 from elbowroom._model.reasons import from_text
@@ -70,8 +71,8 @@ def admitted(name: str, family: str, arguments: object) -> Iterator[None]:
 def _describe(client: Client, name: str, family: str, arguments: object) -> Submission:
     options = client.settings.options._replace(devices=None, after=(), restartable=False)
     keys = {
-        "family_key": submission.digest(family),
-        "exact_key": submission.digest((family, outline(arguments))),
+        "family_key": fingerprint.digest(family),
+        "exact_key": fingerprint.digest((family, outline(arguments))),
     }
     return submission.describe([name], options, client.environ, name=name, **keys)
 

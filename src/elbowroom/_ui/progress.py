@@ -42,6 +42,7 @@ class Row:
     where: str = ""
     started_at: float | None = None
     ending: str = ""
+    exit_code: int | None = None
 
     @property
     def title(self) -> str:
@@ -141,9 +142,9 @@ class Progress:
         self._refused += 1
         self.say(fault)
 
-    def tell(self, job: int, text: str) -> None:
+    def tell(self, job: int, text: str, *, is_of_queue: bool = False) -> None:
         """Print a notice. Those of queued jobs are rate-limited, since most are queued for one reason."""
-        if self.rows[job].state == "queued":
+        if is_of_queue or self.rows[job].state == "queued":
             if time.monotonic() - self._queue_notice_at < _QUEUE_NOTICE_SECONDS:
                 return
             self._queue_notice_at = time.monotonic()
@@ -165,6 +166,7 @@ class Progress:
         row.state = result["state"]
         self._ended[row.state] += 1
         code, reason = result["exit_code"], result["reason"]
+        row.exit_code = code
         row.ending = str(reason) if reason else f"exit status {code}" if code else ""
         if row.started_at is None and row.state == "cancelled":
             return

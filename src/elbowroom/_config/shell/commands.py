@@ -97,13 +97,9 @@ def short_name(argv: Sequence[str]) -> str:
     return "".join(character if character.isprintable() else "?" for character in name[:_MAX_NAME_CHARACTERS])
 
 
-def subcommand(line: str) -> str:
-    """Return a line's first positional argument if that is a plain word, as in `main.py train`."""
-    for program in _work(programs_of(line))[:1]:
-        positional = split_options(program.arguments, lambda _: True)[1]
-        if positional and re.fullmatch(r"[A-Za-z][A-Za-z_-]*", positional[0]):
-            return positional[0]
-    return ""
+def is_background_loop(line: str) -> bool:
+    """Return whether a line is a loop that starts its programs with `&`, all within our reach."""
+    return bool(re.search(r"\bdo\s.*[^&>]&\s*done\b", line)) and not escaping_tool(line)
 
 
 def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) -> None:

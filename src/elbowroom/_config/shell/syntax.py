@@ -120,3 +120,19 @@ def _tokens(line: str) -> Iterator[tuple[str, str]]:
             expansions -= 1
     if word:
         yield "word", "".join(word).removesuffix("\n")
+
+
+def variables_read(text: str) -> set[str]:
+    """Return the variables that shell text expands, also in quotes, where a nested shell may expand them."""
+    names = re.findall(r"\$(?:\{[#!]?)?([A-Za-z_]\w*)", text)
+    for arithmetic in re.findall(r"\(\(([^()]*)", text):
+        names += re.findall(r"\b[A-Za-z_]\w*", arithmetic)
+    return set(names)
+
+
+def variables_set(text: str) -> set[str]:
+    """Return the variables to which shell text gives a value, for itself or for one of its commands."""
+    names = re.findall(r"(?<![\w$.{-])([A-Za-z_]\w*)(?:=|\s*=\s*\d+\s*;)", text)
+    for listed in re.findall(r"\b(?:for|select|read|mapfile|readarray|unset|printf -v)\s([\w\s-]+)", text):
+        names += listed.partition(" in ")[0].split()
+    return set(names)

@@ -196,6 +196,8 @@ def _with_job_advice(flight: FlightRecord, found: Conclusion) -> Conclusion:
     if is_asynchronous and not (exit_record.synchronous or exit_record.sanitized):
         details += [_LATE] if found.location else []
         fixes.insert(0, evidence.rerun(flight, "Find the true line", "--debug"))
+    if cause is Cause.NO_DEVICE:
+        fixes.insert(0, "A job sees only the GPUs that it is given. If it needs more, add --num-gpus N.")
     if cause is Cause.ILLEGAL_ACCESS and not exit_record.sanitized:
         fix = evidence.rerun(flight, "Find the kernel and the address", "--sanitize")
         fixes.insert(0 if exit_record.synchronous else 1, fix)

@@ -110,6 +110,7 @@ def _latest(jobs: Jobs) -> Record:
 def logs(jobs: Jobs, client: Connection, request: requests.Logs) -> schema.LogIndex:
     """Return the jobs that the command does not know of yet, and which of all may still write."""
     record, above = _latest(jobs) if request.job is None else find(jobs, request.job), request.above
+    record = find(jobs, record.spec.script) if record.spec.script else record  # it writes to its script's log
     if record.kind != "batch" and not record.has_log:
         raise UserError(
             f"{record.title} has no log, as its output went to its own terminal; `run --detach` keeps one"

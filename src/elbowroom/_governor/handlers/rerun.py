@@ -50,9 +50,12 @@ def _members(jobs: Jobs, old: Record) -> list[Record]:
     """Return the jobs of a batch, or the one job. Refuse what cannot be run again."""
     if old.kind == "guest":
         raise UserError(f"{old.title} was not started through Elbowroom; start it as you did before")
+    if old.spec.script:
+        raise UserError(f"{old.title} was started by a script; rerun job {old.spec.script} for all of that")
     if control.is_under_way(jobs, old.id):
         raise UserError(f"{old.title} has not ended; wait for it, or cancel it first")
     members = jobs.store.members(old.id) if old.kind == "batch" else [old]
+    members = [each for each in members if not each.spec.script]
     if any(each.spec.remote for each in members):
         raise UserError(f"{old.title} ran on a cluster; run `batch --ray` again, with --resume")
     if not members:

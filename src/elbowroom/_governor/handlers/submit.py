@@ -83,6 +83,8 @@ def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[
     fault = jobs.driver.check() if wants_gpu else None
     # A detached job outlives the job that it was submitted from, so it is no part of that.
     parent = None if ticket or request.remote else jobs.observer.trees.job_of(client.pid)
+    if parent in jobs.live and jobs.live[parent].record.spec.program_gpus:  # it has no GPU to share
+        parent = None
     waiting_for_it = {batch} | (set() if ticket else control.enclosing(jobs, client))
     duplicates = find_duplicates(jobs, specs, batch)
     refusals = []
@@ -94,6 +96,12 @@ def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[
             if not spec.remote:
                 order = jobs.driver.order(by_bus=job["by_bus"])
                 spec = validate.resolve(jobs.state, spec, cuda_order=order, **job["placement"])
+            if spec.program_gpus:
+                is_confined = bool(job["placement"]["devices"])
+                spec = replace(spec, num_gpus=0, program_gpus=spec.num_gpus, is_confined=is_confined)
+                spec = replace(
+                    spec, exact_key=f"script:{spec.exact_key}", family_key=f"script:{spec.family_key}"
+                )
             specs[position] = spec
             refuse_duplicate(jobs, duplicates, spec)
             _check_after(jobs, spec, waiting_for_it)

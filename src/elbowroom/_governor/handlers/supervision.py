@@ -25,7 +25,7 @@ def begin(jobs: Jobs, client: Connection, request: requests.Begin) -> schema.Beg
     if not (live := jobs.live.get(request.job)):
         return None
     record, holdup = live.record, request.holdup
-    if record.gpus and (fault := jobs.driver.check()):
+    if (record.gpus or record.spec.program_gpus) and (fault := jobs.driver.check()):
         holdup = f"the GPU cannot be used: {fault}"
     if record.owner == client.identity:
         live.owner_client = client
@@ -39,9 +39,14 @@ def begin(jobs: Jobs, client: Connection, request: requests.Begin) -> schema.Beg
     retries = max(0, record.spec.retries + 1 - record.attempts)  # a reboot may have come between two attempts
     return {
         "spec": vars(record.spec) | {"retries": retries},
-        "gpus": record.gpus,
+        "gpus": jobs.gpus_to_show(record),
         "machine": jobs.driver.machine(),
     }
+
+
+def ending(jobs: Jobs, client: Connection, request: requests.Ending) -> None:
+    if ownership.is_owned_by(jobs, request.job, client):
+        jobs.live[request.job].ending = request.reason
 
 
 def ended(jobs: Jobs, client: Connection, request: requests.Ended) -> None:
@@ -92,9 +97,10 @@ def _waits_for_gpu(jobs: Jobs, job: RunningJob) -> bool:
 
 
 def _waits_for_a_job(jobs: Jobs, number: int) -> bool:
-    """Return whether one of its processes is an `elbowroom run`, `batch` or `wait` with a job under way."""
+    """Return whether one of its processes is a script's program, or a command with a job under way."""
     specs = (live.record.spec for live in jobs.live.values())
     watchers = (client for clients in jobs.watchers.values() for client in clients)
-    return any(spec.parent == number and not spec.service for spec in specs) or any(
-        jobs.observer.trees.job_of(client.pid) == number for client in watchers
+    owners = (each.owner_client for each in jobs.active.values() if not each.record.spec.service)
+    return any(number in (spec.parent, spec.script) and not spec.service for spec in specs) or any(
+        client and jobs.observer.trees.job_of(client.pid) == number for client in (*watchers, *owners)
     )

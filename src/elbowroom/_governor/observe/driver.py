@@ -18,7 +18,7 @@ _NO_GPU = "this machine has no NVIDIA GPU, so jobs are governed by host RAM and 
 
 class DriverStatus:
     def __init__(self, state: State, gpus: Gpus, *, simulated: bool) -> None:
-        self._state, self._gpus = state, gpus
+        self._state, self._gpus, self.is_simulated = state, gpus, simulated
         self._is_wsl = os.environ.get(simulator.MACHINE) == "wsl" if simulated else host.is_wsl()
         self._probed = probe.DriverInfo()
         self._probe: probe.Probe | None = None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 import socket
+import stat
 import struct
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -30,6 +32,7 @@ class Observer:
         self.gpus, self.trees = Gpus(), process_trees.Trees()
         self.shared_pages: dict[int, SharedPage] = {}
         self.rescues: list[tuple[int, Rescued]] = []  # that the latest observation found, each with its job
+        self.placement_questions: deque[tuple[int, socket.socket]] = deque()  # of scripts' programs, by pid
         self._notify_socket = notify_socket
         self._host = Host(time.monotonic())
         self._memory, self._memory_at = (0, 0), -_HOST_SECONDS
@@ -101,7 +104,9 @@ class Observer:
             parts = {kind: data for _, kind, data in extras}
             pid, uid, _ = struct.unpack("iII", parts[socket.SCM_CREDENTIALS])
             for (descriptor,) in struct.iter_unpack("i", parts.get(socket.SCM_RIGHTS, b"")):
-                if uid != os.geteuid() or not self._map_page(descriptor, pid, adopt):
+                if uid == os.geteuid() and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    self.placement_questions.append((pid, socket.socket(fileno=descriptor)))
+                elif uid != os.geteuid() or not self._map_page(descriptor, pid, adopt):
                     os.close(descriptor)
 
     def _map_page(self, descriptor: int, pid: int, adopt: Callable[[SharedPage], int | None]) -> bool:

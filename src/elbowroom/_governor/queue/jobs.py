@@ -8,6 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from elbowroom._base.errors import REFUSED, UserError
+from elbowroom._base.messages import gpu_names
 from elbowroom._core.job import RunningJob
 from elbowroom._core.state import State
 from elbowroom._core.step import step
@@ -117,6 +118,7 @@ class Jobs:
     def _register(self, live: LiveJob) -> None:
         number, spec = live.record.id, live.record.spec
         self.live[number] = self.active[number] = live
+        live.script = self.live.get(spec.script or 0)
         self.command_characters += len(spec.command)
         if spec.batch is not None:
             self.members.setdefault(spec.batch, set()).add(number)
@@ -148,7 +150,7 @@ class Jobs:
             return
         live.has_tree = True
         if pid := processes.pid_of(live.record.owner):
-            self.observer.trees.track(live.record.id, pid)
+            self.observer.trees.track(live.record.id, pid, is_member=bool(live.record.spec.script))
 
     def _add_standalone(self, shared_page: SharedPage, left_by: Spec | None = None) -> int | None:
         if not (record := standalone.record_of(shared_page, left_by)):
@@ -246,6 +248,7 @@ class Jobs:
             self.apply(events.Restarted(time.monotonic(), number, alone))
             record.spec = self.state.queue[number].spec if alone else record.spec
             record.state, record.started_at, record.peak_bytes, record.reason = "queued", None, None, None
+            live.ending = None
             live.notified_state, live.saved_peak_bytes, live.used_gpus = ("queued", False), 0, {}
             self.store.save(record)
         live.notify(notifications.StateChanged(job=number, state="queued", waiting=True))
@@ -324,6 +327,10 @@ class Jobs:
         """End a detached batch whose last job has ended. An attached batch reports its own end."""
         if batch in self.live and self.live[batch].record.spec.ticket and batch not in self.members:
             states = set(self.store.states(batch).values()) - {"finished"}
+            if states:  # a script decides what its programs' failures mean
+                states = {each.state for each in self.store.members(batch) if not each.spec.script} - {
+                    "finished"
+                }
             outcome: EndState = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
             self._endings.append(_Ending(batch, outcome, int(bool(states)), None))
 
@@ -374,8 +381,7 @@ class Jobs:
             live = self.live[job.id]
             live.used_gpus = self._gpus_used_by(job) or live.used_gpus
             if live.standalone and live.standalone.key not in self.observer.shared_pages:
-                folder = self.places.flight(job.id)
-                self.end(job.id, *standalone.conclude(live.standalone, folder, self.recorder.oom_kills))
+                self._end_standalone(job.id, live.standalone)
                 continue
             if (current := (job.state, job.is_waiting or job.is_parked)) != live.notified_state:
                 live.notified_state = current
@@ -386,6 +392,22 @@ class Jobs:
         self.launcher.set_watchdog(
             is_needed=any(each not in self.state.running for each in self._unsupervised)
         )
+
+    def _end_standalone(self, number: int, page: SharedPage) -> None:
+        if page.watches_exit:
+            folder = self.places.flight(number)
+            self.end(
+                number, *standalone.conclude(page.pid, page.exit_status, folder, self.recorder.oom_kills)
+            )
+        else:
+            self.end(number, "finished", None, None)
+
+    def gpus_to_show(self, record: Record) -> dict[str, int]:
+        """Return the GPUs for a job's environment. A script's are those that its programs may be given."""
+        if not record.spec.program_gpus:
+            return record.gpus
+        known = self.state.gpus
+        return {uuid: known[uuid].reading.index for uuid in record.spec.allowed if uuid in known}
 
     def _gpus_used_by(self, job: RunningJob) -> dict[str, int]:
         members = self.state.members(job)
@@ -454,7 +476,9 @@ class Jobs:
             self.store.save(record)
             self.track_tree(live)
             self.recorder.begin(record)
-            live.notify(notifications.Start(job=record.id, gpus=record.gpus))
+            live.notify(notifications.Start(job=record.id, gpus=self.gpus_to_show(record)))
+            where = gpu_names(list(record.gpus.values()), simulated=self.driver.is_simulated)
+            live.announce(from_text(f"{record.title} starts on {where}."))
         else:
             self.launcher.launch(record.id)
 

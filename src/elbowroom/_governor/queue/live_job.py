@@ -8,7 +8,7 @@ from elbowroom._cuda.shared_page import SharedPage
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.queue.store import Record
 from elbowroom._model.reasons import Reason
-from elbowroom._protocol.notifications import AboutJob
+from elbowroom._protocol.notifications import AboutJob, Notice
 
 
 @dataclass(slots=True)
@@ -23,6 +23,9 @@ class LiveJob:
     standalone: SharedPage | None = None
     cancelled: Reason | None = None  # the reason, while its owner is ending it
     used_gpus: dict[str, int] = field(default_factory=dict)  # the latest on which it had or wanted a context
+    script: LiveJob | None = None  # if it is one of a script's programs
+    ending: Reason | None = None  # why a script's supervisor is ending it
+    stderr: str = ""  # the path of such a program's
 
     @property
     def gpus(self) -> dict[str, int]:
@@ -33,3 +36,10 @@ class LiveJob:
         for client in {self.owner_client, self.batch_client}:
             if client:
                 client.notify(notification)
+        if isinstance(notification, Notice):
+            self.announce(notification.reason)
+
+    def announce(self, reason: Reason) -> None:
+        """Tell an attached batch about a script's program, of which it knows nothing itself."""
+        if self.script and self.script.batch_client:
+            self.script.batch_client.notify(Notice(job=self.script.record.id, reason=reason))

@@ -10,6 +10,7 @@ import signal
 import msgspec
 
 from elbowroom._governor.connection import Connection
+from elbowroom._governor.queue import programs
 from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model import released_reasons
@@ -52,7 +53,7 @@ def _reconnect(jobs: Jobs, live: LiveJob, client: Connection, *, as_supervisor: 
     if client not in (live.owner_client, live.batch_client):  # its number is from a store that has been lost
         client.notify(notifications.Over(job=record.id, result=FORGOTTEN))
     elif record.started_at is not None and record.kind == "job":
-        client.notify(notifications.Start(job=record.id, gpus=record.gpus))
+        client.notify(notifications.Start(job=record.id, gpus=jobs.gpus_to_show(record)))
     if live.cancelled and client is live.owner_client:
         client.notify(notifications.Terminate(job=record.id, reason=live.cancelled))
 
@@ -78,12 +79,14 @@ def disconnected(jobs: Jobs) -> list[LiveJob]:
     return [
         live
         for live in jobs.active.values()
-        if live.record.owner and not live.standalone and (live.owner_client is None or live.owner_client.gone)
+        if live.record.owner and not (live.standalone or live.record.spec.script)
+        if live.owner_client is None or live.owner_client.gone
     ]
 
 
 def end_orphans(jobs: Jobs, *, watched: bool = True) -> list[int]:
     """End the jobs whose owners have died. Return those that were lost in a restart of the machine."""
+    programs.end_exited(jobs)
     candidates = disconnected(jobs)
     dead = {name for name in {live.record.owner for live in candidates} if not processes.pid_of(name)}
     if not dead:
@@ -137,6 +140,7 @@ def _exit_file(jobs: Jobs, number: int) -> ExitReport | None:
 
 def conclude(jobs: Jobs, number: int, report: ExitReport, *, watched: bool = True) -> None:
     """End a job as its supervisor reports."""
+    programs.end_exited(jobs)
     if number in jobs.state.running:
         jobs.poll()  # the shared pages outlive their processes, and have the final peak
     watched = watched and report["watched"]

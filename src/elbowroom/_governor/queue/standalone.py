@@ -7,6 +7,7 @@ import os
 import shlex
 import signal
 import time
+from dataclasses import replace
 
 import psutil
 
@@ -40,31 +41,33 @@ def record_of(shared_page: SharedPage, left_by: Spec | None) -> Record | None:
         return None
     if not argv or not (identity := processes.identity(pid)):
         return None
-    environ, command = _environ(process), shlex.join(argv)
+    environ = _environ(process)
     limits = vars(left_by) if left_by else _options(environ, shared_page).submitted()
+    spec = replace(spec_of(process, argv, environ), **{name: limits[name] for name in _OPTIONS})
+    return Record(spec, identity, kind="guest", state="running")
+
+
+def spec_of(process: psutil.Process, argv: list[str], environ: dict[str, str]) -> Spec:
+    """Return a spec that names a running process, and asks for nothing."""
+    command = shlex.join(argv)
     secrets, label = Secrets.of(environ, command), _label(process, argv, environ)
-    spec = Spec(
+    return Spec(
         command,
         secrets.hide(commands.short_name(argv)),
         directory=_directory(process),
         label=label and "".join(filter(str.isprintable, secrets.hide(label)))[:_LONGEST_LABEL],
         shown_command=secrets.hide(command),
         num_gpus=0,
-        **{name: limits[name] for name in _OPTIONS},
     )
-    return Record(spec, identity, kind="guest", state="running")
 
 
 def conclude(
-    shared_page: SharedPage, folder: str, earlier_oom_kills: int | None
+    pid: int, status: int | None, folder: str, earlier_oom_kills: int | None
 ) -> tuple[EndState, int | None, Reason | None]:
     """Return the state, exit status and reason of a process that has ended, and complete its flight record.
 
     We are not its parent, so they are known only from what it has written itself.
     """
-    status, pid = shared_page.exit_status, shared_page.pid
-    if not shared_page.watches_exit:
-        return "finished", None, None
     fatal = notes.read(folder)
     numbers = [note.number for note in fatal.signals if note.pid == pid]
     crash = next((each for each in signal.Signals if each in numbers), None)
@@ -88,15 +91,16 @@ def _label(process: psutil.Process, argv: list[str], environ: dict[str, str]) ->
     if notebooks.is_interactive(argv):
         return os.path.basename(environ.get("JPY_SESSION_NAME", "")) or "notebook kernel"
     with contextlib.suppress(psutil.Error):
-        if any(map(_is_worker_code, argv)) and (parent := process.parent()):
+        if is_worker(argv) and (parent := process.parent()):
             of_parent = parent.cmdline()
             name = _label(parent, of_parent, environ) or commands.short_name(of_parent)
             return name if name.startswith("worker of ") else f"worker of {name}"
     return None
 
 
-def _is_worker_code(argument: str) -> bool:
-    return argument.startswith(("from multiprocessing.spawn ", "from multiprocessing.forkserver "))
+def is_worker(argv: list[str]) -> bool:
+    starts = ("from multiprocessing.spawn ", "from multiprocessing.forkserver ")
+    return any(each.startswith(starts) or ".loky.backend.popen_" in each for each in argv)
 
 
 def _directory(process: psutil.Process) -> str:

@@ -55,7 +55,8 @@ class Record:
 
     @property
     def has_log(self) -> bool:
-        return self.kind == "job" and (self.spec.batch is not None or self.spec.ticket is not None)
+        spec = self.spec
+        return self.kind == "job" and not spec.script and (spec.batch is not None or spec.ticket is not None)
 
 
 def _reason(row: sqlite3.Row) -> Reason | None:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from elbowroom._config import fingerprint
-from elbowroom._config.shell import shell_state
+from elbowroom._config.shell import syntax
 from elbowroom._config.shell.programs import SHELLS, programs_of
 
 _MOST_FILES = 32
@@ -45,9 +45,9 @@ class _Text(NamedTuple):
 
 def inputs_of(command: str, directory: str, environ: Mapping[str, str]) -> list[tuple[str, str | None]]:
     """Return each variable with its value, and each shell script with its hash, in a fixed order."""
-    named = shell_state.variables_read(command)
+    named = syntax.variables_read(command)
     # One that is unset counts too, but not if it is the line's own, as a loop's is.
-    names = named - (shell_state.variables_set(command) - environ.keys()) if named else set()
+    names = named - (syntax.variables_set(command) - environ.keys()) if named else set()
     indirect, scripts = set(_LOOKED_UP.findall(command)), []
     for text in _files(command, directory, environ):
         indirect |= text.variables
@@ -116,5 +116,5 @@ def _read_version(path: str, by_shell: bool, _version: object) -> _Text | None:
     looked_up = frozenset(_LOOKED_UP.findall(text))
     if not (by_shell or _SHELL_SHEBANG.match(text) or path.endswith(".sh")):
         return _Text(None, looked_up, ())
-    variables = looked_up | shell_state.variables_read(text)
+    variables = looked_up | syntax.variables_read(text)
     return _Text(hashlib.sha256(data).hexdigest(), variables, tuple(_calls(text)))

@@ -20,7 +20,7 @@ from elbowroom._jobs.batch.line_diagnostics import LineMessage
 from elbowroom._jobs.batch.line_inputs import inputs_of
 from elbowroom._jobs.batch.source import Entry, JobSource, ParsedLines, faults_in
 from elbowroom._jobs.outcome import unstarted
-from elbowroom._model.reasons import Reason
+from elbowroom._model.reasons import Code, Reason
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Machine, Result, Submission, Submitted
@@ -146,7 +146,7 @@ class LocalBackend(Backend):
             case notifications.Start(job=job, gpus=gpus) if job not in self._supervisors:
                 self._start(job, gpus)
             case notifications.Notice(job=job, reason=reason):
-                self.progress.tell(job, str(reason))
+                self.progress.tell(job, str(reason), is_of_queue=reason.code is Code.QUEUED)
             case notifications.StateChanged(job=job, state=state):
                 self.progress.rows[job].state = state
             case notifications.Over(job=job, result=result) if job in self._supervisors:
@@ -179,6 +179,7 @@ class LocalBackend(Backend):
                 self._machine,
                 command=line.command,
                 no_park=entry.options.no_park,
+                program_gpus=entry.description["spec"].get("program_gpus", 0),
             )
             on_success = self.journal.on_success(line.text, line.command)
             self._supervisors[job] = forked_supervisor.fork_supervisor(

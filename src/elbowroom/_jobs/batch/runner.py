@@ -49,6 +49,8 @@ class Batch:
             if self._cancelled:
                 progress.say(f"batch {batch} is {self._cancelled}.")
         report = of_batch(self._interrupted_by, self._cancelled, all_is_well=progress.all_is_well)
+        if self._source.is_script and report["state"] == "failed":
+            report["exit_code"] = next((row.exit_code for row in progress.rows.values()), None) or 1
         self._client.tell(requests.Ended(job=batch, report=report))
         return report["exit_code"] or 0
 

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown
-from elbowroom._config.jobfile import BadLine, Line, Reader
+from elbowroom._config import jobfile, script
+from elbowroom._config.jobfile import BadLine, Line, Parsed, Reader, ScriptSign
 from elbowroom._config.options import Options, with_values
 from elbowroom._config.options import check as check_options
 from elbowroom._config.settings import Settings
+from elbowroom._config.shell import commands
 from elbowroom._jobs import program, submission
 from elbowroom._jobs.batch import line_diagnostics
 from elbowroom._jobs.batch.line_diagnostics import LineMessage
@@ -26,6 +28,10 @@ from elbowroom._protocol.wire import MOST_COMMAND_CHARACTERS, MOST_JOBS
 _READ_AHEAD = 10_000  # lines from a pipe that have not ended
 _READ_AHEAD_CHARACTERS = MOST_COMMAND_CHARACTERS // 2
 _MOST_BYTES = MOST_COMMAND_CHARACTERS  # of input that is read whole
+_TOO_LATE = (
+    ", so reading stops here; make each line self-contained, or put the script in a file, with no [options],"
+    " and give `batch` its name"
+)
 _PROGRAM_ENDINGS = (".py", ".ipynb", ".jl", ".R", ".pl", ".rb", ".js", ".lua")
 
 
@@ -78,6 +84,9 @@ class JobSource:
         self._settings, self._environ, self.limits = settings, environ, limits
         self._reader = Reader(environ)
         self._which = functools.cache(lambda name: program.which(name, environ))
+        self._unstarted: bytearray | None = bytearray()  # all that has come, until a line is handed on
+        self._sign: ScriptSign | None = None
+        self.is_script = False  # whose exit status is the batch's
         self._stage = 0
         self._longest = 1  # of its commands, in characters
         self._given = lines or ()
@@ -129,19 +138,46 @@ class JobSource:
 
     def read(self, check: Callable[[Entry], None], *, to_the_end: bool = False) -> ParsedLines:
         """Parse what has arrived. `check` raises `UserError` for a line that cannot be run."""
-        lines: list[Line | BadLine] = [*self._given]
+        lines: list[Parsed] = [*self._given]
         for data in self._all_chunks() if to_the_end else self._next_chunks():
             lines += self._reader.feed(data) if data else self._reader.close()
-            if self._reader.has_stopped:
+            if self._unstarted is not None:
+                self._unstarted += data
+                if len(self._unstarted) > _MOST_BYTES:
+                    raise self._too_large()
+                if lines and isinstance(last := lines[-1], ScriptSign):
+                    self._sign = last
+                    if data and not to_the_end:
+                        say(f"{self.name} is a script, which starts once the input has ended.")
+            if self._sign:
+                lines = [] if data else self._lines_of_script(self._sign, bytes(self._unstarted or b""))
+            elif self._reader.has_stopped:
                 self.close()
                 break
             if len(lines) >= MOST_JOBS:
                 raise self._too_large()
+        if lines:
+            self._unstarted = None
         self._which.cache_clear()  # an earlier job may have installed a program
         parsed = ParsedLines([[]], [], [])
         for line in lines:
             self._add(line, parsed, check)
         return parsed
+
+    def _lines_of_script(self, sign: ScriptSign, data: bytes) -> list[Parsed]:
+        text, is_plain = jobfile.decode(data)
+        if jobfile.has_options(text):  # with these it is a list, whatever its first line says
+            reader = Reader(self._environ, heeds_shebang=False)
+            return reader.feed(data) + reader.close()
+        try:
+            first, *others = script.lines_of(text, self._path if is_plain else None)
+        except UserError as error:
+            return [BadLine(sign.number, str(error))]
+        self.is_script, given = not others, self._settings.options
+        values = {name: value for name, value in first.values.items() if getattr(given, name) is None}
+        notes = (f"{sign.message}, so the file runs as a script", *first.notes)
+        first = first._replace(number=sign.number, values=values, notes=notes)
+        return [first, *(each._replace(values=values, notes=()) for each in others)]
 
     def _all_chunks(self) -> list[bytes]:
         """Read to the end before any parsing, which is slow, so that too much is refused at once."""
@@ -181,16 +217,14 @@ class JobSource:
             os.close(self.descriptor)
         self.descriptor = None
 
-    def _add(self, line: Line | BadLine, parsed: ParsedLines, check: Callable[[Entry], None]) -> None:
+    def _add(self, line: Parsed, parsed: ParsedLines, check: Callable[[Entry], None]) -> None:
         place = f"{self.name}:{line.number}"
-        if isinstance(line, BadLine):
-            advice = f"; {self._reader.advice_for_script(self._path)}" if line.is_of_script else ""
-            parsed.faults.append(LineMessage(place, line.message + advice))
+        if not isinstance(line, Line):
+            parsed.faults.append(LineMessage(place, line.message + _TOO_LATE * isinstance(line, ScriptSign)))
             return
         self._longest = max(self._longest, len(line.command))
-        parsed.notes.extend(
-            LineMessage(place, note) for note in (*line.notes, *submission.notes(line.command))
-        )
+        notes = (*line.notes, *(() if line.spec.get("program_gpus") else submission.notes(line.command)))
+        parsed.notes.extend(LineMessage(place, note) for note in notes)
         if line.is_wait:
             parsed.stages.append([])
             self._stage += 1
@@ -199,13 +233,9 @@ class JobSource:
         try:
             options = with_values(self._settings.options, line.values)
             check_options(options)
-            fields = {
-                "line": line.text,
-                "stage": self._stage,
-                "grid": line.grid,
-                **self.limits,
-                **(line.spec or {}),
-            }
+            fields = {"line": line.text, "stage": self._stage, "grid": line.grid, **self.limits, **line.spec}
+            if _leaves_placing_to_programs(line, options):
+                fields["program_gpus"] = 1
             description = submission.describe(line.command, options, self._environ, (), self._which, **fields)
             check(entry := Entry(place, line, options, description))
         except UserError as error:
@@ -214,6 +244,12 @@ class JobSource:
             )
         else:
             parsed.stages[-1].append(entry)
+
+
+def _leaves_placing_to_programs(line: Line, options: Options) -> bool:
+    """Return whether a line is a loop of background programs, and no option speaks of it as one job."""
+    is_one_job = line.values or options.num_gpus is not None or options.vram or options.alone
+    return not (is_one_job or options.restartable) and commands.is_background_loop(line.command)
 
 
 def _may_read(descriptor: int) -> bool:

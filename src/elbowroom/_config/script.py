@@ -1,0 +1,79 @@
+"""Turns a shell script into the lines that a batch runs: one, or one for each task of its #SBATCH array."""
+
+import re
+import shlex
+from itertools import takewhile
+
+from elbowroom._base.errors import UserError
+from elbowroom._base.messages import printable
+from elbowroom._base.suggestions import shown
+from elbowroom._config.jobfile import MAX_LINE_BYTES, SCHEDULER_DIRECTIVE, Line
+from elbowroom._config.shell import commands
+
+_MOST_TASKS = 10_000
+_SHORT = {"-a": "--array", "-G": "--gpus", "-J": "--job-name"}
+
+
+def lines_of(text: str, path: str | None) -> list[Line]:
+    """Return the lines that run a script. `path` is None unless a shell can read the same text from there."""
+    command = _command(text, path)
+    values: dict[str, str | bool | int] = {}
+    array, ignored = "", []
+    header = "".join(takewhile(lambda line: line.strip()[:1] in ("", "#"), text.splitlines(keepends=True)))
+    for directive in re.finditer(rf"^{SCHEDULER_DIRECTIVE}.*", text, re.MULTILINE):
+        scheduler, options = re.sub(r"\s+#.*", "", directive[0]).split(None, 1)
+        counts = scheduler == "#SBATCH" and directive.start() < len(header)  # Slurm reads no further
+        for option in re.split(r"\s+(?=--?[A-Za-z])", options.strip()):
+            written, value = re.findall(r"(--[\w-]*|-.?)[=\s]*(.*)", option)[0]
+            name, value = _SHORT.get(written, written) * counts, value.strip("\"'")
+            if name == "--array":
+                array = value
+            elif name == "--job-name" and value:
+                values["label"] = value
+            elif count := re.fullmatch(
+                r"(?:--gres=gpu|--gpus=|--gpus-per-node=)(?::?(?:[\w.-]+:)?([0-9]+))?", f"{name}={value}"
+            ):
+                values["num_gpus"] = count[1] or "1"
+            else:
+                ignored.append(f"{scheduler} {printable(written)}")
+    notes = [f"these have no effect here: {', '.join(dict.fromkeys(ignored))}"] * bool(ignored)
+    if tool := commands.escaping_tool(text):
+        notes.append(f"what it starts with {tool} is outside Elbowroom's reach, and is not governed")
+    if not array:
+        return [
+            Line(1, command, command, values, tuple(notes), spec={"program_gpus": 1, "restartable": False})
+        ]
+    tasks, most = _tasks(array)
+    facts = f"COUNT={len(tasks)} SLURM_ARRAY_TASK_MIN={min(tasks)} SLURM_ARRAY_TASK_MAX={max(tasks)}"
+    each = (f"SLURM_ARRAY_TASK_ID={task} SLURM_ARRAY_TASK_{facts} {command}" for task in tasks)
+    return [
+        Line(1, line, line, values, tuple(notes), spec={"batch_jobs": most} if most else {}) for line in each
+    ]
+
+
+def _command(text: str, path: str | None) -> str:
+    shell = ["bash"]
+    if shebang := re.match(r"#!.*?\b(\w*sh)(?!\S)((?:[ \t]+-+\w.*)?)", text):
+        shell = ["bash" if shebang[1] == "sh" else shebang[1], *shebang[2].split()]
+    if path:
+        command = shlex.join([*shell, f"./{path}" if path.startswith("-") else path])
+    else:
+        command = shlex.join([*shell, "-c", text])
+    if "\0" in command or len(command.encode(errors="replace")) > MAX_LINE_BYTES:
+        raise UserError("it is a script; save it as UTF-8 with LF line endings, and give `batch` its name")
+    return (
+        f'SLURM_SUBMIT_DIR="${{SLURM_SUBMIT_DIR-$PWD}}" {command}' if "SLURM_SUBMIT_DIR" in text else command
+    )
+
+
+def _tasks(array: str) -> tuple[list[int], int]:
+    """Return the ids in `0,6,16-32:4%2`, and how many may run at once, or 0 for any number."""
+    part = r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?"
+    listed, _, most = array.partition("%")
+    found = [re.fullmatch(part, each) for each in listed.split(",")]
+    ranges = [range(int(each[1]), int(each[2] or each[1]) + 1, int(each[3] or 1)) for each in found if each]
+    if not (all(found) and all(ranges) and re.fullmatch("[0-9]{0,9}", most)):
+        raise UserError(f"cannot read #SBATCH --array={shown(array)}; write it like 1-8, 1,3,5 or 0-15:2%4")
+    if sum(map(len, ranges)) > _MOST_TASKS:
+        raise UserError(f"#SBATCH --array={shown(array)} has over {_MOST_TASKS:,} tasks; split it")
+    return list(dict.fromkeys(task for each in ranges for task in each)), int(most or 0)

@@ -1,0 +1,168 @@
+"""Scripts under `batch`: bash runs them, and each GPU program that they start is a job."""
+
+import json
+import shutil
+import signal
+import sys
+
+import pytest
+from support.harness import ELBOWROOM, PROGRAMS, until
+
+
+@pytest.fixture
+def machine(machine):
+    machine.environ |= {"ELBOWROOM_SIMULATE": "1G,1G", "FIT": f"{sys.executable} -S {PROGRAMS / 'fit.py'}"}
+    return machine
+
+
+def script(machine, text, *flags, **options):
+    return machine.batch(["#!/bin/bash", text], *flags, **options)
+
+
+def ran(machine, *names, key="gpu"):
+    machine.has(*(f"{name}.json" for name in names))
+    return [json.loads((machine.work / f"{name}.json").read_text())[key] for name in names]
+
+
+def programs(machine):
+    return [job for job in machine.peek()["jobs"] if "fit.py" in job["command"]]
+
+
+def test_bash_gives_the_order_the_folder_the_variables_and_the_status(machine):
+    (machine.work / "sub").mkdir()
+    (machine.work / "activate").write_text("export TAG=active\n")
+    lines = [
+        "source ./activate",
+        "cd sub",
+        "export CUDA_VISIBLE_DEVICES=1",
+        "train() {",
+        '  $FIT "$@"',
+        "}",
+        "for ((n = 1; n <= 2; n++)); do",
+        "  train run$n --exit $n || echo $? >> ../statuses",
+        "done",
+        "exit 7",
+    ]
+    batch = machine.batch(lines).end()
+    assert batch.status == 7 and (machine.work / "statuses").read_text() == "1\n2\n"
+    assert ran(machine, "sub/run1", "sub/run2") == [1, 1]
+    assert ran(machine, "sub/run1", key="tag") == ["active"]
+    found = [(job["state"], job["exit_code"], job["devices"]) for job in programs(machine)]
+    assert found == [("failed", 1, [1]), ("failed", 2, [1])]
+    assert "runs as a script" in batch.err and "job 4 (fit.py) failed with exit status 2" in batch.err
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "for n in a b c; do $FIT $n --mib 700 --until go & done",
+        "echo a b c | xargs -P 3 -n 1 sh -c '$FIT $0 --mib 700 --until go'",
+        "printf 'all: a b c\\na b c:\\n\\t$(FIT) $@ --mib 700 --until go' | make -j -f -",
+    ],
+    ids=["&", "xargs", "make"],
+)
+def test_programs_spread_over_the_gpus_and_queue_for_room(machine, launch):
+    batch = script(machine, launch, "--vram", "750M")
+    until(lambda: sorted(job["state"] for job in programs(machine)) == ["queued", "running", "running"])
+    assert sorted(job["devices"] for job in programs(machine)) == [[], [0], [1]]
+    machine.touch("go")
+    batch.succeeds()
+    assert ran(machine, *"abc", key="sees") == [1, 1, 1]
+    for job in programs(machine):
+        assert job["state"] == "finished" and job["peak_bytes"] >= 700 << 20
+        assert job["devices"] == ran(machine, job["command"].split()[3])
+
+
+def test_the_programs_of_a_loop_in_a_list_are_jobs_too(machine):
+    batch = machine.batch(["for n in a b; do $FIT $n --until go & done", "wait", "cat a.json b.json"])
+    assert sorted(ran(machine, "a", "b")) == [0, 1]
+    machine.touch("go")
+    assert "2 finished." in batch.succeeds().err and len(programs(machine)) == 2
+
+
+def test_a_program_gets_the_gpu_that_it_names(machine):
+    named = (
+        "CUDA_VISIBLE_DEVICES=1 $FIT a & CUDA_VISIBLE_DEVICES=1 $FIT b & $FIT c --card 1 & $FIT d --card 0 &"
+    )
+    script(machine, named).succeeds()
+    assert ran(machine, *"abcd") == [1, 1, 1, 0]
+    assert sorted(job["devices"] for job in programs(machine)) == [[0], [1], [1], [1]]
+
+
+def test_devices_holds_for_every_program(machine):
+    batch = script(machine, "$FIT a\nCUDA_VISIBLE_DEVICES=0 $FIT b", "--devices", "1").end()
+    assert ran(machine, "a") == [1] and not (machine.work / "b.json").exists()
+    assert batch.status == 125 and "--devices leaves out" in machine.log(2)
+
+
+def test_ranks_and_workers_are_one_job(machine):
+    by_hand = "for n in 0 1; do WORLD_SIZE=2 LOCAL_RANK=$n $FIT hand & done"
+    script(machine, f"$FIT rank --ranks 2\n$FIT worker --workers 2\n{by_hand}").succeeds()
+    assert ran(machine, "rank0", "rank1", "hand0", "hand1") == [0, 1, 0, 1]
+    first, second = ran(machine, "worker0", "worker1")
+    assert [(job["state"], job["devices"]) for job in programs(machine)] == [
+        ("finished", [0, 1]),
+        ("finished", [first]),
+    ]
+    assert first == second
+
+
+def test_a_program_that_wants_another_gpu_is_told_the_flag(machine):
+    assert "add --num-gpus N" in script(machine, "$FIT a --use 1 &\nwait").succeeds().err
+    script(machine, "$FIT a --use 1", "--num-gpus", "2").succeeds()
+    assert ran(machine, "a") == [1]
+
+
+def test_programs_outlast_a_governor_and_can_be_cancelled(machine):
+    text = "for n in a b c; do $FIT $n --until go & sleep 0.2; done; wait"
+    batch = int(script(machine, text, "--detach", "--jobs", "1").succeeds().out)
+    machine.job(5, "queued")
+    machine.kill_governor()
+    machine.job(3, "running")
+    for number in (4, 3):
+        machine.elbowroom("cancel", str(number)).succeeds()
+        machine.job(number, "cancelled")
+    machine.touch("go")
+    assert machine.wait(batch).status == 0
+    assert [job["state"] for job in programs(machine)] == ["cancelled", "cancelled", "finished"]
+    assert len(list(machine.work.glob("?.json"))) <= 2 and "job 4 will not start" in machine.log(2)
+    machine.elbowroom("rerun", "5").is_refused("rerun job 2")
+
+
+def test_an_option_that_counts_gpus_gets_them(machine):
+    script(machine, "$FIT a --use 1 --num_gpus=2").succeeds()
+    assert ran(machine, "a") == [1] and programs(machine)[0]["devices"] == [0, 1]
+
+
+def test_an_interrupt_cancels_the_programs_that_run_and_those_that_wait(machine):
+    batch = script(machine, "echo a b | xargs -P 2 -n 1 $FIT a --until go", "--jobs", "1")
+    machine.job(4, "queued")
+    machine.has("a.json")
+    batch.process.send_signal(signal.SIGINT)
+    assert batch.end().status == 130 and machine.states() == ["cancelled"] * 3
+    until(lambda: not machine.leftovers())
+
+
+def test_no_program_starts_after_a_halt(machine):
+    script(machine, "$FIT a --exit 1\n$FIT b", "--halt-after", "1").end()
+    assert [job["state"] for job in programs(machine)] == ["failed", "cancelled"]
+    assert not (machine.work / "b.json").exists()
+
+
+def test_a_nested_run_may_have_any_of_the_gpus(machine):
+    script(machine, f"{ELBOWROOM} run --devices 1 -- $FIT a").succeeds()
+    assert ran(machine, "a") == [1] and len(programs(machine)) == 1
+
+
+def test_an_sbatch_array_has_a_job_for_each_task(machine):
+    text = "#SBATCH --array=1-5:2\n#SBATCH --gres=gpu:1 -p long\n$FIT task$SLURM_ARRAY_TASK_ID"
+    batch = script(machine, text).succeeds()
+    assert sorted(path.stem for path in machine.work.glob("*.json")) == ["task1", "task3", "task5"]
+    assert "3 finished" in batch.err and "no effect here: #SBATCH -p" in batch.err
+    assert "3 skipped" in script(machine, text, "--resume").succeeds().err
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+def test_a_program_in_a_tmux_session_of_its_own_is_a_job(machine):
+    script(machine, "tmux -S sock -f /dev/null new-session -d 'sleep 0.5; $FIT a'").succeeds()
+    assert [job["state"] for job in programs(machine)] == ["finished"]
