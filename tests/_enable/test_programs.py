@@ -70,6 +70,18 @@ def test_an_idle_program_is_parked_and_comes_back(user):
     assert idle.tell("read").succeeds().out.endswith("read kept\n")
 
 
+def test_a_program_says_why_it_is_parked_only_if_that_holds_it_up(user):
+    machine, program = user.machine, user.login(f"{user.actor} need:6000 write:kept -").prints("wrote")
+    machine.job(1, "running")
+    for verb in ("park", "unpark"):
+        machine.elbowroom(verb, "1").succeeds()
+    assert "parked" not in program.tell("take:6000").prints("refused").err
+    machine.elbowroom("park", "1").succeeds()
+    program.tell("read").says("is being parked by `elbowroom park`")
+    machine.elbowroom("unpark", "1").succeeds()
+    program.prints("read kept")
+
+
 def test_a_parked_program_with_no_room_and_no_governor_starts_one(user):
     user.machine.environ["ELBOWROOM_IDLE_AFTER"] = "0.5s"
     parked = user.login(f"{user.actor} need:6000 write:kept -").prints("wrote")

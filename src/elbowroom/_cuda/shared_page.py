@@ -212,6 +212,9 @@ class SharedPage:
         self._page.has_notice = 1
         self._wake()
 
+    def withdraw_notice(self) -> None:
+        self._page.has_notice = 0
+
     def set_flight_folder(self, folder: str) -> None:
         """Tell a standalone process where to write its notes."""
         if len(path := os.fsencode(folder)) < abi.FOLDER_SIZE:

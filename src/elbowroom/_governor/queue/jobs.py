@@ -428,6 +428,8 @@ class Jobs:
                 case Park(process, size_bytes) if process in pages:
                     pages[process].order(OrderKind.PARK, size_bytes)
                 case Restore(process, overflow_bytes) if process in pages:
+                    if not self.state.processes[process].reading.requests:  # so its park needs no notice
+                        pages[process].withdraw_notice()
                     pages[process].order(OrderKind.RESTORE, overflow_bytes)
                 case Promote(process, size_bytes) if process in pages:
                     pages[process].order(OrderKind.PROMOTE, size_bytes)
@@ -451,14 +453,17 @@ class Jobs:
         """Pass notices to each waiting process whose user would not see them on its owner's stderr."""
         for key, process in self.state.processes.items() if notices else ():
             reading = process.reading
-            own = [each for each in notices if each.job == reading.job] if reading.requests else []
+            will_wait = reading.requests or (isinstance(process.order, Park) and not reading.is_kernel)
+            own = [each for each in notices if each.job == reading.job] if will_wait else []
             if not own or key not in self.observer.shared_pages:
                 continue
             live = self.live[reading.job]
             owner_stderr = processes.stderr_of(live.owner_client.pid) if live.owner_client else None
             if reading.is_kernel:
                 own = [each for each in own if each.process == key]
-            elif not live.standalone and owner_stderr == processes.stderr_of(reading.pid):
+            elif not live.standalone and (
+                not reading.requests or owner_stderr == processes.stderr_of(reading.pid)
+            ):
                 continue
             if own:
                 self.observer.shared_pages[key].tell([str(each.reason) for each in own])
