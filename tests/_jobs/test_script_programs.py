@@ -147,6 +147,13 @@ def test_no_program_starts_after_a_halt(machine):
     script(machine, "$FIT a --exit 1\n$FIT b", "--halt-after", "1").end()
     assert [job["state"] for job in programs(machine)] == ["failed", "cancelled"]
     assert not (machine.work / "b.json").exists()
+    for batch_or_script in "12":
+        rows = json.loads(machine.elbowroom("status", batch_or_script, "--json").succeeds().out)["jobs"]
+        assert [(row["id"], row["script"], row["attempts"]) for row in rows] == [
+            (2, None, 1),
+            (3, 2, 1),
+            (4, 2, 0),
+        ]
 
 
 def test_a_nested_run_may_have_any_of_the_gpus(machine):

@@ -33,6 +33,6 @@ def with_nested(client: Client, number: int) -> list[JobRecord]:
     """Return the same, with the jobs that were started inside those."""
     found = {each["id"]: each for each in family(client, number)}
     for record in latest(client, ALL, nested_above=number):
-        if record["parent"] in found:
+        if record["parent"] in found or record["script"] in found:
             found[record["id"]] = record
     return [found[each] for each in sorted(found)]

@@ -161,6 +161,7 @@ class JobRecord(JobEntry):
     directory: str
     batch: int | None
     parent: int | None
+    script: int | None
     service: bool
     remote: bool
     is_paused: bool

@@ -24,12 +24,12 @@ Row = dict[str, Any]  # its keys are public
 
 _OF_THE_RECORD = (
     *JobEntry.__annotations__,
-    *("batch", "parent", "directory", "submitted_at", "started_at", "ended_at", "attempts", "grid"),
+    *("batch", "parent", "script", "directory", "submitted_at", "started_at", "ended_at", "attempts", "grid"),
 )
 _CSV_COLUMNS = """
     state exit_code attempts running_seconds queued_seconds blocked_seconds parked_seconds peak_bytes cause
-    reason last_line log label command directory devices batch parent submitted_at started_at ended_at
-    gpu_bytes swapped_bytes overflow_bytes urgent gives_way_to
+    reason last_line log label command directory devices batch parent script submitted_at started_at
+    ended_at gpu_bytes swapped_bytes overflow_bytes urgent gives_way_to
 """.split()  # noqa: SIM905
 _TAIL_BYTES = 16 << 10
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -118,6 +118,7 @@ def job_record(jobs: Jobs, record: Record) -> schema.JobRecord:
         "directory": spec.directory,
         "batch": spec.batch,
         "parent": spec.parent,
+        "script": spec.script,
         "service": spec.service,
         "remote": spec.remote,
         "is_paused": bool(job and job.is_paused),

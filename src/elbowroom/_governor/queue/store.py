@@ -306,7 +306,8 @@ class Store:
 
     def nested(self, most: int, below: int | None, above: int) -> list[Record]:
         """Return the latest jobs that were started inside another, oldest first."""
-        condition = """id < ? AND id > ? AND spec GLOB '*"parent": [1-9]*' ORDER BY id DESC LIMIT ?"""
+        is_nested = """(spec GLOB '*"parent": [1-9]*' OR spec GLOB '*"script": [1-9]*')"""
+        condition = f"id < ? AND id > ? AND {is_nested} ORDER BY id DESC LIMIT ?"
         return self._select(condition, below or 1 << 62, above, most)[::-1]
 
     def unfinished(self) -> list[Record]:
