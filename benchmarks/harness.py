@@ -89,9 +89,9 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.3f} us" if 0 < seconds < 1e-4 else f"{seconds * 1e3:.2f} ms"
 
 
-def build_with_nvcc(source: Path, folder: Path) -> Path:
+def build_with_nvcc(source: Path, folder: Path, *libraries: str) -> Path:
     program = folder / source.stem
-    command = ["nvcc", "-O2", "-arch=native", "-cudart=static", "-o", str(program), str(source)]
+    command = ["nvcc", "-O2", "-arch=native", "-cudart=static", "-o", str(program), str(source), *libraries]
     try:
         subprocess.run(command, capture_output=True, text=True, timeout=START_TIMEOUT_S, check=True)
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:

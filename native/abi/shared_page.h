@@ -5,14 +5,14 @@
 #pragma once
 #include <stdint.h>
 
-#define SHARED_PAGE_MAGIC 0x39306d6f6f72626cull /* change it whenever the layout changes */
+#define SHARED_PAGE_MAGIC 0x30316d6f6f72626cull /* change it whenever the layout changes */
 #define MAX_GPUS 32
 #define MAX_REQUESTS 64
 #define WHERE_SIZE 120 /* of a "file:line" */
 #define NOTICE_SIZE 1024
 #define FOLDER_SIZE 576
 #define RESCUE_NOTES 16
-#define ANSWER_BITS 2
+#define ANSWER_BITS 3
 #define ORDER_BITS 2
 
 typedef _Atomic uint64_t atomic_u64;
@@ -31,7 +31,8 @@ enum answer {
     ANSWER_NONE = 0,
     ANSWER_GO = 1,
     ANSWER_FAIL = 2,
-    ANSWER_HOST = 3, /* go on, with what does not fit mapped from host RAM */
+    ANSWER_HOST = 3,      /* go on, with what does not fit mapped from host RAM */
+    ANSWER_FALL_BACK = 4, /* no wait would help, so use the fallback */
 };
 
 /* Whether a process can use its GPU memory. */
@@ -82,10 +83,14 @@ struct page_gpu {
     atomic_u64 reclaimed_bytes;         /* what the last reclaim for another process freed, */
     atomic_u64 reclaimed_down_to_bytes; /* and what was left after it */
     atomic_u64 cached;                  /* 1 + what a reclaim would free, as last measured; 0 if unknown */
+    atomic_u64 overflow_cost;           /* the estimated percentage of its time that goes to overflow */
+    atomic_u64 own_overflow_limit;      /* the overflow that the program itself has allowed */
     /* Written by the governor: */
-    atomic_u64 ask_until_ns;     /* ask before allocating; it lapses by itself if the governor dies */
-    atomic_u64 capacity_bytes;   /* the most that `bytes` could ever be; 0 if unknown */
-    atomic_u64 allowance;        /* 1 + what `bytes` may reach unasked; 0 unless the driver overcommits */
+    atomic_u64 overflow_limit; /* the most overflow that it may take for requests that do not fit the GPU */
+    atomic_u64 most_overflow_bytes; /* for any purpose, since host RAM has no more; 0 if none can be mapped */
+    atomic_u64 ask_until_ns;        /* ask before allocating; it lapses by itself if the governor dies */
+    atomic_u64 capacity_bytes;      /* the most that `bytes` could ever be; 0 if unknown */
+    atomic_u64 allowance;           /* 1 + what `bytes` may reach unasked; 0 unless the driver overcommits */
     atomic_u64 room;             /* 1 + what `bytes` could be with the other jobs gone; 0 if there are none */
     atomic_u64 room_measured_ns; /* the readings behind `room` are later than this; written after it */
 };
@@ -96,8 +101,9 @@ struct page_request {
     atomic_u64 question; /* 0 if there is none; a new number for each answer wanted */
     atomic_u64 kind;     /* enum request_kind */
     atomic_u64 gpu;
-    atomic_u64 bytes;      /* 0 if the call has no size */
-    atomic_u64 is_movable; /* what it allocates can itself be mapped from host RAM */
+    atomic_u64 bytes;        /* 0 if the call has no size */
+    atomic_u64 is_movable;   /* what it allocates can itself be mapped from host RAM */
+    atomic_u64 has_fallback; /* its process may be able to serve it from host RAM, or after its own threads */
     atomic_u64 since_ns;
     atomic_u64 alive_ns; /* goes stale when the process is stopped */
     atomic_u64 answer;   /* by the governor: question << ANSWER_BITS | enum answer */
@@ -139,6 +145,7 @@ struct page {
     atomic_u64 usage_asked; /* changes when a note of what fills its memory is to be written */
     atomic_u64 rescues_read;
     atomic_u64 heartbeat_ns;
+    atomic_u64 max_wait_ns;        /* 1 + its job's --max-wait; 0 if there is none */
     atomic_u64 keep_copy_until_ns; /* the spare host copy is not given back before then */
     atomic_u64 wanted_copy_bytes;  /* and is grown to this size meanwhile */
     atomic_u64 order_bytes;

@@ -17,10 +17,12 @@ add_library(elbowroom-shim MODULE
   move/block.c move/free_list.c move/handles.c move/host_copy.c move/legacy_ipc.c move/plain.c move/pool.c
   move/queries.c move/range.c move/swap.c
   os/driver_search.c os/os.c
+  overflow/cost.c overflow/fallback.c overflow/heat.c overflow/placement.c overflow/plan.c
   park/barrier.c park/blockers.c park/drain.c park/park.c
   reclaim/caller.c reclaim/cell.c reclaim/helper.c reclaim/python.c reclaim/rescue.c reclaim/stacks.c
   record/crash.c record/flight.c record/report.c record/usage.c
   sizing/sizing.c
+  threads/registry.c threads/waiting.c
   trace/frames.c trace/samples.c trace/sources.c ../hooks/rebind.c)
 target_include_directories(elbowroom-shim PRIVATE .)
 target_compile_definitions(elbowroom-shim PRIVATE

@@ -10,6 +10,7 @@ from support.harness import GIB, MIB, until
 
 from elbowroom._cuda import simulator
 from elbowroom._cuda.shared_page import SharedPage
+from elbowroom._model.shim_enums import Answer
 from elbowroom._platform import native
 
 FAKES = Path(__file__).parents[1] / "_runtime/programs"
@@ -37,7 +38,7 @@ def start(machine, tmp_path, monkeypatch):
                 sys.executable, "-c", script, env=environ | simulator.environment([GIB], tmp_path)
             )
             shared_page = SharedPage(socket.recv_fds(bell, 1, 1)[1][0], 1, job.pid, frozenset())
-        shared_page.answer(0, shared_page.read(shared_page.changes()).requests[0].question, go=True)
+        shared_page.answer(0, shared_page.read(shared_page.changes()).requests[0].question, Answer.GO)
         return job.prints("ready"), shared_page
 
     return start

@@ -90,6 +90,6 @@ def test_the_last_gpu_and_the_last_slot_are_read_and_answered(sides):
         GpuUsage(10, 11, movable_bytes=2, swapped_bytes=3, overflow_bytes=4)
     ]
     assert [(each.slot, each.is_movable, each.answered) for each in reading.requests] == [(63, True, False)]
-    governors.answer(63, 9, go=True, may_overflow=True)
+    governors.answer(63, 9, Answer.HOST)
     assert request.answer == 9 << abi.ANSWER_BITS | Answer.HOST
     assert governors.read(governors.changes()).requests[0].answered

@@ -204,13 +204,13 @@ struct page_request *next_request(void) {
         for (struct page_request *request = shared_page->requests;
              request < shared_page->requests + MAX_REQUESTS; request++) {
             uint64_t question = request->question;
-            if (question && request->answer >> 2 != question) return request;
+            if (question && request->answer >> ANSWER_BITS != question) return request;
         }
     }
 }
 
 void answer(struct page_request *request, enum answer verdict) {
-    request->answer = request->question << 2 | verdict;
+    request->answer = request->question << ANSWER_BITS | verdict;
     wake_process();
 }
 

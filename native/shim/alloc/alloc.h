@@ -10,7 +10,7 @@ struct need {
     uint64_t bytes; /* 0 if unknown */
     bool ask_first;
     bool is_granted;               /* the governor has told it to try again */
-    bool is_movable, may_overflow; /* it can be served from mapped host RAM; the governor has said to */
+    bool is_movable, may_overflow; /* it can be served from mapped host RAM; it is to be, if need be */
     enum { NOT_POOLED, POOL_BLOCK, POOL_PAGE, POOL_ASYNC } pooling; /* how a framework's pool would use it */
     attempt *attempt; /* makes the call once, and counts what it gets; NULL for a plain `invoke` */
     void *context;
@@ -18,11 +18,10 @@ struct need {
 };
 int retry_attempt(struct call *call, const struct need *need);
 int retry_call(struct call *call, const struct need *need);
-int retry_implicit(struct call *call);
+int retry_launch(struct call *call); /* after it has failed */
 int retry_implicitly(struct call *call, attempt *how);
-extern HIDDEN atomic_int retry_forwarded_ooms;
 void retry_end_forwarded_oom(void);
-handler on_launch, on_implicit, on_stream_create;
+handler on_launch, on_launch_ex, on_launch_opaque, on_implicit, on_stream_create;
 
 /* alloc_table.c: what the process owns. */
 enum resource_kind {
@@ -39,10 +38,11 @@ struct resource {
     word key;
     int gpu;
     uint64_t bytes;
-    void *context;       /* it is freed with this context; NULL if it outlives contexts */
-    struct range *range; /* if the shim has allocated or imported it */
-    struct block *block; /* of a handle */
-    bool is_ordinary;    /* of a pool: the shim can serve its allocations */
+    void *context;         /* it is freed with this context; NULL if it outlives contexts */
+    struct range *range;   /* if the shim has allocated or imported it */
+    struct block *block;   /* of a handle */
+    bool is_ordinary;      /* of a pool: the shim can serve its allocations */
+    struct thread *thread; /* that allocated it */
     int references;
 };
 bool table_add(struct resource resource);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "alloc/alloc.h"
+#include "threads/threads.h"
 
 #define BUCKET_BITS 14
 
@@ -35,6 +36,7 @@ bool table_add(struct resource resource) {
     struct node *node = malloc(sizeof *node);
     if (!node) return false;
     resource.references = 1;
+    if (resource.bytes && !resource.thread) resource.thread = threads_self();
     pthread_mutex_lock(&mutex);
     struct node **bucket = bucket_of(resource.key);
     *node = (struct node){resource, *bucket};

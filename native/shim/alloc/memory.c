@@ -1,8 +1,9 @@
 /* Counts explicit device memory: plain, stream-ordered and arrays. It decides whether the driver serves an
  * allocation, or the shim with memory that can move. */
 #include "ipc/ipc.h"
-#include "move/move.h"
+#include "overflow/overflow.h"
 #include "record/record.h"
+#include "threads/threads.h"
 #include "trace/trace.h"
 
 #define ARRAY_WITHOUT_BACKING (0x40 | 0x80) /* sparse, or mapped later */
@@ -39,6 +40,7 @@ void memory_charge(int index, uint64_t bytes, void *context) {
     helper_use_context(index, context);
     flight_allocated();
     trace_grew();
+    threads_note_allocation(index, bytes);
     note_work();
 }
 
@@ -48,6 +50,7 @@ void memory_credit(const struct resource *resource) {
     trace_freed(resource);
     if (!resource->bytes) return;
     memory_freed_bytes += resource->bytes;
+    if (resource->thread) resource->thread->bytes -= resource->bytes;
     shared_page->gpus[resource->gpu].bytes -= resource->bytes;
 }
 
@@ -72,10 +75,10 @@ static int allocate_pointer(struct call *call, const struct need *need) {
     return result;
 }
 
-/* A request that is too large for the GPU, or is malformed, is left to the driver to refuse. */
+/* A request that is too large, or is malformed, is left to the driver to refuse. */
 static bool should_move(const struct call *call, const struct need *need) {
     return need->bytes > SMALL_LIMIT && call->arg[0] && need->gpu == MOVABLE_GPU &&
-           need->bytes <= process_gpu_total(need->gpu) && blockers_allow_movable_memory(need->gpu);
+           fallback_could_fit(need) && blockers_allow_movable_memory(need->gpu);
 }
 
 static int allocate_plain(struct call *call, struct need need, bool is_well_formed) {
@@ -127,6 +130,7 @@ static int free_range(struct range *range, void *stream) {
 static int release(struct call *call, enum resource_kind kind, void *stream) {
     if (!process_is_attached()) return invoke(call);
     TRY(call_resume(call));
+    threads_note_work();
     struct resource resource;
     shared_page->changes_begun++;
     bool is_known = table_take(kind, call->arg[0], &resource);
@@ -172,7 +176,7 @@ int on_free_async(struct call *call) {
 }
 
 int on_synchronize(struct call *call) {
-    TRY(invoke(call));
+    TRY(threads_invoke_blocking(call));
     pools_keep_to_thresholds();
     return CUDA_SUCCESS;
 }

@@ -1,20 +1,20 @@
-/* Retries a call that runs out of GPU memory: after emptying the process's own caches, after the other
- * tasks of an Executor, and then whenever the governor says so. */
+/* Retries a call that runs out of GPU memory: after emptying the process's own caches, after its other
+ * threads, whenever the governor says so, and at last with host RAM. */
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ipc/ipc.h"
-#include "move/move.h"
+#include "overflow/overflow.h"
 #include "record/record.h"
 #include "sizing/sizing.h"
+#include "threads/threads.h"
 
 #define BRIEF_WAIT (100 * MS)
 
 /* The size of the allocation whose failure this thread has forwarded to PyTorch's pool, until it succeeds. */
 static _Thread_local uint64_t forwarded_bytes;
-atomic_int retry_forwarded_ooms; /* of all threads; it spares launches the thread-local access */
 
 static int attempt_once(struct call *call, const struct need *need) {
     if (!need->attempt) return invoke(call);
@@ -67,17 +67,28 @@ static bool torch_will_retry(const struct need *need, bool holds_torch_lock) {
     return !torch_in_private_pool; /* if the helper is stuck in a reclaim, this is from just before it */
 }
 
-static int wait_for_room(struct call *call, const struct need *need, struct pending *pending) {
-    int result = CUDA_ERROR_OUT_OF_MEMORY;
-    struct need allowed = *need;
-    allowed.is_granted = true;
+/* Tries what is left when no wait for other processes would help. */
+static int fall_back(struct call *call, const struct need *need, struct rescue *rescue,
+                     struct pending *pending) {
+    pending->has_fallback = false;
+    int result = threads_wait(call, need, rescue, pending, FOR_ANY_THREAD);
+    return result == CUDA_ERROR_OUT_OF_MEMORY && !interrupt_since(pending->since_ns)
+               ? fallback_serve(call, need, rescue)
+               : result;
+}
+
+static int wait_for_room(struct call *call, const struct need *need, struct rescue *rescue,
+                         struct pending *pending) {
+    int result = threads_wait(call, need, rescue, pending, FOR_HOLDERS);
+    struct need granted = *need;
+    granted.is_granted = true;
+    pending->has_fallback = threads_may_help(need, rescue) || fallback_exists(need, rescue);
     while (result == CUDA_ERROR_OUT_OF_MEMORY) {
         enum answer answer = request_await(pending, REQUEST_FAILED, need);
         if (answer == ANSWER_FAIL) break;
-        allowed.may_overflow = answer == ANSWER_HOST;
-        if (allowed.may_overflow && !need->is_movable)
-            park_overflow(need->bytes > blocks_largest_bytes() ? need->bytes : blocks_largest_bytes());
-        result = retry_attempt(call, &allowed);
+        result = answer == ANSWER_FALL_BACK ? fall_back(call, need, rescue, pending)
+                 : answer == ANSWER_HOST    ? fallback_attempt(call, &granted, blocks_largest_bytes())
+                                            : retry_attempt(call, &granted);
     }
     return result;
 }
@@ -85,14 +96,15 @@ static int wait_for_room(struct call *call, const struct need *need, struct pend
 static int rescue_or_wait(struct call *call, const struct need *need, struct rescue *rescue,
                           struct pending *pending) {
     int result = rescue_call(call, need, rescue, true);
-    bool could_fit = need->bytes <= process_gpu_total(need->gpu);
+    bool could_fit = fallback_could_fit(need);
     while (result == CUDA_ERROR_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
         result = rescue_call(call, need, rescue, true);
         if (result != CUDA_ERROR_OUT_OF_MEMORY) return result; /* a wait is no rescue, and is not reported */
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY && could_fit) {
         memcpy(pending->where, rescue->where, WHERE_SIZE);
-        result = wait_for_room(call, need, pending);
+        result = wait_for_room(call, need, rescue, pending);
+        if (result == CUDA_SUCCESS && rescue->moved_bytes) report(rescue, need, true);
         if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
         if (interrupt_since(pending->since_ns)) {
             helper_ask(&(struct helper_call){.request.op = OP_INTERRUPTED,
@@ -112,16 +124,18 @@ static int recover(struct call *call, const struct need *need, struct pending *p
                    bool torch_had_unlocked) {
     if ((uint64_t)pthread_self() == helper_thread())
         return CUDA_ERROR_OUT_OF_MEMORY; /* from a user's callback */
+    int result = fallback_attempt_again(call, need);
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
     struct rescue rescue = {.caller = caller_identify()};
     bool from_torch_pool = rescue.caller.is_torch && need->pooling != NOT_POOLED;
     rescue.holds_torch_lock = from_torch_pool && !(need->pooling == POOL_BLOCK && torch_had_unlocked);
     if (from_torch_pool && torch_will_retry(need, rescue.holds_torch_lock)) {
-        retry_forwarded_ooms += !forwarded_bytes;
+        threads_leave_fast_path(); /* so that its next launch ends this */
         forwarded_bytes = need->bytes;
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
     threads_holding_torch_lock += rescue.holds_torch_lock;
-    int result = rescue_or_wait(call, need, &rescue, pending);
+    result = rescue_or_wait(call, need, &rescue, pending);
     threads_holding_torch_lock -= rescue.holds_torch_lock;
     return result;
 }
@@ -140,7 +154,11 @@ int retry_call(struct call *call, const struct need *need) {
         cell_end_first_use();
     }
     int result = retry_attempt(call, need);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) result = recover(call, need, &pending, torch_had_unlocked);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+        struct thread *self = threads_begin_blocking(threads_note_work());
+        result = recover(call, need, &pending, torch_had_unlocked);
+        threads_end_blocking(self);
+    }
     request_withdraw(&pending);
     sizing_note_refusal(result == CUDA_ERROR_OUT_OF_MEMORY);
     errno = saved_errno;
@@ -149,11 +167,7 @@ int retry_call(struct call *call, const struct need *need) {
 
 /* Marks PyTorch's retry as over. One success does not show that, since an expandable segment takes many
  * calls. */
-void retry_end_forwarded_oom(void) {
-    if (!retry_forwarded_ooms || !forwarded_bytes) return;
-    forwarded_bytes = 0;
-    retry_forwarded_ooms--;
-}
+void retry_end_forwarded_oom(void) { forwarded_bytes = 0; }
 
 static int retry_here(struct call *call, attempt *how) {
     struct need need = {.attempt = how};
@@ -161,18 +175,15 @@ static int retry_here(struct call *call, attempt *how) {
     return process_gpu(need.gpu) ? retry_call(call, &need) : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-int retry_implicit(struct call *call) { return retry_here(call, NULL); }
+int retry_launch(struct call *call) { return retry_here(call, NULL); }
 
 /* Makes a call that rarely needs memory, and does not say how much. */
 int retry_implicitly(struct call *call, attempt *how) {
-    int result = how(call, NULL);
+    int result = how ? how(call, NULL) : invoke(call);
     return result == CUDA_ERROR_OUT_OF_MEMORY ? retry_here(call, how) : result;
 }
 
-int on_implicit(struct call *call) {
-    int result = invoke(call);
-    return result == CUDA_ERROR_OUT_OF_MEMORY ? retry_implicit(call) : result;
-}
+int on_implicit(struct call *call) { return retry_implicitly(call, NULL); }
 
 /* Every communicator makes streams, and not every one shares memory in a way that we see. */
 int on_stream_create(struct call *call) {
@@ -180,8 +191,28 @@ int on_stream_create(struct call *call) {
     return on_implicit(call);
 }
 
-int on_launch(struct call *call) {
+/* Only a thread's first launch in a while comes here, and every launch while heat is sampled. */
+int on_launch_opaque(struct call *call) {
     note_work();
+    threads_note_work();
     retry_end_forwarded_oom();
+    if (!heat_is_sampling) threads_take_fast_path();
     return on_implicit(call);
+}
+
+int on_launch(struct call *call) {
+    TRY(on_launch_opaque(call));
+    if (heat_is_sampling)
+        heat_note_launch(call->arg[0], (unsigned)call->arg[7], (void **)call->arg[9], (void **)call->arg[10]);
+    return CUDA_SUCCESS;
+}
+
+int on_launch_ex(struct call *call) {
+    TRY(on_launch_opaque(call));
+    const struct {
+        unsigned grid[3], block[3], shared_bytes;
+    } *config = (void *)call->arg[0];
+    if (heat_is_sampling)
+        heat_note_launch(call->arg[1], config->shared_bytes, (void **)call->arg[2], (void **)call->arg[3]);
+    return CUDA_SUCCESS;
 }

@@ -50,6 +50,8 @@ struct access { /* CUmemAccessDesc */
     F(cuEventQuery, void *)                                                               \
     F(cuEventRecord, void *, void *)                                                      \
     F(cuEventSynchronize, void *)                                                         \
+    F(cuFuncGetParamInfo, word, size_t, size_t *, size_t *)                               \
+    F(cuKernelGetParamInfo, word, size_t, size_t *, size_t *)                             \
     F(cuGetErrorName, int, const char **)                                                 \
     F(cuMemAddressFree, word, size_t)                                                     \
     F(cuMemAddressReserve, word *, size_t, size_t, word, uint64_t)                        \

@@ -3,9 +3,10 @@
 
 #include "intercept/intercept.h"
 #include "ipc/ipc.h"
-#include "move/move.h"
+#include "overflow/overflow.h"
 #include "record/record.h"
 #include "sizing/sizing.h"
+#include "threads/threads.h"
 
 static handler on_get_proc_address;
 
@@ -13,7 +14,9 @@ static int on_plain(struct call *call) { return invoke(call); }
 
 static int on_work(struct call *call) {
     note_work();
-    return invoke(call);
+    threads_note_work();
+    if (heat_is_sampling) heat_note_copy(call->arg[0], call->arg[1]);
+    return threads_invoke_blocking(call);
 }
 
 static const struct entry {
@@ -45,22 +48,24 @@ static __attribute__((noinline)) int enter(PARAMETERS, driver_function real, han
 }
 
 static __attribute__((noinline, cold)) int launch_failed(PARAMETERS, driver_function real, int result) {
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) return enter(ARGUMENTS, real, retry_implicit, false);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return enter(ARGUMENTS, real, retry_launch, false);
     flight_failed(real, result);
     return result;
 }
 
-/* The fast path of on_launch, which is all that nearly every launch needs. */
-static inline __attribute__((always_inline)) int launch(PARAMETERS, driver_function real) {
-    if (__builtin_expect(retry_forwarded_ooms || !barrier_try_enter(), 0))
-        return enter(ARGUMENTS, real, on_launch, false);
+/* The fast path of the launch handlers, which is all that nearly every launch needs. */
+static inline __attribute__((always_inline)) int launch(PARAMETERS, driver_function real, handler *handle) {
+    if (__builtin_expect(!threads_has_fast_path() || !barrier_try_enter(), 0))
+        return enter(ARGUMENTS, real, handle, false);
     note_work();
     int result = real(ARGUMENTS);
     barrier_leave();
     return __builtin_expect(result, 0) ? launch_failed(ARGUMENTS, real, result) : result;
 }
 
-static inline bool is_launch(handler *handle) { return handle == on_launch; }
+static inline bool is_launch(handler *handle) {
+    return handle == on_launch || handle == on_launch_ex || handle == on_launch_opaque;
+}
 
 static driver_function named[ENTRY_COUNT];
 
@@ -72,7 +77,7 @@ __attribute__((constructor)) static void find_named(void) {
 #define ENTRY(name, base, since, handler)                                                 \
     EXPORT int name(PARAMETERS) {                                                         \
         driver_function real = named[INDEX_##name];                                       \
-        if (is_launch(handler)) return launch(ARGUMENTS, real);                           \
+        if (is_launch(handler)) return launch(ARGUMENTS, real, handler);                  \
         return enter(ARGUMENTS, real, handler, __builtin_strstr(#name, "_ptsz") != NULL); \
     }
 #include "entries.def"
@@ -112,7 +117,7 @@ const char *entry_name(driver_function real) {
 
 #define DEFINE(octal)                                                                                \
     static int wrapper_##octal(PARAMETERS) {                                                         \
-        if (octal < LAUNCH_SLOTS) return launch(ARGUMENTS, slots[octal].real);                       \
+        if (octal < LAUNCH_SLOTS) return launch(ARGUMENTS, slots[octal].real, slots[octal].handle);  \
         return enter(ARGUMENTS, slots[octal].real, slots[octal].handle, slots[octal].is_per_thread); \
     }
 EVERY_SLOT(DEFINE)

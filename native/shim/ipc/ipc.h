@@ -36,10 +36,12 @@ static inline void note_work(void) {
 struct pending {
     struct page_request *request;
     uint64_t since_ns;
+    bool has_fallback;
     char where[WHERE_SIZE];
 };
 enum answer request_await(struct pending *pending, enum request_kind kind, const struct need *need);
 enum answer request_restore(struct pending *pending);
+void request_suspend(struct pending *pending); /* the call goes on waiting, but not for the governor */
 void request_withdraw(struct pending *pending);
 
 /* starter.c: finds or starts the governor of a standalone process. */
@@ -59,4 +61,5 @@ void interrupt_unwatch(void);
 bool interrupt_since(uint64_t ns);
 
 /* task_wait.c: waits for the other tasks of an Executor. Returns whether to try the call again. */
+bool task_is_running(void); /* on this thread */
 bool task_wait(const struct need *need, const struct rescue *rescue);

@@ -25,17 +25,22 @@ static uint64_t publish(struct pending *pending, enum request_kind kind, const s
     request->gpu = (uint64_t)need->gpu;
     request->bytes = need->bytes;
     request->is_movable = need->is_movable;
+    request->has_fallback = pending->has_fallback;
     request->since_ns = pending->since_ns;
     request->alive_ns = now_ns();
     memcpy(request->where, pending->where, WHERE_SIZE);
     return request->question = ++questions;
 }
 
+static enum answer refusal(const struct pending *pending) {
+    return pending->has_fallback ? ANSWER_FALL_BACK : ANSWER_FAIL;
+}
+
 /* With no governor: retry now and then, unless the request could not fit on an empty GPU. */
 static enum answer decide_alone(const struct pending *pending, const struct need *need) {
     const struct page_gpu *gpu = &shared_page->gpus[need->gpu];
     uint64_t capacity = gpu->capacity_bytes ? gpu->capacity_bytes : process_gpu_total(need->gpu);
-    if (gpu->bytes + need->bytes >= capacity) return ANSWER_FAIL;
+    if (gpu->bytes + need->bytes >= capacity) return refusal(pending);
     uint64_t from =
         pending->since_ns > shared_page->heartbeat_ns ? pending->since_ns : shared_page->heartbeat_ns;
     if (now_ns() - from < UNGOVERNED_WAIT) return ANSWER_GO;
@@ -82,7 +87,7 @@ static enum answer await_answer(struct pending *pending, enum request_kind kind,
             if (delivered && !heard) silent_since_ns = now; /* it is stopped: do not wait for it again */
             if (kind != REQUEST_FAILED) return ANSWER_GO;
             /* A standalone process that no governor has accepted has nobody to wait for. */
-            if (process_is_standalone() && heartbeat_ns < pending->since_ns) return ANSWER_FAIL;
+            if (process_is_standalone() && heartbeat_ns < pending->since_ns) return refusal(pending);
             if (slept) return decide_alone(pending, need);
         }
         if (question) pending->request->alive_ns = now;
@@ -124,11 +129,16 @@ enum answer request_restore(struct pending *pending) {
     return answer >> ANSWER_BITS == pending->request->question ? decode(answer) : ANSWER_NONE;
 }
 
+void request_suspend(struct pending *pending) {
+    begin(pending);
+    if (!pending->request) return;
+    pending->request->question = 0;
+    pending->request->taken = 0;
+    pending->request = NULL;
+}
+
 void request_withdraw(struct pending *pending) {
-    if (pending->request) {
-        pending->request->question = 0;
-        pending->request->taken = 0;
-    }
+    if (pending->request) request_suspend(pending);
     if (pending->since_ns) {
         print_notice();
         interrupt_unwatch();

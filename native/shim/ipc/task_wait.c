@@ -15,6 +15,8 @@ static _Thread_local struct task_slot *this_threads;
 
 EXPORT void elbowroom_set_task_slot(struct task_slot *slot) { this_threads = slot; }
 
+bool task_is_running(void) { return this_threads != NULL; }
+
 bool task_wait(const struct need *need, const struct rescue *rescue) {
     struct task_slot *slot = this_threads;
     if (!slot || slot->state != SLOT_READY) return false;

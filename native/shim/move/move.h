@@ -24,6 +24,9 @@ struct block {
     bool is_blank;             /* it has never been mapped, so it holds no data */
     bool is_fixed;             /* something that we cannot follow refers to its physical memory */
     bool is_chosen;            /* for the move under way */
+    bool is_planned;           /* to change between the GPU and mapped host RAM */
+    float heat;                /* how many times kernels have lately gone through its bytes */
+    struct thread *thread;     /* that made it for a pool */
     atomic_int key_references; /* the program's, if it is a block of its own */
     struct block *next, *previous;
 };
@@ -98,9 +101,9 @@ handler on_pointer_attribute, on_pointer_attributes, on_pointer_set_attribute, o
 handler on_ipc_get, on_ipc_open, on_ipc_close;
 
 /* swap.c: moves blocks. If either fails, nothing has moved. */
-int swap_out(enum place from, uint64_t bytes);
-int swap_in(uint64_t overflow_bytes);
-uint64_t blocks_to_promote(uint64_t most_bytes);
+void swap_choose(enum place from, uint64_t bytes); /* at least that much, with little to spare */
+int swap_out(void);                                /* the chosen blocks */
+int swap_in(void); /* every swapped block: the chosen to mapped host RAM, and the rest to the GPU */
 
 /* host_copy.c: the host RAM that holds the swapped blocks. */
 int host_copy_save(void); /* of the chosen blocks */

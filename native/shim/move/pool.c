@@ -7,6 +7,7 @@
 #include "ipc/ipc.h"
 #include "move/free_list.h"
 #include "move/move.h"
+#include "threads/threads.h"
 
 #define BLOCK_BYTES (32 * MIB) /* as the driver's pools grow */
 #define ALIGNMENT 512
@@ -168,10 +169,11 @@ static uint64_t trim(struct pool *pool, uint64_t keep_bytes) {
         for (size_t index = end < pool->reach ? end : pool->reach; !span->pending && index-- > first;) {
             if (!pool->blocks[index] || pool->reserved_bytes - BLOCK_BYTES < keep_bytes) continue;
             shared_page->changes_begun++;
+            struct thread *thread = pool->blocks[index]->thread;
             block_destroy(pool->blocks[index]);
             pool->blocks[index] = NULL;
             pool->reserved_bytes -= BLOCK_BYTES;
-            memory_credit(&(struct resource){.gpu = MOVABLE_GPU, .bytes = BLOCK_BYTES});
+            memory_credit(&(struct resource){.gpu = MOVABLE_GPU, .bytes = BLOCK_BYTES, .thread = thread});
             shared_page->changes_ended++;
         }
     }
@@ -186,6 +188,7 @@ static int grow(struct pool *pool, struct fit fit, uint64_t bytes, const struct 
         if (pool->blocks[index]) continue;
         TRY(block_create_at(&pool->blocks[index], pool->start + index * BLOCK_BYTES, BLOCK_BYTES,
                             need->may_overflow));
+        pool->blocks[index]->thread = threads_self();
         pool->reserved_bytes += BLOCK_BYTES;
         if (index >= pool->reach) pool->reach = index + 1;
         memory_charge(MOVABLE_GPU, BLOCK_BYTES, need->context);

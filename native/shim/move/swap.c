@@ -4,27 +4,26 @@
 #include "move/move.h"
 
 static bool is_candidate(const struct block *block, enum place from) {
-    return block->place == from && block_is_movable(block) && !block->is_chosen;
+    return block->place == from && block_is_movable(block);
 }
 
 /* Chooses as many blocks as fit in `bytes`, and returns their size. */
 static uint64_t choose_within(enum place from, uint64_t bytes) {
     uint64_t chosen_bytes = 0;
     for (struct block *block = blocks; block; block = block->next) {
-        block->is_chosen = false;
         block->is_chosen = is_candidate(block, from) && block->bytes <= bytes - chosen_bytes;
         if (block->is_chosen) chosen_bytes += block->bytes;
     }
     return chosen_bytes;
 }
 
-/* Chooses blocks that make up `bytes` with little to spare, or all that there are. */
-static void choose(enum place from, uint64_t bytes) {
+void swap_choose(enum place from, uint64_t bytes) {
     LOCK_BLOCKS();
     if (choose_within(from, bytes) == bytes) return;
     struct block *last = NULL; /* each that is left is larger than what is missing */
     for (struct block *block = blocks; block; block = block->next)
-        if (is_candidate(block, from) && (!last || block->bytes < last->bytes)) last = block;
+        if (is_candidate(block, from) && !block->is_chosen && (!last || block->bytes < last->bytes))
+            last = block;
     if (!last) return;
     last->is_chosen = true;
     uint64_t chosen_bytes = 0;
@@ -33,12 +32,6 @@ static void choose(enum place from, uint64_t bytes) {
     for (struct block *block = blocks; block; block = block->next)
         if (block->is_chosen && chosen_bytes - block->bytes >= bytes)
             block->is_chosen = false, chosen_bytes -= block->bytes;
-}
-
-/* Returns how much in mapped host RAM could move, in whole blocks, within `most_bytes`. */
-uint64_t blocks_to_promote(uint64_t most_bytes) {
-    LOCK_BLOCKS();
-    return choose_within(IN_HOST, most_bytes);
 }
 
 static void set_place(struct block *block, enum place place) {
@@ -50,9 +43,7 @@ static int unmap(const struct block *block) {
     return block->is_blank ? CUDA_SUCCESS : driver.cuMemUnmap(block->address, block->bytes);
 }
 
-/* Swaps out at least `bytes` of what is in that place, or all of it that can move. */
-int swap_out(enum place from, uint64_t bytes) {
-    choose(from, bytes);
+int swap_out(void) {
     TRY(host_copy_save());
     for (struct block *block = blocks; block; block = block->next) {
         /* One that cannot be unmapped stays, and is later overwritten with its own data. */
@@ -73,9 +64,7 @@ static int back_and_map(struct block *block) {
     return result;
 }
 
-/* Swaps in everything, or nothing: at least `overflow_bytes` to mapped host RAM, and the rest to the GPU. */
-int swap_in(uint64_t overflow_bytes) {
-    choose(SWAPPED, overflow_bytes);
+int swap_in(void) {
     uint64_t gpu_bytes = 0;
     for (struct block *block = blocks; block; block = block->next)
         gpu_bytes += block->place == SWAPPED && !block->is_chosen ? block->bytes : 0;

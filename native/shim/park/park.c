@@ -7,7 +7,8 @@
 #include <unistd.h>
 
 #include "ipc/ipc.h"
-#include "move/move.h"
+#include "overflow/overflow.h"
+#include "threads/threads.h"
 
 #define HEARTBEAT (500 * MS)
 #define NOTIFY_AFTER (1500 * MS)
@@ -19,7 +20,6 @@
 #define FIRST_RELEASE_AFTER (300 * MS)
 #define RELEASE_INTERVAL (50 * MS)
 #define RELEASE_BYTES GIB
-#define REMAP_BYTES GIB /* at a time, since a remapped block is in host RAM twice for a moment */
 
 atomic_bool park_is_exiting;
 atomic_u64 park_restore_wanted_ns;
@@ -47,7 +47,8 @@ static enum order_outcome park(uint64_t bytes) {
     if (!blockers_allow_a_move() || !pause_process() || !blockers_allow_a_move()) return OUTCOME_IGNORED;
     /* An unused block that is already swapped out has no handle to release, and a place in the host copy. */
     uint64_t trimmed_bytes = shared_page->gpus[MOVABLE_GPU].swapped_bytes ? 0 : pools_trim();
-    int result = swap_out(ON_GPU, bytes > trimmed_bytes ? bytes - trimmed_bytes : 0);
+    swap_choose(ON_GPU, bytes > trimmed_bytes ? bytes - trimmed_bytes : 0);
+    int result = swap_out();
     if (result && result != CUDA_ERROR_OUT_OF_MEMORY) blockers_add(BLOCKER_REFUSED);
     return result == CUDA_ERROR_OUT_OF_MEMORY ? OUTCOME_NO_ROOM : result ? OUTCOME_IGNORED : OUTCOME_DONE;
 }
@@ -55,32 +56,26 @@ static enum order_outcome park(uint64_t bytes) {
 static enum order_outcome restore(uint64_t overflow_bytes) {
     static int errors;
     driver_adopt(contexts_any());
-    int result = swap_in(overflow_bytes);
+    swap_choose(SWAPPED, overflow_bytes);
+    int result = swap_in();
     errors = result && result != CUDA_ERROR_OUT_OF_MEMORY ? errors + 1 : 0;
     if (errors >= MOST_RESTORE_ERRORS) barrier_fail_calls(result);
     return result ? OUTCOME_NO_ROOM : OUTCOME_DONE;
 }
 
-static enum order_outcome promote(uint64_t bytes) {
-    if (!blocks_to_promote(bytes)) return OUTCOME_NO_ROOM;
+/* Moves blocks between the GPU and mapped host RAM. Memory may come and go until the pause, so it plans
+ * twice. */
+static enum order_outcome remap(planner *plan, uint64_t bytes) {
+    if (!plan(bytes)) return OUTCOME_NO_ROOM;
     if (!blockers_allow_a_move() || !pause_process()) return OUTCOME_IGNORED;
-    enum order_outcome outcome = OUTCOME_NO_ROOM;
-    for (uint64_t step; (step = blocks_to_promote(bytes < REMAP_BYTES ? bytes : REMAP_BYTES)) ||
-                        (step = blocks_to_promote(bytes));
-         bytes -= step) {
-        if (driver_lacks_room(step) || swap_out(IN_HOST, step)) break;
-        bool has_left = shared_page->gpus[MOVABLE_GPU].swapped_bytes; /* not if the driver would not unmap */
-        if (swap_in(0)) return swap_in(UINT64_MAX), outcome;
-        if (!has_left) break;
-        outcome = OUTCOME_DONE;
-    }
-    return outcome;
+    return plan(bytes) && placement_carry_out() ? OUTCOME_DONE : OUTCOME_NO_ROOM;
 }
 
-static enum order_outcome overflow(uint64_t bytes) {
-    if (!blockers_allow_a_move() || !pause_process() || swap_out(ON_GPU, bytes)) return OUTCOME_IGNORED;
-    return swap_in(UINT64_MAX) ? (swap_in(0), OUTCOME_NO_ROOM) : OUTCOME_DONE;
-}
+static enum order_outcome promote(uint64_t bytes) { return remap(plan_promotion, bytes); }
+
+static enum order_outcome overflow(uint64_t bytes) { return remap(plan_eviction, bytes); }
+
+static enum order_outcome exchange(uint64_t bytes) { return remap(placement_plan_exchange, bytes); }
 
 static enum order_outcome release_host_copy(uint64_t bytes) {
     uint64_t began_ns = now_ns();
@@ -144,7 +139,8 @@ static void carry_out(uint64_t order) {
     else report_outcome(order, OUTCOME_IGNORED);
 }
 
-/* Moves `bytes` of the process's memory to mapped host RAM, if it can, to make room for a call that waits. */
+/* Moves `bytes` of the process's coldest memory to mapped host RAM, if it can, to make room for a call that
+ * waits. */
 void park_overflow(uint64_t bytes) {
     if (!is_running) return;
     uint64_t done = overflows_done;
@@ -158,6 +154,18 @@ static void serve_overflow(uint64_t bytes) {
     if (shared_page->residency == RESIDENCY_RESIDENT) move(RESIDENCY_REMAPPING, overflow, bytes, 0);
     overflows_done++;
     process_wake();
+}
+
+/* Keeps the hottest blocks on the GPU, while there is overflow. Returns how long to sleep. */
+static uint64_t follow_heat(void) {
+    if (shared_page->residency == RESIDENCY_RESIDENT && placement_is_due()) {
+        watch_exit();
+        uint64_t began_ns = now_ns();
+        /* More free memory than a block is the governor's to give. */
+        bool is_done = move(RESIDENCY_REMAPPING, exchange, blocks_largest_bytes(), 0) == OUTCOME_DONE;
+        placement_note_exchange(is_done, now_ns() - began_ns);
+    }
+    return heat_is_sampling ? SAMPLING_ROUND : HEARTBEAT;
 }
 
 /* Grows the spare host copy, or gives it back, by a part at a time. Returns how long to sleep. */
@@ -194,7 +202,9 @@ static void *run(void *unused) {
             if (move(RESIDENCY_RESTORING, restore, 0, 0) == OUTCOME_NO_ROOM) starter_run();
             orphan_tried_ns = now_ns();
         }
-        process_sleep(futex, resize_host_copy());
+        uint64_t round_ns = follow_heat(), resize_ns = resize_host_copy();
+        threads_leave_fast_path();
+        process_sleep(futex, round_ns < resize_ns ? round_ns : resize_ns);
         if (now_ns() > shared_page->heartbeat_ns + NOTIFY_AFTER) process_notify_governor();
     }
     return unused;

@@ -8,36 +8,41 @@
 
 #define DEPTH 64
 #define NEAR_DEPTH 8
+#define THREAD_DEPTH 256
+#define START_DEPTH 4 /* the C library, the C++ one, then the thread's own function */
 #define POOL_DEPTH 24 /* the shim, the runtime, then the pool */
 
-static const struct {
+enum kind { NUMERICAL, POOL, WAITING_POOL };
+
+static const struct library {
     const char *in_path, *name;
+    enum kind kind;
 } libraries[] = {
-    {"/libcublas", "cuBLAS"},
-    {"/libcusolver", "cuSOLVER"},
-    {"/libcudnn", "cuDNN"},
-    {"/libcufft", "cuFFT"},
-    {"/libcusparse", "cuSPARSE"},
-    {"/libcurand", "cuRAND"},
-    {"/libcutensor", "cuTENSOR"},
-    {"/libmagma", "MAGMA"},
-    {"/libnccl", "NCCL"},
-    {"/libnvinfer", "TensorRT"},
-    {"/libc10", "PyTorch"},
-    {"/libtorch", "PyTorch"},
-    {"/cupy/", "CuPy"},
-    {"/cupy_backends/", "CuPy"},
-    {"/xla_cuda", "JAX"},
-    {"/libtensorflow", "TensorFlow"},
-    {"/libonnxruntime", "ONNX Runtime"},
-    {"/librmm", "RMM"},
+    {"/libmagma", "MAGMA", NUMERICAL},
+    {"/libcublas", "cuBLAS", NUMERICAL},
+    {"/libcusolver", "cuSOLVER", NUMERICAL},
+    {"/libcudnn", "cuDNN", NUMERICAL},
+    {"/libcufft", "cuFFT", NUMERICAL},
+    {"/libcusparse", "cuSPARSE", NUMERICAL},
+    {"/libcurand", "cuRAND", NUMERICAL},
+    {"/libcutensor", "cuTENSOR", NUMERICAL},
+    {"/libnccl", "NCCL", NUMERICAL},
+    {"/libnvinfer", "TensorRT", POOL},
+    {"/libc10", "PyTorch", POOL},
+    {"/libtorch", "PyTorch", POOL},
+    {"/cupy/", "CuPy", POOL},
+    {"/cupy_backends/", "CuPy", POOL},
+    {"/xla_cuda", "JAX", WAITING_POOL},
+    {"/libtensorflow", "TensorFlow", WAITING_POOL},
+    {"/libonnxruntime", "ONNX Runtime", POOL},
+    {"/librmm", "RMM", POOL},
 };
 
-static const char *library_of(const Dl_info *info) {
+static const struct library *library_of(const Dl_info *info) {
     /* PyTorch links MAGMA in, so only its symbols tell it apart. */
-    if (info->dli_sname && strstr(info->dli_sname, "magma_")) return "MAGMA";
-    for (size_t index = 0; index < sizeof libraries / sizeof *libraries; index++)
-        if (strstr(info->dli_fname, libraries[index].in_path)) return libraries[index].name;
+    if (info->dli_sname && strstr(info->dli_sname, "magma_")) return &libraries[0];
+    for (size_t index = 0; index < COUNT(libraries); index++)
+        if (strstr(info->dli_fname, libraries[index].in_path)) return &libraries[index];
     return NULL;
 }
 
@@ -58,9 +63,15 @@ struct caller caller_identify(void) {
         if (info.dli_sname && strstr(info.dli_sname, "PyEval_EvalFrame")) break;
         if (index < POOL_DEPTH) caller.site = caller.site * 31 + (uintptr_t)frames[index];
         caller.is_torch |= index < POOL_DEPTH && strstr(info.dli_fname, "/libc10_cuda.so");
-        const char *library = library_of(&info);
-        if (!caller.library) caller.library = library;
-        else if (library && is_solver(library) && strcmp(caller.library, library)) caller.called_by = library;
+        const struct library *library = library_of(&info);
+        if (library && !caller.library) {
+            caller.library = library->name;
+            caller.is_numerical = library->kind == NUMERICAL;
+            caller.waits_itself = library->kind == WAITING_POOL;
+        } else if (library && is_solver(library->name) && strcmp(caller.library, library->name)) {
+            caller.called_by = library->name;
+        }
+        caller.has_pool |= library && library->kind != NUMERICAL;
     }
     if (!caller.library) caller.library = "CUDA";
     return caller;
@@ -91,6 +102,15 @@ static int has_frame(struct dl_phdr_info *library, size_t size, void *data) {
 static inline __attribute__((always_inline)) bool is_called_from(const char *in_path) {
     struct search search = {.in_path = in_path};
     backtrace(search.frames, NEAR_DEPTH);
+    return dl_iterate_phdr(has_frame, &search);
+}
+
+bool caller_is_torch_thread(void) {
+    void *frames[THREAD_DEPTH];
+    int count = backtrace(frames, THREAD_DEPTH);
+    if (count < START_DEPTH || count == THREAD_DEPTH) return false;
+    struct search search = {.in_path = "/libtorch"};
+    memcpy(search.frames, frames + count - START_DEPTH, START_DEPTH * sizeof *frames);
     return dl_iterate_phdr(has_frame, &search);
 }
 

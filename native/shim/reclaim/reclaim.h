@@ -5,12 +5,16 @@
 
 /* caller.c: which library made the failing call. */
 struct caller {
-    bool is_torch; /* the nearest framework on the stack is PyTorch's allocator or stream pool */
+    bool is_torch;     /* the nearest framework on the stack is PyTorch's allocator or stream pool */
+    bool is_numerical; /* the call is a numerical library's own, such as cuBLAS's for a handle */
+    bool waits_itself; /* the framework tries smaller sizes, and waits for its own threads */
+    bool has_pool;     /* the framework passes memory from one thread to another unseen */
     const char *library, *called_by;
     uintptr_t site; /* tells call sites apart where there is no Python line */
 };
 struct caller caller_identify(void);
 bool caller_may_be_torch(void);
+bool caller_is_torch_thread(void); /* PyTorch has started this thread, as for backward passes */
 bool caller_is_nccl(void);
 bool caller_is_nvml(void);
 
@@ -19,8 +23,8 @@ enum obstacle { OBSTACLE_NONE, OBSTACLE_CAPTURE, OBSTACLE_GIL, OBSTACLE_TIMEOUT 
 struct rescue {
     struct caller caller;
     bool holds_torch_lock;
-    uint64_t reclaimed_bytes;
-    enum obstacle obstacle; /* why the caches could not be emptied */
+    uint64_t reclaimed_bytes, moved_bytes; /* from caches; to host RAM */
+    enum obstacle obstacle;                /* why the caches could not be emptied */
     char where[WHERE_SIZE];
 };
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly);

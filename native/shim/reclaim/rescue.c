@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "ipc/ipc.h"
-#include "reclaim/reclaim.h"
+#include "overflow/overflow.h"
 
 #define MOST_REPEATS 8
 #define LIMIT (30 * SECOND) /* no further stage is begun after this */
@@ -16,7 +16,7 @@ static bool ask(struct helper_call *asked, const struct need *need, struct rescu
 }
 
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly) {
-    bool is_hopeless = need->bytes > process_gpu_total(need->gpu);
+    bool is_hopeless = !fallback_could_fit(need);
     if (is_hopeless || capture_is_under_way()) {
         ask(&(struct helper_call){.request.op = OP_WHERE}, need, rescue);
         rescue->obstacle = is_hopeless ? OBSTACLE_NONE : OBSTACLE_CAPTURE;

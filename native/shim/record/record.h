@@ -3,6 +3,10 @@
 #include "reclaim/reclaim.h"
 
 /* report.c: tells the user, once for each call site. */
+struct size {
+    char text[32];
+};
+struct size format_size(uint64_t bytes);
 void report(const struct rescue *rescue, const struct need *need, bool rescued);
 
 /* flight.c: notes in the flight record. A note begins with a line of numbers. */

@@ -25,12 +25,8 @@ static bool is_new(const struct rescue *rescue, bool rescued) {
     return false;
 }
 
-struct size {
-    char text[32];
-};
-
 /* Formats a size, with integers only, so that the program's locale cannot change it. */
-static struct size size(uint64_t bytes) {
+struct size format_size(uint64_t bytes) {
     struct size size;
     unsigned long long mib = (bytes >> 20) + (bytes >> 19 & 1), tenths = (mib * 10 + 512) >> 10;
     if (mib >= 1024) snprintf(size.text, sizeof size.text, "%llu.%llu GiB", tenths / 10, tenths % 10);
@@ -43,7 +39,7 @@ static void note_rescue(const struct rescue *rescue) {
     uint64_t number = ++shared_page->rescues;
     struct rescue_note *note = &shared_page->rescue_notes[number % RESCUE_NOTES];
     note->number = 0;
-    note->bytes = rescue->reclaimed_bytes;
+    note->bytes = rescue->reclaimed_bytes + rescue->moved_bytes;
     snprintf(note->library, sizeof note->library, "%s", rescue->caller.library);
     memcpy(note->where, rescue->where, WHERE_SIZE);
     note->number = number;
@@ -62,16 +58,21 @@ void report(const struct rescue *rescue, const struct need *need, bool rescued) 
     char effort[64] = "nothing could be reclaimed", called_by[32] = "", outcome[288], line[576];
     if (rescue->caller.called_by)
         snprintf(called_by, sizeof called_by, ", called by %s,", rescue->caller.called_by);
-    struct size reclaimed = size(rescue->reclaimed_bytes);
+    struct size reclaimed = format_size(rescue->reclaimed_bytes);
     if (rescue->reclaimed_bytes)
         snprintf(effort, sizeof effort, "reclaiming %s did not help", reclaimed.text);
-    if (rescued) snprintf(outcome, sizeof outcome, "was rescued by reclaiming %s.", reclaimed.text);
+    if (rescued && rescue->moved_bytes)
+        snprintf(outcome, sizeof outcome,
+                 "was rescued by moving %s of this process's memory to host RAM, which is slower. It moves "
+                 "back when there is room.",
+                 format_size(rescue->moved_bytes).text);
+    else if (rescued) snprintf(outcome, sizeof outcome, "was rescued by reclaiming %s.", reclaimed.text);
     else
         snprintf(outcome, sizeof outcome, "%s. This process holds %s of the GPU's %s.%s", effort,
-                 size(shared_page->gpus[need->gpu].bytes).text, size(process_gpu_total(need->gpu)).text,
-                 obstacles[rescue->obstacle]);
+                 format_size(shared_page->gpus[need->gpu].bytes).text,
+                 format_size(process_gpu_total(need->gpu)).text, obstacles[rescue->obstacle]);
     snprintf(line, sizeof line, "elbowroom: %s%s%s%s ran out of GPU memory%s%s, and %s\n", rescue->where,
              rescue->where[0] ? ": " : "", rescue->caller.library, called_by,
-             need->bytes ? " asking for " : "", need->bytes ? size(need->bytes).text : "", outcome);
+             need->bytes ? " asking for " : "", need->bytes ? format_size(need->bytes).text : "", outcome);
     cell_say(line);
 }

@@ -68,6 +68,16 @@ API(cuModuleGetFunction, 2000, struct function **function, struct object *module
     return CUDA_SUCCESS;
 }
 
+// Only simulated_work has parameters.
+API(cuFuncGetParamInfo, 12040, struct function *function, size_t index, size_t *offset, size_t *bytes) {
+    ENTER();
+    TRY(object_check(FUNCTION, function));
+    REQUIRE(offset && bytes && index < 2 && strcmp(function->name, "simulated_work") == 0);
+    *offset = index * sizeof(void *);
+    *bytes = index ? sizeof(unsigned) : sizeof(void *);
+    return CUDA_SUCCESS;
+}
+
 static CUresult simulate_work(struct stream *stream, void **arguments) {
     REQUIRE(arguments);
     CUdeviceptr address = *(CUdeviceptr *)arguments[0];

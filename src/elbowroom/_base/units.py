@@ -59,6 +59,24 @@ def parse_size(text: str) -> Size:
     return size
 
 
+def size_argument(name: str, value: object, least_bytes: int = 1) -> Size:
+    """Read a size that a program has passed: a number of bytes, or a text for `parse_size`."""
+    import numbers
+
+    if isinstance(value, str):
+        try:
+            return parse_size(value)
+        except UserError as why:
+            raise ValueError(f"{name}: {why}") from None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f'{name} must be a number of bytes, or a size such as "2G", not {value!r}')
+    if not least_bytes <= float(value) < float("inf") or 0 < float(value) < 1:
+        raise ValueError(
+            f'{name}={value!r} is not a usable number of bytes; give a size such as "2G" or "50%"'
+        )
+    return Size(bytes=int(float(value)))
+
+
 def parse_duration(text: str, *, of_days: bool = False) -> float:
     """Read `90s`, `10m`, `1h30m` or `never` as seconds. With `of_days`, errors advise days instead."""
     examples, limit = (

@@ -147,6 +147,14 @@ class Options(NamedTuple):
     no_park: Annotated[
         bool, Option(SWITCH, "Its GPU memory is the driver's own, and never moves to host RAM.")
     ] = False
+    overflow: Annotated[
+        Size | None,
+        Option(
+            SIZE,
+            "Let up to this much live in host RAM if it outgrows the GPU: 8G, or 50% of the GPU. Slower.",
+            needs_gpu=True,
+        ),
+    ] = None
     allow_duplicate: Annotated[
         bool, Option(SWITCH, "Start although the same command is queued or running.")
     ] = False
@@ -220,6 +228,12 @@ def check(options: Options) -> None:
             f"--num-gpus {options.num_gpus} is more than the {len(options.devices)} that "
             f"--devices {','.join(map(str, options.devices))} lists; list more, or ask for fewer",
             options=("num_gpus", "devices"),
+        )
+    if options.overflow and (options.no_park or (options.num_gpus or 1) > 1):
+        name, other = ("no_park", "--no-park") if options.no_park else ("num_gpus", "several GPUs")
+        raise UserError(
+            f"--overflow needs memory that can move, and a job with {other} has none; drop one of the two",
+            options=("overflow", name),
         )
     if options.timeout == 0:
         raise UserError(

@@ -82,6 +82,7 @@ URGENT_SECONDS = 3.0  # a signalled process waits for room: the signal may be en
 # Overflow to host RAM
 OVERFLOW_SECONDS = 1.0  # a deadlock must outlast this, unless the process has overflowed already
 OVERFLOW_DOUBT_SECONDS = 5.0  # the same, while another thread of a waiter is at work
+FOREIGN_OVERFLOW_SECONDS = 10.0  # a job with --overflow waits for a busy foreign process for no longer
 PROMOTE_SECONDS = 1.0  # for which the room must stay free; doubled for each promotion that was in vain
 MOST_PROMOTE_SECONDS = 60.0  # the limit of that; a promotion that is undone sooner was in vain
 

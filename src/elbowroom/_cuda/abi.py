@@ -26,14 +26,14 @@ def _laid_out(cls: _Class) -> _Class:
     return cls
 
 
-SHARED_PAGE_MAGIC = 0x39306D6F6F72626C
+SHARED_PAGE_MAGIC = 0x30316D6F6F72626C
 MAX_GPUS = 32
 MAX_REQUESTS = 64
 WHERE_SIZE = 120
 NOTICE_SIZE = 1024
 FOLDER_SIZE = 576
 RESCUE_NOTES = 16
-ANSWER_BITS = 2
+ANSWER_BITS = 3
 ORDER_BITS = 2
 GrowthCallback = CFUNCTYPE(None, c_uint64)
 FailureCallback = CFUNCTYPE(c_bool, c_uint64, c_int)
@@ -64,6 +64,10 @@ class PageGpu(Structure):
     reclaimed_bytes: U64
     reclaimed_down_to_bytes: U64
     cached: U64
+    overflow_cost: U64
+    own_overflow_limit: U64
+    overflow_limit: U64
+    most_overflow_bytes: U64
     ask_until_ns: U64
     capacity_bytes: U64
     allowance: U64
@@ -81,6 +85,7 @@ class PageRequest(Structure):
     gpu: U64
     bytes: U64
     is_movable: U64
+    has_fallback: U64
     since_ns: U64
     alive_ns: U64
     answer: U64
@@ -124,6 +129,7 @@ class Page(Structure):
     usage_asked: U64
     rescues_read: U64
     heartbeat_ns: U64
+    max_wait_ns: U64
     keep_copy_until_ns: U64
     wanted_copy_bytes: U64
     order_bytes: U64

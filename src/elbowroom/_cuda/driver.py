@@ -85,6 +85,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     # Only the shim has these.
     "elbowroom_join": (c_char_p,),
     "elbowroom_set_starter": (c_char_p,),
+    "elbowroom_allow_overflow": (c_uint64, ctypes.c_double),
     "elbowroom_is_parked": (),
     "elbowroom_true_memory": (_SIZE, _SIZE),
     "elbowroom_set_task_slot": (c_void_p,),

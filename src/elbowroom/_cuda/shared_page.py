@@ -138,6 +138,8 @@ class SharedPage:
                 gpu.movable_bytes,
                 gpu.swapped_bytes,
                 gpu.overflow_bytes,
+                min(gpu.overflow_cost, 100),
+                gpu.own_overflow_limit,
             )
             for name, gpu in self._known()
         }
@@ -170,6 +172,12 @@ class SharedPage:
             gpu.capacity_bytes = capacities.get(name, 0)
         self._page.heartbeat_ns = int(now * 1e9)
 
+    def post_limits(self, max_wait: float | None, overflows: dict[str, tuple[int, int]]) -> None:
+        """Write its job's --max-wait, and for each GPU its overflow limit and the most overflow possible."""
+        self._page.max_wait_ns = 0 if max_wait is None else 1 + int(max_wait * 1e9)
+        for name, gpu in self._known():
+            gpu.overflow_limit, gpu.most_overflow_bytes = overflows.get(name, (0, 0))
+
     def post_rooms(self, measured_at: float, rooms: dict[str, int | None]) -> None:
         """Write what the process could have of each GPU. With None, it goes by the driver's figure."""
         for name, gpu in self._known():
@@ -200,8 +208,7 @@ class SharedPage:
         page.order = ((page.order >> abi.ORDER_BITS) + 1) << abi.ORDER_BITS | kind
         self._wake()
 
-    def answer(self, slot: int, question: int, *, go: bool, may_overflow: bool = False) -> None:
-        answer = Answer.FAIL if not go else Answer.HOST if may_overflow else Answer.GO
+    def answer(self, slot: int, question: int, answer: Answer) -> None:
         self._requests[slot].answer = question << abi.ANSWER_BITS | answer
         self._wake()
 
@@ -286,6 +293,7 @@ class SharedPage:
                     answered=copy.answer >> abi.ANSWER_BITS == question,
                     where=_text(copy.where),
                     is_movable=bool(copy.is_movable),
+                    has_fallback=bool(copy.has_fallback),
                 )
 
     def _wake(self) -> None:

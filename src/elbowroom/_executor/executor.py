@@ -10,13 +10,14 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from elbowroom._base.units import size_argument
 from elbowroom._executor import lifetime, mapping, monitor, trial
 from elbowroom._executor.data import put_get, transfer
 from elbowroom._executor.device import open_devices
 from elbowroom._executor.engine import Engine, Routines
 from elbowroom._executor.handle import Handle
 from elbowroom._executor.interrupts import deferring_signals
-from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes, read_size
+from elbowroom._executor.options import Function, Options, Split, check_max_workers, in_bytes
 from elbowroom._executor.submit import Frontend
 from elbowroom._executor.worker import Worker
 from elbowroom._runtime.arguments import Arguments, name_of
@@ -159,7 +160,7 @@ class Executor(Submitter):
         self, max_workers: int | None = None, *, device: object = None, memory: int | str | None = None
     ) -> None:
         check_max_workers(max_workers)
-        limit = None if memory is None else read_size(memory, least_bytes=1)
+        limit = None if memory is None else size_argument("memory", memory, least_bytes=1)
         devices = open_devices(device)
         if max_workers is None:
             max_workers = (

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsIndex
 
-from elbowroom._base.errors import UserError
-from elbowroom._base.units import Size, parse_size
+from elbowroom._base.units import Size, size_argument
 
 Function = Callable[..., Any]
 Split = Function | tuple[Function, Function]
@@ -36,7 +34,7 @@ class Options(NamedTuple):
         """Return a copy with the given settings. Those that are None stay as they are."""
         options = self
         if memory is not None:
-            options = options._replace(memory=read_size(memory, least_bytes=0))
+            options = options._replace(memory=size_argument("memory", memory, least_bytes=0))
         if split is not None:
             pair = split if isinstance(split, tuple) else (split,)
             if len(pair) not in (1, 2) or not all(map(callable, pair)):
@@ -62,21 +60,6 @@ def check_max_workers(value: object) -> None:
         raise TypeError(f"max_workers must be a whole number, not {value!r}{hint}")
     if operator.index(value) <= 0:
         raise ValueError("max_workers must be greater than 0")
-
-
-def read_size(value: object, least_bytes: int) -> Size:
-    if isinstance(value, str):
-        try:
-            return parse_size(value)
-        except UserError as why:
-            raise ValueError(f"memory: {why}") from None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f'memory must be a number of bytes, or a size such as "2G", not {value!r}')
-    if not least_bytes <= float(value) < float("inf") or 0 < float(value) < 1:
-        raise ValueError(
-            f'memory={value!r} is not a usable number of bytes; give a size such as "2G" or "50%"'
-        )
-    return Size(bytes=int(float(value)))
 
 
 def in_bytes(size: Size, total_bytes: int) -> int:

@@ -53,6 +53,7 @@ class Answer:
     question: int
     go: bool
     may_overflow: bool = False  # what does not fit is mapped from host RAM
+    falls_back: bool = False  # it does not go, but its process is to try its own remedies
 
 
 @dataclass(frozen=True)

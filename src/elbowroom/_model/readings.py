@@ -76,6 +76,7 @@ class Request:
     answered: bool = False  # the thread has its answer, and is acting on it
     where: str = ""  # the line of the program that made the call
     is_movable: bool = False  # what it allocates can itself be mapped from host RAM
+    has_fallback: bool = False  # its process may be able to serve it from host RAM, or after its own threads
 
     @property
     def has_failed(self) -> bool:
@@ -95,6 +96,8 @@ class GpuUsage:
     movable_bytes: int = 0  # on the GPU, and able to leave it
     swapped_bytes: int = 0  # in host RAM, and unmapped
     overflow_bytes: int = 0  # in host RAM, and mapped
+    overflow_cost: int = 0  # the estimated percentage of its time that goes to that
+    own_overflow_limit: int = 0  # the overflow that the program itself has allowed
 
     @property
     def resident_bytes(self) -> int:

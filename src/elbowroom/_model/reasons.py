@@ -154,6 +154,7 @@ class Code(Enum):
     PAUSED_UNTIL_UNPARK = "{pid:pid %s: }paused until `elbowroom unpark {id}`; none of its memory could move"
     PARKED_UNTIL_CALL = "{pid:pid %s: }in host RAM until its next CUDA call"
     OVERFLOWED = "{overflow_bytes} of its GPU memory is in host RAM, which is slower, until there is room"
+    OVERFLOW_COSTS = "{overflow_bytes} is in host RAM, which takes an estimated {percent}% of its time"
     GIVING_WAY = "giving way to {jobs}"
     SEVERAL = "{reasons}"
 

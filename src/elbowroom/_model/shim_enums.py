@@ -23,6 +23,7 @@ class Answer(IntEnum):
     GO = 1
     FAIL = 2
     HOST = 3
+    FALL_BACK = 4
 
 
 class Residency(IntEnum):

@@ -31,6 +31,8 @@ class Spec:
     restartable: bool = False
     retries: int = 0
     no_park: bool = False  # its memory is the driver's own, and never moves
+    overflow_bytes: int = 0  # how much may live in host RAM, if it outgrows the GPU
+    overflow_fraction: float = 0.0
     allow_duplicate: bool = False
     parent: int | None = None  # the job inside which it was started
     program_gpus: int = 0  # a script's job has no GPU itself; each of its programs gets this many

@@ -13,8 +13,9 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import ray
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.units import size_argument
 from elbowroom._executor import mapping
-from elbowroom._executor.options import Function, Options, Split, check_max_workers, read_size
+from elbowroom._executor.options import Function, Options, Split, check_max_workers
 from elbowroom._ray import connection
 from elbowroom._ray.executor_pool import ActorPool, Task
 
@@ -88,7 +89,7 @@ class Executor(Submitter):
     ) -> None:
         check_max_workers(max_workers)
         if memory is not None:
-            read_size(memory, least_bytes=1)
+            size_argument("memory", memory, least_bytes=1)
         undo = contextlib.ExitStack()
         if not ray.is_initialized():
             try:

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.units import size_argument
 from elbowroom._config import settings
 from elbowroom._cuda import probe, simulator
 from elbowroom._cuda.driver import SONAME, Driver, loaded
@@ -22,15 +23,21 @@ _TOO_LATE = (
 )
 
 
-def guard() -> bool:
+def guard(*, overflow: int | str | None = None) -> bool:
     """Rescue CUDA calls that run out of memory while this process's own caches hold some.
 
     Call it before importing a GPU library. At its first use of a GPU the process joins the governor, or
     starts one, and so waits for memory that others hold.
+    With `overflow`, up to that much may live in host RAM if the process outgrows the GPU: a number of
+    bytes, or a size like `"8G"` or `"50%"`.
     Returns whether the guard is on; if it is not, a warning says why. Calling it again does no harm.
     """
+    limit = None if overflow is None else size_argument("overflow", overflow)
     try:
-        load_shim().elbowroom_set_starter(os.fsencode(starter.command()))
+        shim = load_shim()
+        shim.elbowroom_set_starter(os.fsencode(starter.command()))
+        if limit:
+            shim.elbowroom_allow_overflow(*limit)
     except (UserError, OSError) as why:
         warnings.warn(f"elbowroom.guard() is off: {why}.", RuntimeWarning, stacklevel=2)
         return False

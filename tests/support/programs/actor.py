@@ -8,6 +8,7 @@ free         frees the latest block
 reserve:PCT  takes that share of the GPU, as TensorFlow does unless it is told to grow on demand
 write:TEXT   into the first block; `read` says what is there
 work:SECONDS keeps the GPU busy; `work-until:FILE` does until that is there
+launch:SECONDS launches kernels on the latest block; `stream` makes a stream
 stamp        writes a different word into each MiB of its blocks; `verify` says "intact" if all are there
 managed:MIB  takes that much managed memory
 handle       survives SIGTERM from now on
@@ -99,6 +100,21 @@ def verify():
     say("intact")
 
 
+def launch(seconds):
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    check(cuda.cuModuleLoadData(ctypes.byref(module), b"image"))
+    check(cuda.cuModuleGetFunction(ctypes.byref(kernel), module, b"simulated_work"))
+    milliseconds = ctypes.c_uint(1)
+    arguments = (ctypes.c_void_p * 2)(ctypes.addressof(blocks[-1]), ctypes.addressof(milliseconds))
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        check(
+            cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, arguments, None) or cuda.cuCtxSynchronize()
+        )
+    check(cuda.cuModuleUnload(module))
+    say("launched")
+
+
 def act(step):
     verb, _, value = step.strip().partition(":")
     if verb == "-":
@@ -134,6 +150,11 @@ def act(step):
         while time.monotonic() < until:
             check(cuda.cuMemsetD8_v2(blocks[-1], 1, ctypes.c_size_t(1)) or cuda.cuCtxSynchronize())
             time.sleep(0.005)
+    elif verb == "launch":
+        launch(float(value))
+    elif verb == "stream":
+        check(cuda.cuStreamCreate(ctypes.byref(ctypes.c_void_p()), 0))
+        say("made a stream")
     elif verb == "work-until":
         while not os.path.exists(value):
             act("work:0.05")

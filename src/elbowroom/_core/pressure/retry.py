@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from elbowroom._core import reasons, tuning
 from elbowroom._core.job import NEVER
-from elbowroom._core.pressure import answers, overflow
+from elbowroom._core.pressure import answers, fallback, overflow
 from elbowroom._core.pressure.answers import Served
 from elbowroom._core.pressure.supply import Supply
 from elbowroom._core.state import Retries, State, Waiter
@@ -36,7 +36,11 @@ def serve(state: State, supply: Supply, waiter: Waiter, free: int, *, must_yield
     if (is_hopeless or (not releasable and free == really_free)) and (
         _exceeds_gpu(supply, waiter) or not overflow.could_serve(state, supply, waiter)
     ):
+        if request.has_fallback:
+            return fallback.answer(state, waiter)
         return Served(answers.refuse_hopeless(state, waiter, supply, releasable))
+    if fallback.spares_a_wait(state, supply, waiter):
+        return fallback.answer(state, waiter)
     if answers.is_overdue(state, waiter):
         return Served(answers.time_out(state, waiter))
     # If it would fit but for what others were just promised, it is tried after them, and is not blocked.

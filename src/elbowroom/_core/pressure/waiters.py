@@ -206,7 +206,14 @@ def _report_moved(state: State) -> None:
             _add_to_status(job, reasons.residency(state, job, process))
     for job in state.running.values():
         if job.overflow and not job.is_parked:
-            _add_to_status(job, Reason(Code.OVERFLOWED, overflow_bytes=job.overflow_bytes))
+            _add_to_status(job, _overflow_status(state, job))
+
+
+def _overflow_status(state: State, job: RunningJob) -> Reason:
+    usages = (usage for each in state.members(job) for usage in each.reading.holdings.values())
+    if percent := max((usage.overflow_cost for usage in usages), default=0):
+        return Reason(Code.OVERFLOW_COSTS, overflow_bytes=job.overflow_bytes, percent=percent)
+    return Reason(Code.OVERFLOWED, overflow_bytes=job.overflow_bytes)
 
 
 def _add_to_status(job: RunningJob, reason: Reason) -> None:

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from elbowroom._core import host_copies, overcommit, sizing
 from elbowroom._core.capacity import ceiling
+from elbowroom._core.pressure import fallback
 from elbowroom._core.pressure.waiters import must_ask
 from elbowroom._core.state import State
 from elbowroom._cuda.nvml import Gpus
@@ -86,6 +87,13 @@ class Observer:
                 if (gpu := state.gpus.get(uuid)) and process.reading.steady
             }
             shared_page.post_rooms(self._began_at, {uuid: each.get(process) for uuid, each in rooms.items()})
+            job = state.running.get(process.reading.job)
+            overflows = {
+                uuid: (fallback.limit(state, process, gpu), fallback.most_overflow(state, process, gpu))
+                for uuid in process.reading.holdings
+                if (gpu := state.gpus.get(uuid))
+            }
+            shared_page.post_limits(job.spec.max_wait if job else None, overflows)
             blocked = {gpu.uuid for gpu in state.gpus.values() if must_ask(process, gpu)}
             shared_page.post_allowances(
                 {uuid: overcommit.allowance(process, gpu) for uuid, gpu in state.gpus.items()}

@@ -23,7 +23,7 @@ from elbowroom._governor.queue.launcher import Launcher
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._governor.queue.recorder import Recorder
 from elbowroom._governor.queue.store import Record, Store
-from elbowroom._model import events
+from elbowroom._model import events, shim_enums
 from elbowroom._model.actions import (
     Action,
     Answer,
@@ -421,8 +421,8 @@ class Jobs:
         self._tell_waiters([action for action in actions if isinstance(action, Notify)])
         for action in sorted(actions, key=lambda action: isinstance(action, Answer)):
             match action:
-                case Answer(process, slot, question, go, may_overflow) if process in pages:
-                    pages[process].answer(slot, question, go=go, may_overflow=may_overflow)
+                case Answer(process, slot, question) if process in pages:
+                    pages[process].answer(slot, question, _encode(action))
                 case Reclaim(process) if process in pages:
                     pages[process].ask_for_caches()
                 case Park(process, size_bytes) if process in pages:
@@ -490,3 +490,9 @@ class Jobs:
 
 def _noun(record: Record) -> str:
     return "batch" if record.kind == "batch" else "job"
+
+
+def _encode(answer: Answer) -> shim_enums.Answer:
+    if answer.go:
+        return shim_enums.Answer.HOST if answer.may_overflow else shim_enums.Answer.GO
+    return shim_enums.Answer.FALL_BACK if answer.falls_back else shim_enums.Answer.FAIL

@@ -25,7 +25,16 @@ from elbowroom._model.states import EndState
 from elbowroom._platform import cgroup, processes
 
 _LONGEST_LABEL = 60
-_OPTIONS = ("service", "urgent", "max_wait", "idle_after", "idle_after_is_given", "no_park")
+_OPTIONS = (
+    "service",
+    "urgent",
+    "max_wait",
+    "idle_after",
+    "idle_after_is_given",
+    "no_park",
+    "overflow_bytes",
+    "overflow_fraction",
+)
 
 
 def record_of(shared_page: SharedPage, left_by: Spec | None) -> Record | None:

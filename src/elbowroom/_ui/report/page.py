@@ -87,7 +87,7 @@ def _events(run: Run) -> list[Event]:
     for library, place in dict.fromkeys((each.library, each.place) for each in run.rescues):
         alike = [each for each in run.rescues if (each.library, each.place) == (library, place)]
         where, reclaimed = f" at {place}" * bool(place), size(max(each.bytes for each in alike))
-        detail = f"{library} ran out of memory{where}, and went on after {reclaimed} was reclaimed"
+        detail = f"{library} ran out of memory{where}, and went on after {reclaimed} had made way"
         events.append(Event(alike[0].at, number, "rescued", sum(each.times for each in alike), None, detail))
     return events
 

@@ -1,0 +1,132 @@
+"""Times the step of a model that is larger than the GPU, under --overflow and beside the alternatives.
+
+Ballast cuts the GPU, so that the model's peak of live tensors is a given percentage of the room for tensors.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from harness import GIB, MIB, PROGRAMS, Gpu, Program, Stage, StepFailed, print_table
+
+MODELS = ("gpt2", "resnet", "llama", "bert", "vit")
+TIMEOUT_S = 120.0
+WAYS = {"overflow": {}, "latest": {"_ELBOWROOM_NO_PLACEMENT": "1"}}
+
+
+@dataclass
+class Run:
+    results: list[float]
+    times: list[float]
+    live_bytes: int
+    reserved_bytes: int
+    context_bytes: int
+    overflow_bytes: int
+
+    @property
+    def step_s(self) -> float:
+        """The median of the last quarter of the steps."""
+        return statistics.median(self.times[-max(2, len(self.times) // 4) :])
+
+    @property
+    def settling_s(self) -> float:
+        """The time until three steps in a row were within a quarter of the final speed."""
+        fast = [seconds <= 1.25 * self.step_s for seconds in self.times]
+        return sum(self.times[: next((at for at in range(len(fast)) if all(fast[at : at + 3])), None)])
+
+
+def command(model: str) -> list[Any]:
+    return [sys.executable, PROGRAMS / "outgrowing.py", model]
+
+
+def measure(gpu: Gpu, stage: Stage, program: Program, seconds: float, steps: int, share: float = 0) -> Run:
+    program.expect("ready", TIMEOUT_S)
+    free_bytes = gpu.free_bytes()
+    answer = json.loads(program.ask("steps", seconds, steps, share, timeout_s=TIMEOUT_S))
+    job = stage.jobs().get(program.name, {})
+    context_bytes = free_bytes - gpu.free_bytes() - answer["reserved_bytes"]
+    program.finish()
+    print(program.stderr, end="", file=sys.stderr)
+    return Run(**answer, context_bytes=context_bytes, overflow_bytes=job.get("overflow_bytes") or 0)
+
+
+def compare(
+    gpu: Gpu, model: str, alone: Run, stock: dict[int, Run], options: argparse.Namespace
+) -> list[list[str]]:
+    rows = []
+    with contextlib.ExitStack() as stack:
+        started = []  # all at once, since the imports take longer than the steps
+        for percent in options.percents:
+            capacity_mib = (alone.live_bytes * 100 // percent + alone.context_bytes) // MIB
+            for way in options.ways:
+                stage = stack.enter_context(Stage(gpu, ELBOWROOM_CAPACITY=f"{capacity_mib}M"))
+                program = stage.run(model, command(model), "--overflow", "100%", **WAYS[way])
+                started.append((percent, capacity_mib, way, stage, program))
+        ballast = stack.enter_context(Stage(gpu)).ballast()
+        for percent, capacity_mib, way, stage, program in started:
+            ballast.ask("free")
+            ballast.ask("leave", capacity_mib * MIB)
+            run = measure(gpu, stage, program, options.seconds if way == "overflow" else 0, 4)
+            if run.results[: len(alone.results)] != alone.results[: len(run.results)]:
+                raise StepFailed(f"{model} at {percent}% gave other results than alone")
+            remedy = stock.get(percent) or next(iter(stock.values()), None)
+            rows.append(
+                [
+                    model,
+                    f"{alone.live_bytes / GIB:.1f}",
+                    f"{alone.step_s * 1e3:.0f}",
+                    f"{percent}% {way}",
+                    f"{run.step_s * 1e3:.0f}",
+                    f"{run.overflow_bytes / GIB:.1f}",
+                    f"{run.settling_s:.1f}",
+                    f"{remedy.step_s * 1e3:.0f}" if remedy else "",
+                ]
+            )
+            print(*rows[-1], *(f"{each * 1e3:.0f}" for each in run.times[:40]), file=sys.stderr, flush=True)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--percents", nargs="+", type=int, default=[110, 125, 150])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--seconds", type=float, default=8.0, help="of steps under --overflow")
+    parser.add_argument(
+        "--no-stock", action="store_true", help="leave out save_on_cpu and accelerate's offload"
+    )
+    options = parser.parse_args()
+    gpu = Gpu.or_exit()
+    unconstrained = {}
+    with Stage(gpu) as stage:
+        # save_on_cpu moves every activation, so only accelerate's offload depends on the percentage.
+        percents = {
+            model: [] if options.no_stock else options.percents[: None if model == "llama" else 1]
+            for model in options.models
+        }
+        programs = {
+            (model, percent): stage.start(model, command(model))
+            for model in options.models
+            for percent in [100, *percents[model]]
+        }
+        for (model, percent), program in programs.items():
+            seconds = 2.5 if percent == 100 else 0
+            unconstrained[model, percent] = measure(gpu, stage, program, seconds, 4, 1 - 100 / percent)
+    rows = [
+        ["model", "live GiB", "alone ms", "run", "step ms", "in host GiB", "settled s", "stock remedy ms"]
+    ]
+    for model in options.models:
+        stock = {percent: unconstrained[model, percent] for percent in percents[model]}
+        rows += compare(gpu, model, unconstrained[model, 100], stock, options)
+    print(gpu)
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
