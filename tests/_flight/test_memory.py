@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -188,3 +189,14 @@ def test_it_says_what_to_do_when_there_is_nothing_to_show(machine):
     machine.elbowroom("memory").is_refused("no job is using a GPU")
     machine.elbowroom("memory", "7").is_refused("7")
     machine.elbowroom("memory", str(machine.detach_batch(["true"]))).is_refused("is a batch")
+
+
+def test_the_offered_overflow_grows_until_the_job_finishes(machine):
+    machine.environ["ELBOWROOM_SIMULATE"] = "1G"
+    job = machine.actor("need:900", "need:400", "need:900", "need:40").end()
+    offered = []
+    while job.status and len(offered) < 3:
+        command = re.search(r"elbowroom run --overflow (\d+)G -- .*", job.err)
+        offered.append(int(command[1]))
+        job = machine.shell(command[0]).end()
+    assert (job.status, offered) == (0, [1, 3]), job
