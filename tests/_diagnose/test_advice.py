@@ -69,6 +69,24 @@ CASES = [
     ("RuntimeError: MPS backend out of memory (MPS allocated: 9 GB)", "oom-capacity", "Mac's RAM"),
     ("OSError: [WinError 1455] The paging file is too small", "oom-host", "page file"),
     (f"{frame('/env/jax/_src/api.py')}DNN library initialization failed", "oom-library", "XLA_PYTHON_CLIENT"),
+    (f"{COMFY}RuntimeError: hostbuf_file_reader_read failed", "unknown", "--disable-dynamic-vram"),
+    ("Error: memory layout cannot be allocated with num_gpu = 9", "oom-capacity", "Shorten the context"),
+    ('source=gpu.go:9 msg="nvml vram init failure: 999"', "no-device", "rmmod"),
+    (f"{SGLANG}Exception: Capture cuda graph failed: x", "unknown", "--disable-decode-cuda-graph"),
+    (f"{VLLM}ModuleNotFoundError: No module named 'vllm._C'", "missing-library", "vLLM's build"),
+    ("ValueError: World size (4) is larger than the number of available GPUs (2)", "no-device", "parallel"),
+    ("Error: Found no Cycles device of the specified type", "no-device", "--cycles-device"),
+    ("Failed to load CUDA kernel from 'k.ptx' (Unsupported PTX version)", "driver-mismatch", "NVIDIA driver"),
+    ("RuntimeError: Placeholder storage has not been allocated on MPS device!", "device-mismatch", '"mps"'),
+    ("RuntimeError: Input type (MPSHalfType) and weight type (torch.HalfTensor)", "device-mismatch", "every"),
+    ("Launch params (512, 1, 1) are larger than launch bounds (256)", "launch-config", "fewer threads"),
+    ("ValueError: Mixed precision training can only be used on CUDA devices.", "no-device", "CUDA build"),
+    ("RuntimeError: No CUDA GPUs are available", "no-device", "Look for a script"),
+    ("cudaGetDeviceCount(). Error 500: named symbol not found", "no-device", "Docker Desktop"),
+    ("ValueError: No slot '3' specified on host 'localhost'", "no-device", "GPU number"),
+    ("RuntimeError: No available kernel. Aborting execution.", "arch-mismatch", "FlashAttention off"),
+    ("RuntimeError: CUDA error: initialization error", "fork-after-init", "set_start_method"),
+    ("CUDA error at pool.cu 12: initialization error", "no-device", "If this is a child"),
     ("cuda_dnn.cc:9] Could not create cudnn handle", "oom-library", "TF_FORCE_GPU_ALLOW_GROWTH"),
     (
         "HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 64.00 GiB of which"
@@ -88,6 +106,21 @@ def advice(log):
 def test_the_first_fix_is_the_programs_own(log, cause, words):
     found = explain(log)
     assert found.cause == cause and words in found.fixes[0]
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        (NO_ROOM, "larger GPU"),
+        (logs.torch_1("1.00 GiB", "16.00 GiB", "9.00 GiB", "8.00 MiB", "15.00 GiB"), "larger GPU"),
+        (ILLEGAL, "Update the program"),
+        ("RuntimeError: Expected all tensors to be on the same device", "update it"),
+        ("Segmentation fault (core dumped)", "versions that the project names"),
+        ("ncclInternalError: Internal check failed.", "newer NCCL"),
+    ],
+)
+def test_another_gpu_or_release_is_among_the_first_three_fixes(log, words):
+    assert words in "".join(explain(log).fixes[:3])
 
 
 def test_a_program_gets_no_flags_of_one_that_it_embeds():

@@ -109,7 +109,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.BUSY: (
         "Check `nvidia-smi -q -d COMPUTE,PIDS`: in Exclusive_Process mode a GPU takes one process at a time.",
         "Wait for its holder, or choose another GPU with CUDA_VISIBLE_DEVICES.",
-        "If nobody holds it, restart the machine, or have its mode, driver and vGPU licence checked.",
+        "If nobody holds it, restart the machine, reinstall or update the driver, or check a vGPU's licence.",
     ),
     Cause.ASSERT: (
         "Check that every index is in range: labels against classes, token ids against the embedding.",
@@ -127,30 +127,34 @@ FIXES: dict[Cause, tuple[str, ...]] = {
         "Check the launch's sizes: no dimension of 0 (an empty input), at most 1,024 threads in a block,"
         " and at most 65,535 blocks in y and z.",
         "If it is short of registers or shared memory, use smaller blocks or tiles.",
+        "If the kernel is not yours, update the program and its framework.",
     ),
     Cause.WATCHDOG: (
         "Split the work into shorter kernels, and check for a loop that never ends.",
         "Use a GPU that drives no display, or raise the limit: TdrDelay on Windows, `Interactive` in X.",
+        "Try a smaller batch, update the driver, and take back any overclock.",
     ),
     Cause.DRIVER: (
-        "Compare the CUDA version in `nvidia-smi`, the newest that the driver runs, with the program's.",
-        "Install a build of the framework for that version, or update the driver.",
+        "Update the NVIDIA driver, or install a build for the CUDA version that `nvidia-smi` shows.",
+        "Reinstall the framework and its extensions together, for one version of CUDA and cuDNN.",
         "Check LD_LIBRARY_PATH for a `compat` or `stubs` folder, or another installation's libraries.",
     ),
     Cause.ARCH: (
+        "Install a build that has this GPU: a new one needs a newer CUDA, and an old one an older build.",
+        "Rebuild for it, with TORCH_CUDA_ARCH_LIST, CMAKE_CUDA_ARCHITECTURES or nvcc's `-arch`.",
+        "If the GPU is too old for a feature, turn that off, or use a newer GPU.",
         "Find the GPU's architecture: `nvidia-smi --query-gpu=name,compute_cap --format=csv`.",
-        "Install a build that includes it: a new GPU needs a newer CUDA, and a very old one an older build.",
-        "Rebuild extensions for it, with TORCH_CUDA_ARCH_LIST, CMAKE_CUDA_ARCHITECTURES or nvcc's `-arch`.",
     ),
     Cause.NO_DEVICE: (
         "Run `nvidia-smi` in the same place. If it fails, restart the machine, or install the driver.",
         "Check CUDA_VISIBLE_DEVICES: the GPUs that it lists are numbered from 0, and an empty one hides all.",
         "Ask for a GPU: `--gpus all` in Docker, `--gres=gpu:1` in Slurm.",
+        "Install the framework's GPU build, for a CUDA version that the driver supports.",
     ),
     Cause.MISSING_LIBRARY: (
         "Install the library in the major version that the message names, in the program's environment.",
         "If it is installed, put its folder on LD_LIBRARY_PATH (PATH on Windows), ahead of other versions.",
-        "Or install a build of the framework that brings its own CUDA libraries.",
+        "Or reinstall the package that needs it, in a build for the CUDA version that you have.",
     ),
     Cause.FORK: (
         'Start children with "spawn": `multiprocessing.set_start_method("spawn")`, or a DataLoader\'s'

@@ -9,22 +9,26 @@ PROGRAMS = {
     "comfyui": r"comfyui|[/\\]comfy[/\\]|exception during processing ?!!!|error occurred when executing \w+:",
     "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
     r"|NansException|skip-torch-cuda-test",
-    "ollama": r"ollama(?![\w-]*==)|llama runner|model requires more system memory|source=\w+\.go:\d",
-    "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph",
+    "ollama": r"ollama(?![\w-]*==)|llama runner|model requires more system memory|memory layout cannot"
+    r"|source=\w+\.go:\d",
+    "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph"
+    r"|(?:prefill|decode) out of memory|capacity is unbalanced",
     "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"
-    r"|`dtype` flag in CLI",
+    r"|`dtype` flag in CLI|infer device type",
     "whisper": r"faster.whisper|ctranslate2|whisperx|ggml-\w+\.bin|CUDA failed with error|[/\\]whisper[/\\]",
     "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli|model|init|kv|context)|kobold",
-    "blender": r"blender|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue",
-    "julia": r"\.jl\b|\bjulia|CuArray|CuError|effective GPU memory usage",
+    "blender": r"blender|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue"
+    r"|Cycles device|OptiX (?:acceleration|kernel)|(?:create|retain) CUDA context \(|Malloc returns null",
+    "julia": r"\.jl\b|\bjulia|CuArray|CuError|CU(?:BLAS|DNN)Error[(:]|effective GPU memory usage",
     "miner": r"miner\b|xmrig|hashrate|stratum|\bDAG (?:gen|size)|[MK]H/s",
     "ffmpeg": r"ffmpeg|nvenc|nvcuvid",
-    "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|tensorrt[/\\]",
+    "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|Myelin|trt\.Runtime"
+    r"|tensorrt[/\\]",
     "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
     "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
     "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_",
     "tensorflow": r"tensorflow[/\\.]|keras[/\\.]|OOM when allocating|_bfc\b|cuda_(?:dnn|blas)\.cc"
-    r"|convolution algorithm|Blas \w+ launch failed|create cudnn handle|dlerror",
+    r"|convolution algorithm|Blas \w+ launch failed|cuDNN launch failure|create cudnn handle|dlerror",
     "cupy": r"cupy|allocated so far",
     "numba": r"numba[/\\.]",
 }
@@ -32,8 +36,9 @@ VENDORS = {
     "nvidia": r"geforce|\b[GR]TX ?A?\d|tesla [a-z]\d|nvidia [a-z]\d|\+cu\d\d|library=cuda|NVRM",
     "amd": r"\bhip ?(?:error|out of|malloc|queue|runtime|GPUs)|rocm(?: error|\d)|rocblas|miopen|hsa_status"
     r"|\bgfx\d{3}|\+rocm|/opt/rocm|amdgpu|radeon (?!graphics)|library=rocm|zluda|amdhip|hipblas|/dev/kfd"
-    r"|by GPU node-|ROCk module|ROCm-capable",
+    r"|by GPU node-|ROCk module|ROCm-capable|ihip[A-Z]|than launch bounds",
     "apple": r"\bMPS (?:backend|device|framework|allocated)|ggml.metal|\[metal|metal::|kIOGPU|MPSNDArray"
+    r"|\bMPS[A-Z]\w+Type|\bmps:0"
     r"|(?<![\w:])(?-i:/Users/)|\.dylib|/opt/homebrew",
     "other-gpu": r"\bXPU (?:out|error)|\b(?:UR|PI|ZE)_(?:RESULT_)?ERROR|ggml.(?:vulkan|sycl)|vk::|directml"
     r"|GPU video memory available",
@@ -41,7 +46,7 @@ VENDORS = {
 SYSTEMS = {
     "wsl": r"/usr/lib/wsl|/mnt/[cd]/|\bWSL2?\b|dxgk",
     "windows": r"\b[a-z]:(?:\\+[\w$]|/Users/)|\.dll\b|\bDLL load|WinError|\.exe\b|paging file"
-    r"|nvlddmkm|0xc0000\w{3}\b|os error 1455",
+    r"|nvlddmkm|0xc0000\w{3}\b|os error 1455|CPUAllocator: not enough memory",
     "jetson": r"\btegra|jetson|NvMap|\borin\b|nvgpu",
 }
 # A log may have any number of these.
@@ -51,7 +56,6 @@ TRAITS = {
     "slurm": r"slurm|\bsrun\b|sbatch",
     "colab": r"google[./]colab|\bcolab\b|\s\"?/content/|/kaggle/",
     "deepspeed": r"deepspeed[/\\](?:runtime|ops)|(?:fused|cpu)_adam|DeepSpeed Op",
-    "transformers": r"transformers[/\\]",
     "diffusers": r"diffusers[/\\]",
     "training": r"\.backward\(|run_backward|trainer\.|training_step|\btrain\w*\.py|optimizer\.step|\bepoch\b",
     "evaluating": r"in (?:eval|valid|test|predict|infer)\w*\b",

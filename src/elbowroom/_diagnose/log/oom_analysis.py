@@ -12,7 +12,9 @@ _OVERHEAD_BYTES = 2 * GIB
 _LESS_THAN_ANY_GPU = GIB // 2
 _SEGMENT_BYTES = 20 * MIB
 _LEAST_SHARE = 0.1  # of the GPU. A neighbour with less is not why it is full
-_EXPANDABLE = "For PyTorch 2.1 or later, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+_EXPANDABLE = (
+    "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (max_split_size_mb:128 before PyTorch 2.1)."
+)
 
 
 def of_message(sizes: OomSizes) -> Meaning | None:

@@ -29,6 +29,7 @@ _OTHER_ERROR = re.compile(
 )
 _GPU_WORDS = re.compile(
     r"(?i)cuda|gpu|nvidia|cublas|cudnn|cufft|cusolver|cusparse|nccl|nvml|nvrtc|vram|ptx|compute cap|\bsm_\d"
+    r"|optix|myelin"
 )
 # A type, a module, a folder, an option or a quoted name may have such a word, and say nothing of the GPU.
 _NAMES = re.compile(rf"torch\.cuda\.(?:\w+Tensor|amp)|{topics.FOLDER}|--[\w-]+|'[\w.-]+'|\"[\w.-]+\"")

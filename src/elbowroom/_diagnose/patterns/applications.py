@@ -36,7 +36,15 @@ _MEMORY = [
     *_capacity.likely("unable to allocate", after=r"(?:rocm|vulkan|sycl|cuda)\d+buffer"),
     *_capacity.likely("NvMapMemAllocInternalTagged", after=r":\d+error12"),
     *_capacity.likely("some modules are dispatched on the CPU or the disk"),
-    *_capacity.vague("failed to allocate buffer for kv cache", "failed to allocate compute pp buffers"),
+    *_capacity.likely("memory layout cannot be allocated", "trying to offload the whole model to the disk"),
+    *_capacity.vague(
+        "failed to allocate buffer for kv cache",
+        "failed to allocate compute pp buffers",
+        "failed to reserve graph",
+        "VRAM grow failed",
+        "may be due to resource limitations or an internal error",
+    ),
+    *_capacity.likely("failed with status 5", before=r"commandbuffer\d+"),  # Metal
     *_capacity.warning("skipping tactic", after=r".{0,40}(?:insufficientmemory|oomerror)"),
     *_capacity.warning("tactic device request", "do not have sufficient workspace memory"),
     *_capacity.vague("could not find any implementation for node", near="workspace|insufficientmemory"),
@@ -68,6 +76,14 @@ _BUILDS = [
         "cannot find a working triton installation",
         "could not load any common_ops library",
     ),
+    *_missing_library.likely("no module named", after=r"'[\w.]*(?:_cuda|\._c|\._ext)'", near=_EXTENSION),
+    *_missing_library.likely(
+        "_OpNamespace", says=_OTHER_TORCH, after=r"'?'(?:_\w*c|torchvision)'objecthasno"
+    ),
+    *_missing_library.likely("has no attribute", after=r"'c(?:de)?quantize_blockwise|'cadam\d"),
+    *_missing_library.likely("name 'str2optimizer", "no CUDA toolset found", "THC/THC.h: No such file"),
+    *_missing_library.vague("ggml_backend_load_best: failed to load", line=r"(?i)cuda|hip|\.dll"),
+    *_missing_library.vague("ninja build failed", near="flashinfer"),
     *_missing_library.likely("binary not found at", before=r"configured(?:cuda|rocm)"),
     *_missing_library.likely("implementation for device cuda", after=r":\d+notfound"),
     *_missing_library.likely(
@@ -101,6 +117,9 @@ _BUILDS = [
         "CUDA driver too old",
         "CUDA runtime too old",
     ),
+    *_driver.likely("requires use of the NVIDIA open kernel modules", "(Unsupported PTX version)"),
+    *_driver.likely("symbol lookup for", after=r"(?:cu|nvml)\w+failed"),
+    *_driver.likely("OptiX initialization failed with error code 7801"),
     *_driver.stated("but running against", after=r"cu(?:blas|dnn)"),
     *_driver.warning("with a driver that only supports up to"),
 ]
@@ -117,6 +136,8 @@ _ARCHITECTURES = [
     *_arch.stated("for GPU arch", after=r":gfx", near="tensile"),
     *_arch.likely("could not initialize Tensile host", "HSA_STATUS_ERROR_INVALID_ISA", "unsupported SM: 0x"),
     *_arch.likely("kernel is not available. Make sure you", "computeCapability not supported"),
+    *_arch.likely("hipBLASLt on a unsupported architecture", "requires A100/A800 or H100/H800"),
+    *_arch.vague("no available kernel. Aborting execution"),
     *_arch.vague("PassManager::run failed", says="Triton could not compile a kernel for this GPU."),
     *_arch.warning("amdgpu is not supported", "CUDA GPU is too old"),
     *_arch.likely(
@@ -129,13 +150,26 @@ _ARCHITECTURES = [
 ]
 
 # Ollama gives the number that the driver or the runtime answered.
-_BY_NUMBER = ("cudart init failure", "cuda driver library init failure", "cudaSetDevice err", "cuInit err")
+_BY_NUMBER = (
+    "cudart init failure",
+    "cuda driver library init failure",
+    "cudaSetDevice err",
+    "cuInit err",
+    "nvml vram init failure",
+)
 _DEVICES = [
     *_no_device.likely(*_BY_NUMBER, says=_NO_START, after=r":(?:999|3|100|304|802)(?!\d{1,3}\D)"),
     *_driver.warning(*_BY_NUMBER, after=r":(?:35|803|804)(?!\d{1,3}\D)"),
     *_no_device.stated(
         "no HIP GPUs are available", "no ROCm-capable device is detected", "ROCk module is NOT loaded"
     ),
+    *_no_device.stated("found no Cycles device of the specified type"),
+    *_no_device.likely("can only be used", after=r"(?:on|with)cuda", near="precision"),
+    *_no_device.likely("is larger than the number of available GPUs", "failure during GPU discovery"),
+    *_no_device.likely("specified on host", before=r"noslot'\d+'"),  # DeepSpeed
+    *_no_device.likely("named symbol not found", before=r"(?:error|failure)500:", near="getdevicecount"),
+    *_no_device.vague("OptiX initialization failed"),
+    *_no_device.likely("UndefVarError: libcuda not defined"),
     *_no_device.stated("permission denied", before=r"/dev/kfd.{0,20}"),
     *_no_device.warning("not compiled with GPU offload support", "no usable GPU found"),
     *patterns(
@@ -146,6 +180,9 @@ _DEVICES = [
         "illegal address in HIP",
     ),
     *patterns(Cause.ILLEGAL_ACCESS, Weight.LIKELY, "launch failed in CUDA queue", "launch failed in cuCtx"),
+    *patterns(Cause.ILLEGAL_ACCESS, Weight.LIKELY, "Myelin Error in", after=r"\w+:700"),
+    *patterns(Cause.LAUNCH, Weight.STATED, "are larger than launch bounds"),
+    *patterns(Cause.WRONG_DEVICE, Weight.STATED, "placeholder storage has not been allocated on MPS"),
     *patterns(Cause.WATCHDOG, Weight.LIKELY, "timeout, signaled seq", "reason: GPU Hang"),
     *patterns(
         Cause.COLLECTIVE,
@@ -157,6 +194,19 @@ _DEVICES = [
 ]
 
 _OTHERS = [
+    *patterns(
+        Cause.UNKNOWN,
+        Weight.VAGUE,
+        "watchdog timeout (self.watchdog_timeout",
+        "HostBuffer.read_file_slice failed",
+        "hostbuf_file_reader_read failed",
+        "could not find any implementation for node",
+        "miopenStatusUnknownError",
+        "miopenStatusInternalError",
+        says="That message has no single cause.",
+    ),
+    *patterns(Cause.UNKNOWN, Weight.VAGUE, "GGML_ASSERT", line=r"(?i)cuda|hip|vulkan|metal"),
+    *_not_gpu.vague("could not find plugin", near="trt|tensorrt", says="A plugin was not loaded."),
     *_not_gpu.likely("a tensor with all NaNs was produced", says="The model's numbers overflowed."),
     *_not_gpu.likely("FlashAttention only support fp16 and bf16", says="It was given float32."),
     *_not_gpu.likely("cannot deserialize with an empty memory buffer", says="The engine's file is empty."),

@@ -198,10 +198,10 @@ _GROUPS: dict[tuple[int, ...], Meaning] = {
     (226,): Meaning(Cause.HARDWARE, _LIKELY, "A bad access to another GPU's memory looks the same."),
     (217, 705): Meaning(Cause.WRONG_DEVICE, _VAGUE, "One GPU cannot reach another's memory."),
     (3,): Meaning(
-        Cause.FORK,
+        Cause.NO_DEVICE,
         _VAGUE,
-        "CUDA could not start. A fork is the usual reason, and a broken driver is the other.",
-        "If this was no child process, check that `nvidia-smi` works.",
+        "CUDA could not start. A broken driver is the usual reason, and a fork is the other.",
+        'If this is a child process, start it with "spawn", or keep CUDA out of its parent.',
     ),
     (4,): Meaning(Cause.UNKNOWN, Weight.ECHO, "CUDA was called while the process was already exiting."),
     tuple(range(900, 909)): Meaning(

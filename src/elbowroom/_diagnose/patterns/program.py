@@ -15,6 +15,8 @@ _IN_KERNEL = r"thread:\[\d+,\d+,\d+\].{0,200}"
 _LAUNCHING = r"launchkernel|kernellaunch|launch(?:ing)?(?:cuda)?kernel|cudalaunch|cufuncset|cudafuncset"
 _SPACES, _USES = ("global", "shared", "local", "constant"), ("read", "write", "atomic", "?")
 _TYPE = r"type(?:variable\[)?torch\."
+_NOT_STARTED = ("initialization error", "cudaErrorInitializationError", "CUDA_ERROR_NOT_INITIALIZED")
+_IN_PYTHON = r"runtimeerror|c10|torch|cupy|numba|tensorflow"
 _IN_CHILD = (
     r"_worker_loop|dataloaderworker|popen_fork|forkpoolworker|forkprocess|multiprocess(?:ing)?[/\\](?:process|pool)"
     r"|processprocess-\d|remotetraceback|billiard|/celery/|gunicorn|uwsgi"
@@ -124,13 +126,7 @@ _PROCESSES = [
         "CUDA has been initialized before the `notebook_launcher`",
         "need to avoid running any instruction using `torch.cuda`",
     ),
-    *_fork.likely(
-        "initialization error",
-        "cudaErrorInitializationError",
-        "CUDA_ERROR_NOT_INITIALIZED",
-        says="CUDA could not start in a worker process.",
-        near=_IN_CHILD,
-    ),
+    *_fork.likely(*_NOT_STARTED, says="CUDA could not start in a worker process.", near=_IN_CHILD),
     *_fork.likely(
         "could not retrieve CUDA device count: CUDA_ERROR_NOT_INITIALIZED",
         "failed setting context: CUDA_ERROR_NOT_INITIALIZED",
@@ -141,11 +137,13 @@ _PROCESSES = [
     *patterns(
         Cause.NO_DEVICE,
         Weight.VAGUE,
-        "initialization error",
-        "cudaErrorInitializationError",
-        "CUDA_ERROR_NOT_INITIALIZED",
+        *_NOT_STARTED,
         says="CUDA could not start. A broken driver is the usual reason, and a fork is the other.",
         before=r"(?:getdevicecount(?!\(\)\.did)|cuinit|initializecuda).{0,40}",
+    ),
+    # Python's frameworks report a broken driver in other words.
+    *_fork.vague(
+        *_NOT_STARTED[1:], says="CUDA could not start, most often because of a fork.", near=_IN_PYTHON
     ),
     *_busy.stated("compute mode is prohibited", "CUDA-capable devices are busy"),
     *_busy.likely(
@@ -222,10 +220,11 @@ _DEVICES = [
     # The same words report two types on one device, which is an ordinary mistake.
     *_wrong_device.stated(
         "and weight type (torch",
-        before=r"inputtype\((?:torch\.cuda\.|cuda)\w+\)",
+        before=r"inputtype\((?:torch\.cuda\.|cuda|mps)\w+\)",
         after=r"\.(?!cuda)",
     ),
     *_wrong_device.stated("and weight type (torch.cuda", before=r"\((?:torch\.|cpu)\w+\)"),
+    *_wrong_device.stated("and weight type (MPS", before=r"\(torch\.\w+\)"),
     *_wrong_device.stated("and weight type (CPU", before=r"\(cuda\w+\)"),
     *_wrong_device.stated("and weight type (CUDA", before=r"\(cpu\w+\)"),
     *_wrong_device.stated(

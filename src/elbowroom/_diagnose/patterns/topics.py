@@ -19,7 +19,7 @@ _HARDWARE = r"(?:gpus?|devices?|cards?|adapters?|accelerators?)(?! (?:mem|func|p
 _STARTING = r"(?:cu ?init|nvml ?init|get (?:cuda )?device count|(?:driver|cuda|nvml|gpu) init\w*)"
 _TOPICS = {
     "gpu": (
-        r"gpus?|(?:lib)?cuda\w*|nvidia|nvml|vram|cu|cuh|cu ctx|cupy|optix|tensor ?rt|accelerators?",
+        r"gpus?|(?:lib)?cuda\w*|nvidia|nvml|vram|cu|cuh|cu ctx|cupy|optix|opti x|tensor ?rt|accelerators?",
         rf"(?:graphics|video) (?:card|driver|memory)|{_PARTS}|cutlass\w*|sm ?\d\d+a?|fp8\w*|ptx|cubin|nvrm",
         r"ge ?force|[gr]tx|quadro|tesla|thc\w*|pycuda|cudf|cuml|rmm|nvenc|flash ?att\w+|device memory",
         r"compute cap\w+",
