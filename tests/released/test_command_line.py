@@ -30,8 +30,9 @@ OPTIONS = {
     "doctor": "--test --json",
     "shutdown": "--force",
     "demo": "",
-    "enable": "--print",  # since 0.1.0, as is the next
+    "enable": "--print",  # since 0.1.0, as are the next
     "disable": "",
+    "memory": "--json",
 }
 # A set holds the types or values that are allowed. A list has at least one item, and each is of that shape.
 STATUS = {

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from elbowroom._base.errors import UserError
-from elbowroom._diagnose.causes import GPU_MEMORY, Cause
+from elbowroom._diagnose.causes import GPU_MEMORY
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import explain_job
 from elbowroom._diagnose.memory.analysis import Breakdown
@@ -72,7 +72,8 @@ def gather(client: Client, number: int | None) -> ReportData:
     ]
     failures = [run.job for run in runs if run.has_failed][:DIAGNOSED_FAILURES]
     diagnoses = {job["id"]: explain_job.diagnose(client, job) for job in failures}
-    short = (job for job in failures if Cause(diagnoses[job["id"]].cause) in GPU_MEMORY)
+    shortages = {cause.value for cause in GPU_MEMORY}
+    short = (job for job in failures if diagnoses[job["id"]].cause in shortages)
     return ReportData(
         subject,
         start,
