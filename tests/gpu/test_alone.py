@@ -70,7 +70,8 @@ def test_a_threaded_server_answers_every_request(torch_results):
 
 @needs_torch
 def test_batch_size_finders_choose_as_they_do_alone(torch_results):
-    assert torch_results["finders"][0] == torch_results["plain finders"][0]
+    chosen = torch_results["plain finders"][0]
+    assert torch_results["finders"][0] == chosen and max(map(int, chosen.split())) < 512
 
 
 @needs_torch

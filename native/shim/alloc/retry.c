@@ -77,12 +77,16 @@ static int fall_back(struct call *call, const struct need *need, struct rescue *
                : result;
 }
 
+static bool has_fallback(const struct need *need, const struct rescue *rescue) {
+    return threads_may_help(need, rescue) || fallback_exists(need, rescue);
+}
+
 static int wait_for_room(struct call *call, const struct need *need, struct rescue *rescue,
                          struct pending *pending) {
     int result = threads_wait(call, need, rescue, pending, FOR_HOLDERS);
     struct need granted = *need;
     granted.is_granted = true;
-    pending->has_fallback = threads_may_help(need, rescue) || fallback_exists(need, rescue);
+    pending->has_fallback = has_fallback(need, rescue);
     while (result == CUDA_ERROR_OUT_OF_MEMORY) {
         enum answer answer = request_await(pending, REQUEST_FAILED, need);
         if (answer == ANSWER_FAIL) break;
@@ -90,12 +94,14 @@ static int wait_for_room(struct call *call, const struct need *need, struct resc
                  : answer == ANSWER_HOST    ? fallback_attempt(call, &granted, blocks_largest_bytes())
                                             : retry_attempt(call, &granted);
     }
-    return result;
+    /* A thread may have begun, or ended, while the governor was asked. */
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? threads_wait(call, need, rescue, pending, FOR_HOLDERS)
+                                              : result;
 }
 
 static int rescue_or_wait(struct call *call, const struct need *need, struct rescue *rescue,
-                          struct pending *pending) {
-    int result = rescue_call(call, need, rescue, true);
+                          struct pending *pending, bool thoroughly) {
+    int result = rescue_call(call, need, rescue, thoroughly);
     bool could_fit = fallback_could_fit(need);
     while (result == CUDA_ERROR_OUT_OF_MEMORY && could_fit && task_wait(need, rescue)) {
         result = rescue_call(call, need, rescue, true);
@@ -111,6 +117,7 @@ static int rescue_or_wait(struct call *call, const struct need *need, struct res
                                              .holds_torch_lock = rescue->holds_torch_lock});
             return result;
         }
+        if (!thoroughly) return rescue_or_wait(call, need, rescue, pending, true);
         /* Our other threads may have cached what was freed while this one waited. */
         if (now_ns() - pending->since_ns > BRIEF_WAIT) result = rescue_call(call, need, rescue, false);
     }
@@ -135,7 +142,9 @@ static int recover(struct call *call, const struct need *need, struct pending *p
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
     threads_holding_torch_lock += rescue.holds_torch_lock;
-    result = rescue_or_wait(call, need, &rescue, pending);
+    /* Collecting garbage is slow, and a process that lives on its fallback comes here often. */
+    bool thoroughly = !rescue_was_lately_in_vain() || !has_fallback(need, &rescue);
+    result = rescue_or_wait(call, need, &rescue, pending, thoroughly);
     threads_holding_torch_lock -= rescue.holds_torch_lock;
     return result;
 }

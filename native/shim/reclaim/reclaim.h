@@ -24,9 +24,11 @@ struct rescue {
     struct caller caller;
     bool holds_torch_lock;
     uint64_t reclaimed_bytes, moved_bytes; /* from caches; to host RAM */
+    uint64_t began_ns;                     /* of the latest reclaim */
     enum obstacle obstacle;                /* why the caches could not be emptied */
     char where[WHERE_SIZE];
 };
+bool rescue_was_lately_in_vain(void); /* a thorough one */
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly);
 
 /* helper.c: the helper thread. */

@@ -6,6 +6,11 @@
 
 #define MOST_REPEATS 8
 #define LIMIT (30 * SECOND) /* no further stage is begun after this */
+#define VAIN_PAUSE 20       /* times as long as it took */
+
+static atomic_u64 vain_until_ns;
+
+bool rescue_was_lately_in_vain(void) { return now_ns() < vain_until_ns; }
 
 static bool ask(struct helper_call *asked, const struct need *need, struct rescue *rescue) {
     asked->request.gpu = need->gpu;
@@ -16,6 +21,7 @@ static bool ask(struct helper_call *asked, const struct need *need, struct rescu
 }
 
 int rescue_call(struct call *call, const struct need *need, struct rescue *rescue, bool thoroughly) {
+    rescue->began_ns = now_ns();
     bool is_hopeless = !fallback_could_fit(need);
     if (is_hopeless || capture_is_under_way()) {
         ask(&(struct helper_call){.request.op = OP_WHERE}, need, rescue);
@@ -41,6 +47,8 @@ int rescue_call(struct call *call, const struct need *need, struct rescue *rescu
         if (stage == highest) has_more = reclaim.reply.has_next_stage && thoroughly;
         if (freed && repeats++ < MOST_REPEATS) stage = 0; /* another thread may have cached it again */
         else if (has_more) stage = ++highest;
-        else return result;
+        else break;
     }
+    if (thoroughly) vain_until_ns = now_ns() + VAIN_PAUSE * (now_ns() - rescue->began_ns);
+    return CUDA_ERROR_OUT_OF_MEMORY;
 }

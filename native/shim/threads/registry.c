@@ -10,12 +10,14 @@
 #define CLAIMED -1         /* the id of a record that is being filled in */
 
 struct thread *_Atomic threads;
+atomic_u64 threads_ended_ns;
 _Atomic pthread_t threads_fast_one __attribute__((aligned(64)));
 static pthread_key_t key;
 static bool has_key;
 
 static void on_thread_end(void *record) {
     if (threads_has_fast_path()) threads_leave_fast_path(); /* the next thread may get the same pthread_t */
+    threads_ended_ns = now_ns();
     ((struct thread *)record)->id = 0;
 }
 

@@ -22,6 +22,7 @@ struct thread {
     struct thread *next;
 };
 extern struct thread *_Atomic threads;
+extern atomic_u64 threads_ended_ns;     /* when the latest did */
 struct thread *threads_self(void);      /* NULL for the shim's own, or with no host memory */
 struct thread *threads_note_work(void); /* returns the same */
 void threads_note_allocation(int gpu, uint64_t bytes);

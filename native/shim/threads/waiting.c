@@ -15,6 +15,7 @@
 #define LOOK_INTERVAL (10 * MS)
 #define RECLAIM_INTERVAL (50 * MS) /* a pool frees nothing by itself, and emptying it waits for the GPU */
 #define SETTLE (200 * MS)          /* threads that seem blocked may only be passing a lock around */
+#define MOST_LATE_TRIES 8
 #define NOTICE_AFTER (2 * SECOND)
 
 /* For how long after its last call a thread may yet free something: */
@@ -181,6 +182,7 @@ int threads_wait(struct call *call, const struct need *need, struct rescue *resc
     struct wait wait = {.awaited = awaited, .can_wait = !python_gil_is_mine() && !rescue->holds_torch_lock};
     int result = CUDA_ERROR_OUT_OF_MEMORY;
     bool has_host_failed = false;
+    int tries = MOST_LATE_TRIES;
     for (uint64_t began = now_ns(), behind = began, worked = began, reclaimed = began;;) {
         uint32_t futex = shared_page->futex;
         uint64_t lacking = lacking_bytes(need), now = now_ns();
@@ -196,8 +198,11 @@ int threads_wait(struct call *call, const struct need *need, struct rescue *resc
         self->is_waiting = verdict == GO_ON_WAITING;
         pthread_mutex_unlock(&mutex);
 
-        if (verdict == STOP_WAITING) break;
-        if (verdict == OVERFLOW) {
+        if (verdict == STOP_WAITING) {
+            /* One that has just ended may have left its memory in a cache. */
+            if (threads_ended_ns < rescue->began_ns || interrupt_since(pending->since_ns) || !tries--) break;
+            result = rescue_call(call, need, rescue, false);
+        } else if (verdict == OVERFLOW) {
             result = fallback_attempt(call, need, LEAST_EVICTION_BYTES);
             if (result == CUDA_SUCCESS && shared_page->gpus[need->gpu].overflow_bytes) announce(OVERFLOW);
             has_host_failed = lacking_bytes(need) <= lacking;

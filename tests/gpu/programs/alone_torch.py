@@ -51,16 +51,16 @@ def server():
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.batch_size = network(), 1024
+        self.model, self.batch_size = network(), 128
 
     def training_step(self, batch, _):
-        return self.model(batch[:, None].float().expand(-1, WIDTH).contiguous()).square().mean()
+        return self.model(batch[:, None].float().expand(-1, 16 * WIDTH).reshape(-1, WIDTH)).square().mean()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0)
 
     def train_dataloader(self):
-        return torch.utils.data.DataLoader(range(1 << 20), self.batch_size, pin_memory=True, num_workers=1)
+        return torch.utils.data.DataLoader(range(1 << 13), self.batch_size, pin_memory=True)
 
 
 def finders():
@@ -69,10 +69,10 @@ def finders():
     trainer = lightning.Trainer(
         logger=False, enable_checkpointing=False, enable_progress_bar=False, devices=1
     )
-    chosen = lightning.pytorch.tuner.Tuner(trainer).scale_batch_size(module, steps_per_trial=2, init_val=1024)
+    chosen = lightning.pytorch.tuner.Tuner(trainer).scale_batch_size(module, steps_per_trial=2, init_val=128)
     module.cuda()
 
-    @find_executable_batch_size(starting_batch_size=32768)
+    @find_executable_batch_size(starting_batch_size=512)
     def train(batch_size):
         module.training_step(torch.ones(batch_size, device="cuda"), 0).backward()
         return batch_size
