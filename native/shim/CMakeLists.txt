@@ -16,7 +16,7 @@ add_library(elbowroom-shim MODULE
   ipc/interrupt.c ipc/placement.c ipc/process.c ipc/request.c ipc/starter.c ipc/task_wait.c
   move/block.c move/free_list.c move/handles.c move/host_copy.c move/legacy_ipc.c move/plain.c move/pool.c
   move/queries.c move/range.c move/swap.c
-  os/driver_search.c os/os.c
+  os/driver_search.c os/exit_status.c os/os.c
   overflow/cost.c overflow/fallback.c overflow/heat.c overflow/placement.c overflow/plan.c
   park/barrier.c park/blockers.c park/drain.c park/park.c
   reclaim/caller.c reclaim/cell.c reclaim/helper.c reclaim/python.c reclaim/rescue.c reclaim/stacks.c
@@ -50,7 +50,7 @@ target_link_options(elbowroom-nvml PRIVATE
 target_link_libraries(elbowroom-nvml PRIVATE ${NVML_PLACEHOLDER} -l:libdl.so.2)
 set_target_properties(elbowroom-nvml PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${RUN_PATH}")
 
-add_library(elbowroom-preload MODULE preload.c script.c os/driver_search.c)
+add_library(elbowroom-preload MODULE preload.c script.c os/driver_search.c os/exit_status.c)
 target_include_directories(elbowroom-preload PRIVATE .)
 target_link_options(elbowroom-preload PRIVATE "LINKER:--no-as-needed")
 target_link_libraries(elbowroom-preload PRIVATE -l:libdl.so.2)

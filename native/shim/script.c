@@ -1,15 +1,12 @@
-/* The preloaded library's part in a script: it shows a program as many GPUs as it will use, and records
- * its exit status.
+/* The preloaded library's part in a script: it shows a program as many GPUs as it will use.
  *
  * _ELBOWROOM_GPUS lists the script's GPUs. A CUDA_VISIBLE_DEVICES that is the start of that list is a
  * placeholder, which ipc/placement.c replaces. Its length has to be right before the program starts,
  * since Python keeps a copy of the environment, from which PyTorch counts the GPUs. */
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "os/os.h"
 
@@ -19,7 +16,6 @@ static const char *const rank_counts[] = {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_L
 /* Options that give a GPU's number, and those that give how many there are. Each is between spaces. */
 #define NUMBER_OPTIONS " gpu gpu-id gpuid card cuda device device-id local-rank "
 #define COUNT_OPTIONS " gpus num-gpus ngpus nproc-per-node tensor-parallel-size "
-static char runtime_folder[sizeof(struct sockaddr_un)];
 
 /* Returns the value of one or two digits, or -1. */
 static int small_number(const char *text) {
@@ -48,24 +44,9 @@ static void widen_placeholder(const char *all, int count) {
     if (strlen(wider) > length) setenv("CUDA_VISIBLE_DEVICES", wider, 1);
 }
 
-/* The governor makes this file for the processes whose status it wants, since it is not their parent. */
-static void record_status(int status, void *unused) {
-    (void)unused;
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/status-%d", runtime_folder, (int)getpid());
-    int file = open(path, O_WRONLY | O_CLOEXEC | O_NOFOLLOW);
-    if (file < 0) return;
-    dprintf(file, "%d", status & 0xff);
-    close(file);
-}
-
 __attribute__((constructor)) static void prepare(int argc, char **argv) {
-    const char *all = getenv("_ELBOWROOM_GPUS"), *job = getenv("_ELBOWROOM_JOB");
-    const char *first = job ? strchr(job, '/') : NULL;
-    if (!all || !first) return;
-    snprintf(runtime_folder, sizeof runtime_folder, "%.*s", (int)(strrchr(first, '/') - first), first);
-    on_exit(record_status, NULL);
-
+    const char *all = getenv("_ELBOWROOM_GPUS");
+    if (!all) return;
     int count = -1, highest = -1;
     for (size_t index = 0; count < 0 && index < COUNT(rank_counts); index++)
         count = small_number(getenv(rank_counts[index]));

@@ -125,9 +125,3 @@ def test_self_contained_lines_run(machine):
         "2\n",
         "",
     ]
-
-
-def test_a_launcher_that_numbers_gpus_has_to_say_how_many(machine):
-    line = "echo 1 | xargs -I{} echo --card {}"
-    machine.batch([line]).is_refused("xargs gives its commands GPU numbers", "[gpus=N]")
-    machine.batch([f"[gpus=1] {line}", "echo 1 | xargs -I{} echo --trial {}"]).succeeds()

@@ -73,8 +73,16 @@ def test_programs_spread_over_the_gpus_and_queue_for_room(machine, launch):
         assert job["devices"] == ran(machine, job["command"].split()[3])
 
 
-def test_the_programs_of_a_loop_in_a_list_are_jobs_too(machine):
-    batch = machine.batch(["for n in a b; do $FIT $n --until go & done", "wait", "cat a.json b.json"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "for n in a b; do $FIT $n --until go & done",
+        "echo a --card 0 b --card 1 | xargs -n 3 -P 2 sh -c '$FIT $0 $@ --until go'",
+    ],
+    ids=["&", "xargs"],
+)
+def test_the_programs_that_a_line_of_a_list_starts_together_are_jobs_too(machine, line):
+    batch = machine.batch([line, "wait", "cat a.json b.json"])
     assert sorted(ran(machine, "a", "b")) == [0, 1]
     machine.touch("go")
     assert "2 finished." in batch.succeeds().err and len(programs(machine)) == 2
@@ -87,6 +95,12 @@ def test_a_program_gets_the_gpu_that_it_names(machine):
     script(machine, named).succeeds()
     assert ran(machine, *"abcd") == [1, 1, 1, 0]
     assert sorted(job["devices"] for job in programs(machine)) == [[0], [1], [1], [1]]
+
+
+def test_a_script_may_replace_our_variables(machine):
+    script(machine, "unset CUDA_VISIBLE_DEVICES LD_PRELOAD\n$FIT a --use 1").succeeds()
+    assert ran(machine, "a", key="sees") == [2]
+    assert [(job["state"], job["devices"]) for job in programs(machine)] == [("finished", [1])]
 
 
 def test_devices_holds_for_every_program(machine):

@@ -31,7 +31,7 @@ class RayBackend(Backend):
         own, options = commands.own_gpus(entry.line.command), entry.options
         if entry.line.spec.get("program_gpus"):
             raise UserError("a script runs on one machine; leave out --ray, or make each line self-contained")
-        entry.description["spec"].pop("program_gpus", None)  # a loop is one job here
+        entry.description["spec"].pop("program_gpus", None)  # a line is one job here
         if options.devices:
             raise UserError(f"{_RAY_CHOOSES}; leave out --devices", options=("devices",))
         if own.is_unreadable or own.variable not in (None, "", "-1"):

@@ -31,7 +31,6 @@ _VALUED_BEFORE_VERB = (
     "--runtime -a --address -n --namespace -f --file -p --project-name --project-directory --profile "
     "--env-file --progress --kubeconfig --cluster --user -s --server --as"
 )
-_GPU_PLACEHOLDER = re.compile(r"(?:--(?:gpu|card|device|cuda)(?:[-_]?id)?[ =]|\bcuda:)\{")
 _VLLM_SIZES = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
@@ -97,9 +96,10 @@ def short_name(argv: Sequence[str]) -> str:
     return "".join(character if character.isprintable() else "?" for character in name[:_MAX_NAME_CHARACTERS])
 
 
-def is_background_loop(line: str) -> bool:
-    """Return whether a line is a loop that starts its programs with `&`, all within our reach."""
-    return bool(re.search(r"\bdo\s.*[^&>]&\s*done\b", line)) and not escaping_tool(line)
+def starts_many(line: str) -> bool:
+    """Return whether a line starts programs side by side: by a loop with `&`, `xargs -P` or `parallel`."""
+    pattern = r"\bdo\s.*[^&>]&\s*done\b|(?:^|[|;&] *)(?:parallel |xargs (?:.* )?(?:-\w*P|--max-procs))"
+    return bool(re.search(pattern, line)) and not escaping_tool(line)
 
 
 def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) -> None:
@@ -108,11 +108,6 @@ def refuse_unreachable(line_or_argv: str | Sequence[str], num_gpus: int | None) 
         place = "Slurm job" if tool == "sbatch" else "container"
         raise UserError(
             f"{tool} starts the work outside Elbowroom's reach; run elbowroom inside the {place} instead"
-        )
-    if num_gpus is None and isinstance(line_or_argv, str) and (tool := _numbering_tool(line_or_argv)):
-        raise UserError(
-            f"{tool} gives its commands GPU numbers, but a job sees one GPU;"
-            " add --num-gpus N, or start the line with [gpus=N], where N is how many it uses"
         )
     count, tool = several_gpus(line_or_argv)
     if count and num_gpus is None and not own_gpus(line_or_argv).variable:
@@ -162,14 +157,6 @@ def _gpus(program: Program) -> int:
 def _count(text: str) -> int:
     """Return a number, or 0 for `auto`, `gpu`, `$N` and whatever else only the launcher can work out."""
     return int(text) if re.fullmatch("[0-9]{1,4}", text) else 0
-
-
-def _numbering_tool(line: str) -> str | None:
-    """Return `parallel` or `xargs`, if it fills in the number of a GPU."""
-    for program in programs_of(line):
-        if program.name in ("parallel", "xargs") and _GPU_PLACEHOLDER.search(" ".join(program.arguments)):
-            return program.name
-    return None
 
 
 def escaping_tool(line_or_argv: str | Sequence[str]) -> str | None:

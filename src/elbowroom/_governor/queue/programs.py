@@ -60,18 +60,17 @@ class _Asker(NamedTuple):
     @property
     def is_free(self) -> bool:
         """Return whether it leaves the choice of GPUs to us."""
-        return self.visible is None or visible_devices.is_placeholder(self.variables)
+        return visible_devices.is_placeholder(self.variables)
 
     @property
     def width(self) -> int:
         """Return how many GPUs it expects to see."""
         return (self.visible or "").count(",") + 1
 
-    @property
-    def named(self) -> int | None:
-        """Return which of the GPUs that it sees is named by an argument such as `--gpu 1`."""
+    def named(self, among: int) -> int | None:
+        """Return which of that many GPUs is named by an argument such as `--gpu 1`."""
         number = self.variables.get("_ELBOWROOM_GPU", "")
-        return int(number) if number.isdecimal() and int(number) < self.width else None
+        return int(number) if number.isdecimal() and int(number) < among else None
 
     def answer(self, job: int | None, folder: str = "", gpus: str = "", message: str = "") -> None:
         """Let it go on as a part of that job. Without one, it exits. Without `gpus`, it keeps its own."""
@@ -137,8 +136,8 @@ class Programs:
         count = max(ranks, launched, script.spec.program_gpus)
         if not (gpus := visible_devices.visible_uuids(order, asker.visible)):
             return None
-        if asker.named is not None and count == 1:
-            gpus = [gpus[asker.named]]
+        if (named := asker.named(len(gpus))) is not None and count == 1:
+            gpus = [gpus[named]]
         elif asker.is_free:
             gpus, count = list(allowed), max(count, asker.width)
         else:
@@ -188,7 +187,7 @@ class Programs:
     def _let_go(self, asker: _Asker, number: int, gpus: list[str]) -> None:
         jobs, variable, message = self._jobs, "", ""
         machine = jobs.driver.machine()
-        chooses_by_argument = asker.named is not None and asker.width > len(gpus) == 1
+        chooses_by_argument = asker.named(asker.width) is not None and asker.width > len(gpus) == 1
         if gpus and asker.is_free and not chooses_by_argument:
             changes = visible_devices.showing(
                 gpus, asker.variables, machine["gpus"], machine["fastest_first"], may_reorder=False
@@ -240,7 +239,7 @@ def _live_programs(jobs: Jobs) -> list[LiveJob]:
 
 
 def _status_file(jobs: Jobs, owner: str) -> Path:
-    """Return the file to which native/shim/script.c writes a process's exit status."""
+    """Return the file to which native/shim/os/exit_status.c writes a process's exit status."""
     return Path(jobs.places.notify_socket).with_name(f"status-{owner.partition(':')[0]}")
 
 

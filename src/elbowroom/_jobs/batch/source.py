@@ -247,9 +247,9 @@ class JobSource:
 
 
 def _leaves_placing_to_programs(line: Line, options: Options) -> bool:
-    """Return whether a line is a loop of background programs, and no option speaks of it as one job."""
+    """Return whether a line starts programs side by side, and no option speaks of it as one job."""
     is_one_job = line.values or options.num_gpus is not None or options.vram or options.alone
-    return not (is_one_job or options.restartable) and commands.is_background_loop(line.command)
+    return not (is_one_job or options.restartable) and commands.starts_many(line.command)
 
 
 def _may_read(descriptor: int) -> bool:
