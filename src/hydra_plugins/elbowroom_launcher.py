@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from elbowroom._config.options import TABLE
 
-_OPTIONS = (*TABLE, "jobs", "max_gpus", "halt_after")  # of `elbowroom batch`
+_OPTIONS = (*TABLE, "jobs", "max_gpus", "halt_after", "mps")  # of `elbowroom batch`
 
 
 class ElbowroomLauncher(Launcher):

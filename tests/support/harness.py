@@ -143,6 +143,7 @@ class Machine:
             "TERM": "xterm",
             "ELBOWROOM_HOME": str(self.home),
             "ELBOWROOM_SIMULATE": "8G",
+            "CUDA_MPS_PIPE_DIRECTORY": str(root / "no-mps"),  # never the real machine's daemon
             "TEST_MACHINE": str(root),  # marks every process that descends from this test
             "_ELBOWROOM_IDLE_SECONDS": "20",  # in case the test run itself is killed
         }

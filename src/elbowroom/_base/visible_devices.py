@@ -39,6 +39,7 @@ def showing(
     fastest_first: Sequence[str],
     *,
     may_reorder: bool,
+    under_mps: bool = False,
 ) -> dict[str, str]:
     """Return the variables to change so that CUDA sees just those GPUs: none, if it does already.
 
@@ -48,6 +49,8 @@ def showing(
     variable = environ.get(VISIBLE)
     if not gpus:
         return {} if variable == "-1" else {VISIBLE: ""}
+    if under_mps:  # a number would count among the daemon's GPUs
+        return {VISIBLE: ",".join(gpus)}
     order = bus_order if is_by_bus(environ) else fastest_first
     if "MIG-" not in (variable or "") and visible_uuids(order, variable) == list(gpus):
         return {}

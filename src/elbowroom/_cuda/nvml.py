@@ -15,11 +15,13 @@ import pynvml
 
 from elbowroom._cuda import driver_errors, free_memory
 from elbowroom._model.readings import GpuReading, Mode, NvmlProcess
+from elbowroom._platform import mps, procfs
 
 _RELIST_SECONDS = 5.0  # listing costs a hundred times a memory query, so it waits for a change, or this long
 _ACTIVITY_SECONDS = 1.0  # NVML's utilisation is an average over as long as this
 _LOST_SECONDS = 10.0  # a GPU that has not answered for this long is gone
 _DESKTOP_BYTES = 512 << 20  # a graphics process with a compute context this small is a part of the desktop
+_MPS_SERVER_BYTES = 100 << 20  # 66 MiB on an H100
 _MODES: dict[int, Mode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
@@ -200,6 +202,9 @@ def _refresh(gpu: _Gpu, now: float, job_of: Callable[[int], int | None], relist:
         listed, before, memory = _listed(gpu, job_of), memory, _memory(gpu.handle)
         if memory == before:
             break
+    mode = _MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, gpu.handle, 0), "shared")
+    servers = {each.pid for each in listed if _is_mps_server(each)}
+    mode, listed = beside_mps(mode, listed, servers, is_reachable=mps.has_daemon(os.environ))
     gpu.listed_at = now
     gpu.reading = replace(
         gpu.reading,
@@ -207,8 +212,31 @@ def _refresh(gpu: _Gpu, now: float, job_of: Callable[[int], int | None], relist:
         used_bytes=sum(each.bytes or 0 for each in listed) if memory.used is None else memory.used,
         memory="host" if memory.used is None else "own",
         free_bytes=memory.free,
-        mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, gpu.handle, 0), "shared"),
+        mode=mode,
         listed=listed,
+    )
+
+
+def _is_mps_server(entry: NvmlProcess) -> bool:
+    """Return whether it is one. A pid of another namespace is, if MPS runs and no context is as small."""
+    if entry.user is not None:
+        return mps.is_server(entry.pid)
+    is_small = not entry.display and 0 < (entry.bytes or 0) < _MPS_SERVER_BYTES
+    return is_small and (mps.has_daemon(os.environ) or any(map(mps.is_server, procfs.pids())))
+
+
+def beside_mps(
+    mode: Mode, listed: tuple[NvmlProcess, ...], servers: set[int], *, is_reachable: bool
+) -> tuple[Mode, tuple[NvmlProcess, ...]]:
+    """Return a GPU's mode and processes as they matter to jobs, if MPS servers are among those.
+
+    A server only acts for its clients, and may be charged with their memory, so it is left out. In
+    exclusive-process mode it is the one process, and jobs share the GPU if they can reach its daemon.
+    """
+    if not servers or (mode == "exclusive" and not is_reachable):
+        return mode, listed
+    return "shared" if mode == "exclusive" else mode, tuple(
+        each for each in listed if each.pid not in servers
     )
 
 
@@ -224,6 +252,7 @@ def _listed(gpu: _Gpu, job_of: Callable[[int], int | None]) -> tuple[NvmlProcess
     compute, graphics = (
         _optional(functools.partial(_processes, kind), gpu.handle, {}) for kind in ("Compute", "Graphics")
     )
+    compute = (or_none(_processes, "MPSCompute", gpu.handle) or {}) | compute
     found, uids = [], {}
     for pid, held in (graphics | compute).items():
         display = pid in graphics and (pid not in compute or (held or 0) < _DESKTOP_BYTES)

@@ -18,6 +18,7 @@ from elbowroom._config.options import Options
 from elbowroom._jobs import environment, program, signals, submission, ticket
 from elbowroom._jobs.batch import forked_supervisor
 from elbowroom._jobs.batch.journal import Journal
+from elbowroom._jobs.mps import session
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
@@ -65,9 +66,10 @@ def _supervise(client: Client, job: int) -> None:
     spec = cast("Spec", SimpleNamespace(**reply["spec"]))
     client.claims = lambda: requests.Claim(jobs=[job])
     client.claim()
-    supervisor = Supervisor(
-        client, signal_queue, job, str(job_title(job, spec.label, spec.name)), attached=False
-    )
+    title = str(job_title(job, spec.label, spec.name))
+    plan = session.plan_for(reply["spec"], list(reply["gpus"]), reply["machine"])
+    mps = session.Session(client, job, title, plan) if plan else None
+    supervisor = Supervisor(client, signal_queue, job, title, attached=False, mps=mps)
     try:
         if holdup:
             raise UserError(holdup)

@@ -10,7 +10,7 @@ from pathlib import Path
 from elbowroom._base import visible_devices
 from elbowroom._config.shell import commands
 from elbowroom._cuda import simulator
-from elbowroom._platform import native
+from elbowroom._platform import mps, native
 from elbowroom._protocol.client import Client
 from elbowroom._protocol.schema import Machine
 
@@ -46,8 +46,14 @@ def for_job(
     if machine["gpus"]:
         own = commands.own_gpus(command)  # the numbers in it must keep their meaning
         may_reorder = not (own.variable or own.is_unreadable or program_gpus)
+        under_mps = len(machine["gpus"]) > 1 and not program_gpus and mps.has_daemon(result)
         result |= visible_devices.showing(
-            gpus, result, machine["gpus"], machine["fastest_first"], may_reorder=may_reorder
+            gpus,
+            result,
+            machine["gpus"],
+            machine["fastest_first"],
+            may_reorder=may_reorder,
+            under_mps=under_mps,
         )
     if not gpus:
         return result

@@ -12,6 +12,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from elbowroom._base.errors import TIMED_OUT, UserError
 from elbowroom._base.messages import duration, say
@@ -29,7 +30,12 @@ from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import SHUT_DOWN
 from elbowroom._protocol.schema import ExitReport, Result
 
+if TYPE_CHECKING:
+    from elbowroom._jobs.mps.session import Session
+
 _AGAIN = ForcedEnd("failed", from_text("it is run again"))  # never reported
+_FAULTED = ForcedEnd("failed", from_text("it lost its GPU context to a fault under MPS"))
+_OPEN_ENDS = (None, _AGAIN, _FAULTED)  # a cancellation takes their place
 GRACE_SECONDS = 10.0  # between asking a job to end and killing it
 _TERMINATED_SECONDS = 3.0  # between SIGTERM and SIGKILL, for what a killed command has left
 # Ctrl-C, a hangup and a closed pipe end a script, but not what it started with `&` or `nohup`.
@@ -43,10 +49,17 @@ class Supervisor:
     """An attached job shares our process group and terminal. A batch's job has only us to signal it."""
 
     def __init__(
-        self, client: Client, signal_queue: SignalQueue, job: int, title: str, *, attached: bool
+        self,
+        client: Client,
+        signal_queue: SignalQueue,
+        job: int,
+        title: str,
+        *,
+        attached: bool,
+        mps: Session | None = None,
     ) -> None:
         self._client, self._signals, self._job, self._title = client, signal_queue, job, title
-        self._attached = attached
+        self._attached, self._mps = attached, mps
         self._group_probe: GroupSignalProbe | None = None
         self._endings = signals.ENDINGS - signal_queue.ignored  # under nohup, a hangup ends nothing
         self._forced_end: ForcedEnd | None = None  # if we ended it
@@ -81,11 +94,18 @@ class Supervisor:
         self._failure_report = FailureReport(self._client, self._job, command, environ, options)
         inputs, may_restart, retried = restart.Inputs(command), options.restartable, 0
         while True:
-            has_next = may_restart or retried < options.retries
-            status, watched = self._run_once(path, argv, environ, timeout, may_restart=has_next)
+            has_next = may_restart or retried < options.retries or self._mps is not None
+            own_environ = self._mps.attach(environ) if self._mps else environ
+            status, watched = self._run_once(path, argv, own_environ, timeout, may_restart=has_next)
             result = outcome.judge(status, self._forced_end, self._signalled, self._account_for_background())
             if is_restart := self._forced_end == _AGAIN:
                 may_restart = False
+            elif (
+                self._mps
+                and self._is_up_to_mps()
+                and self._mps.must_rerun(failed=result["state"] == "failed")
+            ):
+                is_restart = self._mps.is_guest
             elif retried < options.retries and self._may_retry(result):
                 retried += 1
                 self._failure_report.end_attempt(self._title, result, has_log=not self._attached)
@@ -106,7 +126,13 @@ class Supervisor:
             on_success()
         self._failure_report.end(self._title, report, has_log=not self._attached)
         self.report(report)
+        if self._mps:
+            self._mps.detach()
         return report["exit_code"] or 0
+
+    def _is_up_to_mps(self) -> bool:
+        """Return whether the attempt was neither cancelled nor timed out."""
+        return self._forced_end in (None, _FAULTED) and not (self._is_cancelled or self._signalled)
 
     def _may_retry(self, result: Result) -> bool:
         """Return whether an attempt failed by itself: nobody asked it to end, or closed its pipe."""
@@ -121,6 +147,8 @@ class Supervisor:
 
     def _await_next_attempt(self, inputs: restart.Inputs, *, alone: bool) -> bool:
         """Queue the job again, and return whether it may start. If not, `_forced_end` says why."""
+        if self._mps:
+            self._mps.detach()
         if number := self._recent_ending():
             self._forced_end = restart.interrupted(number)
         else:
@@ -195,6 +223,8 @@ class Supervisor:
         limit = self._kill_at - began
         if is_running and not math.isinf(timeout):
             limit = min(self._time_left, _TICK_SECONDS)
+        if self._mps:
+            limit = min(limit, _TICK_SECONDS)
         if self._background:
             limit = min(limit, self._background.sample_at - began)
         self._client.wait(None if math.isinf(limit) else limit, self._signals.descriptor)
@@ -211,6 +241,8 @@ class Supervisor:
         if self._time_left <= 0 and not self._forced_end:
             reason = Reason(Code.TIMED_OUT, timeout=duration(timeout))
             self._end(ForcedEnd("failed", reason, TIMED_OUT), signal.SIGTERM)
+        if self._mps and not self._forced_end and self._mps.watch():
+            self._forced_end, self._kill_at = _FAULTED, 0.0
         if time.monotonic() >= self._kill_at:
             self._kill_at = time.monotonic() + 1
             self._tree.signal_all(signal.SIGKILL)
@@ -269,9 +301,9 @@ class Supervisor:
                 case notifications.Restart() if not self._forced_end:
                     # Killed outright: its last call is still waiting, and its neighbours with it.
                     self._forced_end, self._kill_at = _AGAIN, 0.0
-                case notifications.Closing() if self._forced_end in (None, _AGAIN):
+                case notifications.Closing() if self._forced_end in _OPEN_ENDS:
                     self._end(ForcedEnd("cancelled", SHUT_DOWN), signal.SIGTERM)
-                case notifications.Terminate(reason=reason) if self._forced_end in (None, _AGAIN):
+                case notifications.Terminate(reason=reason) if self._forced_end in _OPEN_ENDS:
                     self._end(ForcedEnd("cancelled", reason), signal.SIGTERM)
                 case notifications.Unreachable(text=text) if not self._warned:
                     self._warned, self._is_waiting = True, False
@@ -279,7 +311,7 @@ class Supervisor:
 
     def _end(self, forced_end: ForcedEnd, number: int) -> None:
         self._is_cancelled |= forced_end.state == "cancelled"
-        if self._forced_end not in (None, _AGAIN):  # asked twice
+        if self._forced_end not in _OPEN_ENDS:  # asked twice
             self._kill_at = 0.0
             return
         self._forced_end, self._kill_at = forced_end, time.monotonic() + GRACE_SECONDS

@@ -14,17 +14,25 @@ from elbowroom._base.messages import say
 from elbowroom._jobs import program
 from elbowroom._jobs.outcome import Exit
 from elbowroom._jobs.signals import SignalQueue
-from elbowroom._platform import procfs
+from elbowroom._platform import mps, procfs
 from elbowroom._platform.native import JOB_VARIABLE
 from elbowroom._platform.procfs import Stat
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
+_SPARED = (
+    "the MPS daemon has not ended this job's work on the GPU, and killing it now could corrupt other jobs."
+    " It is killed once that succeeds; `kill -9 {pids}` takes the risk."
+)
 _prctl = ctypes.CDLL(None).prctl
 
 
 def signal_at_parents_death(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def adopt_orphans(is_wanted: bool) -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(is_wanted))
 
 
 class ProcessTree:
@@ -37,7 +45,8 @@ class ProcessTree:
         self.exits: list[Exit] = []  # of the orphans that we reaped with the command, or after it
         self.start_ticks = procfs.now_ticks()
         self._mark = environ.get(JOB_VARIABLE)
-        _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        self._is_spared = False
+        adopt_orphans(True)
         supervisor = os.getpid()
         held, self._holder = os.pipe()  # the child waits at this until `start`
         self.pid = signal_queue.fork()
@@ -46,7 +55,8 @@ class ProcessTree:
             return
         status = REFUSED
         try:
-            signal_at_parents_death(signal.SIGKILL)  # the one signal that we cannot pass on
+            if not mps.has_daemon(environ):  # a client is left to the governor, which ends its context first
+                signal_at_parents_death(signal.SIGKILL)  # the one signal that we cannot pass on
             os.close(self._holder)
             os.read(held, 1)
             if os.getppid() == supervisor:
@@ -110,6 +120,11 @@ class ProcessTree:
     def signal_all(self, *numbers: int) -> list[Stat]:
         """Send signals to every process of the job, and return those processes."""
         found = self.members(procfs.table())
+        if numbers and not mps.release(each.pid for each in found):
+            if not self._is_spared:
+                say(_SPARED.format(pids=" ".join(str(each.pid) for each in found)))
+            self._is_spared = True
+            return found
         for number in numbers:
             procfs.signal_all(found, number)
         return found

@@ -30,6 +30,7 @@ class Spec:
     idle_after_is_given: bool = False  # by the user, so it holds for a service or a kernel too
     restartable: bool = False
     retries: int = 0
+    mps: bool = False  # its batch has --mps
     no_park: bool = False  # its memory is the driver's own, and never moves
     overflow_bytes: int = 0  # how much may live in host RAM, if it outgrows the GPU
     overflow_fraction: float = 0.0

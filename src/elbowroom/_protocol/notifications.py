@@ -30,6 +30,7 @@ class Notice(AboutJob):
     """Something that the job's user should read."""
 
     reason: Reason
+    once: bool = False  # a batch prints it for the first of its jobs only
 
 
 class Restart(AboutJob):

@@ -77,6 +77,7 @@ class TellBatch(FromSupervisor[None]):
 
     job: int
     text: str
+    once: bool = False
 
 
 class Ending(FromSupervisor[None]):

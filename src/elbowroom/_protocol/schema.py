@@ -31,6 +31,7 @@ class Refusal(TypedDict):
 class Machine(TypedDict):
     gpus: list[str]  # UUIDs, by PCI address
     fastest_first: list[str]  # the same, in CUDA's default order
+    exclusive: list[str]  # those that take one process at a time
     driver: str | None  # its path, once it has been probed
 
 

@@ -71,7 +71,7 @@ class NodeRunner:
         self._environ = variables.combined(client.environ, info.environ)
         self._jobs: dict[int, _Job] = {}  # by their ids here
         self._news: list[tuple[int, News]] = []
-        self._machine = Machine(gpus=[], fastest_first=[], driver=None)
+        self._machine = Machine(gpus=[], fastest_first=[], exclusive=[], driver=None)
         self._trouble: str | None = None
         self._retry_at = 0.0
         self._signals = SignalQueue()

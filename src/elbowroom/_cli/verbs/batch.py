@@ -47,6 +47,9 @@ Examples:
 @click.option(
     "--halt-after", type=click.IntRange(min=1), metavar="N", help="Start no more jobs once N have failed."
 )
+@click.option(
+    "--mps", is_flag=True, help="Run the jobs side by side under NVIDIA's MPS. Implies --restartable."
+)
 @click.option("--resume", is_flag=True, help="Skip lines that have finished here, and are up to date.")
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the jobs over a Ray cluster: HOST:PORT, auto or local."
@@ -67,6 +70,7 @@ def command(
     jobs: int | None,
     max_gpus: int | None,
     halt_after: int | None,
+    mps: bool,
     resume: bool,
     detach: bool,
     ray: str | None,
@@ -81,8 +85,10 @@ def command(
         raise UserError(
             "--detach does not work with --ray, where this command deals out the jobs; use nohup or tmux"
         )
-    settings, environ = options.load(flags)
-    limits = {"batch_jobs": jobs, "batch_gpus": max_gpus, "halt_after": halt_after}
+    if mps and ray is not None:
+        raise UserError("--mps does not work with --ray; drop one of the two")
+    settings, environ = options.load(flags | {"restartable": True} if mps else flags)
+    limits = {"batch_jobs": jobs, "batch_gpus": max_gpus, "halt_after": halt_after, "mps": mps}
     name, lines = _input(words, axes, settings.options.label, trials=trials)
     source = JobSource(name, settings, environ, limits, lines)
     if detach:

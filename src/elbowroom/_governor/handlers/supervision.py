@@ -70,7 +70,9 @@ def requeue(jobs: Jobs, client: Connection, request: requests.Requeue) -> None:
 
 def tell_batch(jobs: Jobs, client: Connection, request: requests.TellBatch) -> None:
     if (live := jobs.live.get(request.job)) and live.batch_client:
-        live.batch_client.notify(notifications.Notice(job=request.job, reason=from_text(request.text)))
+        live.batch_client.notify(
+            notifications.Notice(job=request.job, reason=from_text(request.text), once=request.once)
+        )
 
 
 def background(jobs: Jobs, client: Connection, request: requests.Background) -> schema.GpuUse:

@@ -60,6 +60,7 @@ class DriverStatus:
         return {
             "gpus": list(self._state.gpus),
             "fastest_first": list(self._probed.order),
+            "exclusive": [uuid for uuid, gpu in self._state.gpus.items() if gpu.takes_one_process],
             "driver": self._probed.path,
         }
 

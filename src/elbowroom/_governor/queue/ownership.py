@@ -15,7 +15,7 @@ from elbowroom._governor.queue.jobs import FORGOTTEN, Jobs
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code, Reason, from_json
-from elbowroom._platform import processes, procfs
+from elbowroom._platform import mps, processes, procfs
 from elbowroom._platform.native import JOB_VARIABLE
 from elbowroom._protocol import notifications
 from elbowroom._protocol.schema import ExitReport
@@ -122,7 +122,9 @@ def _end_without_supervisor(jobs: Jobs, live: LiveJob, *, watched: bool) -> None
         conclude(jobs, number, report, watched=watched)
         return
     marked = procfs.with_variable(JOB_VARIABLE, f"{number}:{jobs.places.notify_socket}")
-    procfs.signal_all(jobs.observer.trees.untrack(number) + marked, signal.SIGKILL)
+    found = jobs.observer.trees.untrack(number) + marked
+    if mps.release(each.pid for each in found):
+        procfs.signal_all(found, signal.SIGKILL)
     owner = "supervisor" if live.record.has_log else "`elbowroom run`"
     jobs.end(number, "lost", None, _gone(live.record.owner, owner))
 

@@ -30,7 +30,7 @@ from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._governor.queue.store import Record
 from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.spec import Spec
-from elbowroom._platform import processes, procfs
+from elbowroom._platform import mps, processes, procfs
 from elbowroom._platform.tails import read_tail
 
 _GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL, for one that is cancelled
@@ -174,7 +174,8 @@ class Programs:
                 self._waiting.append((number, asker))
             elif not live and number != asker.script:
                 asker.answer(None, message=f"job {number} will not start: {jobs.result(number)['reason']}")
-                if (record := jobs.store.get(number)) and processes.pid_of(record.owner) != asker.pid:
+                pid = processes.pid_of(record.owner) if (record := jobs.store.get(number)) else None
+                if record and pid and pid != asker.pid and mps.release([pid]):
                     processes.send_signal(record.owner, signal.SIGTERM)  # or it would start more workers
             else:
                 self._let_go(asker, number, list(live.record.gpus) if live else [])
@@ -203,7 +204,8 @@ class Programs:
         if (kill_at is None or kill_at < time.monotonic()) and (pid := processes.pid_of(record.owner)):
             table = procfs.table()
             tree = [*filter(None, [table.get(pid)]), *procfs.descendants(table, [pid], lambda _: False)]
-            procfs.signal_all(tree, signal.SIGKILL if kill_at else signal.SIGTERM)
+            if mps.release(each.pid for each in tree):
+                procfs.signal_all(tree, signal.SIGKILL if kill_at else signal.SIGTERM)
         return kill_at or time.monotonic() + _GRACE_SECONDS
 
 

@@ -13,6 +13,7 @@ from elbowroom._base.messages import say
 from elbowroom._config.options import Options
 from elbowroom._config.shell import background
 from elbowroom._jobs import program, submission
+from elbowroom._jobs.mps import session
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._jobs.signals import SignalQueue
 from elbowroom._jobs.supervisor import Supervisor
@@ -50,6 +51,7 @@ def fork_supervisor(
     environ: Mapping[str, str],
     options: Options,
     on_success: Callable[[], None],
+    mps_plan: session.Plan | None = None,
 ) -> int:
     """Start a supervisor for a line, and return its pid. Its exit status is the job's."""
     argv = submission.argv_of(background.awaited(line))
@@ -69,7 +71,8 @@ def fork_supervisor(
         client.close()
         own = Client(client.settings, client.environ)
         own.claims = lambda: requests.Claim(jobs=[job])
-        supervisor = Supervisor(own, signal_queue, job, title, attached=False)
+        mps = session.Session(own, job, title, mps_plan) if mps_plan else None
+        supervisor = Supervisor(own, signal_queue, job, title, attached=False, mps=mps)
         if own.join():
             try:
                 status = supervisor.run(path, argv, environ, options, on_success)

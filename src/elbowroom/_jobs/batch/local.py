@@ -19,6 +19,8 @@ from elbowroom._jobs.batch.backlog import Backlog
 from elbowroom._jobs.batch.line_diagnostics import LineMessage
 from elbowroom._jobs.batch.line_inputs import inputs_of
 from elbowroom._jobs.batch.source import Entry, JobSource, ParsedLines, faults_in
+from elbowroom._jobs.mps import session
+from elbowroom._jobs.mps.hint import Hint
 from elbowroom._jobs.outcome import unstarted
 from elbowroom._model.reasons import Code, Reason
 from elbowroom._protocol import notifications, requests
@@ -36,7 +38,10 @@ class LocalBackend(Backend):
         self._left_alone: dict[int, Entry] = {}  # survivors that run lines of this batch
         self._backlog = Backlog()
         self._last_stage = 0  # of the lines that have been read, and are to be run
-        self._machine = Machine(gpus=[], fastest_first=[], driver=None)
+        self._machine = Machine(gpus=[], fastest_first=[], exclusive=[], driver=None)
+        self._mps_hint = (
+            None if source.limits.get("mps") else Hint(client, time.monotonic(), self.progress.say)
+        )
         self._supervisors: dict[int, int] = {}  # pids, by job
         self._statuses: dict[int, int] = {}  # of the supervisors that have just been reaped
         self._results: dict[int, Result] = {}  # of jobs whose supervisors have yet to be reaped
@@ -145,6 +150,8 @@ class LocalBackend(Backend):
                 pass
             case notifications.Start(job=job, gpus=gpus) if job not in self._supervisors:
                 self._start(job, gpus)
+            case notifications.Notice(reason=reason, once=True):
+                self.progress.say_once(str(reason))
             case notifications.Notice(job=job, reason=reason):
                 self.progress.tell(job, str(reason), is_of_queue=reason.code is Code.QUEUED)
             case notifications.StateChanged(job=job, state=state):
@@ -163,6 +170,8 @@ class LocalBackend(Backend):
             self.client.claim()
         for fault in self._submit([] if self.is_halted else self._release(), all_or_none=False):
             self.progress.refuse(str(fault))
+        if self._mps_hint:
+            self._mps_hint.consider(self._supervisors, time.monotonic())
         if self._left_alone and not (self.jobs or self.progress.held):
             with contextlib.suppress(UserError):
                 self._poll_survivors()
@@ -182,8 +191,9 @@ class LocalBackend(Backend):
                 program_gpus=entry.description["spec"].get("program_gpus", 0),
             )
             on_success = self.journal.on_success(line.text, line.command)
+            plan = session.plan_for(entry.description["spec"], list(gpus), self._machine)
             self._supervisors[job] = forked_supervisor.fork_supervisor(
-                client, self.signals, job, title, line.command, environ, entry.options, on_success
+                client, self.signals, job, title, line.command, environ, entry.options, on_success, plan
             )
         except UserError as error:
             report = unstarted("failed", error.status, str(error))

@@ -1,0 +1,1 @@
+"""Runs jobs under NVIDIA's Multi-Process Service, for `batch --mps`."""

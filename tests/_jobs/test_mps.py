@@ -1,0 +1,239 @@
+"""`batch --mps`, against a stand-in for NVIDIA's control program."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from support.harness import PROGRAMS, is_alive, until
+
+from elbowroom._config.shell.commands import OwnGpus
+from elbowroom._cuda import nvml
+from elbowroom._jobs.mps import hint, policy
+from elbowroom._model.readings import NvmlProcess
+from elbowroom._platform import mps
+
+CLIENT = (sys.executable, "-S", str(PROGRAMS / "mps_client.py"))
+
+
+def client(name, *steps):
+    """A line that takes memory, makes the file `name`, and then follows the steps."""
+    return shlex.join([*CLIENT, "need:100", f"touch:{name}", *steps])
+
+
+def install_control(root):
+    program = root / mps.CONTROL
+    words = shlex.join([sys.executable, "-S", str(PROGRAMS / "mps_control.py"), str(root)])
+    program.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+    program.chmod(0o700)
+    (root / "commands").touch()
+
+
+class Daemons:
+    def __init__(self, machine):
+        self.machine, self.root = machine, machine.work / "control"
+        self.root.mkdir()
+        install_control(self.root)
+        machine.environ["PATH"] = f"{self.root}:{machine.environ['PATH']}"
+
+    @property
+    def commands(self):
+        return (self.root / "commands").read_text().splitlines()
+
+    def batch(self, lines, *flags):
+        return self.machine.batch(lines, "--mps", "--vram", "200M", *flags)
+
+    def pid(self, job):
+        return int(re.findall(r"pid (\d+)", self.machine.log(job))[-1])
+
+    def attempts(self, job):
+        return re.findall(r"pid \d+ (with|without) a daemon", self.machine.log(job))
+
+    def assert_gone(self):
+        until(lambda: not self.machine.leftovers(), self.machine.leftovers)
+        started = [each for each in self.commands if each.startswith("started")]
+        assert self.commands.count("quit with 0 clients") == len(started) > 0
+
+
+@pytest.fixture
+def daemons(machine):
+    return Daemons(machine)
+
+
+def test_each_gpu_has_one_daemon_which_is_gone_with_the_batch(machine, daemons):
+    machine.environ["ELBOWROOM_SIMULATE"] = "2x8G"
+    lines = [client(name, "await:go") for name in "abcd"]
+    batch = daemons.batch([*lines, f"CUDA_VISIBLE_DEVICES=1 {client('pinned')}"])
+    machine.has(*"abcd", "pinned")
+    gpus = machine.status()["devices"]
+    assert [gpu["foreign"] for gpu in gpus] == [[], []]
+    machine.touch("go")
+    assert batch.succeeds().err.count("without MPS") == 1 and "CUDA_VISIBLE_DEVICES" in batch.err
+    assert [daemons.attempts(job) for job in range(2, 7)] == [["with"]] * 4 + [["without"]]
+    assert sorted(daemons.commands) == ["quit with 0 clients"] * 2 + sorted(
+        f"started {gpu['uuid']}" for gpu in gpus
+    )
+    daemons.assert_gone()
+
+
+def test_after_a_fault_only_the_culprit_fails_and_no_result_from_then_counts(machine, daemons):
+    batch = daemons.batch(
+        [
+            client("culprit", "await:now", "fault"),
+            client("busy", "work-until:go"),
+            client("idle", "await:go"),
+            client("catching", "survive:go"),
+            "touch cpu; echo began; until [ -e go ]; do sleep 0.05; done",
+            "wait",
+            client("later"),
+        ]
+    )
+    machine.has("culprit", "busy", "idle", "catching", "cpu")
+    machine.touch("now")
+    until(lambda: all(daemons.attempts(job) == ["with", "without"] for job in (2, 3, 4, 5)), batch.__repr__)
+    machine.touch("go")
+    assert batch.end().status == 1 and "5 finished, 1 failed" in batch.err
+    assert re.findall(r"job (\d) \S+ has a fatal GPU fault by itself", batch.err) == ["2"]
+    assert (machine.log(6), daemons.attempts(7)) == ("began\n", ["with"])
+    daemons.assert_gone()
+
+
+def test_an_assert_costs_no_rerun_and_the_death_of_the_server_costs_one(machine, daemons):
+    machine.environ["_ELBOWROOM_SIM_PIDS"] = "shifted"  # the server must not pass for another user's process
+    batch = daemons.batch([client("a", "await:now", "assert"), client("b", "await:go")])
+    machine.has("a", "b")
+    machine.touch("now")
+    machine.job(2, "failed")
+    assert daemons.attempts(2) == daemons.attempts(3) == ["with"]
+    [server] = (each for each in machine.processes() if mps.is_server(each.pid))
+    server.kill()
+    until(lambda: daemons.attempts(3) == ["with", "without"], batch.__repr__)
+    machine.touch("go")
+    assert "1 finished, 1 failed" in batch.end().err and "culprit" not in batch.err
+    daemons.assert_gone()
+
+
+def test_a_job_that_the_server_refuses_runs_without_it(machine, daemons):
+    refused = '_ELBOWROOM_SIM_FAIL=$(test -e "$CUDA_MPS_PIPE_DIRECTORY" && echo cuInit:1+:808)'
+    assert "MPS refused it" in daemons.batch([f"{refused} {client('a')}"]).succeeds().err
+    assert daemons.attempts(2) == ["with", "without"]
+
+
+def test_no_client_is_signalled_until_the_daemon_has_ended_its_context(machine, daemons):
+    lines = [client(name, "await:go") for name in ("cancelled", "orphaned", "interrupted")]
+    batch = daemons.batch([*lines, f"[timeout=2s] {client('late', 'await:go')}"])
+    (daemons.root / "deaf").touch()
+    machine.has("cancelled", "orphaned", "interrupted", "late")
+    pids = [daemons.pid(job) for job in (2, 3, 4, 5)]
+    until(lambda: "could corrupt" in machine.log(5))
+    assert is_alive(pids[3])
+    (daemons.root / "deaf").unlink()
+    machine.elbowroom("cancel", "2").succeeds()
+    os.kill(psutil.Process(pids[1]).ppid(), signal.SIGKILL)
+    until(lambda: not is_alive(pids[1]))
+    assert is_alive(pids[2])
+    os.kill(batch.pid, signal.SIGINT)
+    batch.end()
+    assert sorted(each for each in daemons.commands if "termin" in each) == sorted(
+        f"terminated {pid}" for pid in pids
+    )
+    daemons.assert_gone()
+
+
+def test_the_daemon_outlasts_a_killed_batch_only_as_long_as_its_jobs(machine, daemons):
+    batch = daemons.batch(
+        [client("a", "work-until:go"), f"env -u {mps.PIPE_VARIABLE} {client('b', 'await:go')}"]
+    )
+    batch.says("did not reach the MPS daemon")
+    assert re.findall(r"job (\d) \S+ did not reach", batch.err) == ["3"]
+    os.killpg(batch.pid, signal.SIGKILL)
+    batch.end()
+    assert len(daemons.commands) == 1
+    machine.touch("go")
+    machine.job(2, "finished")
+    daemons.assert_gone()
+
+
+def test_a_detached_batch_has_a_daemon_too(machine, daemons):
+    machine.wait(int(daemons.batch([client("a")], "--detach").succeeds().out)).succeeds()
+    assert daemons.attempts(2) == ["with"]
+    daemons.assert_gone()
+
+
+@pytest.mark.parametrize("why", ["is not on PATH", "does not start", "exclusive-process"])
+def test_without_mps_to_be_had_the_batch_says_so_once_and_runs(machine, daemons, why):
+    if why == "is not on PATH":
+        (daemons.root / mps.CONTROL).unlink()
+        machine.environ["PATH"] = f"{daemons.root}"
+        (daemons.root / "bash").symlink_to("/bin/bash")
+    machine.environ["_ELBOWROOM_SIM_EXCLUSIVE"] = "0" if why == "exclusive-process" else None
+    (daemons.root / "no-server").touch()
+    said = daemons.batch([client("a"), client("b")]).succeeds().err
+    assert (said.count("without MPS"), said.count(why)) == (1, 1)
+    assert daemons.attempts(2) == daemons.attempts(3) == ["without"]
+    until(lambda: not machine.leftovers())
+
+
+def test_an_administrators_daemon_is_used_and_left_running(machine, daemons):
+    (pipes := machine.work / "pipes").mkdir()
+    (pipes / "control").touch()
+    (pipes / f"server.{os.getpid()}").touch()
+    machine.environ |= {mps.PIPE_VARIABLE: str(pipes), "ELBOWROOM_SIMULATE": "2x8G"}
+    batch = daemons.batch([f"echo $CUDA_VISIBLE_DEVICES; exec {client('a', 'await:go')}"])
+    machine.has("a")
+    machine.elbowroom("cancel", "2").succeeds()
+    assert "running already" in batch.end().err and "\nGPU-" in machine.log(2)
+    assert daemons.commands == [f"terminated {daemons.pid(2)}"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "is_reachable", "expected"),
+    [
+        ("shared", False, ("shared", [2])),
+        ("exclusive", True, ("shared", [2])),
+        ("exclusive", False, ("exclusive", [1, 2])),
+    ],
+)
+def test_a_server_keeps_jobs_off_a_gpu_only_if_they_cannot_be_its_clients(mode, is_reachable, expected):
+    listed = NvmlProcess(1, 30 << 20, user="root"), NvmlProcess(2, 1 << 30, user="ada")
+    mode, listed = nvml.beside_mps(mode, listed, {1}, is_reachable=is_reachable)
+    assert (mode, [each.pid for each in listed]) == expected
+
+
+def test_mps_is_refused_on_a_cluster(machine):
+    machine.batch(["true"], "--mps", "--ray", "local").is_refused("--mps", "--ray")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "own", "facts", "word"),
+    [
+        (["GPU-a"], OwnGpus(), {}, None),
+        (["GPU-a"], OwnGpus("0"), {}, None),
+        (["GPU-ab"], OwnGpus("GPU-a"), {}, None),
+        (["GPU-a"], OwnGpus("1"), {}, "CUDA_VISIBLE_DEVICES"),
+        (["GPU-a"], OwnGpus(is_unreadable=True), {}, "CUDA_VISIBLE_DEVICES"),
+        (["GPU-a", "GPU-b"], OwnGpus(), {}, "several"),
+        (["GPU-a"], OwnGpus(), {"is_script": True}, "script"),
+        (["GPU-a"], OwnGpus(), {"is_restartable": False}, "restartable"),
+    ],
+)
+def test_which_jobs_can_have_a_private_daemon(gpus, own, facts, word):
+    found = policy.obstacle(gpus, own, **{"is_exclusive": False, "is_restartable": True} | facts)
+    assert word in found if word else found is None
+
+
+@pytest.mark.parametrize(("gpus", "times"), [([0, 0, 0, 0], 1), ([0, 0, 1, 1], 0), ([0, 0, 0], 0)])
+def test_a_batch_whose_jobs_take_turns_is_told_of_mps_once(tmp_path, gpus, times):
+    install_control(tmp_path)
+    jobs = [{"id": n, "state": "running", "gpu_bytes": 1, "devices": [gpu]} for n, gpu in enumerate(gpus)]
+    environ = {"PATH": str(tmp_path), mps.PIPE_VARIABLE: str(tmp_path)}
+    governor, said = SimpleNamespace(environ=environ, ask=lambda *_: {"status": {"jobs": jobs}}), []
+    advice = hint.Hint(governor, 0, said.append)
+    for now in range(100):
+        advice.consider(range(len(gpus)), now)
+        assert now >= 2 * hint.PERIOD_SECONDS or not said
+    assert len(said) == times
