@@ -23,7 +23,7 @@ import pynvml
 
 from elbowroom._base.errors import UserError
 from elbowroom._config import settings
-from elbowroom._platform import processes
+from elbowroom._platform import mps, processes
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
 
@@ -105,6 +105,11 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return [root, *root.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
+
+
+def safe_to_kill(found: list[psutil.Process]) -> list[psutil.Process]:
+    """Return the processes, or none if that would kill an MPS client that still has its context."""
+    return found if mps.release(process.pid for process in found) else []
 
 
 class Gpu:
@@ -241,7 +246,7 @@ class Program:
     def dump_stacks(self) -> None:
         """Abort the program's processes, so that those in Python say on stderr where they were."""
         tree = self.tree()
-        for process in reversed(tree):
+        for process in reversed(safe_to_kill(tree)):
             with contextlib.suppress(psutil.Error):
                 process.rlimit(psutil.RLIMIT_CORE, (0, 0))
                 process.send_signal(signal.SIGABRT)
@@ -404,7 +409,7 @@ class Stage:
             self.call([*ELBOWROOM, "shutdown", "--force"])
         except StepFailed as error:
             print(f"The governor did not shut down: {error}", file=sys.stderr)
-        for process in ours:
+        for process in safe_to_kill(ours):
             with contextlib.suppress(psutil.Error):
                 process.kill()
         for program in self.programs:

@@ -2,6 +2,7 @@
 
 Workloads:
   small       twenty small trainings
+  long        twelve small trainings that each run for over 20 s
   mixed       twelve of mixed sizes, each with a late peak
   saturating  six that keep the GPU busy
   colliding   six that train on small inputs first, and then for long on full-sized ones
@@ -12,11 +13,14 @@ Launchers, in the order in which they run. The peers come with the extra `benchm
   serial      one at a time, by simple_gpu_scheduler; gives those too
   cold        `elbowroom batch`, with no sizes declared and nothing learned
   warm        the same batch again (so it implies cold)
+  mps         `elbowroom batch --mps`, cold
   peaks       gpusched, told each job's true peak (implies reference, without serial or --earlier)
   usual       gpusched, told what each job holds while it trains (likewise)
-  together    everything at once
+  together    everything at once; if every job finishes, it can stand in for reference
+  together-mps, peaks-mps
+              those two, under an MPS daemon that is started by hand
 
-Exits with 1 if a launcher is cut short, or if a job fails under reference, serial, cold or warm, or if
+Exits with 1 if a launcher is cut short, or if a job fails under reference, serial or Elbowroom, or if
 Elbowroom changes a job's result. A missed goal is only printed.
 """
 
@@ -33,12 +37,17 @@ from harness import GIB, Gpu, Stage, StepFailed, print_table
 from sweeps import tables
 from sweeps.launchers import PEERS, CannotRun
 from sweeps.measure import Meter, now
-from sweeps.results import LAUNCHERS, OURS, SOURCES, Outcome, Report, Run
+from sweeps.results import LAUNCHERS, OURS, SOURCES, UNDER_MPS, Outcome, Report, Run
 from sweeps.venue import Venue
 from sweeps.workloads import CAPACITY_GIB, LARGEST_PEAK_GIB, WORKLOADS
 
 # Those in one group share a stage. The last are the ones best spared, should time run out.
-GROUPS = (("reference",), ("serial",), OURS, ("peaks",), ("usual",), ("together",))
+GROUPS = (
+    ("reference",),
+    ("serial",),
+    ("cold", "warm"),
+    *((launcher,) for launcher in ("mps", "peaks", "usual", "together", *UNDER_MPS)),
+)
 ORDER = [launcher for group in GROUPS for launcher in group]
 LEAST_USEFUL_S = 10
 
@@ -61,7 +70,7 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"the launchers are: {', '.join(ORDER)}")
     if "warm" in chosen:
         chosen.add("cold")
-    if chosen & {"peaks", "usual"} and "serial" not in chosen and not options.earlier:
+    if chosen & {"peaks", "usual", "peaks-mps"} and "serial" not in chosen and not options.earlier:
         chosen.add("reference")
     options.launchers = [launcher for launcher in ORDER if launcher in chosen]
     for launcher in options.launchers:

@@ -53,24 +53,24 @@ def make_repeatable(name: str) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False
 
 
-def batch_loss(model: nn.Module, size: int, device: str, *, is_small: bool = False) -> Tensor:
+def batch_loss(model: nn.Module, size: int, side: int, device: str, *, is_small: bool = False) -> Tensor:
     """The loss on a fresh batch of noise that leans towards its label, so that it can be learned."""
     labels = torch.randint(CLASSES, (size,), device=device)
     if isinstance(model, Transformer):
         inputs = torch.randint(VOCABULARY, (size, SMALL_SEQUENCE if is_small else SEQUENCE), device=device)
         inputs[:, ::32] = labels[:, None]
     else:
-        side = SMALL_IMAGE_SIDE if is_small else IMAGE_SIDE
+        side = SMALL_IMAGE_SIDE if is_small else side
         inputs = torch.randn(size, 3, side, side, device=device)
         inputs += (labels / CLASSES - 0.5).view(-1, 1, 1, 1)
     return nn.functional.cross_entropy(model(inputs), labels)
 
 
-def train(model: nn.Module, batch: int, small_steps: int, steps: int, device: str) -> int:
+def train(model: nn.Module, batch: int, side: int, small_steps: int, steps: int, device: str) -> int:
     """Returns what PyTorch held during the first kind of steps."""
     optimizer, usual_bytes = torch.optim.AdamW(model.parameters(), lr=1e-4), 0
     for step in range(small_steps + steps):
-        loss = batch_loss(model, batch, device, is_small=step < small_steps)
+        loss = batch_loss(model, batch, side, device, is_small=step < small_steps)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -82,8 +82,8 @@ def train(model: nn.Module, batch: int, small_steps: int, steps: int, device: st
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, batch: int, device: str) -> float:
-    return batch_loss(model.eval(), batch, device).item()
+def evaluate(model: nn.Module, batch: int, side: int, device: str) -> float:
+    return batch_loss(model.eval(), batch, side, device).item()
 
 
 def main() -> None:
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--small-steps", type=int, default=0, help="on small inputs, before the others")
     parser.add_argument("--eval-batch", type=int, required=True)
+    parser.add_argument("--side", type=int, default=IMAGE_SIDE, help="of the images, in pixels")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--result", type=Path, required=True, help="JSON; its times are CLOCK_BOOTTIME")
     parser.add_argument("--device", default="cuda")
@@ -110,8 +111,9 @@ def main() -> None:
     torch.set_float32_matmul_precision("high")
     make_repeatable(options.model)
     model = make_model(options.model).to(options.device)
-    record(training_bytes=train(model, options.batch, options.small_steps, options.steps, options.device))
-    loss = evaluate(model, options.eval_batch, options.device)
+    held = train(model, options.batch, options.side, options.small_steps, options.steps, options.device)
+    record(training_bytes=held)
+    loss = evaluate(model, options.eval_batch, options.side, options.device)
     ended_s = time.clock_gettime(time.CLOCK_BOOTTIME)
     record(loss=loss, pool_bytes=torch.cuda.max_memory_reserved(), ended_s=ended_s)
     print(f"final loss {loss:.4f}")

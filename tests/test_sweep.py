@@ -45,7 +45,7 @@ def test_ratios_leave_out_launchers_that_lost_jobs() -> None:
     assert [row[2:] for row in tables.ratios(full())[1:]] == [
         ("4.00", "3.50", "met"),
         ("1.80", "2.00", "missed"),
-        ("0.96", "-", ""),
+        ("0.96", "1.00", "missed"),
         ("1.20", "1.00", "met"),
     ]
 
@@ -87,6 +87,14 @@ def test_the_reference_gives_sizes_and_losses_but_is_no_contestant() -> None:
     assert [each.launcher for each in result.runs] == ["peaks", "cold"]
     assert tables.differences(result) == ["cold: b-b1 gave 3.0, and 2.0 alone"]
     assert tables.ratios(result)[3][2:] == ("2.00", "1.00", "open without serial, together, usual")
+
+
+def test_a_peer_under_mps_is_shown_apart_from_the_fastest_peer() -> None:
+    result = report(run("mps", 40), run("together", 90), run("together-mps", 36), workload="long")
+    ratios = {row[1]: row[2:4] for row in tables.ratios(result) if row[0] == "mps"}
+    assert ratios[f"{tables.BEST_PEER} (together)"] == ("2.25", "2.00")
+    assert ratios["Everything at once, under MPS"] == ("0.90", "-")
+    assert result.alone == result.runs[0].outcomes and result.runs[0].launcher == "together"
 
 
 def test_jobs_have_names_of_their_own() -> None:

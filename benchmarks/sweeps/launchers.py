@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness import ELBOWROOM, MIB
+from harness import ELBOWROOM, MIB, Stage
 
-from sweeps.results import Outcome
+from elbowroom._platform import mps
+from sweeps.results import UNDER_MPS, Outcome
 from sweeps.workloads import Training
 
-PEERS = {"serial": "simple_gpu_scheduler", "peaks": "gpusched", "usual": "gpusched"}
+PEERS = {"serial": "simple_gpu_scheduler", "peaks": "gpusched", "usual": "gpusched", "peaks-mps": "gpusched"}
 PARKED = "is being parked"
-RERUN = {"peaks": "hit CUDA OOM", "usual": "hit CUDA OOM"}
+RERUN = dict.fromkeys(("peaks", "usual", "peaks-mps"), "hit CUDA OOM")
+WITHOUT_MPS = "without MPS"
 
 # By default gpusched looks every 5 s, which is half of such a job's life, and never reruns a job that ran out
 # of memory. Its margin and spike buffer keep their defaults.
@@ -37,7 +40,7 @@ def prepare(
     """Write the launcher's job file, and return its command. `at_once` is for `reference`."""
     python = shlex.quote(sys.executable)
     lines = [training.command(folder) for training in trainings]
-    match launcher:
+    match launcher := UNDER_MPS.get(launcher, launcher):
         case "together":
             lines = [*(f"{line} &" for line in lines), "wait"]
             command = "sh jobs.txt"
@@ -50,9 +53,27 @@ def prepare(
             lines = [f"[vram={size}] {line}" for size, line in zip(sizes, lines, strict=True)]
             command = f"{python} -m gpusched.cli jobs.txt {GPUSCHED_OPTIONS}"
         case _:
-            command = f"{shlex.join(ELBOWROOM)} batch jobs.txt"
+            command = f"{shlex.join(ELBOWROOM)} batch {'--mps ' * (launcher == 'mps')}jobs.txt"
     (folder / "jobs.txt").write_text("".join(f"{line}\n" for line in lines))
     return command
+
+
+@contextlib.contextmanager
+def hand_started_mps(stage: Stage) -> Iterator[dict[str, str]]:
+    """Run an MPS daemon, and yield the variables that lead to it. Jobs that were cut short lose the GPU."""
+    folder = stage.folder / "mps"
+    folder.mkdir()
+    variables = {mps.PIPE_VARIABLE: str(folder), mps.LOG_VARIABLE: str(folder)}
+    daemon = mps.Daemon(stage.environment | variables)
+    if not daemon.start():
+        raise CannotRun(f"{mps.CONTROL} did not start")
+    try:
+        yield variables
+        if not daemon.servers():
+            raise CannotRun("no job reached the MPS daemon")
+    finally:
+        mps.release(daemon.clients())
+        daemon.quit()
 
 
 def declared_mib(launcher: str, training: Training, alone: Sequence[Outcome]) -> int:

@@ -14,7 +14,7 @@ import pynvml
 from harness import Stage, StepFailed, Usage, poll, repeating, tail
 
 from sweeps import launchers
-from sweeps.results import OURS, Outcome, Run
+from sweeps.results import OURS, UNDER_MPS, Outcome, Run
 from sweeps.venue import Venue
 from sweeps.workloads import Training
 
@@ -47,6 +47,8 @@ class Meter:
 
         print(f"===== {launcher}: {command}", file=self.log)
         with contextlib.ExitStack() as watchers:
+            if launcher in UNDER_MPS:
+                variables = variables | watchers.enter_context(launchers.hand_started_mps(stage))
             watchers.enter_context(repeating(usage.sample, 0.02))
             watchers.enter_context(repeating(sample_busy, 0.25))
             origin = now()
@@ -69,6 +71,8 @@ class Meter:
             run.problem = f"stopped after {total_s:.0f} s"
         elif all(outcome.started_s is None for outcome in run.outcomes):
             run.problem = "no job started"
+        elif launcher == "mps" and launchers.WITHOUT_MPS in said:
+            run.problem = "a job ran without MPS"
         elif (status := program.process.returncode) < 0 or (status and run.is_complete):
             run.problem = f"exit status {status}"  # not just a report of jobs that gave no result
 
@@ -78,7 +82,7 @@ class Meter:
         print(
             said, *new_logs, *([] if has_ended else [stage.overview()]), sep="\n", file=self.log, flush=True
         )
-        if not run.is_complete and (run.problem or launcher != "together"):
+        if not run.is_complete and (run.problem or not launcher.startswith("together")):
             print(f"{launcher} did not finish every job. Its last words:\n{tail(said, 8)}")
         return run
 

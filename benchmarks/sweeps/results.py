@@ -15,8 +15,12 @@ LAUNCHERS = {
     "usual": "gpusched, told the usual sizes",
     "cold": "Elbowroom, cold",
     "warm": "Elbowroom, warm",
+    "together-mps": "Everything at once, under MPS",
+    "peaks-mps": "gpusched, true peaks, under MPS",
+    "mps": "Elbowroom, cold, with --mps",
 }
-OURS = ("cold", "warm")
+OURS = ("cold", "warm", "mps")
+UNDER_MPS = {"together-mps": "together", "peaks-mps": "peaks"}  # peers, with a daemon started by hand
 SOURCES = ("reference", "serial")  # of each job's sizes and its result alone; the first is no contestant
 
 
@@ -90,7 +94,8 @@ class Report:
     def add(self, run: Run) -> None:
         runs = {other.launcher: other for other in (*self.runs, run)}
         self.runs = [runs[launcher] for launcher in LAUNCHERS if launcher in runs]
-        if run.launcher in SOURCES and (run.is_complete or not self.alone):
+        is_as_good = run.launcher == "together" and run.is_complete and not self.alone
+        if is_as_good or (run.launcher in SOURCES and (run.is_complete or not self.alone)):
             self.alone = run.finished
 
     def inherit(self, earlier: Report, chosen: list[str]) -> None:

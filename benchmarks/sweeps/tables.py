@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from harness import GIB
 
-from sweeps.results import LAUNCHERS, OURS, Report, Run
+from sweeps.results import LAUNCHERS, OURS, UNDER_MPS, Report, Run
+from sweeps.workloads import WORKLOADS
 
 Rows = list[tuple[str, ...]]
 
@@ -13,8 +14,11 @@ BEST_PEER = "the fastest peer that finished every job"
 COMPARISONS: tuple[tuple[str, str, dict[str, float]], ...] = (
     ("cold", "serial", {"mixed": 3.5}),
     ("cold", "peaks", {"mixed": 2.0}),
-    ("cold", BEST_PEER, {"saturating": 1 / 1.05, "colliding": 1.0}),
+    ("cold", BEST_PEER, dict.fromkeys(WORKLOADS, 1.0)),
     ("warm", BEST_PEER, {"mixed": 1.0, "saturating": 1 / 1.05, "colliding": 1.0}),
+    ("mps", BEST_PEER, {"long": 2.0}),
+    ("mps", "peaks", {"mixed": 2.0}),
+    *(("mps", launcher, {}) for launcher in UNDER_MPS),
 )
 
 
@@ -60,11 +64,14 @@ def summary(report: Report) -> Rows:
 def ratios(report: Report) -> Rows:
     """Speed-ups in total time, among runs that finished every job: failing is quick."""
     complete = {run.launcher: run for run in report.runs if run.is_complete}
-    peers = [run for run in complete.values() if run.launcher not in OURS]
+    plain = [launcher for launcher in LAUNCHERS if launcher not in (*OURS, *UNDER_MPS)]
+    peers = [run for run in complete.values() if run.launcher in plain]
     ended = {run.launcher for run in report.runs if run.problem is None}
-    missing = [launcher for launcher in LAUNCHERS if launcher not in ended and launcher not in OURS]
+    missing = [launcher for launcher in plain if launcher not in ended]
     rows: Rows = [("Elbowroom", "against", "times as fast", "goal", "")]
     for ours, against, goals in COMPARISONS:
+        if ours == "mps" and ours not in ended:
+            continue
         if against == BEST_PEER:
             rival = min(peers, key=lambda run: run.total_s, default=None)
             label = f"{BEST_PEER} ({rival.launcher})" if rival else BEST_PEER

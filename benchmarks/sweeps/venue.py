@@ -25,6 +25,7 @@ from harness import (
     Stage,
     StepFailed,
     poll,
+    safe_to_kill,
 )
 
 from sweeps.workloads import CAPACITY_GIB, Training
@@ -119,7 +120,11 @@ def _bytecode_as_found() -> dict[str, bool]:
 
 def _end_orphans(folder: Path) -> None:
     """A launcher that dies leaves its jobs outside its tree. Each names the stage's folder in its command."""
-    for process in psutil.process_iter(["cmdline"]):
-        if any(word.startswith(f"{folder}/") for word in process.info["cmdline"] or ()):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    orphans = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if any(word.startswith(f"{folder}/") for word in process.info["cmdline"] or ())
+    ]
+    for process in safe_to_kill(orphans):
+        with contextlib.suppress(psutil.Error):
+            process.kill()

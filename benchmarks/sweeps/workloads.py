@@ -1,4 +1,4 @@
-"""The jobs. Each is sized to fit alone in 24 GiB, and each workload not to fit all at once."""
+"""The jobs. Each is sized to fit alone in 24 GiB, and each workload but `long` not to fit all at once."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Training(NamedTuple):
     eval_batch: int
     seed: int = 0
     small_steps: int = 0
+    side: int = 0  # of the images, unless they have the usual size
 
     @property
     def name(self) -> str:
@@ -27,6 +28,7 @@ class Training(NamedTuple):
     def arguments(self) -> str:
         sizes = f"--batch {self.batch} --steps {self.steps} --eval-batch {self.eval_batch}"
         sizes += f" --small-steps {self.small_steps}" if self.small_steps else ""
+        sizes += f" --side {self.side}" if self.side else ""
         return f"{self.model} {sizes}" + (f" --seed {self.seed}" if self.seed else "")
 
     def result_path(self, folder: Path) -> Path:
@@ -48,6 +50,13 @@ SMALL = tuple(
         ("squeezenet1_1", 32),
         ("transformer", 8),
     )
+)
+
+# A sweep over seeds on images of CIFAR's size. Each is sized for over 20 s alone, and its launches bound it.
+LONG = tuple(
+    Training(model, 128, steps, 128, seed, side=32)
+    for seed in range(1, 5)
+    for model, steps in (("resnet18", 3200), ("mobilenet_v3_small", 1600), ("shufflenet_v2_x1_0", 1400))
 )
 
 # Sized to hold 2 to 7 GiB while training, and up to about 16 GiB in the evaluation, cache included.
@@ -90,5 +99,6 @@ COLLIDING = tuple(
     )
 )
 
-WORKLOADS = {"small": SMALL, "mixed": MIXED, "saturating": SATURATING, "colliding": COLLIDING}
-LARGEST_PEAK_GIB = {"small": 3, "mixed": 18, "saturating": 10, "colliding": 18}  # no job of it takes more
+WORKLOADS = {"small": SMALL, "long": LONG, "mixed": MIXED, "saturating": SATURATING, "colliding": COLLIDING}
+# No job of the workload takes more.
+LARGEST_PEAK_GIB = {"small": 3, "long": 2, "mixed": 18, "saturating": 10, "colliding": 18}
