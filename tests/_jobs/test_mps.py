@@ -85,7 +85,7 @@ def test_after_a_fault_only_the_culprit_fails_and_no_result_from_then_counts(mac
         [
             client("culprit", "await:now", "fault"),
             client("busy", "work-until:go"),
-            client("idle", "await:go"),
+            client("idle", "await:go", "work:0.1"),
             client("catching", "survive:go"),
             "touch cpu; echo began; until [ -e go ]; do sleep 0.05; done",
             "wait",
@@ -94,10 +94,13 @@ def test_after_a_fault_only_the_culprit_fails_and_no_result_from_then_counts(mac
     )
     machine.has("culprit", "busy", "idle", "catching", "cpu")
     machine.touch("now")
-    until(lambda: all(daemons.attempts(job) == ["with", "without"] for job in (2, 3, 4, 5)), batch.__repr__)
+    until(lambda: all(daemons.attempts(job) == ["with", "without"] for job in (2, 3, 5)), batch.__repr__)
+    until(lambda: "could corrupt" in machine.log(4))
+    assert is_alive(daemons.pid(4)) and daemons.attempts(4) == ["with"]
     machine.touch("go")
     assert batch.end().status == 1 and "5 finished, 1 failed" in batch.err
     assert re.findall(r"job (\d) \S+ has a fatal GPU fault by itself", batch.err) == ["2"]
+    assert daemons.attempts(4) == ["with", "without"] and "hung" not in daemons.commands
     assert (machine.log(6), daemons.attempts(7)) == ("began\n", ["with"])
     daemons.assert_gone()
 
@@ -144,6 +147,16 @@ def test_no_client_is_signalled_until_the_daemon_has_ended_its_context(machine, 
     daemons.assert_gone()
 
 
+def test_a_client_whose_context_has_died_is_neither_terminated_nor_killed(machine, daemons):
+    batch = daemons.batch([client("a", "linger:go", "assert")])
+    until(lambda: daemons.commands and "CUDA error 710" in machine.log(2))
+    machine.elbowroom("cancel", "2")
+    until(lambda: "could corrupt" in machine.log(2))
+    assert is_alive(daemons.pid(2)) and len(daemons.commands) == 1
+    machine.touch("go")
+    assert "1 cancelled" in batch.end().err
+
+
 def test_the_daemon_outlasts_a_killed_batch_only_as_long_as_its_jobs(machine, daemons):
     batch = daemons.batch(
         [client("a", "work-until:go"), f"env -u {mps.PIPE_VARIABLE} {client('b', 'await:go')}"]
@@ -180,7 +193,7 @@ def test_without_mps_to_be_had_the_batch_says_so_once_and_runs(machine, daemons,
 
 def test_an_administrators_daemon_is_used_and_left_running(machine, daemons):
     (pipes := machine.work / "pipes").mkdir()
-    (pipes / "control").touch()
+    (pipes / f"{mps.CONTROL}.pid").touch()
     (pipes / f"server.{os.getpid()}").touch()
     machine.environ |= {mps.PIPE_VARIABLE: str(pipes), "ELBOWROOM_SIMULATE": "2x8G"}
     batch = daemons.batch([f"echo $CUDA_VISIBLE_DEVICES; exec {client('a', 'await:go')}"])

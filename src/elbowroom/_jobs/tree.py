@@ -21,8 +21,8 @@ from elbowroom._platform.procfs import Stat
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
 _SPARED = (
-    "the MPS daemon has not ended this job's work on the GPU, and killing it now could corrupt other jobs."
-    " It is killed once that succeeds; `kill -9 {pids}` takes the risk."
+    "the MPS daemon cannot confirm that this job's work on the GPU has ended, so killing it could corrupt"
+    " other jobs. It is left until that is confirmed, or it exits; `kill -9 {pids}` takes the risk."
 )
 _prctl = ctypes.CDLL(None).prctl
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fnmatch
 import os
 import re
 import signal
@@ -13,13 +15,14 @@ CONTROL = "nvidia-cuda-mps-control"
 PIPE_VARIABLE, LOG_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
 _USUAL_FOLDER = "/tmp/nvidia-mps"
 _REPLY_SECONDS = 10.0
-# The pid and start of each client whose contexts we have ended. Asked again, the daemon hangs until it exits.
+_TERMINATED_BY_SERVER = 810
+# The pid and start of each client whose contexts we have ended.
 _terminated: set[tuple[int, int]] = set()
 
 
 def has_daemon(environ: Mapping[str, str]) -> bool:
-    """Return whether a CUDA program with this environment would find a daemon's socket."""
-    return os.path.exists(f"{environ.get(PIPE_VARIABLE) or _USUAL_FOLDER}/control")
+    """Return whether a CUDA program with this environment would find a daemon. Its socket outlasts it."""
+    return os.path.exists(f"{environ.get(PIPE_VARIABLE) or _USUAL_FOLDER}/{CONTROL}.pid")
 
 
 def is_server(pid: int) -> bool:
@@ -78,8 +81,26 @@ class Daemon:
         return {pid: server for server in self.servers() for pid in self._pids(f"get_client_list {server}")}
 
     def terminate(self, server: int, client: int) -> bool:
-        """End a client's contexts. Return whether it can now be killed without harm to the other clients."""
-        return self.status(server) == "FAULT" or self.ask(f"terminate_client {server} {client}") == "0"
+        """End a client's contexts, and return whether the daemon has confirmed that.
+
+        Asked for a context that has ended already, the daemon hangs until the client exits, and so do the
+        other clients. So it is not asked then.
+        """
+        if (error := _fatal_error(client)) or self.status(server) == "FAULT":
+            return error == _TERMINATED_BY_SERVER
+        return self.ask(f"terminate_client {server} {client}") == "0"
+
+
+def _fatal_error(pid: int) -> int | None:
+    """Return the error that ended the process's context, if the shim has noted one in its flight record."""
+    folder = procfs.variable(pid, "_ELBOWROOM_FLIGHT")
+    with contextlib.suppress(OSError, ValueError):
+        for name in fnmatch.filter(os.listdir(folder), "sticky-*.v1") if folder else ():
+            with open(f"{folder}/{name}", "rb") as note:
+                owner, _, code, *_ = map(int, note.readline().split())
+            if owner == pid:
+                return code
+    return None
 
 
 def release(pids: Iterable[int]) -> bool:

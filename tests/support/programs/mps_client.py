@@ -30,6 +30,8 @@ def act(step):
                 log.write("Server is handling a fatal GPU error.\n")
             for client in pipes.glob("client.*"):
                 client.write_text("700")
+        elif own.exists():
+            own.write_text("710")
         fail_with(700 if verb == "fault" else 710)
         act("work:1")
     elif verb == "survive":
@@ -42,7 +44,7 @@ def act(step):
 
 
 actor.act = act
-if (pipes / "control").exists():
+if (pipes / "nvidia-cuda-mps-control.pid").exists():
     own.touch()
 actor.say(f"pid {os.getpid()} {'with' if own.exists() else 'without'} a daemon")
 for argument in sys.argv[1:]:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 PR_SET_NAME = 15
 root, pipes = Path(sys.argv[1]), Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
+pid_file = pipes / "nvidia-cuda-mps-control.pid"
 
 
 def lives(pid):
@@ -43,7 +44,7 @@ def start_server():
     cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
     (pipes / f"server.{os.getpid()}").touch()
     os.close(told)
-    while (pipes / "control").exists():
+    while pid_file.exists():
         time.sleep(0.05)
     os._exit(0)
 
@@ -60,12 +61,13 @@ def answer(verb, *arguments):
         return pids("client")
     if verb == "get_server_status":
         errors = {(pipes / f"client.{pid}").read_text() for pid in pids("client")}
-        return ["FAULT" if errors - {"", "810"} else "ACTIVE"]
+        return ["FAULT" if errors - {"", "710", "810"} else "ACTIVE"]
     if verb == "terminate_client":
         if (root / "deaf").exists() or arguments[1] not in pids("client"):
             return ["201"]
-        while (pipes / f"client.{arguments[1]}").read_text() == "810" and lives(arguments[1]):
-            time.sleep(0.05)  # as the real one does
+        if (pipes / f"client.{arguments[1]}").read_text():  # the real one freezes every client
+            note("hung")
+            return ["806"]
         (pipes / f"client.{arguments[1]}").write_text("810")
         note(f"terminated {arguments[1]}")
         return ["0"]
@@ -73,14 +75,14 @@ def answer(verb, *arguments):
         start_server()
     elif verb == "quit":
         note(f"quit with {len(pids('client'))} clients")
-        (pipes / "control").unlink()
+        pid_file.unlink()
     return []
 
 
 if sys.argv[2:] == ["-d"]:
-    (pipes / "control").touch()
+    pid_file.touch()
     note(f"started {os.environ['CUDA_VISIBLE_DEVICES']}")
-elif not (pipes / "control").exists():
+elif not pid_file.exists():
     sys.exit("Cannot find MPS control daemon process")
 else:
     print(*answer(*input().split()), sep="\n")
