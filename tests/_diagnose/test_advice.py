@@ -87,6 +87,8 @@ CASES = [
     ("RuntimeError: No available kernel. Aborting execution.", "arch-mismatch", "FlashAttention off"),
     ("RuntimeError: CUDA error: initialization error", "fork-after-init", "set_start_method"),
     ("CUDA error at pool.cu 12: initialization error", "no-device", "If this is a child"),
+    ("RuntimeError: MPS does not support cumsum op with int64 input", "not-gpu", "macOS"),
+    ("[TRT] Cuda Runtime (out of memory)\nCould not find any implementation", "oom-capacity", "smaller work"),
     ("cuda_dnn.cc:9] Could not create cudnn handle", "oom-library", "TF_FORCE_GPU_ALLOW_GROWTH"),
     (
         "HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 64.00 GiB of which"

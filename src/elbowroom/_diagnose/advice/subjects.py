@@ -36,9 +36,9 @@ VENDORS = {
     "nvidia": r"geforce|\b[GR]TX ?A?\d|tesla [a-z]\d|nvidia [a-z]\d|\+cu\d\d|library=cuda|NVRM",
     "amd": r"\bhip ?(?:error|out of|malloc|queue|runtime|GPUs)|rocm(?: error|\d)|rocblas|miopen|hsa_status"
     r"|\bgfx\d{3}|\+rocm|/opt/rocm|amdgpu|radeon (?!graphics)|library=rocm|zluda|amdhip|hipblas|/dev/kfd"
-    r"|by GPU node-|ROCk module|ROCm-capable|ihip[A-Z]|than launch bounds",
-    "apple": r"\bMPS (?:backend|device|framework|allocated)|ggml.metal|\[metal|metal::|kIOGPU|MPSNDArray"
-    r"|\bMPS[A-Z]\w+Type|\bmps:0"
+    r"|by GPU node-|ROCk module|ROCm-capable|ihip[A-Z]|hipGetDevice|than launch bounds",
+    "apple": r"\bMPS (?:backend|device|framework|allocated|does not)|ggml.metal|\[metal|metal::|kIOGPU"
+    r"|MPSNDArray|MPSAllocator|\bMPS[A-Z]\w+Type|\bmps:0"
     r"|(?<![\w:])(?-i:/Users/)|\.dylib|/opt/homebrew",
     "other-gpu": r"\bXPU (?:out|error)|\b(?:UR|PI|ZE)_(?:RESULT_)?ERROR|ggml.(?:vulkan|sycl)|vk::|directml"
     r"|GPU video memory available",

@@ -168,7 +168,7 @@ _DEVICES = [
     *_no_device.likely("is larger than the number of available GPUs", "failure during GPU discovery"),
     *_no_device.likely("specified on host", before=r"noslot'\d+'"),  # DeepSpeed
     *_no_device.likely("named symbol not found", before=r"(?:error|failure)500:", near="getdevicecount"),
-    *_no_device.vague("OptiX initialization failed"),
+    *_no_device.vague("OptiX initialization failed", "unexpected error from hipGetDeviceCount"),
     *_no_device.likely("UndefVarError: libcuda not defined"),
     *_no_device.stated("permission denied", before=r"/dev/kfd.{0,20}"),
     *_no_device.warning("not compiled with GPU offload support", "no usable GPU found"),
