@@ -216,6 +216,10 @@ def test_an_error_that_a_person_quotes_is_still_the_machines():
     [
         (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}", "not-gpu"),
         ("Warning: Ran out of memory in VAE, retrying with tiles.\nPrompt executed in 9 seconds", "not-gpu"),
+        (
+            "elbowroom: this process's threads do not fit on the GPU together, so one at a time gets",
+            "not-gpu",
+        ),
         (f"UserWarning: Can't initialize NVML\n{steps(3)}", "not-gpu"),
         (f"{steps(3)}WARNING: CUDA out of memory, freeing the cache", "oom-capacity"),
         (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}{OOM}", "oom-capacity"),

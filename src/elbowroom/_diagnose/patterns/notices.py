@@ -17,11 +17,16 @@ _OURS = [
         says="Elbowroom made room, and the call went through.",
     ),
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "it goes on by itself when there is room"),
-    *patterns(Cause.NOT_GPU, Weight.HARMLESS, "it needs a GPU to itself"),
+    *patterns(
+        Cause.NOT_GPU, Weight.HARMLESS, "it needs a GPU to itself", "a thread is waiting for GPU memory"
+    ),
     *patterns(
         Cause.NOT_GPU,
         Weight.HARMLESS,
         "of host RAM in place of memory on GPU",
+        "the GPU is full, so this process goes on with up to",
+        "of GPU memory is in host RAM. Reaching it",
+        "threads do not fit on the GPU together, so one at a time",
         says="The call went through, with memory that is slower until there is room on the GPU.",
     ),
     # Release 0.1.0 printed this one.
