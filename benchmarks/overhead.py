@@ -173,7 +173,7 @@ def measure_tracing(stage: Stage, options: argparse.Namespace) -> Iterator[Row]:
     for program in (pytorch, cupy):
         program.expect("ready", START_TIMEOUT_S)
     for program, measure, work, seconds in (
-        (pytorch, "ResNet-18 step, 32 images of 64 px", "step", options.seconds),
+        (pytorch, "ResNet-18 step, 32 images of 64 px", "step", 3 * options.seconds),
         (pytorch, "PyTorch operation that allocates 32 bytes", "tiny", options.seconds / 4),
         (pytorch, "PyTorch operation that allocates 1 MiB", "mebibyte", options.seconds / 4),
         (cupy, "CuPy operation that allocates 32 bytes", "tiny", options.seconds / 4),

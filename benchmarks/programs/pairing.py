@@ -3,15 +3,16 @@
 import time
 
 BURST = 500  # fits in the driver's queue, so that a launch never waits for the GPU
+SHORT_BURST = 50  # which gives many more rounds for their median
 
 
-def time_burst(operation, synchronize) -> float:
+def time_burst(operation, synchronize, count: int = BURST) -> float:
     started = time.perf_counter()
-    for _ in range(BURST):
+    for _ in range(count):
         operation()
     elapsed_s = time.perf_counter() - started
     synchronize()
-    return elapsed_s / BURST
+    return elapsed_s / count
 
 
 def pair(switch, timer, seconds: float) -> list[list[float]]:

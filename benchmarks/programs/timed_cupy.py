@@ -10,7 +10,7 @@ import sys
 import time
 
 import cupy
-from pairing import pair, time_burst
+from pairing import SHORT_BURST, pair, time_burst
 
 arrays = {"tiny": cupy.zeros(8, "f"), "mebibyte": cupy.zeros(1 << 18, "f")}
 own = cupy.get_default_memory_pool().malloc
@@ -20,7 +20,9 @@ allocators = [own, cupy.cuda.get_allocator()]
 print("ready", os.getpid(), flush=True)
 
 for _, work, seconds in map(str.split, sys.stdin):
-    timer = functools.partial(time_burst, arrays[work].__neg__, cupy.cuda.runtime.deviceSynchronize)
+    timer = functools.partial(
+        time_burst, arrays[work].__neg__, cupy.cuda.runtime.deviceSynchronize, SHORT_BURST
+    )
     timer()
     rounds = pair(lambda is_on: cupy.cuda.set_allocator(allocators[is_on]), timer, float(seconds))
     print("trace", json.dumps(rounds), flush=True)

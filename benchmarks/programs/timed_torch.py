@@ -18,7 +18,7 @@ import time
 
 import torch
 import torchvision
-from pairing import pair, time_burst
+from pairing import SHORT_BURST, pair, time_burst
 
 REPEATS = 3
 
@@ -41,8 +41,8 @@ def time_step() -> float:
 timers = {
     "step": time_step,
     "operation": lambda: time_burst(functools.partial(counter.add_, 1), torch.cuda.synchronize),
-    "tiny": lambda: time_burst(counter.neg, torch.cuda.synchronize),
-    "mebibyte": lambda: time_burst(mebibyte.neg, torch.cuda.synchronize),
+    "tiny": lambda: time_burst(counter.neg, torch.cuda.synchronize, SHORT_BURST),
+    "mebibyte": lambda: time_burst(mebibyte.neg, torch.cuda.synchronize, SHORT_BURST),
 }
 for timer in [*timers.values()] * 5:
     timer()

@@ -115,20 +115,22 @@ def test_a_validation_that_keeps_its_graphs_is_told_no_grad(machine, start, func
 def test_a_leak_is_traced_to_the_line_that_keeps_the_block_not_the_one_that_grew_the_pool(machine, start):
     job = start("""
         frames = []
+        cuda.cuMemAlloc_v2(result(), size(100))  # library
         while True:
             cupy.empty(200)
             frames.append(cupy.empty(200))  # kept
     """)
     assert f"keeps what job.py:{start.line('kept')} allocates" in first_fix(job)
     found = memory(machine, "1")
-    assert (found["trend"], held(found)) == ("leak", {start.line("kept"): 8000})
+    assert (found["trend"], held(found)) == ("leak", {start.line("kept"): 8000, start.line("library"): 100})
     assert (found["wanted_bytes"], found["shortfall_bytes"]) == (
         200 * MIB,
-        8200 * MIB + CONTEXT_BYTES - 8 * GIB,
+        8300 * MIB + CONTEXT_BYTES - 8 * GIB,
     )
+    assert (found["cache_bytes"], found["library_bytes"]) == (0, 100 * MIB)
     machine.elbowroom("report", "--output", "page.html").succeeds()
     page = (machine.work / "page.html").read_text()
-    assert f"<code>job.py:{start.line('kept')}</code>" in page and "short by 24 MiB" in page
+    assert f"<code>job.py:{start.line('kept')}</code>" in page and "short by 124 MiB" in page
 
 
 def test_a_spike_is_told_from_the_steps_before_it(machine, start):

@@ -108,6 +108,10 @@ def test_the_pages_of_a_block_that_was_never_whole_count_as_wanted():
     found = analyse([held], ALONE, Refusal(20 * MIB, "PyTorch"))
     assert (found.live_bytes, found.library_bytes) == (50 * GIB, 0)
     assert (found.wanted_bytes, found.shortfall_bytes) == (59 * GIB // 2 + 20 * MIB, 20 * MIB)
+    assert (
+        analyse([held], ALONE, Refusal(20 * MIB, "PyTorch", block_bytes=40 * GIB)).shortfall_bytes
+        == 21 * GIB // 2
+    )
 
 
 def test_what_has_overflowed_takes_no_room_on_the_gpu():

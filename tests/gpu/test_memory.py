@@ -18,7 +18,7 @@ PROGRAM = PROGRAMS / "filling.py"
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 CASES = {  # the trend, words of the first fix, and the job's variables
     "validation": ("leak", "Run validate() under torch.no_grad()", {}),
-    "evaluation_mode": ("leak", "Run the evaluation under torch.no_grad()", {}),
+    "scoring": ("leak", "Run the evaluation under torch.no_grad()", {}),
     "kept_features": ("leak", "Find the list", EXPANDABLE),
     "broadcast": ("spike", "in chunks", EXPANDABLE),
     "cupy_frames": ("leak", "Find the list", {}),

@@ -39,7 +39,6 @@ void memory_charge(int index, uint64_t bytes, void *context) {
     while (now > peak && !atomic_compare_exchange_weak(&gpu->peak_bytes, &peak, now)) {}
     helper_use_context(index, context);
     flight_allocated();
-    trace_grew();
     threads_note_allocation(index, bytes);
     note_work();
 }

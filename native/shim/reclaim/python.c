@@ -96,7 +96,7 @@ static void *load(void) {
      * time goes on taking Python's modules apart. */
     pass_method(globals, "call_at_exit", &ending);
     if (flight_is_recorded()) pass_method(globals, "note_exception_at_exit", &folder);
-    if (samples_are_on) pass_method(globals, "call_nested", &calibrate);
+    if (sampler.is_on) pass_method(globals, "call_nested", &calibrate);
     pass_method(globals, "set_wrap_allocator", &wrap);
     return globals;
 }

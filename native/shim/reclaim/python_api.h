@@ -32,10 +32,10 @@
     X(void *, PyEval_GetBuiltins, void)                                     \
     X(ssize_t, PyUnicode_GetLength, void *)                                 \
     X(uint32_t, PyUnicode_ReadChar, void *, ssize_t)                        \
-    X(void *, PyObject_CallFunctionObjArgs, void *, ...)                    \
+    X(int, PyCFunction_GetFlags, void *)                                    \
     X(void *, PyObject_CallMethod, void *, const char *, const char *, ...) \
     X(int, PyArg_UnpackTuple, void *, const char *, ssize_t, ssize_t, ...)  \
-    X(void *, PyMethod_New, void *, void *)                                 \
+    X(void *, PyCFunction_GetFunction, void *)                              \
     X(void *, PyCapsule_New, void *, const char *, void (*)(void *))        \
     X(void *, PyCapsule_GetPointer, void *, const char *)                   \
     X(unsigned long, PyLong_AsUnsignedLong, void *)

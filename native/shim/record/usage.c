@@ -117,7 +117,7 @@ static void write_gpu(FILE *file, int index, const char *pools) {
             gpu->bytes, gpu->swapped_bytes, gpu->overflow_bytes, pools, torch.live_bytes,
             torch.reserved_bytes, trace_latest_pool());
     fprintf(file, ",\"growing_bytes\":%" PRIu64, torch.growing_bytes);
-    if (samples_are_on) write_samples(file, index);
+    if (sampler.is_on) write_samples(file, index);
     write_callers(file);
     fputs("}\n", file);
 }

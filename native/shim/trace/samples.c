@@ -13,7 +13,6 @@
 
 #define BUCKET_BITS 13
 #define WAYS 8
-#define MARK_BITS 16
 #define SLOTS (WAYS << BUCKET_BITS)
 #define SITES 8192
 #define MOST_PROBES 32
@@ -21,15 +20,12 @@
 #define LEAST_THRESHOLD (64 << 10)
 #define MOST_THRESHOLD (512 * MIB)
 #define SAMPLES_OF_ALL 4096 /* if everything that the process holds were small */
-#define TIME_SHARE 512      /* sampling gets one part in this many */
+#define TIME_SHARE 1024     /* sampling gets one part in this many */
 #define DOUBLING_NS 500000  /* each such debt doubles the threshold */
 #define MOST_COST_NS 20000  /* beyond this, the thread was preempted */
 #define DIRECT_DEPTH 1      /* a call with no more frames of a library beneath it allocates about once */
 
-atomic_bool samples_are_on;
-static atomic_u64 threshold_bytes = LEAST_THRESHOLD;
-/* How many samples' addresses have each hash. A free reads it without the lock, and mostly stops there. */
-static _Atomic uint8_t marks[1 << MARK_BITS];
+struct sampler sampler;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static word addresses[SLOTS];
@@ -40,21 +36,13 @@ static uint32_t pass;
 static uint64_t debt_ns, settled_ns, held_bytes;
 static int pending[MOST_PENDING], pending_count; /* the slots of a backward pass's, which have no line yet */
 
-static void turn_off(void) { samples_are_on = false; }
+static void turn_off(void) { sampler.is_on = false; }
 
 void samples_start(void) {
+    sampler.threshold_bytes = LEAST_THRESHOLD;
     const char *off = getenv("ELBOWROOM_NO_TRACING");
     /* A forked child may have been copied with the lock held. */
-    if (!(off && *off && strcmp(off, "0")) && !pthread_atfork(NULL, NULL, turn_off)) samples_are_on = true;
-}
-
-uint64_t samples_draw(uint64_t bytes) {
-    static atomic_u64 state; /* two threads may draw the same number, which does no harm */
-    uint64_t threshold = atomic_load_explicit(&threshold_bytes, memory_order_relaxed);
-    if (bytes >= threshold) return bytes;
-    uint64_t random = atomic_load_explicit(&state, memory_order_relaxed) * 6364136223846793005ull + 1;
-    atomic_store_explicit(&state, random, memory_order_relaxed);
-    return (random >> 32) * threshold >> 32 < bytes ? threshold : 0;
+    if (!(off && *off && strcmp(off, "0")) && !pthread_atfork(NULL, NULL, turn_off)) sampler.is_on = true;
 }
 
 static void settle(uint64_t now, uint64_t cost_ns) {
@@ -66,7 +54,7 @@ static void settle(uint64_t now, uint64_t cost_ns) {
         held_bytes / SAMPLES_OF_ALL > LEAST_THRESHOLD ? held_bytes / SAMPLES_OF_ALL : LEAST_THRESHOLD;
     if (debt_ns > 14 * DOUBLING_NS) debt_ns = 14 * DOUBLING_NS; /* enough to reach the most */
     uint64_t threshold = least << debt_ns / DOUBLING_NS;
-    threshold_bytes = threshold < MOST_THRESHOLD ? threshold : MOST_THRESHOLD;
+    sampler.threshold_bytes = threshold < MOST_THRESHOLD ? threshold : MOST_THRESHOLD;
 }
 
 /* Lets the threshold fall while nothing is sampled. */
@@ -74,8 +62,6 @@ void samples_tick(void) {
     LOCK(&lock);
     settle(now_ns(), 0);
 }
-
-static _Atomic uint8_t *mark_of(word address) { return &marks[address * GOLDEN_RATIO >> (64 - MARK_BITS)]; }
 
 /* Returns the slot in the address's bucket that holds `wanted`, or -1. */
 static int find(word address, word wanted) {
@@ -90,11 +76,11 @@ static void take_out(word address) {
     if (slot < 0 || !address) return;
     histories[samples[slot].gpu].live_bytes -= samples[slot].bytes;
     addresses[slot] = 0;
-    --*mark_of(address);
+    --*samples_mark(address);
 }
 
 void samples_forget(word address) {
-    if (!*mark_of(address) || !address || !samples_are_on) return;
+    if (!sampler.is_on) return;
     LOCK(&lock);
     take_out(address);
 }
@@ -156,7 +142,7 @@ void samples_add(word address, uint64_t bytes, int gpu, enum origin origin) {
                                     .gpu = (uint8_t)gpu,
                                     .is_in_pass = origin != ORIGIN_PLAIN};
     addresses[slot] = address;
-    ++*mark_of(address);
+    ++*samples_mark(address);
     if (origin == ORIGIN_BACKWARD && site == &no_site && pending_count < MOST_PENDING)
         pending[pending_count++] = slot;
     held_bytes = shared_page->gpus[gpu].bytes;
@@ -176,7 +162,7 @@ void samples_end_backward(void) {
 }
 
 void samples_name_cells(unsigned (*number_of)(const char *path)) {
-    if (!samples_are_on) return;
+    if (!sampler.is_on) return;
     LOCK(&lock);
     for (struct site *site = sites; site < sites + SITES; site++)
         if (site->key && !site->cell) site->cell = number_of(site->path);

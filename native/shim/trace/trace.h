@@ -47,9 +47,7 @@ struct history {
     uint32_t pass;        /* how many backward passes have ended */
 };
 enum origin { ORIGIN_PLAIN, ORIGIN_GRAPH, ORIGIN_BACKWARD };
-extern HIDDEN atomic_bool samples_are_on;
 void samples_start(void);
-uint64_t samples_draw(uint64_t bytes); /* returns the bytes that it is to stand for, or 0 */
 void samples_add(word address, uint64_t bytes, int gpu, enum origin origin);
 void samples_forget(word address);
 void samples_end_backward(void);
@@ -58,8 +56,34 @@ void samples_name_cells(unsigned (*number_of)(const char *path));
 struct sample *samples_copy(int gpu, size_t *count, struct history *history); /* the caller frees it */
 void samples_stop_reading_frames(void);
 
+/* All that an allocation or a free touches unless it is sampled. Between two of a program's operations the
+ * caches have gone cold, so each line of data or code costs more than the instructions do. */
+#define MARK_BITS 16
+#define STORE(variable, value) atomic_store_explicit(&(variable), value, memory_order_relaxed)
+#define LOAD(variable) atomic_load_explicit(&(variable), memory_order_relaxed)
+extern HIDDEN struct sampler {
+    _Alignas(64) atomic_bool is_on;
+    atomic_u64 threshold_bytes, driver_calls;
+    atomic_u64 random;                     /* two threads may draw the same number, which does no harm */
+    _Atomic uint8_t marks[1 << MARK_BITS]; /* how many samples' addresses have each hash */
+} sampler;
+
+static inline _Atomic uint8_t *samples_mark(word address) {
+    return &sampler.marks[address * GOLDEN_RATIO >> (64 - MARK_BITS)];
+}
+
+static inline bool samples_may_have(word address) { return LOAD(*samples_mark(address)); }
+
+/* Returns the bytes that an allocation is to stand for, or 0 if it is not to be sampled. */
+static inline uint64_t samples_draw(uint64_t bytes) {
+    uint64_t threshold = LOAD(sampler.threshold_bytes);
+    if (bytes >= threshold) return bytes;
+    uint64_t random = LOAD(sampler.random) * 6364136223846793005ull + 1;
+    STORE(sampler.random, random);
+    return (random >> 32) * threshold >> 32 < bytes ? threshold : 0;
+}
+
 /* sources.c: the driver's allocations, and those inside PyTorch's and CuPy's pools. */
-void trace_grew(void);
 void trace_allocated(word address, const struct need *need);
 void trace_freed(const struct resource *resource);
 bool trace_wants_cupy(void); /* the helper is to see whether there is a pool to wrap */

@@ -164,7 +164,7 @@ def _measure(gpu: int, allowed: int, reply: HelperReply) -> None:
         if cuda is not None and not cuda.is_initialized():
             cuda = None
         cupy = cupy_pools() if allowed & ALLOW_CACHES else ()
-        cupy_bytes = reply.cached_bytes = sum(int(pool.free_bytes()) for pool in cupy)
+        reply.cached_bytes = sum(int(pool.free_bytes()) for pool in cupy)
         if cuda is not None and allowed & ALLOW_TORCH:
             stats = cuda.memory_stats_as_nested_dict(gpu)
             reserved, cached_bytes = torch_pool(stats)
@@ -172,7 +172,7 @@ def _measure(gpu: int, allowed: int, reply: HelperReply) -> None:
             sizes["PyTorch"] = f"[{stats['active_bytes']['all']['current']},{reserved}]"
         reply.is_measured = bool(allowed & (ALLOW_CACHES if cuda is None else ALLOW_TORCH))
         if reserved := sum(int(pool.total_bytes()) for pool in cupy):
-            sizes["CuPy"] = f"[{max(0, reserved - cupy_bytes)},{reserved}]"
+            sizes["CuPy"] = f"[{sum(int(pool.used_bytes()) for pool in cupy)},{reserved}]"
     except Exception:  # a framework half imported, or unlike any we know
         pass
     reply.pools = ",".join(f'"{name}":{size}' for name, size in sizes.items()).encode()

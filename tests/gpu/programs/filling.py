@@ -20,7 +20,7 @@ def start_torch():
             self.body, self.head = torch.nn.Linear(16, 4096), torch.nn.Linear(4096, 16)
 
         def forward(self, inputs):
-            hidden = self.body(inputs).relu()  # holds: validation evaluation_mode
+            hidden = self.body(inputs).relu()  # holds: validation scoring
             return self.head(hidden)
 
     model = Model().cuda()
@@ -50,7 +50,7 @@ def validation():
     validate()
 
 
-def evaluation_mode():
+def scoring():
     _, model, _, inputs = start_torch()
     model.eval()
     outputs = []

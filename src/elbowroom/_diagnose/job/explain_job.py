@@ -85,10 +85,10 @@ def last_refusal(client: Client, record: JobRecord) -> tuple[float, Breakdown] |
     folder = client.places.flight(record["id"])
     if not (refusals := usage.read(folder, "memory")):
         return None
-    observed = timeline.read(folder)
-    for call in reversed(notes.read(folder).calls):
+    observed, noted = timeline.read(folder), notes.read(folder)
+    for call in reversed(noted.calls):
         if call.code == failed_calls.OUT_OF_MEMORY and (
-            found := records.of_refusal(observed, refusals, call)
+            found := records.of_refusal(observed, refusals, call, noted.raised)
         ):
             return call.at, found
     return None

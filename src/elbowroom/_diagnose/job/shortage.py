@@ -18,7 +18,7 @@ _BEFORE_OVERFLOW = 2  # so that its command is among the fixes with which a job 
 
 
 def with_breakdown(flight: FlightRecord, call: Call, found: Conclusion) -> Conclusion:
-    if (filled := records.of_refusal(flight.timeline, flight.refusals, call)) is None:
+    if (filled := records.of_refusal(flight.timeline, flight.refusals, call, flight.notes.raised)) is None:
         return found
     facts = [
         *found.evidence[:1],

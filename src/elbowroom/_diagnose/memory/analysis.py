@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
+import msgspec
+
 from elbowroom._diagnose.memory import growth
 from elbowroom._flight.usage import Birth, Usage
 
@@ -50,6 +52,7 @@ class Refusal(NamedTuple):
     wanted_bytes: int  # 0 if the call has no size
     library: str
     is_evaluating: bool = False
+    block_bytes: int = 0  # what the framework said that it wanted, if it did
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,9 @@ class Breakdown:
 def analyse(usages: Sequence[Usage], around: Surroundings, refusal: Refusal | None = None) -> Breakdown:
     """`usages` are those of the job's processes that told, and `refusal` is None while the job runs."""
     growing_bytes = sum(each.growing_bytes for each in usages) if refusal else 0
-    wanted_bytes = refusal.wanted_bytes + growing_bytes if refusal else 0
+    wanted_bytes = max(refusal.wanted_bytes + growing_bytes, refusal.block_bytes) if refusal else 0
+    if refusal and refusal.library in ("CuPy", "CUDA"):  # the second stands for any that we do not know
+        usages = [_without_request(each, wanted_bytes) for each in usages]
     allocated_bytes = sum(each.bytes for each in usages) - growing_bytes
     overflow_bytes, swapped_bytes = (
         sum(u.overflow_bytes for u in usages),
@@ -166,6 +171,15 @@ def analyse(usages: Sequence[Usage], around: Surroundings, refusal: Refusal | No
         pools=pools,
         lines=_largest(holders),
     )
+
+
+def _without_request(usage: Usage, wanted_bytes: int) -> Usage:
+    """CuPy adds a request to its pool's size before it asks the driver."""
+    live_bytes, reserved_bytes = usage.pools.get("CuPy") or (0, 0)
+    if reserved_bytes - wanted_bytes < live_bytes or not reserved_bytes:
+        return usage
+    pool = live_bytes, reserved_bytes - wanted_bytes
+    return msgspec.structs.replace(usage, pools=usage.pools | {"CuPy": pool})
 
 
 def _open_pools(usage: Usage) -> dict[str, tuple[int, int]]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from elbowroom._base.oom_messages import requested_bytes
 from elbowroom._diagnose.memory.analysis import Breakdown, Refusal, Surroundings, analyse
 from elbowroom._flight import timeline, usage
-from elbowroom._flight.notes import Call
+from elbowroom._flight.notes import Call, Raised
 from elbowroom._flight.timeline import Contexts, Sample, Timeline
 from elbowroom._protocol import requests
 from elbowroom._protocol.client import Client
@@ -16,14 +17,23 @@ _ANSWER_SECONDS = 3.0
 _SAME_FAILURE_SECONDS = 2.0
 
 
-def of_refusal(observed: Timeline, notes: Sequence[usage.Note], call: Call) -> Breakdown | None:
+def of_refusal(
+    observed: Timeline, notes: Sequence[usage.Note], call: Call, raised: Sequence[Raised]
+) -> Breakdown | None:
     """Return what filled the GPU when that call ran out of memory, if its process left a note."""
     for note in notes:
         if note.pid == call.pid and note.at >= call.at - _SAME_FAILURE_SECONDS and note.gpus:
             unseen = Surroundings(0, call.total_bytes, 0, 0, 1, 0)
             around = _surroundings(observed, note.at).get(note.gpus[0].uuid, unseen)
-            return analyse(note.gpus, around, Refusal(call.wanted_bytes, call.library, note.is_evaluating))
+            refusal = Refusal(call.wanted_bytes, call.library, note.is_evaluating, _block_bytes(call, raised))
+            return analyse(note.gpus, around, refusal)
     return None
+
+
+def _block_bytes(call: Call, raised: Sequence[Raised]) -> int:
+    """Return the request in PyTorch's error. Of an expandable segment, the driver sees one page at a time."""
+    errors = [each.traceback for each in raised if each.pid == call.pid and each.at >= call.at]
+    return (requested_bytes(errors[-1]) or 0) if errors and call.name == "cuMemCreate" else 0
 
 
 def of_running(client: Client, job: int) -> tuple[list[Breakdown], int]:

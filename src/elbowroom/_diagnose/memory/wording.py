@@ -63,7 +63,7 @@ def _leaking(found: Breakdown) -> str | None:
 def verdict(found: Breakdown) -> Iterator[str]:
     """Yield sentences on the shortfall, the trend and each finding."""
     if found.shortfall_bytes:
-        yield f"That call was {size(found.shortfall_bytes)} short."
+        yield f"Its request for {size(found.wanted_bytes or 0)} was {size(found.shortfall_bytes)} short."
     if found.trend is Trend.LEAK:
         line = f", most at {where}" if (where := _leaking(found)) else ""
         yield f"It is a leak: live data grows by {rate(found.growth_bytes_per_second)}{line}."
