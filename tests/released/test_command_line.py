@@ -11,7 +11,7 @@ NULL = type(None)
 JOB_OPTIONS = (
     "--detach --vram= --ram= --num-gpus= --devices= --alone --share --service --label= --priority= --after="
     " --timeout= --max-wait= --idle-after= --restartable --allow-duplicate --debug --sanitize"
-    " --no-park --urgent --retries="  # since 0.1.0
+    " --no-park --urgent --overflow= --retries="  # since 0.1.0
 )
 OPTIONS = {
     "": "--version",
