@@ -19,6 +19,9 @@ if(ELBOWROOM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# Into every file, so that none can bind a function of a new glibc by leaving it out.
+add_compile_options(-include ${PROJECT_SOURCE_DIR}/native/abi/glibc.h)
+
 add_subdirectory(native/hooks)
 add_subdirectory(native/shim)
 add_subdirectory(native/simulator)

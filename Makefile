@@ -15,7 +15,7 @@ PARALLEL ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),,--numprocesses auto --maxp
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python3.10 python)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 10))
 
-.PHONY: demo test test-fast gpu-check simulate crashes lint lock install
+.PHONY: demo test test-fast gpu-check simulate crashes lint lock install wheel install-check
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -55,6 +55,23 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	git ls-files '*.c' '*.h' '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
+
+# The wheel and the source archive, in dist/. auditwheel fails unless the wheel suits MANYLINUX.
+MANYLINUX ?= auto
+PACKAGING := build/packaging
+wheel: $(PACKAGING)/.tools
+	rm -rf dist $(PACKAGING)/built
+	$(PACKAGING)/bin/python -m build --outdir $(PACKAGING)/built
+	PATH="$(abspath $(PACKAGING))/bin:$$PATH" auditwheel repair --plat $(MANYLINUX) --wheel-dir dist $(PACKAGING)/built/*.whl
+	mv $(PACKAGING)/built/*.tar.gz dist
+
+install-check: wheel
+	PATH="$(abspath $(PACKAGING))/bin:$$PATH" .ci/install-check dist/*.whl
+
+$(PACKAGING)/.tools:
+	$(MAKE) VENV=$(PACKAGING) $(PACKAGING)/bin/pip
+	$(PACKAGING)/bin/python -m pip install --quiet 'auditwheel>=6.3' build patchelf pipx uv
+	@touch $@
 
 lock:
 	uv pip compile pyproject.toml --extra dev --universal --python-version 3.10 --no-header --no-annotate \

@@ -17,7 +17,6 @@ from elbowroom._cuda import simulator
 
 ROOT = Path(__file__).parents[1]
 PUBLIC_NAMES = ["Executor", "available", "explain", "guard", "on_pressure", "retry_on_oom"]
-OLDEST_GLIBC = (2, 17)
 
 # The driver fails the first allocation, so only a working shim gets it through.
 USE_NATIVE_PARTS = """
@@ -109,13 +108,9 @@ def test_one_wheel_serves_every_python(wheel):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-@pytest.mark.parametrize("name", ["shim", "nvml", "preload"])
-def test_what_loads_into_jobs_suits_an_old_glibc(wheel, name):
-    library = zipfile.ZipFile(wheel).read(f"elbowroom/_native/libelbowroom-{name}.so")
-    needed = set(re.findall(rb"\0GLIBC_([\w.]+)(?=\0)", library))
-    assert needed
-    for version in needed:
-        assert version[:1].isdigit() and tuple(map(int, version.split(b"."))) <= OLDEST_GLIBC, version
+def test_auditwheel_finds_that_the_wheel_suits_an_old_glibc(wheel):
+    verdict = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    assert re.search(r'consistent with the following platform tag: "manylinux_2_17_', verdict), verdict
 
 
 def test_the_public_names():

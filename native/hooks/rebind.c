@@ -8,8 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shim/os/glibc.h"
-
 struct request {
     const char *library, *name;
     void *replacement;

@@ -4,9 +4,6 @@ set(PLACEHOLDER elbowroom-driver)
 file(CONFIGURE OUTPUT placeholder.c CONTENT "typedef int nothing;\n")
 add_library(${PLACEHOLDER} SHARED ${CMAKE_CURRENT_BINARY_DIR}/placeholder.c)
 
-# Into every file, so that none can bind a function of a new glibc by leaving it out.
-add_compile_options(-include ${CMAKE_CURRENT_SOURCE_DIR}/os/glibc.h)
-
 set(HELPER ${PROJECT_SOURCE_DIR}/src/elbowroom/_injected/helper.py)
 set_source_files_properties(reclaim/python.c PROPERTIES OBJECT_DEPENDS ${HELPER})
 
@@ -37,6 +34,8 @@ set(RUN_PATH "$ORIGIN")
 foreach(number RANGE 15)
   list(APPEND RUN_PATH "$ORIGIN/fallbacks/${number}")
 endforeach()
+# For auditwheel, which must find every dependency. A job loads the shim from elsewhere, and never gets here.
+list(APPEND RUN_PATH "$ORIGIN/placeholders")
 set_target_properties(elbowroom-shim PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${RUN_PATH}")
 
 # The library with NVML's soname reaches the real one in the same way.
@@ -56,3 +55,4 @@ target_link_options(elbowroom-preload PRIVATE "LINKER:--no-as-needed")
 target_link_libraries(elbowroom-preload PRIVATE -l:libdl.so.2)
 
 install(TARGETS elbowroom-shim elbowroom-nvml elbowroom-preload DESTINATION elbowroom/_native)
+install(TARGETS ${PLACEHOLDER} ${NVML_PLACEHOLDER} LIBRARY DESTINATION elbowroom/_native/placeholders)

@@ -1,14 +1,12 @@
-find_package(Threads REQUIRED)
-
 function(add_simulated_library target file_name)
   add_library(${target} SHARED common/gpus.c common/faults.c common/ledger.c ${ARGN})
   # The whole name goes into the prefix and suffix: VERSION would add symlinks, which wheels cannot hold.
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${file_name} SUFFIX ".so.1")
   target_include_directories(${target} PRIVATE common)
-  target_link_libraries(${target} PRIVATE Threads::Threads)
+  target_link_libraries(${target} PRIVATE -l:libpthread.so.0)
   # -Bsymbolic: the shim exports the same names, and ours must not resolve to its wrappers.
   # nodelete: the place in the ledger lasts as long as the process, so the library has to as well.
-  target_link_options(${target} PRIVATE LINKER:-Bsymbolic LINKER:-z,nodelete)
+  target_link_options(${target} PRIVATE LINKER:-Bsymbolic LINKER:-z,nodelete,--no-as-needed)
   install(TARGETS ${target} LIBRARY DESTINATION elbowroom/_native/simulator)
 endfunction()
 

@@ -1,6 +1,10 @@
 // Ranges of addresses that hold data, whichever call made them.
 #pragma once
 
+#include <linux/memfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "context.h"
 #include "pages.h"
 
@@ -71,3 +75,6 @@ struct pool;
 int pool_access(const struct pool *pool, int gpu);
 void pools_settle(int gpu);                              // the host has waited for the GPU
 bool pools_release_unused(const struct object *failing); // true if that freed anything
+
+// memfd_create, which an old glibc lacks.
+static inline int anonymous_file(const char *name) { return syscall(SYS_memfd_create, name, MFD_CLOEXEC); }

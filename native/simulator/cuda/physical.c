@@ -2,7 +2,6 @@
 // memfd, which ends in a description for importers.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "memory.h"
@@ -148,7 +147,7 @@ API(cuMemExportToShareableHandle, 10020, int *result, uint64_t handle, int type,
     REQUIRE(result && physical && !flags && type == FD_HANDLE &&
             physical->properties.placement.handle_types & FD_HANDLE);
     if (physical->file < 0) {
-        int file = memfd_create("simulated-gpu-memory", MFD_CLOEXEC);
+        int file = anonymous_file("simulated-gpu-memory");
         if (file < 0) return CUDA_ERROR_OPERATING_SYSTEM;
         if (!move_to_file(physical, file)) {
             close(file);
@@ -160,9 +159,7 @@ API(cuMemExportToShareableHandle, 10020, int *result, uint64_t handle, int type,
 }
 
 static bool read_description(int file, struct description *description) {
-    struct stat status;
-    if (fstat(file, &status) != 0) return false;
-    off_t size = status.st_size - (off_t)sizeof *description;
+    off_t size = lseek(file, 0, SEEK_END) - (off_t)sizeof *description;
     return size > 0 && pread(file, description, sizeof *description, size) == sizeof *description &&
            description->magic == DESCRIPTION_MAGIC && description->size == (uint64_t)size;
 }

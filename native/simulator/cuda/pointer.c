@@ -140,6 +140,6 @@ API(cuMemGetHandleForAddressRange, 11070, int *file, CUdeviceptr address, size_t
         REQUIRE(memory && is_rdma_capable(memory) && (!done || memory->origin == FROM_MAPPING));
         done = round_up(memory->object.start + memory->object.size, getpagesize()) - address;
     }
-    *file = memfd_create("simulated-dma-buf", MFD_CLOEXEC);
+    *file = anonymous_file("simulated-dma-buf");
     return *file < 0 ? CUDA_ERROR_OPERATING_SYSTEM : CUDA_SUCCESS;
 }

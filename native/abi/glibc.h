@@ -1,4 +1,4 @@
-/* glibc 2.34 gave these functions new versions. Binding the old ones lets a shim that was built on a
+/* glibc 2.34 gave these functions new versions. Binding the old ones lets libraries that were built on a
  * new system load into a job in an older container. */
 #pragma once
 #include <features.h>
@@ -28,5 +28,6 @@ OLDEST(pthread_getcpuclockid)
 OLDEST(pthread_getspecific)
 OLDEST(pthread_key_create)
 OLDEST(pthread_setspecific)
+OLDEST(pthread_once)
 OLDEST(pthread_sigmask)
 #endif
