@@ -2,11 +2,13 @@
 
 import gc
 import signal
+import sys
 
 import pynvml
 import pytest
 
-pytest_plugins = ["support.harness"]
+IS_WINDOWS = sys.platform == "win32"
+pytest_plugins = [] if IS_WINDOWS else ["support.harness"]
 SLOW_FIXTURES = {"machine", "browser", "build", "cluster", "wheel", "checkout", "git_url"}
 
 
@@ -23,7 +25,7 @@ def pytest_itemcollected(item):
 
 def pytest_configure():
     """After `&` or `nohup` these are ignored. The commands under test would inherit that, but no handler."""
-    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    for number in () if IS_WINDOWS else (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 

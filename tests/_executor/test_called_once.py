@@ -84,6 +84,7 @@ def test_capacity_leaves_its_arguments_alone(make):
         ex.capacity(sum, (each for each in range(3)))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="NumPy's allocations are hooked on Linux only")
 def test_tasks_that_look_small_at_first_do_not_all_grow_at_once(make):
     """Each takes 75% of the budget in steps. Two that had both begun on that could not both finish."""
     gauge, started = Gauge(), threading.Barrier(4, timeout=PATIENCE)

@@ -200,6 +200,7 @@ def test_ctrl_c_waits_neither_for_the_queue_nor_for_a_long_task(wait):
     assert out == "" and err.endswith("KeyboardInterrupt\n")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_a_forked_child_is_told_to_make_its_own():
     program = python("""
         ex = elbowroom.Executor(device="cpu")

@@ -106,3 +106,24 @@ def test_a_slurm_allocation_by_its_variables(machine, recipe):
     assert trained(machine) == [0, 1, 2, 3]
     reports = [(machine.work / f"report-{number}.html").read_text() for number in (71, 72)]
     assert ["--lr 3" in report for report in reports] == [True, False]
+
+
+def test_a_container_by_its_process_namespace(machine, recipe):
+    isolated = "unshare --map-current-user --pid --fork --mount-proc"
+    if machine.shell(f"{isolated} true").end().status:
+        pytest.skip("this machine allows no process namespace")
+    docker = machine.work / "docker"
+    docker.write_text(
+        '#!/bin/bash\nuntil [ "$1" = my-image ]; do\n'
+        '[ "$1" = --env ] && export "${2/\\/work/$PWD}"; shift; done\n'
+        f"""exec {isolated} bash -c '"${{@:1}}"; exit $?' "$@"\n"""
+    )
+    docker.chmod(0o755)
+    machine.environ |= {"PATH": f"{machine.work}:{machine.environ['PATH']}", "_ELBOWROOM_SIM_PIDS": "shifted"}
+    (machine.work / "jobs.txt").write_text("".join(f"python train.py --lr {lr}\n" for lr in range(3)))
+    machine.touch("go", "fail-2.0")
+    assert recipe("A container").end().status == 1
+    assert trained(machine) == [0, 1]
+    (machine.work / "fail-2.0").unlink()
+    recipe("A container").succeeds()
+    assert trained(machine) == [0, 1, 2] and (machine.work / ".elbowroom").is_dir()

@@ -13,7 +13,7 @@ from elbowroom._base.errors import REFUSED, UserError
 from elbowroom._base.messages import say
 from elbowroom._base.suggestions import shown, suggestion
 
-_PORTABLE_VERBS = ("explain",)
+_PORTABLE_VERBS = ("explain", "doctor")
 _SYNONYMS = {  # what other queues call our verbs
     word: verb
     for verb, words in {

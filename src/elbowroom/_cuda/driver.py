@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 from elbowroom._cuda.error_codes import STICKY
 
-SONAME = "libcuda.so.1"
+SONAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 LEGACY_STREAM = 1
 _POOL_RESERVED_BYTES, _POOL_USED_BYTES = 5, 7
 _ADDRESS, _INT, _SIZE = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
@@ -119,9 +120,11 @@ def load() -> Driver:
 
 def loaded() -> Driver | None:
     """Return the driver if the process has loaded it already."""
+    if sys.platform == "win32":
+        return load() if ctypes.windll.kernel32.GetModuleHandleW(SONAME) else None
     try:
         ctypes.CDLL(SONAME, os.RTLD_NOLOAD)
-    except (OSError, AttributeError):  # not loaded, or not a platform that can tell
+    except OSError:
         return None
     return load()
 

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from ctypes import byref, c_uint, c_uint64, c_void_p
 from typing import NamedTuple
 
-LIBRARY = "libnvidia-ml.so.1"
+LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 _TIMEOUT_SECONDS = 45
 _NOT_SUPPORTED, _NO_PERMISSION, _NO_LIBRARY, _UNKNOWN = 3, 4, 12, 999
 _MOST_PROCESSES = 4096

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import pwd
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -258,7 +257,7 @@ def _listed(gpu: _Gpu, job_of: Callable[[int], int | None]) -> tuple[NvmlProcess
         display = pid in graphics and (pid not in compute or (held or 0) < _DESKTOP_BYTES)
         uid = uids[pid] = gpu.uids[pid] if gpu.uids.get(pid) is not None else _uid(pid)
         user, job = (None, None) if uid is None else (_user(uid), job_of(pid))
-        found.append(NvmlProcess(pid, held, display, user, uid == os.geteuid(), job))
+        found.append(NvmlProcess(pid, held, display, user, uid is not None and uid == os.geteuid(), job))
     gpu.uids = uids
     return tuple(found)
 
@@ -266,12 +265,14 @@ def _listed(gpu: _Gpu, job_of: Callable[[int], int | None]) -> tuple[NvmlProcess
 def _uid(pid: int) -> int | None:
     try:
         return psutil.Process(pid).uids().effective
-    except (psutil.Error, ValueError):
+    except (psutil.Error, ValueError, AttributeError):  # the last, on Windows
         return None
 
 
 @functools.cache  # a look-up may go to a directory server
 def _user(uid: int) -> str:
+    import pwd  # Windows has none
+
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

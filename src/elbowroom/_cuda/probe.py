@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import json
 import os
-import resource
 import select
 import signal
 import subprocess
@@ -95,6 +94,8 @@ class Probe:
 
 def probe(*, initialise: bool = True, environ: dict[str, str] | None = None) -> DriverInfo:
     """Return what the driver says. Without `initialise` it is much quicker, and finds only the path."""
+    if sys.platform == "win32":  # no shim needs the driver's name there
+        return _ask(initialise)
     with contextlib.closing(Probe(*[INITIALISE] * initialise, environ=environ)) as running:
         return running.info()
 
@@ -105,7 +106,8 @@ def _ask(initialise: bool) -> DriverInfo:
     except OSError as error:
         return DriverInfo(fault=Fault(str(error), "install the NVIDIA driver's compute libraries"))
     where = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
-    ctypes.CDLL("libdl.so.2").dladdr(cuda.cuInit, where)
+    if sys.platform == "linux":
+        ctypes.CDLL("libdl.so.2").dladdr(cuda.cuInit, where)
     code = (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))) if initialise else 0
     order = cuda.uuids() if initialise and not code else None
     path = (where[0] or b"").decode(errors="surrogateescape")
@@ -133,6 +135,8 @@ def _main() -> None:
     found = _ask(INITIALISE in sys.argv[2:])
     print(json.dumps(found), flush=True)
     if MAP_HOST_RAM in sys.argv[2:]:
+        import resource  # Windows has none
+
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for ordinal, uuid in enumerate(found.order):
             if _maps_host_ram(driver.load(), ordinal):

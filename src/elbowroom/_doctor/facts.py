@@ -113,6 +113,7 @@ class Facts:
     shim_setup_error: str | None = None
     is_simulated: bool = False
     is_testing: bool = False
+    can_govern: bool = True  # only Linux has the governor and the shim
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
     slurm_job: str | None = None
     enable: Health = field(default_factory=Health)

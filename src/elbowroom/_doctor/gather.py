@@ -42,7 +42,7 @@ def gather(
 ) -> Facts:
     with contextlib.ExitStack() as running:
         facts = _Gatherer(environ, simulated, seconds, running).facts(test)
-    return replace(facts, enable=health.examine(environ))
+    return replace(facts, enable=health.examine(environ)) if facts.can_govern else facts
 
 
 class _Gatherer:
@@ -58,21 +58,25 @@ class _Gatherer:
         self._environ = self._on_simulator(simulated) if simulated else self._plain
 
     def facts(self, test: bool) -> Facts:
-        host, nvml, driver = (self._probe(name, self._environ) for name in ("host", "nvml", "driver"))
+        host = self._probe("host", self._environ) if sys.platform == "linux" else None
+        nvml, driver = (self._probe(name, self._environ) for name in ("nvml", "driver"))
         frameworks = self._frameworks()
         facts = Facts(
             _nvml(nvml.answer()),
             _driver(driver.answer()),
-            _host(host.answer()),
+            _host(host.answer()) if host else HostFacts(),
             frameworks,
             is_simulated=bool(self._simulated),
             is_testing=test,
+            can_govern=bool(host),
             visible=self._plain.get("CUDA_VISIBLE_DEVICES"),
             slurm_job=self._plain.get("SLURM_JOB_ID"),
         )
         gpus = [gpu.reading for gpu in facts.usable_gpus if not plan.obstacle(gpu.reading)]
         gpus.sort(key=lambda gpu: gpu.used_bytes)
         device_tests = {gpu.index: self._test_gpu(gpu, test) for gpu in (gpus if test else gpus[:1])}
+        if not facts.can_govern:
+            return replace(facts, device_tests=device_tests)
         working = next(
             (gpu for gpu in gpus if "context" in device_tests.get(gpu.index, DeviceTest()).checked), None
         )
@@ -122,9 +126,9 @@ class _Gatherer:
         environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')}:{links}/{native.PRELOAD}".lstrip(":")
         if gpu:
             environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
-        steps = ["load", "context", "registering"] if gpu else ["load"]
+        steps = ["load", "context"] if gpu else ["load"]
         if gpu and (facts.is_simulated or not facts.host.is_wsl):
-            steps += ["parking", "overflow"]
+            steps += ["registering", "parking", "overflow"]
         probe = self._probe("device_test", environ, steps=steps, runs_kernels=not facts.is_simulated)
         return DeviceTest(**probe.answer())
 
@@ -149,7 +153,7 @@ def _with_absolute_paths(environ: dict[str, str]) -> dict[str, str]:
     for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH"):
         if environ.get(name):
             with contextlib.suppress(FileNotFoundError):  # the current directory has been removed
-                environ[name] = ":".join(map(os.path.abspath, environ[name].split(":")))
+                environ[name] = os.pathsep.join(map(os.path.abspath, environ[name].split(os.pathsep)))
     return environ
 
 

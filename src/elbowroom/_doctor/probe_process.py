@@ -14,6 +14,7 @@ from typing import Any
 
 MARK = "elbowroom-fact:"  # libraries and site hooks print on stdout too
 _TAIL_BYTES = 1 << 20
+_IS_POSIX = os.name == "posix"
 
 
 class ProbeProcess:
@@ -35,7 +36,7 @@ class ProbeProcess:
                 env=environ,
                 start_new_session=True,
                 # An alarm outlasts `exec`, and ends it even if we have been killed.
-                preexec_fn=lambda: signal.alarm(int(seconds) + 5),
+                preexec_fn=(lambda: signal.alarm(int(seconds) + 5)) if _IS_POSIX else None,
             )
         except OSError as error:
             self._fault = f"could not be started ({error.strerror})"
@@ -55,7 +56,7 @@ class ProbeProcess:
         for line in lines:
             with contextlib.suppress(ValueError):
                 reported |= json.loads(line.partition(MARK)[2])
-        if status is None or status == -signal.SIGALRM:
+        if status is None or (_IS_POSIX and status == -signal.SIGALRM):
             return reported | {"fault": f"gave no answer in {self._seconds:.0f} s", "timed_out": True}
         if status < 0:
             return reported | {"fault": f"crashed ({signal.strsignal(-status)})"}
@@ -67,6 +68,9 @@ class ProbeProcess:
     def close(self) -> None:
         if self._process and self._process.returncode is None:
             with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.returncode = -signal.SIGKILL  # it may be stuck in the kernel: do not wait for it
+                if _IS_POSIX:
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                else:
+                    self._process.kill()
+            self._process.returncode = -1  # it may be stuck in the kernel: do not wait for it
         self._files.close()

@@ -157,8 +157,6 @@ def open_devices(device: object) -> list[Device]:
 
 def _count_gpus(*, is_simulated: bool) -> tuple[int, int]:
     """Return the number of GPUs, and the ordinal of this thread's."""
-    if sys.platform != "linux":
-        raise OSError("GPUs are served on Linux only")
     if is_simulated and not driver.loaded():
         load_shim()
     cuda, count, current = driver.load(), c_int(), c_int()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow look-ups of enums
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from operator import attrgetter
@@ -19,9 +20,10 @@ from typing import Any, ParamSpec, TypeVar
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_SIGNALS = [getattr(_signal, f"SIG{name}") for name in ("INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2")]
+_NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _Action = ctypes.c_char * 256  # room for a struct sigaction
-_sigaction = ctypes.PyDLL(None).sigaction  # PyDLL keeps the GIL
+_sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction  # it keeps the GIL
 
 
 class Condition(threading.Condition):

@@ -162,6 +162,7 @@ class Worker:
                     ended_at = time.monotonic()
             finally:
                 call.is_executing, call.seconds = False, began_at and ended_at - began_at
+                call.was_called = bool(began_at)
                 if call.measurement:
                     self._stop_measuring(call, call.measurement)
         return result
@@ -209,7 +210,7 @@ class Worker:
             return error
         options, concurrent_tasks = call.options, engine.count_concurrent(call)
         is_a_childs = errors.has_failed_alone(error)  # that has been through the retries already
-        was_called = call.retry_level >= RetryLevel.ALONE or call.seconds
+        was_called = call.retry_level >= RetryLevel.ALONE or call.was_called
         retry_level = oom_policy.after(
             max(call.retry_level, RetryLevel.ALONE) if is_a_childs else call.retry_level,
             concurrent_tasks=concurrent_tasks,

@@ -6,13 +6,16 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from elbowroom._base import visible_devices
 from elbowroom._config.shell import commands
 from elbowroom._cuda import simulator
 from elbowroom._platform import mps, native
-from elbowroom._protocol.client import Client
-from elbowroom._protocol.schema import Machine
+
+if TYPE_CHECKING:  # `doctor` comes here on Windows too
+    from elbowroom._protocol.client import Client
+    from elbowroom._protocol.schema import Machine
 
 
 def inherited() -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 GOVERNOR_MODULE = "elbowroom._governor"
 SUPERVISOR_MODULE = "elbowroom._jobs.detached_supervisor"
 SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh", "csh", "ash")
-TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK") if os.name == "posix" else 100  # `doctor` imports it on Windows
 
 
 class Stat(NamedTuple):

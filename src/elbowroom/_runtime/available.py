@@ -35,11 +35,9 @@ def available(device: object = None) -> int:
 
 
 def _on_gpu(ordinal: int | None) -> int:
-    if sys.platform != "linux":
-        raise UserError("GPUs can be measured on Linux only")
     chosen = settings.load({}, os.environ)
     cuda = driver.loaded()
-    levels = _read(chosen.simulated_gpus, in_process=cuda is not None)
+    levels = _read(chosen.simulated_gpus, in_process=cuda is not None or sys.platform != "linux")
     if cuda and cuda.is_parked:  # any call would bring it back
         cuda = None
     gpus = _visible(levels, cuda)

@@ -16,8 +16,8 @@ import elbowroom
 from elbowroom._cuda import driver
 
 MIB = 1 << 20
-assert elbowroom.guard()
-cuda = ctypes.CDLL("libcuda.so.1")
+assert sys.platform == "win32" or elbowroom.guard()
+cuda = ctypes.CDLL(driver.SONAME)
 cuda.cuInit(0)
 
 

@@ -9,7 +9,7 @@ def judge(facts: Facts) -> list[Finding]:
     """Return the findings: first those about the machine, and then each GPU's."""
     found = [
         finding
-        for subject in (software, host, enable, gpus, device_tests)
+        for subject in (software, *(host, enable) * facts.can_govern, gpus, device_tests)
         for finding in subject.check(facts)
     ]
     return sorted(found, key=lambda finding: -1 if finding.gpu is None else finding.gpu)

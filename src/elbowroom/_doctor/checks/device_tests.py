@@ -21,9 +21,12 @@ _OVERFLOW_CUDA = (12, 2)  # of driver 535, the first to map host RAM
 
 
 def check(facts: Facts) -> Iterator[Finding]:
-    yield _shim(facts)
-    yield _parking(facts)
-    yield _overflow(facts)
+    if facts.can_govern:
+        yield from (_shim(facts), _parking(facts), _overflow(facts))
+    else:
+        yield Finding(
+            "shim", "skipped", "Jobs are governed on Linux only.", "For `run` and `batch`, use WSL."
+        )
     tests = ("memory", "arithmetic") if facts.is_testing else ()
     for gpu in (each.reading for each in facts.usable_gpus):
         if result := facts.device_tests.get(gpu.index):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import random
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_void_p
@@ -86,7 +87,7 @@ class _Steps:
         pattern = random.Random(1).randbytes(size + len(chunks) * _SHIFT_BYTES)
         written, read = (self._cuda.create("cuMemHostAlloc", each, 0) for each in (len(pattern), size))
         sources = [c_void_p(written + index * _SHIFT_BYTES) for index in range(len(chunks))]
-        memcmp, wrong = ctypes.CDLL(None).memcmp, 0
+        memcmp, wrong = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp, 0
         for data in (pattern, pattern.translate(_INVERSE)):
             ctypes.memmove(written, data, len(data))
             for chunk, source in zip(chunks, sources, strict=True):

@@ -5,16 +5,16 @@ It runs as a file in the user's own Python, 3.8 or later, which need not have El
 
 from __future__ import annotations
 
+import os
 import sys
 
 if __name__ == "__main__":  # its neighbours must not be taken for modules
-    sys.path[:] = [each for each in sys.path if each != __file__.rpartition("/")[0]]
+    sys.path[:] = [each for each in sys.path if each != os.path.dirname(__file__)]
 
 import importlib
 import importlib.metadata
 import importlib.util
 import json
-import os
 import re
 import traceback
 import warnings

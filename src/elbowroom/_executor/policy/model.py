@@ -115,6 +115,7 @@ class Task:
     awaits_caller: bool = False  # a worker has it, and may be waiting for its caller's stream
     is_executing: bool = False  # in its function, or waiting for its stream
     seconds: float = 0.0  # that its last attempt took
+    was_called: bool = False  # in that attempt; Windows's clock is too coarse for `seconds` to tell
     awaits_room: tuple[Version, ...] = ()
     # The budget's count of releases when a failed allocation was last tried again, cleared for, or refused.
     tried_at: int = -1

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -24,6 +25,7 @@ MAPPED_BYTES = 128 << 10  # a buffer of this size or more goes back to the syste
 _SLAB_BYTES = 32 << 20
 _BOUNCE_BYTES = 16 << 20
 _PORTABLE = 1
+_SEEKING = threading.Lock()  # Windows has no pread
 _ALL_MEMORY = ctypes.c_char * (1 << 46)  # one type for all: ctypes keeps a class for each length
 
 
@@ -165,7 +167,7 @@ class Disk(Tier):
         view = memoryview(_ALL_MEMORY.from_address(address)).cast("B")[:size_bytes]
         while view:
             with _spilling():
-                done = (os.pwritev if inwards else os.preadv)(self._descriptor, [view], position)
+                done = _move_at(self._descriptor, view, position, is_write=inwards)
             if not done:
                 raise OSError("the spill file has been cut short")
             view, position = view[done:], position + done
@@ -185,6 +187,15 @@ class Disk(Tier):
         if self._descriptor is not None and self._space.free_bytes == self._space.total_bytes:
             os.ftruncate(self._descriptor, 0)
             self._space = Extents()
+
+
+def _move_at(descriptor: int, view: memoryview, position: int, *, is_write: bool) -> int | None:
+    """Write or read at a position of a file that threads share. Return how many bytes that moved."""
+    if sys.platform != "win32":
+        return (os.pwritev if is_write else os.preadv)(descriptor, [view], position)
+    with _SEEKING, open(descriptor, "r+b", buffering=0, closefd=False) as file:
+        file.seek(position)
+        return file.write(view) if is_write else file.readinto(view)
 
 
 def _spill_folder() -> str:
@@ -209,7 +220,7 @@ def host_buffer(size_bytes: int) -> tuple[Any, int]:
     if size_bytes < MAPPED_BYTES:
         memory = bytearray(size_bytes + 1)
     else:
-        memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
         with contextlib.suppress(AttributeError, OSError):  # filling it then takes far fewer page faults
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
