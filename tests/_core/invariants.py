@@ -114,6 +114,9 @@ class Checked(Machine):
         actions = super()._feed(event)
         if isinstance(event, Observed):
             self._check_memory()
+            jobs = self.state.running.values()
+            parked = {job.id for job in jobs if job.is_parked}
+            assert all(parked.isdisjoint(job.gives_way_to) for job in jobs), "it gives way to a parked job"
         assert all(gpu.free >= 0 for gpu in self.gpus)
         is_any_alone = any(self._root(process.job).spec.alone for process in self.processes)
         for gpu in self.gpus if is_any_alone else ():

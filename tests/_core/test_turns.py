@@ -8,6 +8,7 @@ from _core.programs import CONTEXT, KERNEL, drop, free, hold, inside, sleep, tak
 from elbowroom._base.sizes import GIB, MIB
 from elbowroom._core import tuning
 from elbowroom._model.actions import Answer, Park
+from elbowroom._model.events import ParkAsked
 
 LARGE = load(16 * GIB, 16 * GIB)
 IDLE = sleep(FOR_EVER)
@@ -155,6 +156,43 @@ def test_jobs_that_do_not_fit_together_still_queue_beside_a_kernel_that_never_re
     first, second = (machine.submit(hold(16 * GIB, 20), vram=16 * GIB) for _ in range(2))
     machine.run(200)
     assert second.outcome == "finished" and second.started_at >= first.ended_at
+
+
+def test_nobody_gives_way_to_a_job_that_is_parked_itself():
+    machine = Workstation()
+    server = machine.start(*LARGE, IDLE, service=True)
+    training = machine.training()
+    assert machine.job(server).gives_way_to == (training.id,)
+    urgent = machine.start(*LARGE, work(60), urgent=True)
+    assert [machine.job(each).gives_way_to for each in (server, training)] == [(urgent.id,)] * 2
+    machine.run(80)
+    assert [machine.job(each).gives_way_to for each in (server, training)] == [(training.id,), ()]
+
+
+@pytest.mark.parametrize(("max_wait", "last_words"), [(4.0, "gave up"), (None, "is queued")])
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_a_queued_job_is_told_when_and_how_an_idle_one_gives_way(is_idle, max_wait, last_words):
+    machine = Workstation()
+    machine.start(*LARGE, IDLE if is_idle else work(FOR_EVER))
+    queued = machine.submit(hold(16 * GIB, 1), vram=16 * GIB, max_wait=max_wait)
+    machine.run(100)
+    hint = (
+        "after 300 s without GPU work (--idle-after), or at once to `elbowroom park 1` or a job with --urgent"
+    )
+    assert last_words in queued.told[-1] and (hint in queued.told[-1]) == is_idle
+    assert len(queued.told) == 1 + bool(is_idle or max_wait)
+
+
+@pytest.mark.parametrize("is_kernel", [True, False])
+def test_a_kernel_that_was_parked_by_hand_is_told_so_when_it_calls(is_kernel):
+    machine = Workstation()
+    run = machine.start(*[KERNEL] * is_kernel, *LARGE, timed(work(1), at=30), IDLE)
+    machine.ask(ParkAsked(run.id))
+    machine.run_until(29)
+    assert len(run.told) == 1
+    machine.run(600)
+    waiting = "job 1 (program1) is waiting: it is parked until `elbowroom unpark 1`."
+    assert run.told[1:] == [waiting] * is_kernel
 
 
 def test_a_new_governor_goes_on_with_the_turns():

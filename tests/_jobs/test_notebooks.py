@@ -199,6 +199,16 @@ def test_news_of_an_idle_kernel_stays_out_of_its_cells(machine, start_kernel):
     assert kernel.messages() == []
 
 
+def test_each_cell_of_a_kernel_that_was_parked_by_hand_says_so(machine, start_kernel):
+    kernel = start_kernel()
+    kernel.run("act('need:600'); act('stamp')").succeeds()
+    for _ in range(2):
+        machine.elbowroom("park", "1").succeeds()
+        cell = kernel.run("act('verify')").says("it is parked until `elbowroom unpark 1`")
+        machine.elbowroom("unpark", "1").succeeds()
+        assert "intact" in cell.succeeds().out
+
+
 @pytest.mark.parametrize("wait", ["first use", "allocation", "restore"])
 def test_an_interrupt_ends_a_wait_and_leaves_the_kernel_usable(machine, start_kernel, wait):
     kernel = start_kernel(ELBOWROOM, "run", *["--vram", "600M"] * (wait == "first use"), "--", *LAUNCHER)

@@ -17,7 +17,7 @@ NEVER = -math.inf
 ObstacleKind = Literal[
     "gone", "limit", "user", "taken", "service", "blocked", "memory", "older", "ram", "cpu"
 ]
-WaitKind = Literal[ObstacleKind, "first use", "restore", "refused"]
+WaitKind = Literal[ObstacleKind, "first use", "restore", "unpark", "refused"]
 
 
 @dataclass(frozen=True)

@@ -202,11 +202,16 @@ def _sum_up(state: State, job: RunningJob) -> None:
 
 
 def _takers(state: State, process: Process) -> set[int]:
-    """Return the jobs for which it was parked or, if those have gone, that it waits behind."""
+    """Return the jobs for which it was parked or, if those are parked or gone, that have the room now."""
     if process.park_reason == ParkReason.MANUAL:
         return set()
-    if takers := {number for number in process.turns.parked_for if number in state.running}:
+    jobs = [state.running[number] for number in process.turns.parked_for if number in state.running]
+    if takers := {job.id for job in jobs if not job.is_parked}:
         return takers
-    gpus = (state.gpus[uuid] for uuid in process.gpus if uuid in state.gpus and process.reading.requests)
-    holders = (each for gpu in gpus for each in gpu.holders if each.is_resident)
-    return {each.reading.job for each in holders if each.reading.job in state.running}
+    if not (jobs or process.reading.requests):
+        return set()
+    gpus = (state.gpus[uuid] for uuid in process.gpus if uuid in state.gpus)
+    holders = (
+        state.running.get(each.reading.job) for gpu in gpus for each in gpu.holders if each.is_resident
+    )
+    return {job.id for job in holders if job and not job.is_parked}

@@ -83,16 +83,18 @@ def _of_shortage(state: State, waiter: Process, gpu: Gpu, need_bytes: int) -> Re
     return max(unsure, key=lambda each: each[0])[1] if unsure else None
 
 
-def of_start(state: State, job: Job, lacks: Mapping[str, int]) -> Reason | None:
-    """Return the idle job that keeps this one from starting or from its first use, if each GPU has one."""
-    found = [
-        _idle_neighbour(state, job, state.gpus[uuid], needs_it_empty=lacking >= state.gpus[uuid].total_bytes)
-        for uuid, lacking in lacks.items()
-    ]
+def of_start(state: State, job: Job, lacks: Mapping[str, int], *, gives_up: bool = False) -> Reason | None:
+    """Return the idle job that keeps this one from starting or from its first use, if each GPU has one.
+
+    A job that gives up gets no later notice, so for it a shorter rest counts as idleness.
+    """
+    seconds = tuning.BUSY_SECONDS if gives_up else tuning.IDLE_NOTICE_SECONDS
+    found = [_idle_neighbour(state, job, state.gpus[uuid], count, seconds) for uuid, count in lacks.items()]
     return found[0] if found and all(found) else None
 
 
-def _idle_neighbour(state: State, job: Job, gpu: Gpu, *, needs_it_empty: bool) -> Reason | None:
+def _idle_neighbour(state: State, job: Job, gpu: Gpu, lacking: int, idle_seconds: float) -> Reason | None:
+    needs_it_empty, gives_way = lacking >= gpu.total_bytes, None
     for other in capacity.neighbours(state, job, gpu):
         holders = [each for each in state.members(other) if each.held(gpu.uuid)]
         if other.is_fixture or not (holders or needs_it_empty):
@@ -101,14 +103,15 @@ def _idle_neighbour(state: State, job: Job, gpu: Gpu, *, needs_it_empty: bool) -
             if needs_it_empty or other.is_blocked or capacity.occupants(state, job, gpu):
                 continue
             return _until(Code.UNTIL_PARKED_ENDS, other, held_bytes=other.held.get(gpu.uuid, 0))
-        is_idle = (
-            state.now - max(other.worked_at, other.since) > tuning.IDLE_NOTICE_SECONDS
-            and not other.is_computing
-        )
+        is_idle = state.now - max(other.worked_at, other.since) > idle_seconds and not other.is_computing
         for process in holders or (None,):
             outlook = _of_job(state, other, process)
             if gpu.takes_one_process and other.id not in state.stopped:  # parking leaves it its context
                 outlook = _until(Code.UNTIL_ALONE_ENDS, other)
             if outlook and (is_idle or outlook.code in (Code.UNTIL_CONTINUED, Code.UNTIL_UNPARKED)):
                 return outlook
-    return None
+            if is_idle and process and process.is_resident and not (other.is_waiting or gives_way):
+                seconds = parkability.idle_after(state, process)
+                if seconds and parkability.quiet_seconds(state, process) < seconds:
+                    gives_way = _until(Code.UNTIL_IDLE_GIVES_WAY, other, seconds=seconds)
+    return gives_way

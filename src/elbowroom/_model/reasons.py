@@ -119,6 +119,10 @@ class Code(Enum):
     UNTIL_UNPARKED = "With --alone, {job} keeps its GPU while parked: `elbowroom unpark {id}`"
     UNTIL_UNPARKABLE_FREES = _FREES + ", since that job cannot be parked ({obstacle}); " + _LIMIT
     UNTIL_NEVER_IDLE_FREES = _FREES + ", since that job has --idle-after never; or `elbowroom park {id}`"
+    UNTIL_IDLE_GIVES_WAY = (
+        "Idle {job} gives way after {seconds} s without GPU work (--idle-after),"
+        " or at once to `elbowroom park {id}` or a job with --urgent"
+    )
     UNTIL_ALONE_ENDS = "It goes on only when {job} ends; if that job is stuck, `elbowroom cancel {id}`"
     UNTIL_SAME_JOB_FREES = "It goes on only if another process of this job frees memory or ends; " + _LIMIT
     UNTIL_FOREIGN_FREES = "It goes on only if a process outside Elbowroom frees memory or ends; " + _LIMIT

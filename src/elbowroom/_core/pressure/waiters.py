@@ -70,6 +70,8 @@ def resolve(state: State) -> tuple[list[Action], list[Waiter]]:
             state.running[process.reading.job].status = blocked[process.reading.job]
     for waiter in {notices.audience(each.process): each for each in reversed(waiting)}.values():
         actions += _report_blocked(state, waiter)
+    for waiter in live:
+        actions += _report_paused_cell(state, waiter)
     return actions, waiting
 
 
@@ -234,3 +236,15 @@ def _report_blocked(state: State, waiter: Waiter) -> list[Action]:
     until = outlook or Reason(Code.UNTIL_ROOM)
     notice = Reason(Code.BLOCKED, **why.fields, job=reasons.title(job), outlook=until)
     return notices.record_wait(state, job, "restore" if is_waking else "blocked", notice, outlook, waiter)
+
+
+def _report_paused_cell(state: State, waiter: Waiter) -> list[Action]:
+    """Tell a cell that it waits for `unpark`. Other programs were told as they were parked."""
+    process, request = waiter
+    is_paused = process.reading.is_kernel and process.is_parked and process.park_reason == ParkReason.MANUAL
+    is_waiting = not request.answered and request.kind not in (RequestKind.REPORT, RequestKind.URGENT)
+    if not (is_paused and is_waiting and (job := state.running.get(process.reading.job))):
+        return []
+    why = Reason(Code.PAUSED, id=(state.paused_by(job) or job).id)
+    notice = Reason(Code.HELD_AT_FIRST_USE, job=reasons.title(job), why=why)
+    return notices.record_wait(state, job, "unpark", notice, waiter=waiter)

@@ -42,7 +42,9 @@ def admit(state: State) -> list[Action]:
         elif placed.is_permanent or (spec.max_wait is not None and state.now - job.since >= spec.max_wait):
             del state.queue[job.id]
             code = Code.CANNOT_START if placed.is_permanent else Code.QUEUE_TIMED_OUT
-            actions.append(GiveUp(job.id, Reason(code, job=reasons.title(job), why=placed.reason)))
+            outlook = wait_causes.of_start(state, job, placed.lacks, gives_up=True)
+            why = placed.reason if placed.is_permanent else reasons.with_outlook(placed.reason, outlook)
+            actions.append(GiveUp(job.id, Reason(code, job=reasons.title(job), why=why)))
         elif placed is _NOT_ITS_TURN:
             job.obstacle = placed
         else:
