@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from harness import GIB, MIB, PROGRAMS, Gpu, Program, Stage, StepFailed, print_t
 
 MODELS = ("gpt2", "resnet", "llama", "bert", "vit")
 TIMEOUT_S = 120.0
+LEAST_STEPS = 5
 WAYS = {"overflow": {}, "latest": {"_ELBOWROOM_NO_PLACEMENT": "1"}}
 
 
@@ -45,10 +48,9 @@ def command(model: str) -> list[Any]:
     return [sys.executable, PROGRAMS / "outgrowing.py", model]
 
 
-def measure(gpu: Gpu, stage: Stage, program: Program, seconds: float, steps: int, share: float = 0) -> Run:
-    program.expect("ready", TIMEOUT_S)
+def measure(gpu: Gpu, stage: Stage, program: Program, seconds: float, share: float = 0) -> Run:
     free_bytes = gpu.free_bytes()
-    answer = json.loads(program.ask("steps", seconds, steps, share, timeout_s=TIMEOUT_S))
+    answer = json.loads(program.ask("steps", seconds, LEAST_STEPS, share, timeout_s=TIMEOUT_S))
     job = stage.jobs().get(program.name, {})
     context_bytes = free_bytes - gpu.free_bytes() - answer["reserved_bytes"]
     program.finish()
@@ -57,39 +59,35 @@ def measure(gpu: Gpu, stage: Stage, program: Program, seconds: float, steps: int
 
 
 def compare(
-    gpu: Gpu, model: str, alone: Run, stock: dict[int, Run], options: argparse.Namespace
-) -> list[list[str]]:
-    rows = []
+    gpu: Gpu, unconstrained: dict[tuple[str, int], Run], options: argparse.Namespace
+) -> Iterator[list[str]]:
+    """Yield a row for each model, percentage and way."""
     with contextlib.ExitStack() as stack:
         started = []  # all at once, since the imports take longer than the steps
-        for percent in options.percents:
+        for model, percent, way in itertools.product(options.models, options.percents, options.ways):
+            alone = unconstrained[model, 100]
             capacity_mib = (alone.live_bytes * 100 // percent + alone.context_bytes) // MIB
-            for way in options.ways:
-                stage = stack.enter_context(Stage(gpu, ELBOWROOM_CAPACITY=f"{capacity_mib}M"))
-                program = stage.run(model, command(model), "--overflow", "100%", **WAYS[way])
-                started.append((percent, capacity_mib, way, stage, program))
+            stage = stack.enter_context(Stage(gpu, ELBOWROOM_CAPACITY=f"{capacity_mib}M"))
+            program = stage.run(model, command(model), "--overflow", "100%", **WAYS[way])
+            started.append((model, percent, way, capacity_mib, stage, program))
         ballast = stack.enter_context(Stage(gpu)).ballast()
-        for percent, capacity_mib, way, stage, program in started:
+        for *_, program in started:
+            program.expect("ready", TIMEOUT_S)
+        for model, percent, way, capacity_mib, stage, program in started:
             ballast.ask("free")
             ballast.ask("leave", capacity_mib * MIB)
-            run = measure(gpu, stage, program, options.seconds if way == "overflow" else 0, 4)
+            alone, run = (
+                unconstrained[model, 100],
+                measure(gpu, stage, program, options.seconds * (way == "overflow")),
+            )
             if run.results[: len(alone.results)] != alone.results[: len(run.results)]:
                 raise StepFailed(f"{model} at {percent}% gave other results than alone")
-            remedy = stock.get(percent) or next(iter(stock.values()), None)
-            rows.append(
-                [
-                    model,
-                    f"{alone.live_bytes / GIB:.1f}",
-                    f"{alone.step_s * 1e3:.0f}",
-                    f"{percent}% {way}",
-                    f"{run.step_s * 1e3:.0f}",
-                    f"{run.overflow_bytes / GIB:.1f}",
-                    f"{run.settling_s:.1f}",
-                    f"{remedy.step_s * 1e3:.0f}" if remedy else "",
-                ]
-            )
-            print(*rows[-1], *(f"{each * 1e3:.0f}" for each in run.times[:40]), file=sys.stderr, flush=True)
-    return rows
+            stock = unconstrained.get((model, percent if model == "llama" else options.percents[0]))
+            times = [f"{each.step_s * 1e3:.0f}" if each else "" for each in (alone, run, stock)]
+            sizes = [f"{each / GIB:.1f}" for each in (alone.live_bytes, run.overflow_bytes)]
+            row = [model, f"{percent}%", way, *times, *sizes, f"{run.settling_s:.1f}"]
+            print(*row, "| steps:", *(f"{each * 1e3:.0f}" for each in run.times[:40]), file=sys.stderr)
+            yield row
 
 
 def main() -> None:
@@ -97,7 +95,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--percents", nargs="+", type=int, default=[110, 125, 150])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument("--seconds", type=float, default=8.0, help="of steps under --overflow")
+    parser.add_argument("--seconds", type=float, default=7.5, help="of steps under --overflow")
     parser.add_argument(
         "--no-stock", action="store_true", help="leave out save_on_cpu and accelerate's offload"
     )
@@ -115,17 +113,25 @@ def main() -> None:
             for model in options.models
             for percent in [100, *percents[model]]
         }
+        for program in programs.values():
+            program.expect("ready", TIMEOUT_S)
         for (model, percent), program in programs.items():
-            seconds = 2.5 if percent == 100 else 0
-            unconstrained[model, percent] = measure(gpu, stage, program, seconds, 4, 1 - 100 / percent)
-    rows = [
-        ["model", "live GiB", "alone ms", "run", "step ms", "in host GiB", "settled s", "stock remedy ms"]
+            unconstrained[model, percent] = measure(
+                gpu, stage, program, 2.0 * (percent == 100), 1 - 100 / percent
+            )
+    heading = [
+        "model",
+        "size",
+        "way",
+        "alone ms",
+        "step ms",
+        "stock ms",
+        "live GiB",
+        "in host GiB",
+        "settled s",
     ]
-    for model in options.models:
-        stock = {percent: unconstrained[model, percent] for percent in percents[model]}
-        rows += compare(gpu, model, unconstrained[model, 100], stock, options)
     print(gpu)
-    print_table(rows)
+    print_table([heading, *compare(gpu, unconstrained, options)])
 
 
 if __name__ == "__main__":

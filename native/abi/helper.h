@@ -20,6 +20,7 @@ enum helper_op {
     OP_WATCH = 6,              /* arrange for a crash or an exception to be recorded */
     OP_SAY = 7,                /* show a message in a notebook's running cell */
     OP_TRACE_CUPY = 8,         /* wrap CuPy's allocator, if it is a pool's own */
+    OP_PACK_TORCH = 9,         /* the process has overflowed: have PyTorch leave fewer gaps */
 };
 
 /* What the helper may do at this moment, as bits. */

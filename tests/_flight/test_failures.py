@@ -159,6 +159,7 @@ def test_a_library_that_finds_no_room_is_named(machine, tmp_path):
         if ctypes.CDLL("{library}").create(cuda.cuMemAlloc_v2, result(), size(32)):
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
     """
+    machine.environ["ELBOWROOM_NO_PARK"] = "1"  # or host RAM would rescue it
     run(machine, body).end()
     found = explained(machine)
     assert gist(found) == ("oom-library", "Certain", "job.py:4")

@@ -9,7 +9,7 @@
 #define SMALL_NEED_BYTES (256 * MIB)
 #define LARGEST_GUESS 64  /* times the GPU's size, of a limit that is not known yet */
 #define RESCUE_SHARE 8    /* rescues may keep this part of the GPU's size in host RAM */
-#define PRESSURE_SHARE 64 /* it may grow by this part of its size before its caches are emptied again */
+#define PRESSURE_SHARE 32 /* it may grow by this part of its size before its caches are emptied again */
 
 static atomic_u64 own_bytes;
 static _Atomic double own_fraction;
@@ -111,14 +111,18 @@ int fallback_attempt_again(struct call *call, const struct need *need) {
 
 void fallback_press_cache(void) { unpressed_bytes = 0; }
 
-static int serve_allowed(struct call *call, const struct need *need) {
+static int serve_allowed(struct call *call, const struct need *need, const struct rescue *rescue) {
     const struct page_gpu *gpu = &shared_page->gpus[need->gpu];
     uint64_t most_bytes = limit(need->gpu);
     if (!stays_within(need, most_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     TRY(need->is_movable ? fallback_attempt(call, need, 0)
                          : evict_until_served(call, need, most_bytes, &(uint64_t){0}));
     unpressed_bytes = larger(unpressed_bytes, gpu->bytes);
-    static atomic_bool is_said;
+    static atomic_bool is_said, is_packed;
+    if (rescue->caller.is_torch && !shared_page->is_linked && !capture_is_under_way() &&
+        !atomic_exchange(&is_packed, true))
+        helper_ask(
+            &(struct helper_call){.request.op = OP_PACK_TORCH, .holds_torch_lock = rescue->holds_torch_lock});
     if (!atomic_exchange(&is_said, true)) {
         char line[256];
         snprintf(
@@ -132,7 +136,7 @@ static int serve_allowed(struct call *call, const struct need *need) {
 }
 
 int fallback_serve(struct call *call, const struct need *need, struct rescue *rescue) {
-    int result = serve_allowed(call, need);
+    int result = serve_allowed(call, need, rescue);
     uint64_t most_bytes = limit(need->gpu) + process_gpu_total(need->gpu) / RESCUE_SHARE;
     if (result != CUDA_ERROR_OUT_OF_MEMORY || !is_librarys_own(need, rescue)) return result;
     result = evict_until_served(call, need, most_bytes, &rescue->moved_bytes);

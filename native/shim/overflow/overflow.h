@@ -21,8 +21,11 @@ void fallback_press_cache(void);
 struct traffic {
     double all_bytes, host_bytes;
 };
+struct launch_shape { /* the start of CUlaunchConfig */
+    unsigned grid[3], block[3], shared_bytes;
+};
 extern HIDDEN atomic_bool heat_is_sampling;
-void heat_note_launch(word function, unsigned shared_bytes, void **parameters, void **extra);
+void heat_note_launch(word function, const struct launch_shape *shape, void **parameters, void **extra);
 void heat_note_copy(word to, word from);
 struct traffic heat_collect(void); /* adds what has been noted to the blocks' heat */
 

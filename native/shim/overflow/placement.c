@@ -5,6 +5,7 @@
 #include "overflow/overflow.h"
 #include "threads/threads.h"
 
+#define UNUSABLE_BYTES (16 * MIB) /* of what the driver reports as free */
 #define SLICE_BYTES GIB /* at a time, since a block that changes place is in host RAM twice for a moment */
 
 /* Sampling slows launches down, so it is only now and then once the placement has stopped changing. */
@@ -98,6 +99,7 @@ void placement_note_exchange(bool is_done, uint64_t took_ns) {
 /* It takes no free memory that another process waits for. */
 bool placement_plan_exchange(uint64_t most_free_bytes) {
     uint64_t bytes = shared_page->gpus[MOVABLE_GPU].ask_until_ns ? 0 : free_gpu_bytes();
+    bytes = bytes > UNUSABLE_BYTES ? bytes - UNUSABLE_BYTES : 0;
     return plan_exchange(bytes < most_free_bytes ? bytes : most_free_bytes);
 }
 
@@ -113,26 +115,34 @@ static uint64_t choose_slice(enum place from, uint64_t most_bytes) {
     return bytes;
 }
 
-static int swap_in_to(enum place place) {
-    swap_choose(SWAPPED, place == IN_HOST ? UINT64_MAX : 0);
+static int swap_in_with(uint64_t overflow_bytes) {
+    swap_choose(SWAPPED, overflow_bytes);
     return swap_in();
 }
 
-/* Moves the chosen blocks, and returns whether they have arrived. If not, they go back where they were. */
-static bool move_slice(enum place from, enum place to) {
+/* These two move the chosen blocks, and return whether any has arrived. The others go back where they were.
+ */
+static bool evict_slice(void) {
+    if (swap_out() || !shared_page->gpus[MOVABLE_GPU].swapped_bytes)
+        return false; /* the driver would not unmap */
+    return !swap_in_with(UINT64_MAX) || (swap_in_with(0), false);
+}
+
+static bool promote_slice(void) {
+    const struct page_gpu *gpu = &shared_page->gpus[MOVABLE_GPU];
+    uint64_t before = gpu->overflow_bytes;
     if (swap_out()) return false;
-    uint64_t bytes = shared_page->gpus[MOVABLE_GPU].swapped_bytes; /* 0 if the driver would not unmap */
-    uint64_t began_ns = now_ns();
-    if (swap_in_to(to)) return swap_in_to(from), false;
-    if (to == ON_GPU) cost_note_link(bytes, now_ns() - began_ns);
-    return bytes;
+    uint64_t bytes = gpu->swapped_bytes, began_ns = now_ns();
+    if (!swap_in_with(0)) cost_note_link(bytes, now_ns() - began_ns);
+    else if (swap_in_with(UNUSABLE_BYTES)) return swap_in_with(UINT64_MAX), false;
+    return gpu->overflow_bytes < before;
 }
 
 bool placement_carry_out(void) {
     for (bool has_moved = false;; has_moved = true) {
         bool evicts = choose_slice(ON_GPU, UINT64_MAX);
-        if (evicts && !move_slice(ON_GPU, IN_HOST)) return has_moved;
+        if (evicts && !evict_slice()) return has_moved;
         bool promotes = choose_slice(IN_HOST, free_gpu_bytes());
-        if (promotes ? !move_slice(IN_HOST, ON_GPU) : !evicts) return has_moved || evicts;
+        if (promotes ? !promote_slice() : !evicts) return has_moved || evicts;
     }
 }

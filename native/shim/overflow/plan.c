@@ -6,7 +6,8 @@
 /* Moving a block costs about as much as this many passes through it in host RAM. So a block moves only once
  * it has cost that much, and the moves can never take much longer than what they save. */
 #define MOVE_PASSES 12
-#define HYSTERESIS 1.25f /* heat wavers within a step */
+#define LEAST_GAIN_BYTES GIB /* of traffic, to be worth a pause */
+#define HYSTERESIS 1.25f     /* heat wavers within a step */
 
 /* Returns the blocks that are mapped and can move, sorted. It needs the lock, and the caller frees the array.
  */
@@ -74,7 +75,7 @@ static bool choose_exchanges(struct block **sorted, size_t count, uint64_t room)
         if ((block->is_planned = belongs != (block->place == ON_GPU)))
             gain += (belongs ? 1 : -1) * claim(block) * (double)block->bytes;
     }
-    return gain > 0;
+    return gain > LEAST_GAIN_BYTES;
 }
 
 bool plan_promotion(uint64_t bytes) { return plan(choose_hottest, bytes); }

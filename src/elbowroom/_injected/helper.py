@@ -31,6 +31,7 @@ OP_MEASURE = 5
 OP_WATCH = 6
 OP_SAY = 7
 OP_TRACE_CUPY = 8
+OP_PACK_TORCH = 9
 ALLOW_CACHES = 1
 ALLOW_TORCH = 2
 ALLOW_CALLBACKS = 4
@@ -245,6 +246,26 @@ def torch_settings() -> dict[str, str]:
     return split_settings(read() if read else given)
 
 
+def _turn_on_in_torch(name: str) -> bool | None:
+    """Turn on a setting of PyTorch's allocator, unless the user has chosen it.
+
+    Returns whether it is on, or None if no PyTorch that has settings is loaded yet.
+    """
+    native = vars(sys.modules.get("torch._C", sys))
+    change = native.get("_accelerator_setAllocatorSettings") or native.get(
+        "_cuda_cudaCachingAllocator_set_allocator_settings"
+    )
+    if change is None:
+        return None
+    settings = torch_settings()
+    if native["_cuda_getAllocatorBackend"]() != "native" or name in settings:
+        return settings.get(name) == "True"
+    # Without a way to read them, the program may have changed the others since it started.
+    kept = settings if "_accelerator_getAllocatorSettings" in native else _RESET_BY_ANY_SETTING
+    change("".join(f"{each}:{settings[each]}," for each in settings if each in kept) + f"{name}:True")
+    return True
+
+
 def unlock_torch() -> bool:
     """Have PyTorch let go of its allocator's lock while it calls the driver. It can from version 2.2.
 
@@ -252,22 +273,10 @@ def unlock_torch() -> bool:
     Returns whether it does let go.
     """
     global _torch_unlocks
-    native = vars(sys.modules.get("torch._C", sys))
-    change = native.get("_accelerator_setAllocatorSettings") or native.get(
-        "_cuda_cudaCachingAllocator_set_allocator_settings"
-    )
-    if _torch_unlocks is not None or change is None:
-        return bool(_torch_unlocks)
-    _torch_unlocks = False
-    settings = torch_settings()
-    if native["_cuda_getAllocatorBackend"]() != "native" or _UNLOCK in settings:
-        _torch_unlocks = settings.get(_UNLOCK) == "True"
-        return _torch_unlocks
-    # Without a way to read them, the program may have changed the others since it started.
-    kept = settings if "_accelerator_getAllocatorSettings" in native else _RESET_BY_ANY_SETTING
-    change("".join(f"{name}:{settings[name]}," for name in settings if name in kept) + f"{_UNLOCK}:True")
-    _torch_unlocks = True
-    return True
+    if _torch_unlocks is None:
+        _torch_unlocks = False  # which stays if this version refuses the setting
+        _torch_unlocks = _turn_on_in_torch(_UNLOCK)
+    return bool(_torch_unlocks)
 
 
 def split_settings(text: str) -> dict[str, str]:
@@ -512,6 +521,8 @@ def serve(request: HelperRequest, message: bytes = b"") -> HelperReply | None:
             reply.in_private_pool = _in_private_torch_pool()
         elif op == OP_INTERRUPTED:
             _let_signal_replace_torch_error()
+        elif op == OP_PACK_TORCH:
+            _quietly(lambda: _turn_on_in_torch("expandable_segments"))
         elif op == OP_RECLAIM:
             reply.has_next_stage = _reclaim(request.stage, request.allowed)
         elif op == OP_WATCH:

@@ -1,5 +1,6 @@
 """PyTorch programs that run out of memory with no neighbour. Each waits for a line before it uses the GPU."""
 
+import gc
 import sys
 import threading
 import time
@@ -72,7 +73,7 @@ def finders():
     chosen = lightning.pytorch.tuner.Tuner(trainer).scale_batch_size(module, steps_per_trial=2, init_val=128)
     module.cuda()
 
-    @find_executable_batch_size(starting_batch_size=512)
+    @find_executable_batch_size(starting_batch_size=400)
     def train(batch_size):
         module.training_step(torch.ones(batch_size, device="cuda"), 0).backward()
         return batch_size
@@ -92,15 +93,16 @@ def spike():
             took = time.monotonic() - began
         return round(took * 1e3)
 
-    before = step_ms(1)
+    before = step_ms(0.5)
     torch.cuda.empty_cache()
     held = [torch.ones(64 << 20, device="cuda") for _ in range(8)]
     during = step_ms(0.2)
     assert sum(each.mean().item() for each in held) == len(held)
     del held
-    return f"{before} {during} {step_ms(4)}"
+    return f"{before} {during} {step_ms(2.5)}"
 
 
+gc.freeze()  # the finders collect garbage after each trial, which is slow among so many modules
 print("ready", flush=True)
 input()
 print("result", globals()[sys.argv[1]](), flush=True)
