@@ -30,7 +30,7 @@ class Checked(Machine):
         if self.is_verbose:
             print(f"{self.now - 1000:7.2f} {action}")
         match action:
-            case Answer(go=False):
+            case Answer(go=False, falls_back=False):
                 self._check_failure(process)
             case Restart():
                 waiters = [each for each in self.runs[action.job].processes if each.cost or each.knock]
@@ -69,9 +69,12 @@ class Checked(Machine):
     def spare_ram(self):
         return self._host().available_bytes - self.ram * RAM_RESERVE
 
+    def _displays(self, process):
+        return sum(each.bytes for each in process.gpu.outsiders if each.display)
+
     def _fits_alone(self, process):
-        displays = sum(each.bytes for each in process.gpu.outsiders if each.display)
-        return process.footprint + (process.cost or 0) + displays <= process.gpu.size
+        allowed = self.runs[process.job].spec.overflow_bytes
+        return process.footprint + (process.cost or 0) + self._displays(process) <= process.gpu.size + allowed
 
     def _lacks(self, process):
         return process.swapped + (process.cost or 0) - process.gpu.free
@@ -103,7 +106,11 @@ class Checked(Machine):
         lacks = self._lacks(process)
         is_ram_enough = lacks + 2 * process.gpu.block <= self.spare_ram
         assert not (is_ram_enough and lacks <= self._parkable_bytes(process)), "parking would have served it"
-        self.runs[process.job].may_fail = True
+        run = self.runs[process.job]
+        run.may_fail = True
+        run.has_outgrown |= (
+            process.footprint + (process.cost or 0) + self._displays(process) > process.gpu.size
+        )
 
     def _check_overflow(self, process):
         if process.place == Residency.RESIDENT and self.nvml == "plain":
@@ -192,7 +199,8 @@ def check_the_end(machine):
     for run in machine.runs.values():
         if run.outcome == "failed":
             assert run.may_fail, f"job {run.id} fits alone, and failed: {run.told}"
-            assert any(words in text for words in DIAGNOSES for text in run.told), run.told
+            is_diagnosed = any(words in text for words in DIAGNOSES for text in run.told)
+            assert is_diagnosed or run.has_outgrown, run.told
         elif run.outcome == "given up":
             assert "is a service, and leaves it no room" in run.told[-1]
         else:

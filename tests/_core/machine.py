@@ -7,7 +7,7 @@ from _core.programs import Process
 
 from elbowroom._base.sizes import GIB, MIB
 from elbowroom._core import host_copies, overcommit, turns
-from elbowroom._core.pressure import waiters
+from elbowroom._core.pressure import fallback, waiters
 from elbowroom._core.queue import validate
 from elbowroom._core.queue.pending import WINDOW, PendingQueue
 from elbowroom._core.state import State
@@ -129,6 +129,7 @@ class Run:
     restarts: int = 0
     failing_attempts: int = 0  # each of which is retried
     may_fail: bool = False
+    has_outgrown: bool = False  # the GPU, and host RAM could not serve its --overflow
     reader: "Run | None" = field(default=None, repr=False)  # of its output
     writer: "Run | None" = field(default=None, repr=False)
     may_meet: list = field(default_factory=list, repr=False)  # on its GPU, although it has --alone
@@ -171,6 +172,7 @@ class Machine:
     failing_launches = 0  # of the next detached jobs' supervisors
     launches_resume_at = 0.0
     is_precise = False  # the clock stops whenever a move, a sleep or some work ends, as well as at each tick
+    has_threads = False  # so every failed call has a fallback, which comes to nothing
     rescue_seconds = 0.0  # for which a failed call empties its own caches
 
     def __init__(
@@ -383,6 +385,9 @@ class Machine:
         for process in self.processes:
             if known := self.state.processes.get(process.pid):
                 process.park_reason, process.wanted_copy = known.park_reason, keepers.get(known)
+                gpu = self.state.gpus[process.gpu.uuid]
+                process.overflow_limit = fallback.limit(self.state, known, gpu)
+                process.overflow_room = fallback.most_overflow(self.state, known, gpu)
         ended = [run for run in self.live.values() if not any(each.alive for each in run.processes)]
         for run in ended:
             crashed = any(process.crashed for process in run.processes)

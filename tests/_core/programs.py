@@ -143,6 +143,8 @@ class Process:
         self.is_working = self.is_stopped = self.is_linked = False
         self.is_kernel = False
         self.spare_copy, self.wanted_copy = 0, None
+        self.overflow_limit = self.overflow_room = 0  # as the governor has posted them
+        self.unpressed = 0  # up to this size, it takes overflow without asking
         self.due_at = math.inf  # when its sleep or its work ends
         self.delays, self.moves = [], []
         self.worked_seconds = self.longest_wait = 0.0
@@ -320,12 +322,12 @@ class Process:
         for name, *arguments in script:
             yield from getattr(self, f"_{name}")(*arguments) or ()
 
-    def _await(self, kind, size, *, is_movable=False):
+    def _await(self, kind, size, **flags):
         self.questions += 1
         self.since = self.machine.now if self.since is None else self.since
         self.verdict = None
         self.request = Request(
-            0, self.questions, kind, self.gpu.uuid, size, self.since, self.machine.now, is_movable=is_movable
+            0, self.questions, kind, self.gpu.uuid, size, self.since, self.machine.now, **flags
         )
         while self.verdict is None:
             yield
@@ -360,26 +362,57 @@ class Process:
             if self.machine.memory == "paged":
                 cost = -math.inf  # the driver refuses nothing
             if cost > self.gpu.free:
+                if is_movable and self.bytes + size <= self.unpressed and self._is_within_limit(cost):
+                    self.worked = True
+                    return self._lacking_blocks(cost)
                 self.cache = []
                 yield from self._sleep(self.machine.rescue_seconds)
                 yield from self._pass_gate()
             overflow, self.cost = 0, cost
+            has_fallback = self.machine.has_threads or bool(
+                (is_movable or self.movable) and (self.overflow_limit or not size)
+            )
             while cost - overflow > self.gpu.free:
                 self.waited = True
-                answer = yield from self._await(RequestKind.FAILED, size, is_movable=is_movable)
-                if not answer.go:
+                answer = yield from self._await(
+                    RequestKind.FAILED, size, is_movable=is_movable, has_fallback=has_fallback
+                )
+                if answer.falls_back:
+                    yield from self._pass_gate()
+                    overflow, has_fallback = self._fall_back(size, cost, is_movable), False
+                elif not answer.go:
                     self.refused.append(cost)
                     self.machine.note_refusal(self, cost)
                     raise OutOfMemory
                 yield from self._pass_gate()
                 if answer.may_overflow and is_movable:
-                    overflow = min(cost, self._whole_blocks(max(0, cost - self.gpu.free)))
+                    overflow = self._lacking_blocks(cost)
                 elif answer.may_overflow and not self.ties:
                     self._shift(self._whole_blocks(max(size, 1)), "resident", "overflow")
             self.worked = True
             return overflow
         finally:
             self.request = self.since = self.cost = None
+
+    def _lacking_blocks(self, cost):
+        return min(cost, self._whole_blocks(max(0, cost - self.gpu.free)))
+
+    def _is_within_limit(self, size):
+        return self.overflow + max(1, size - self.gpu.free) <= min(self.overflow_limit, self.overflow_room)
+
+    def _fall_back(self, size, cost, is_movable):
+        """Use --overflow, or rescue a call that has no size. Returns how much of it is in host RAM."""
+        before, overflow = self.overflow, 0
+        if is_movable and self._is_within_limit(size):
+            overflow, self.unpressed = self._lacking_blocks(cost), max(self.unpressed, self.bytes + size)
+        elif not (is_movable or self.ties) and (not size or self._is_within_limit(size)):
+            most = min(self.overflow_limit + (0 if size else self.gpu.size // 8), self.overflow_room)
+            while cost > self.gpu.free and self.movable and self.overflow < most:
+                count = min(max(size, 1), most - self.overflow)
+                self._shift(self._whole_blocks(count), "resident", "overflow")
+        if overflow or self.overflow > before:
+            self.machine.runs[self.job].told.append("it goes on with host RAM in place of memory on the GPU")
+        return overflow
 
     def _call_if_allowed(self, size):
         """Allocate from a driver that overcommits, and so only with the core's leave."""

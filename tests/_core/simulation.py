@@ -196,6 +196,20 @@ def submit_known_batch(machine, rng):
         machine.submit(script, command=f"known {index}", share=True, batch=4)
 
 
+def submit_with_overflow(machine, rng):
+    """A job with --overflow. Most outgrow the GPU, by less than that, and some free and grow again."""
+    allowed = int(rng.uniform(1, 8) * GIB)
+    weights = [rng.uniform(0.2, 1) for _ in range(rng.randint(1, 4))]
+    total = rng.choice([OWN_LIMIT, *[OWN_LIMIT + allowed] * 3]) * rng.uniform(0.8, 1)
+    script = [sleep(rng.uniform(0, 3)), CONTEXT]
+    for size in (total * weight / sum(weights) for weight in weights):
+        grow = rng.choice([take] * 5 + [pin] * (size < GPU / 4))(size)
+        script += [grow, work(rng.uniform(0, 2))]
+        script += rng.choice([[], [], [launch(32 * MIB)], [sleep(6), work(0.5)], [free(), work(1), grow]])
+    options = {"vram": rng.choice([0, MIB, MIB]), "idle_after": rng.choice([None, 2.0, 2.0])}
+    machine.submit([*script, work(rng.choice([1, 8]))], overflow_bytes=allowed, share=True, **options)
+
+
 def run_under_foreign_script(machine, rng):
     """A foreign process holds memory until a job that needs that memory has ended."""
     script = machine.outsider(9 * GIB)
@@ -261,8 +275,12 @@ def simulate(seed, *, verbose=False):
         submit_workers(machine, extras)
     claimants = random.Random(f"{seed} claimants")
     claim_chance = claimants.choice([0, 0.3, 0.7])
+    fallbacks = random.Random(f"{seed} fallbacks")
+    machine.has_threads, overflow_chance = fallbacks.random() < 0.2, fallbacks.choice([0, 0, 0, 0.35])
     for _ in range(rng.randint(2, 6)):
         submit(machine, rng)
+        if fallbacks.random() < overflow_chance:
+            submit_with_overflow(machine, fallbacks)
         if claimants.random() < claim_chance:
             submit_claimant(machine, claimants)
         machine.run(rng.choice([0, 0, 1]))

@@ -147,9 +147,11 @@ def victim(state: State, waiters: list[Waiter]) -> Waiter | None:
     # Another thread that is still at work may yet free something.
     at_work = any(state.now - process.worked_at < tuning.DEADLOCK_FAIL_SECONDS for process, _ in caught)
     limit = tuning.DEADLOCK_DOUBT_SECONDS if at_work else tuning.DEADLOCK_FAIL_SECONDS
-    # Host RAM that a restore has yet to give back may make a remedy possible.
+    # Host RAM that a restore has yet to give back, or that is only booked, may make a remedy possible.
     if any(
-        each.reading.spare_copy_bytes or state.now - each.restored_at < tuning.RAM_LAG_SECONDS
+        each.reading.spare_copy_bytes
+        or each.ram_due_bytes
+        or state.now - each.restored_at < tuning.RAM_LAG_SECONDS
         for each in state.processes.values()
     ):
         limit = max(limit, tuning.RAM_LAG_SECONDS)

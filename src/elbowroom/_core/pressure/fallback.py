@@ -5,21 +5,12 @@ They are its other threads, the rescue of a library's small need, and the limit 
 
 from __future__ import annotations
 
-from elbowroom._core import foreign_activity, tuning
+from elbowroom._core import foreign_activity, moves, tuning
+from elbowroom._core.pressure import answers, overflow
 from elbowroom._core.pressure.answers import Served
 from elbowroom._core.pressure.supply import Supply
 from elbowroom._core.state import Gpu, Process, State, Waiter
 from elbowroom._model.actions import Answer
-
-
-def _allowed(state: State, process: Process, gpu: Gpu) -> int:
-    """Return the process's part of its job's limit: what the job's other processes have not taken."""
-    usage, job = process.usage(gpu.uuid), state.running.get(process.reading.job)
-    if job is None:
-        return usage.own_overflow_limit
-    of_others = job.overflow.get(gpu.uuid, 0) - usage.overflow_bytes
-    of_job = job.spec.overflow_bytes + int(job.spec.overflow_fraction * gpu.size_bytes)
-    return max(usage.own_overflow_limit, of_job - max(0, of_others))
 
 
 def limit(state: State, process: Process, gpu: Gpu) -> int:
@@ -27,32 +18,62 @@ def limit(state: State, process: Process, gpu: Gpu) -> int:
 
     It is not failed for what our other jobs hold, so that counts as in the last resort.
     """
-    allowed = _allowed(state, process, gpu)
-    return allowed + Supply(state, gpu).of_ours(process) if allowed else 0
+    if not (allowed := overflow.allowance(state, process, gpu)):
+        return 0
+    supply = Supply(state, gpu)
+    return allowed + supply.of_ours(process) + supply.awaiting(process)
 
 
 def most_overflow(state: State, process: Process, gpu: Gpu) -> int:
-    """Return the most overflow that host RAM has room for."""
-    return process.usage(gpu.uuid).overflow_bytes + state.spare_ram_bytes if gpu.reading.maps_host_ram else 0
+    """Return the most overflow that host RAM has room for, even if every holder took its share at once."""
+    if not gpu.reading.maps_host_ram:
+        return 0
+    share = state.spare_ram_bytes // max(1, sum(len(each.holders) for each in state.gpus.values()))
+    more = max(0, process.ram_due_bytes + share - gpu.block_bytes)  # whole blocks move
+    return process.usage(gpu.uuid).overflow_bytes + more
+
+
+def _overflow_after(state: State, waiter: Waiter) -> int:
+    """Return the overflow that the process would have if host RAM served the call now."""
+    return waiter.process.usage(waiter.request.gpu).overflow_bytes + overflow.shortfall(state, waiter)
+
+
+def serves_now(state: State, supply: Supply, waiter: Waiter) -> bool:
+    """Return whether the call is within its limit, and host RAM can stand in for what it lacks."""
+    if _overflow_after(state, waiter) > limit(state, waiter.process, supply.gpu):
+        return False
+    return not overflow.obstacle(state, waiter, overflow.shortfall(state, waiter))
+
+
+def serves_later(state: State, supply: Supply, waiter: Waiter) -> bool:
+    """Return whether it would be so once the other holders had gone, or the moves under way had ended."""
+    process, releasable = waiter.process, supply.releasable(waiter.process)
+    allowed = overflow.allowance(state, process, supply.gpu)
+    if not allowed or _overflow_after(state, waiter) > allowed + releasable + supply.awaiting(process):
+        return False
+    lacking = overflow.shortfall(state, waiter) - releasable
+    is_ram_booked = any(each.ram_due_bytes for each in state.processes.values())
+    return lacking <= 0 or is_ram_booked or not overflow.obstacle(state, waiter, lacking)
 
 
 def spares_a_wait(state: State, supply: Supply, waiter: Waiter) -> bool:
     """Return whether its limit is to serve a call that otherwise waits for foreign processes."""
     process, request = waiter
     gpu, overflow_bytes = supply.gpu, process.usage(request.gpu).overflow_bytes
-    lacking = overflow_bytes + max(1, request.bytes - gpu.reading.free_bytes)
-    if not (request.has_fallback and supply.of_ours(process) < lacking <= _allowed(state, process, gpu)):
+    allowed = overflow.allowance(state, process, gpu) if request.has_fallback else 0
+    if not (allowed and supply.of_ours(process) < _overflow_after(state, waiter) <= allowed):
         return False
     has_waited = state.now - request.since >= tuning.FOREIGN_OVERFLOW_SECONDS
     return bool(overflow_bytes) or has_waited or foreign_activity.are_idle(gpu)
 
 
-def answer(state: State, waiter: Waiter) -> Served:
+def answer(state: State, waiter: Waiter, free: int) -> Served:
     """Leave the call to its process, once it is known whether the driver can map host RAM."""
     process, request = waiter
-    if (
-        not state.gpus[request.gpu].reading.maps_host_ram
-        and state.now - process.seen_at < tuning.PROBE_SECONDS
-    ):
+    gpu, size = state.gpus[request.gpu], answers.size_of(request)
+    if not gpu.reading.maps_host_ram and state.now - process.seen_at < tuning.PROBE_SECONDS:
         return Served([])
-    return Served([Answer(process.reading.key, request.slot, request.question, go=False, falls_back=True)])
+    if overflow.shortfall(state, waiter) + gpu.block_bytes <= state.spare_ram_bytes:
+        moves.book_ram(state, process, min(size + gpu.block_bytes, state.spare_ram_bytes))
+    action = Answer(process.reading.key, request.slot, request.question, go=False, falls_back=True)
+    return Served([action], min(free, size))

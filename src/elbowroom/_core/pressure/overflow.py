@@ -22,6 +22,24 @@ def shortfall(state: State, waiter: Waiter) -> int:
     return max(int(waiter.request.has_failed), lacking)
 
 
+def allowance(state: State, process: Process, gpu: Gpu) -> int:
+    """Return the process's part of its job's --overflow: what the job's other processes have not taken."""
+    usage, job = process.usage(gpu.uuid), state.running.get(process.reading.job)
+    if job is None:
+        return usage.own_overflow_limit
+    of_others = job.overflow.get(gpu.uuid, 0) - usage.overflow_bytes
+    of_job = job.spec.overflow_bytes + int(job.spec.overflow_fraction * gpu.size_bytes)
+    return max(usage.own_overflow_limit, of_job - max(0, of_others))
+
+
+def exceeds_gpu(supply: Supply, waiter: Waiter) -> bool:
+    """Return whether the call would fail alone, where all of its process's overflow would be on the GPU."""
+    process, request = waiter
+    others = supply.releasable(process) + supply.awaiting(process) + supply.of_services(process)
+    wanted = max(1, request.bytes) + process.usage(request.gpu).overflow_bytes
+    return wanted > supply.gpu.reading.free_bytes + others
+
+
 def is_ours_to_solve(state: State, supply: Supply, waiter: Waiter) -> bool:
     """Return whether the request would fit without the memory of our jobs and of those that wait for it.
 
@@ -31,6 +49,8 @@ def is_ours_to_solve(state: State, supply: Supply, waiter: Waiter) -> bool:
     others = supply.of_ours(process) + supply.awaiting(process)
     if not request.has_failed:
         others += supply.of_services(process)
+    elif (allowed := allowance(state, process, supply.gpu)) and exceeds_gpu(supply, waiter):
+        others += max(0, allowed - process.usage(request.gpu).overflow_bytes)
     if process.usage(request.gpu).overflow_bytes:  # it is still in the deadlock with another governor's jobs
         foreign = supply.gpu.foreign
         others += sum(

@@ -68,9 +68,9 @@ def obstacle(state: State, process: Process) -> Reason | None:
 def has_lasting_obstacle(state: State, process: Process) -> bool:
     """Return whether the process cannot be parked, and that will not pass by itself."""
     why = obstacle(state, process)
-    if why and why.code is Code.TOO_LITTLE_RAM:  # a restore, or a kept host copy, is about to give some back
+    if why and why.code is Code.TOO_LITTLE_RAM:  # a restore, a host copy or a booking may give some back
         return not any(
-            each.is_moving or each.has_room or each.reading.spare_copy_bytes
+            each.is_moving or each.has_room or each.reading.spare_copy_bytes or each.ram_due_bytes
             for each in state.processes.values()
         )
     return why is not None and why.code not in (Code.CAPTURING, Code.IS_STOPPED, Code.UNRESPONSIVE)

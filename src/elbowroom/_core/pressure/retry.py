@@ -19,7 +19,7 @@ def serve(state: State, supply: Supply, waiter: Waiter, free: int, *, must_yield
     really_free, releasable = supply.gpu.reading.free_bytes, supply.releasable(process)
     retries = state.retries[waiter.key]
     _note_failure(retries, really_free, process.usage(request.gpu).overflow_bytes)
-    is_hopeless = request.bytes > really_free + releasable or _exceeds_gpu(supply, waiter)
+    is_hopeless = request.bytes > really_free + releasable or overflow.exceeds_gpu(supply, waiter)
     if must_yield and not (is_hopeless or answers.is_overdue(state, waiter)):
         return None
     room = free - supply.kept_for_regrowth(process)
@@ -34,13 +34,17 @@ def serve(state: State, supply: Supply, waiter: Waiter, free: int, *, must_yield
         retries.with_room, retries.free_at_try_bytes = retries.with_room + is_ample, really_free
         return Served([answers.answer(process, request, go=True)], min(free, answers.size_of(request)))
     if (is_hopeless or (not releasable and free == really_free)) and (
-        _exceeds_gpu(supply, waiter) or not overflow.could_serve(state, supply, waiter)
+        overflow.exceeds_gpu(supply, waiter) or not overflow.could_serve(state, supply, waiter)
     ):
-        if request.has_fallback:
-            return fallback.answer(state, waiter)
-        return Served(answers.refuse_hopeless(state, waiter, supply, releasable))
-    if fallback.spares_a_wait(state, supply, waiter):
-        return fallback.answer(state, waiter)
+        if fallback.serves_now(state, supply, waiter):
+            retries.overflow_at_try_bytes = process.usage(request.gpu).overflow_bytes
+            return fallback.answer(state, waiter, free)
+        if not fallback.serves_later(state, supply, waiter):
+            if request.has_fallback:
+                return fallback.answer(state, waiter, free)
+            return Served(answers.refuse_hopeless(state, waiter, supply, releasable))
+    elif fallback.spares_a_wait(state, supply, waiter):
+        return fallback.answer(state, waiter, free)
     if answers.is_overdue(state, waiter):
         return Served(answers.time_out(state, waiter))
     # If it would fit but for what others were just promised, it is tried after them, and is not blocked.
@@ -55,14 +59,6 @@ def _note_failure(retries: Retries, free_bytes: int, overflow_bytes: int) -> Non
     if retries.overflow_at_try_bytes is not None:
         retries.vain_overflows += overflow_bytes <= retries.overflow_at_try_bytes
     retries.free_at_try_bytes = retries.overflow_at_try_bytes = None
-
-
-def _exceeds_gpu(supply: Supply, waiter: Waiter) -> bool:
-    """Return whether the call would fail alone, where all of its process's overflow would be on the GPU."""
-    process, request = waiter
-    others = supply.releasable(process) + supply.awaiting(process) + supply.of_services(process)
-    wanted = max(1, request.bytes) + process.usage(request.gpu).overflow_bytes
-    return wanted > supply.gpu.reading.free_bytes + others
 
 
 def _is_due(state: State, retries: Retries, free_bytes: int) -> bool:
