@@ -1,8 +1,10 @@
 """`run --detach` and `batch --detach`."""
 
+import contextlib
 import json
 import os
 import signal
+import sqlite3
 import stat
 import sys
 from pathlib import Path
@@ -189,6 +191,17 @@ def test_a_restartable_job_is_run_again_by_the_same_supervisor(machine):
     older.tell("need:3000").succeeds()
     assert machine.wait(number).status == 0
     assert (machine.work / "runs").read_text() == "run\nrun\n"
+    machine.holder(100, "--no-park")  # its rerun does not need the GPU to itself
+    again = int(machine.elbowroom("rerun", str(number)).succeeds().out)
+    assert machine.wait(again).status == 0
+    machine.elbowroom("shutdown", "--force").succeeds()
+    with contextlib.closing(sqlite3.connect(Path(machine.places.state, "store.sqlite"))) as store:
+        [(spec,)] = store.execute("SELECT spec FROM jobs WHERE id = ?", [again])
+    assert [json.loads(spec)[key] for key in ("alone", "restartable", "before_restart")] == [
+        False,
+        True,
+        None,
+    ]
 
 
 def test_shutdown_refuses_and_then_cancels(machine):

@@ -29,6 +29,8 @@ class Spec:
     idle_after: float | None = 300.0
     idle_after_is_given: bool = False  # by the user, so it holds for a service or a kernel too
     restartable: bool = False
+    # `alone` and `allowed` as they were asked for, once a restart after a deadlock has changed them.
+    before_restart: tuple[bool, tuple[str, ...]] | None = None
     retries: int = 0
     mps: bool = False  # its batch has --mps
     no_park: bool = False  # its memory is the driver's own, and never moves

@@ -10,6 +10,7 @@ from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control, submit
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
+from elbowroom._model.spec import Spec
 from elbowroom._protocol import requests, schema
 
 
@@ -25,7 +26,9 @@ def rerun(jobs: Jobs, client: Connection, request: requests.Rerun) -> schema.Req
             last = max(latest, key=lambda each: each.id)
             return {"job": last.spec.batch or last.id, "count": (0, len(members)), "lines_anew": []}
     specs = [
-        replace(each.spec, ticket=ticket, batch=None, parent=None, after=(), rerun_of=_first_run(each))
+        replace(
+            _as_asked(each.spec), ticket=ticket, batch=None, parent=None, after=(), rerun_of=_first_run(each)
+        )
         for each in chosen
     ]
     submit.refuse_excess(jobs, specs)
@@ -44,6 +47,14 @@ def rerun(jobs: Jobs, client: Connection, request: requests.Rerun) -> schema.Req
         "count": (len(chosen), len(members)) if old.kind == "batch" else None,
         "lines_anew": [(spec.line, spec.command) for spec in specs if is_anew and spec.line is not None],
     }
+
+
+def _as_asked(spec: Spec) -> Spec:
+    """Return the spec without what a restart after a deadlock has changed."""
+    if not spec.before_restart:
+        return spec
+    alone, allowed = spec.before_restart
+    return replace(spec, alone=alone, allowed=tuple(allowed), restartable=True, before_restart=None)
 
 
 def _members(jobs: Jobs, old: Record) -> list[Record]:

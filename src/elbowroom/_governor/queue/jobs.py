@@ -246,7 +246,9 @@ class Jobs:
                 self.end(number, "cancelled", None, live.cancelled)
                 return
             self.apply(events.Restarted(time.monotonic(), number, alone))
-            record.spec = self.state.queue[number].spec if alone else record.spec
+            if alone:
+                asked = record.spec.alone, record.spec.allowed
+                record.spec = dataclasses.replace(self.state.queue[number].spec, before_restart=asked)
             record.state, record.started_at, record.peak_bytes, record.reason = "queued", None, None, None
             live.ending = None
             live.notified_state, live.saved_peak_bytes, live.used_gpus = ("queued", False), 0, {}

@@ -62,7 +62,7 @@ SPEC_KEYS = {
     batch_jobs batch_gpus stage priority after ticket timeout debug sanitize remote rerun_of shown_command
     keep_seconds no_park urgent idle_after_is_given is_interactive retries halt_after grid
     program_gpus is_confined script
-    overflow_bytes overflow_fraction mps
+    overflow_bytes overflow_fraction before_restart mps
     """.split()  # noqa: SIM905
 }
 RETIRED_SPEC_KEYS = {"sizes_itself"}  # older rows have these, so no new field may take one
