@@ -331,10 +331,12 @@ def test_available_does_not_bring_a_process_back(machine):
 
 def test_refusals(machine):
     machine.holder(100, "--service", "--idle-after", "never")
-    machine.holder(100, "--no-park")
+    machine.holder(100, "--no-park", "--label", "chat")
     machine.holder(100, env={"_ELBOWROOM_SIM_FAIL": "cuMemcpyDtoHAsync:1:801"})
     machine.actor("open").succeeds()
     for word, why in enumerate(["a service", "--no-park", "driver refused", "finished", "no job 5"], 1):
         machine.elbowroom("park", str(word)).is_refused(why)
     machine.elbowroom("unpark", "train.py").is_refused("not a job's id")
+    machine.elbowroom("park", "chat").is_refused("not a job's id", "Did you mean 2?")
+    machine.elbowroom("park", "actor.py").is_refused("Did you mean 1 or 2 or 3?")
     machine.run("--idle-after", "soon", "true").is_refused("idle-after")

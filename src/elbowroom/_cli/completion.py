@@ -17,9 +17,12 @@ from elbowroom._model.states import EndState, LiveState
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+    from elbowroom._protocol.schema import JobRecord
+
     Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 LIVE, ENDED = get_args(LiveState), get_args(EndState)
+_MOST_NAMED = 5
 
 
 def _item(value: str, **more: str) -> CompletionItem:
@@ -28,24 +31,40 @@ def _item(value: str, **more: str) -> CompletionItem:
     return CompletionItem(value, **more)
 
 
+def _latest_jobs(states: Collection[str]) -> list[JobRecord]:
+    """Return the latest jobs in those states. This starts no governor, and does not wait long for one."""
+    from elbowroom._config import settings
+    from elbowroom._protocol import requests, wire
+    from elbowroom._protocol.client import Client
+
+    with contextlib.suppress(UserError):
+        client = Client(settings.load({}, os.environ), os.environ)
+        client.closing = True
+        jobs = client.ask(requests.ListJobs(most=wire.PAGE, quietly=True), timeout=2)
+        return [job for job in jobs if job["state"] in states]
+    return []
+
+
 def ids(states: Collection[str]) -> Completer:
     def offer(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[CompletionItem]:
-        """Return the ids that match. This starts no governor, and does not wait long for one."""
-        from elbowroom._config import settings
-        from elbowroom._protocol import requests, wire
-        from elbowroom._protocol.client import Client
-
-        with contextlib.suppress(UserError):
-            client = Client(settings.load({}, os.environ), os.environ)
-            client.closing = True
-            return [
-                _item(str(job["id"]), help=printable(f"{job['state']}: {job['label'] or job['name']}"))
-                for job in client.ask(requests.ListJobs(most=wire.PAGE, quietly=True), timeout=2)
-                if job["state"] in states and str(job["id"]).startswith(begun)
-            ]
-        return []
+        return [
+            _item(str(job["id"]), help=printable(f"{job['state']}: {job['label'] or job['name']}"))
+            for job in _latest_jobs(states)
+            if str(job["id"]).startswith(begun)
+        ]
 
     return offer
+
+
+def _parse_id(word: str, states: Collection[str]) -> int:
+    """Parse an id. If the word is what jobs are called, the error has their ids."""
+    try:
+        return parse_id(word)
+    except UserError as error:
+        named = [str(job["id"]) for job in _latest_jobs(states) if word in (job["label"], job["name"])]
+        if not named:
+            raise
+        raise UserError(f"{error}. Did you mean {' or '.join(named[-_MOST_NAMED:])}?") from None
 
 
 def id_argument(
@@ -53,7 +72,11 @@ def id_argument(
 ) -> Callable[[Any], Any]:
     """Return an argument that takes ids, and offers those of the jobs in `states`."""
     return click.argument(
-        name, metavar=metavar, type=lambda word: parse_id(str(word)), shell_complete=ids(states), **how
+        name,
+        metavar=metavar,
+        type=lambda word: _parse_id(str(word), states),
+        shell_complete=ids(states),
+        **how,
     )
 
 
