@@ -155,7 +155,9 @@ def test_a_bad_setting_is_named(user, has_governor):
         user.python("first.py", "act('need:10'); act('-')")
         user.machine.job(1, "running")
     user.machine.environ["ELBOWROOM_MAX_WAIT"] = "10"
-    user.python("train.py", "act('need:10'); act('-')").says("ELBOWROOM_MAX_WAIT").succeeds()
+    user.python("train.py", "act('need:10'); act('-')").says("ELBOWROOM_MAX_WAIT")
+    user.machine.environ["ELBOWROOM_MAX_WAIT"] = None
+    user.machine.job(1 + has_governor, "running")
 
 
 def test_free_memory_is_steady_from_the_first_reading_while_a_governor_starts(user):

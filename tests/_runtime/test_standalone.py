@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from _runtime.scripts import GUARD, PROGRAMS, governed, guarded, write
@@ -58,6 +59,25 @@ def test_two_guarded_scripts_wait_for_each_other(machine):
     first.succeeds()
     second.succeeds()
     assert len(machine.governors()) == 1
+
+
+def test_bad_and_misspelt_settings_are_named_and_it_still_waits(machine):
+    machine.environ |= {"ELBOWROOM_MAX_WAIT": "10", "ELBOWROOM_URGNT": "1"}
+    first = guarded(machine, HOLD).prints("holding").says("none of your settings apply")
+    assert "ELBOWROOM_MAX_WAIT" in first.err and "did you mean ELBOWROOM_URGENT?" in first.err
+    machine.environ |= {"ELBOWROOM_MAX_WAIT": None, "ELBOWROOM_URGNT": None, "ELBOWROOM_XYZZY": "1"}
+    second = guarded(machine, "block(4000)").says("is waiting for 3.9 GiB")
+    first.succeeds()
+    assert "ELBOWROOM_XYZZY is not a setting, and is ignored" in second.succeeds().err
+
+
+@pytest.mark.parametrize("text", ['keep = "never"', "not TOML"])
+def test_with_settings_that_no_governor_can_start_with_it_still_rescues(machine, text):
+    home = Path(machine.environ["ELBOWROOM_HOME"])
+    home.mkdir(exist_ok=True)
+    (home / "config.toml").write_text(text)
+    job = guarded(machine, "cupy(6000), block(4000); sys.stdin.read()").says("no governor was started")
+    assert job.succeeds().out == "emptied cupy\n" and not machine.governors()
 
 
 def test_a_call_that_fails_before_the_governor_is_up_waits_for_it(machine):

@@ -43,6 +43,7 @@ enum answer request_await(struct pending *pending, enum request_kind kind, const
 enum answer request_restore(struct pending *pending);
 void request_suspend(struct pending *pending); /* the call goes on waiting, but not for the governor */
 void request_withdraw(struct pending *pending);
+void request_print_notice(void);
 
 /* starter.c: finds or starts the governor of a standalone process. */
 void starter_read_command(void);

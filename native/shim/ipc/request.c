@@ -50,7 +50,7 @@ static enum answer decide_alone(const struct pending *pending, const struct need
 
 static enum answer decode(uint64_t answer) { return answer & ((1 << ANSWER_BITS) - 1); }
 
-static void print_notice(void) {
+void request_print_notice(void) {
     if (!atomic_exchange(&shared_page->has_notice, 0)) return;
     char text[NOTICE_SIZE] = "";
     memcpy(text, shared_page->notice, NOTICE_SIZE - 1);
@@ -77,7 +77,7 @@ static enum answer await_answer(struct pending *pending, enum request_kind kind,
         bool is_starting = awaits_starter(kind); /* before the heartbeat, which comes before its end */
         uint64_t answer = question ? pending->request->answer : 0, heartbeat_ns = shared_page->heartbeat_ns,
                  now = now_ns();
-        print_notice();
+        request_print_notice();
         if (question && answer >> ANSWER_BITS == question) return decode(answer);
         if (interrupt_since(pending->since_ns)) return kind == REQUEST_FAILED ? ANSWER_FAIL : ANSWER_GO;
 
@@ -121,7 +121,7 @@ enum answer request_restore(struct pending *pending) {
     if (!pending->request || pending->request->kind != kind) {
         if (publish(pending, kind, &(struct need){.gpu = MOVABLE_GPU})) process_notify_governor();
     }
-    print_notice();
+    request_print_notice();
     if (kind == REQUEST_URGENT && (!pending->request || now > heartbeat_ns + SILENCE)) return ANSWER_FAIL;
     if (!pending->request) return ANSWER_NONE;
     pending->request->alive_ns = now;
@@ -140,7 +140,7 @@ void request_suspend(struct pending *pending) {
 void request_withdraw(struct pending *pending) {
     if (pending->request) request_suspend(pending);
     if (pending->since_ns) {
-        print_notice();
+        request_print_notice();
         interrupt_unwatch();
         waiting_calls--;
     }

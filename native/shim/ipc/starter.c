@@ -162,6 +162,7 @@ static void *run(void *unused) {
     paused_until_ns = now_ns() + (is_accepted() ? SECOND : PAUSE_AFTER_FAILURE);
     is_running = false;
     process_wake();
+    request_print_notice(); /* of a bad setting, since no call may be waiting to print it */
     return unused;
 }
 

@@ -1,5 +1,6 @@
 """Loads settings from flags, then variables, then the user's file, then the machine's."""
 
+import contextlib
 import io
 import json
 import os
@@ -61,14 +62,18 @@ _OF_THE_GOVERNOR = {
 _SYNTAX = {name: option.syntax for name, option in TABLE.items()}
 _SYNTAX |= {name: syntax for name, (_, syntax) in _OF_THE_GOVERNOR.items()}
 VARIABLES = {name: _PREFIX + name.upper() for name in _SYNTAX}
+DEFAULTS = Settings(Options(), None, (), {})
 
 
-def load(flags: RawValues, environ: Mapping[str, str]) -> Settings:
-    """Combine every source, and check the result. `flags` holds only those given, by field name."""
-    settings = Settings(Options(), None, (), {})
+def load(flags: RawValues, environ: Mapping[str, str], names: Collection[str] = VARIABLES) -> Settings:
+    """Combine every source, and check the result. `flags` holds only those given, by field name.
+
+    Of the files and variables, only the settings in `names` are read.
+    """
+    settings = DEFAULTS
     for path in (MACHINE_FILE, _user_file(environ)):
-        settings = _with_file(settings, path)
-    variables = {name: environ[key] for name, key in VARIABLES.items() if environ.get(key, "").strip()}
+        settings = _with_file(settings, path, names)
+    variables = {name: value for name in names if (value := environ.get(VARIABLES[name], "")).strip()}
     kept_seconds = settings.keep_seconds
     settings = _with(settings, variables, VARIABLES.__getitem__)
     # A governor gets the settings of whichever command starts it, and applies this one to every other's jobs.
@@ -79,6 +84,20 @@ def load(flags: RawValues, environ: Mapping[str, str]) -> Settings:
     except UserError as error:
         raise UserError(f"{error}{settings.origins_of(error.options)}") from None
     return settings
+
+
+def for_governor(environ: Mapping[str, str]) -> Settings:
+    """Return the settings that a governor is started with, however bad the options of jobs are."""
+    return load({}, environ, _OF_THE_GOVERNOR)
+
+
+def for_guard(environ: Mapping[str, str]) -> Settings:
+    """Return the settings or, after a bad one, only which GPUs are meant. The governor names the bad one."""
+    for names in (VARIABLES, ["simulate"]):
+        with contextlib.suppress(UserError):
+            return load({}, environ, names)
+    simulate = environ.get(VARIABLES["simulate"], "").strip()  # a file cannot be read
+    return _with(DEFAULTS, {"simulate": simulate} if simulate else {}, VARIABLES.__getitem__)
 
 
 def own_keep_seconds(environ: Mapping[str, str]) -> float | None:
@@ -120,7 +139,7 @@ def _user_file(environ: Mapping[str, str]) -> str:
     return os.path.join(user_config_dir("elbowroom"), "config.toml")
 
 
-def _with_file(settings: Settings, path: str) -> Settings:
+def _with_file(settings: Settings, path: str, names: Collection[str]) -> Settings:
     keys: dict[str, str] = {}
     values: dict[str, str] = {}
     for key, value in _read_toml(path).items():
@@ -132,6 +151,8 @@ def _with_file(settings: Settings, path: str) -> Settings:
         if name in keys:
             raise UserError(f"{path}: {shown(keys[name])} and {shown(key)} are the same setting; keep one")
         keys[name] = key
+        if name not in names:
+            continue
         if isinstance(value, list) and not _SYNTAX[name].is_list:
             raise UserError(f"{path}: {key}: {shown(value)} is a list; give one value")
         values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)

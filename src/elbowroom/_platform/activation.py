@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -47,7 +48,11 @@ def outdated_libraries(base: Path) -> dict[str, bytes]:
 def install(base: Path, python: str, starter: str) -> None:
     """Copy this installation's libraries, and have its `python` start the governor with that command."""
     _copy_libraries(base)
-    write(base / STARTER, os.fsencode(starter))
+    gone = (
+        f"elbowroom: this program cannot wait for GPU memory, since Elbowroom has gone from {python}.\n"
+        f"  Install it and run `elbowroom enable` again, or turn that off: rm -r {shlex.quote(str(base))}"
+    )
+    write(base / STARTER, os.fsencode(f"{starter} ||\n    printf '%s\\n' {shlex.quote(gone)}\n"))
     link(base / _PYTHON, python)
 
 

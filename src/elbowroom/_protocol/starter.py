@@ -21,7 +21,11 @@ _PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSER
 
 
 def command() -> str:
-    """Return the shell command that runs the starter with this Python, whatever the program's own is."""
+    """Return the shell command that runs the starter with this Python, whatever the program's own is.
+
+    It fails only if this installation has gone.
+    """
+    python = shlex.quote(sys.executable)
     values = {name: value for name in _PYTHON_VARIABLES if (value := os.environ.get(name))}
     if search := values.get("PYTHONPATH"):
         values["PYTHONPATH"] = ":".join(map(os.path.abspath, search.split(":")))
@@ -31,7 +35,7 @@ def command() -> str:
             *(f"export {name}={shlex.quote(value)}" for name, value in values.items()),
             # Not in the program's directory, where its files could shadow modules.
             "directory=$PWD; cd /",
-            f'exec {shlex.quote(sys.executable)} -m {_MODULE} "$1" "$directory"\n',
+            f'{python} -m {_MODULE} "$1" "$directory" || {python} -c "import {_MODULE}"',
         ]
     )
 
@@ -54,7 +58,7 @@ def _main(shortcut: str, directory: str) -> None:
     if home := environ.get("ELBOWROOM_HOME"):
         environ["ELBOWROOM_HOME"] = os.path.join(directory, os.path.expanduser(home))
     try:
-        chosen = settings.load({}, environ)
+        chosen = settings.for_governor(environ)
     except UserError as error:
         os.write(1, os.fsencode(f"elbowroom: no governor was started for this program: {error}\n"))
         return

@@ -51,7 +51,7 @@ def load_shim() -> Driver:
     shim = loaded()
     if shim and not shim.is_shim:
         raise UserError(_TOO_LATE)
-    chosen = settings.load({}, os.environ)
+    chosen = settings.for_guard(os.environ)
     simulated = chosen.simulated_gpus
     found = paths.find(os.environ, simulated)
     if not shim:

@@ -128,8 +128,17 @@ def _environ(process: psutil.Process) -> dict[str, str]:
 
 def _options(environ: dict[str, str], shared_page: SharedPage) -> Options:
     """Return the options from the settings files and from the variables that it was started with."""
+    options, faults = Options(), []
     try:
-        return settings.load({}, environ).options
+        faults += [
+            f"{each} is not a setting, and is ignored." for each in settings.unknown_variables(environ)
+        ]
     except UserError as error:
-        shared_page.tell([f"none of your settings apply to this program: {error}"])
-        return Options()
+        faults.append(f"{error} It is ignored.")
+    try:
+        options = settings.load({}, environ).options
+    except UserError as error:
+        faults.append(f"none of your settings apply to this program: {error}")
+    if faults:
+        shared_page.tell(faults)
+    return options
