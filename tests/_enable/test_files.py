@@ -67,12 +67,19 @@ def test_the_users_later_edits_are_kept(user):
     assert (bashrc.read_text(), profile.read_text()) == ("zero\none\n2\nthree\n", "mine\n")
 
 
-def test_the_lines_go_although_the_folder_was_deleted(user):
-    bashrc = user.write(".bashrc", "one\n")
+@pytest.mark.parametrize("is_enabled_again", [False, True])
+def test_all_goes_although_the_folder_was_deleted(user, is_enabled_again):
+    user.record_drivers()
+    shutil.rmtree(user.home / ".local")
+    user.write(".bashrc", "one\n")
+    user.write(".zshenv", "")
+    before = user.snapshot()
     user.enable()
     shutil.rmtree(user.base)
-    user.disable()
-    assert bashrc.read_text() == "one\n"
+    if is_enabled_again:
+        user.enable()
+    assert f"removed {user.home}/.profile\n" in user.disable().err
+    assert user.snapshot() == before
 
 
 def test_a_managed_file_is_refused_with_the_line_to_add(user):

@@ -73,7 +73,7 @@ def test_a_dotfile_may_replace_the_search_path(user, which, shell, name, line):
     assert os.readlink(f"{links}/libelbowroom-driver.so") == f"{other}/libcuda.so.1"
 
 
-def test_a_driver_that_is_appended_later_gets_every_call(user):
+def test_a_driver_that_is_appended_later_is_named_and_never_mixed_with_another(user):
     user.record_drivers(here=user.driver)
     user.enable()
     user.machine.environ["LD_LIBRARY_PATH"] = None
@@ -81,12 +81,16 @@ def test_a_driver_that_is_appended_later_gets_every_call(user):
         "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); uuid = ctypes.create_string_buffer(16)\n"
         # The shim exports the first name and not the second, which fails in a driver that is not initialised.
         "print(hasattr(cuda, 'elbowroom_join'), cuda.cuInit(0), cuda.cuDeviceGetUuid_v2(uuid, 0))\n"
-        f"print(ctypes.CDLL('{user.root}/compat/libcuda.so.1').cuDeviceGetCount(uuid))"
+        "print(*{line.split()[-1] for line in open('/proc/self/maps') if '/libcuda.so' in line})"
     )
-    compat = user.install_driver("compat")
-    line = f"LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{compat}; {sys.executable} job.py && {user.actor} need:100 -"
-    job = user.login(line).prints("took")
-    assert job.out.startswith("True 0 0\n0\n") and user.machine.job(1, "running")["command"].endswith("100 -")
+    compat, run = user.install_driver("compat"), f"{sys.executable} job.py"
+    mend = f'eval "$({ELBOWROOM} enable --print)"'
+    job = user.login(
+        f"{run}; export LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{compat}; {run}; {mend}; {run}"
+    ).succeeds()
+    drivers = (user.driver, user.driver, compat)
+    assert job.out == "".join(f"True 0 0\n{each}/libcuda.so.1\n" for each in drivers)
+    assert job.err.count("is not used") == job.err.count(f"{compat}/libcuda.so.1 is not used") == 1
 
 
 def test_a_shell_starts_no_process(user):
@@ -217,6 +221,7 @@ def test_with_the_package_gone_programs_run_and_the_next_installation_takes_over
     python.unlink(), python.symlink_to("/gone/python")
     job = user.login(f"{user.actor} need:6000 take:6000 free need:7000").succeeds()
     assert "refused 6000" in job.out and not user.machine.governors()
+    assert job.err.count("Elbowroom has gone from /gone/python") == 1 and f"rm -r {user.base}\n" in job.err
     user.machine.status()
     assert "/gone/" not in starter.read_text() and python.exists()
 

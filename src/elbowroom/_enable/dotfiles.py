@@ -18,9 +18,10 @@ from elbowroom._platform import activation
 
 MARK = "# added by `elbowroom enable`"
 _WITH_NEWLINE = ", with the newline before it"  # where the file's last line had none, or was continued
+_WITH_FILE = ", with this file"  # so that this is known even if the manifest is lost
 _READS_XSESSIONRC = "/etc/X11/Xsession.d/40x11-common_xsessionrc"
 _OURS = re.compile(
-    rb"^[^\n]*" + re.escape(MARK.encode()) + rb"(%b)?\r?(\n|\Z)" % _WITH_NEWLINE.encode(), re.M
+    rf"^[^\n]*{re.escape(MARK)}(?:({_WITH_NEWLINE})|({_WITH_FILE}))?\r?(?:\n|\Z)".encode(), re.M
 )
 
 
@@ -71,15 +72,22 @@ def _from_home(path: Path, home: Path) -> str:
     return shlex.quote(str(path))
 
 
-def added(text: bytes, dotfile: Dotfile) -> bytes:
-    """Return the text with our lines, which stay where they are if it has them already."""
+def added(text: bytes | None, dotfile: Dotfile) -> bytes:
+    """Return the text with our lines, which stay where they are if it has them already. None is no file."""
     first, last = (os.fsencode(f"{line} {MARK}") if line else b"" for line in (dotfile.first, dotfile.last))
+    if text is None:
+        text, last = b"", last + _WITH_FILE.encode()
     if all(line in text for line in (first, last)):
         return text
     text = removed(text)
     would_join = bool(text) and (not text.endswith(b"\n") or text.endswith(b"\\\n"))
     ending = b"\n" + last + _WITH_NEWLINE.encode() if would_join else last
     return (first and first + b"\n") + text + ending + b"\n"
+
+
+def is_created(text: bytes) -> bool:
+    """Return whether our lines say that the file was made for them."""
+    return any(each[2] for each in _OURS.finditer(text))
 
 
 def removed(text: bytes) -> bytes:

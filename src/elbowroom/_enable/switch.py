@@ -37,7 +37,7 @@ def enable(environ: Mapping[str, str]) -> Iterator[str]:
 
         for dotfile in wanted:
             text = user_files.read(dotfile.path)
-            yield from put(dotfile.path, text, dotfiles.added(text or b"", dotfile))
+            yield from put(dotfile.path, text, dotfiles.added(text, dotfile))
         has_systemd = shutil.which("systemctl", path=environ.get("PATH"))
         for path, text in _for_systemd(environ).items() if has_systemd else ():
             if (before := user_files.read(path)) != text and not user_files.is_writable(path):
@@ -51,18 +51,22 @@ def disable(environ: Mapping[str, str]) -> Iterator[str]:
     """Undo all that can be undone, and then raise if anything is left."""
     base = activation.folder(environ)
     known, stuck = manifest.read(base), []
+    home, folders = activation.home(environ), [*known.created, str(base.parent)]
     usual = [*(each.path for each in dotfiles.candidates(environ)), *_for_systemd(environ)]
     for path in dict.fromkeys([*map(Path, known.changed), *usual]):
+        was_there, is_listed = path.is_file(), str(path) in known.created
         try:
-            yield from _clean(path, was_created=str(path) in known.created)
+            yield from _clean(path, was_created=is_listed)
         except OSError as error:
             stuck.append(f"{_named(path)} ({error.strerror})")
+        if was_there and not (is_listed or path.exists()):  # the manifest was lost, with the list of folders
+            folders += [str(each) for each in (*path.parents, *base.parents) if home in each.parents]
     yield from servers.update(environ, scripts.deactivating)
     with _refusing("disable"):
         if base.exists():
             shutil.rmtree(base)
             yield f"removed {base}/"
-    for created in sorted(known.created, reverse=True):
+    for created in sorted(folders, reverse=True):
         with contextlib.suppress(OSError):  # it is a file, or has others' files by now
             os.rmdir(created)
     if stuck:
@@ -127,7 +131,8 @@ def _clean(path: Path, *, was_created: bool) -> Iterator[str]:
         return
     if not user_files.is_writable(path):
         raise PermissionError(0, "it is read-only")
-    if not rest and (was_created or "elbowroom" in path.name) and not path.is_symlink():
+    is_ours = was_created or dotfiles.is_created(text) or "elbowroom" in path.name
+    if not rest and is_ours and not path.is_symlink():
         path.unlink()
         yield f"removed {path}"
     else:
