@@ -48,11 +48,11 @@ def _stalled_by(state: State, waiters: list[Waiter]) -> set[Process]:
         # A parent or child that has done nothing for a long time is most likely waiting for the waiter.
         is_related = reading.pid in ancestors or not pids.isdisjoint(reading.ancestors)
         is_related |= job is not None and job.id in long_jobs and _may_be_at_barrier(job, other)
-        # So is one that was parked as idle while another of its job has no context yet, as at a barrier.
-        is_at_barrier = other.is_parked and not reading.requests and reading.job in incomplete_jobs
+        # So is one that stays parked while another of its job has no context yet, as at a barrier.
+        is_at_barrier = _is_asleep(other) and reading.job in incomplete_jobs
         if (
             is_in_step
-            or (is_at_barrier and other.park_reason == ParkReason.IDLE)
+            or is_at_barrier
             or (is_related and state.now - other.worked_at > tuning.DEADLOCK_DOUBT_SECONDS)
             or (
                 dependencies.is_dependent(state, other)
@@ -63,10 +63,14 @@ def _stalled_by(state: State, waiters: list[Waiter]) -> set[Process]:
     return found
 
 
+def _is_asleep(process: Process) -> bool:
+    """Return whether we parked the process, and it has made no call since."""
+    return process.is_parked and process.park_reason != ParkReason.MANUAL and not process.reading.requests
+
+
 def _may_be_at_barrier(job: RunningJob, process: Process) -> bool:
-    """Return whether a worker was parked for being idle, and nothing in its job is at work to wake it."""
-    is_asleep = process.is_parked and process.park_reason == ParkReason.IDLE and not process.reading.requests
-    return is_asleep and not (process.is_interactive or job.is_computing)
+    """Return whether a worker stays parked, and nothing in its job is at work to wake it."""
+    return _is_asleep(process) and not (process.is_interactive or job.is_computing)
 
 
 def stalled(state: State, waiters: list[Waiter], also: Iterable[Process] = ()) -> set[Process]:
