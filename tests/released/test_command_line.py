@@ -16,7 +16,7 @@ JOB_OPTIONS = (
 OPTIONS = {
     "": "--version",
     "run": JOB_OPTIONS,
-    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray= --halt-after= --grid=",
+    "batch": f"{JOB_OPTIONS} --jobs= --max-gpus= --resume --ray= --halt-after= --grid= --mps",
     "status": "--json --all --csv",
     "top": "",
     "report": "--output=",
