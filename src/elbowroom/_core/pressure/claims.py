@@ -128,6 +128,9 @@ def _may_displace(state: State, waiter: Waiter, holder: Process) -> bool:
         is_in_step = holder.reading.linked and own.reading.linked
         if is_in_step or not (holder.is_interactive or own.is_interactive):
             return False
+    was_in_vain = waiter.request.since <= own.turns.displaced_at < holder.moved_at
+    if was_in_vain and holder.is_resident and not turns.has_stayed(state, holder):
+        return False  # it is back and the waiter still waits, so at this rate neither would get on
     if (ours.tier == Tier.URGENT) != (theirs.tier == Tier.URGENT):
         return ours.tier == Tier.URGENT
     idle_after = parkability.idle_after(state, holder)
