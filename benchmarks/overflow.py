@@ -19,7 +19,8 @@ from harness import GIB, MIB, PROGRAMS, Gpu, Program, Stage, StepFailed, print_t
 
 MODELS = ("gpt2", "resnet", "llama", "bert", "vit")
 TIMEOUT_S = 120.0
-LEAST_STEPS = 5
+LEAST_STEPS = 4
+STOCK_PERCENT = 125  # at which save_on_cpu and accelerate's offload are timed
 WAYS = {"overflow": {}, "latest": {"_ELBOWROOM_NO_PLACEMENT": "1"}}
 
 
@@ -58,14 +59,25 @@ def measure(gpu: Gpu, stage: Stage, program: Program, seconds: float, share: flo
     return Run(**answer, context_bytes=context_bytes, overflow_bytes=job.get("overflow_bytes") or 0)
 
 
-def compare(
-    gpu: Gpu, unconstrained: dict[tuple[str, int], Run], options: argparse.Namespace
-) -> Iterator[list[str]]:
+def unconstrained(gpu: Gpu, models: list[str], shares: list[float]) -> dict[tuple[str, float], Run]:
+    """Run each model on the whole GPU, with each share of it offloaded by the stock remedy."""
+    with Stage(gpu) as stage:
+        programs = {key: stage.start(key[0], command(key[0])) for key in itertools.product(models, shares)}
+        for program in programs.values():
+            program.expect("ready", TIMEOUT_S)
+        return {
+            key: measure(gpu, stage, each, 0 if key[1] else 1.5, key[1]) for key, each in programs.items()
+        }
+
+
+def compare(gpu: Gpu, options: argparse.Namespace) -> Iterator[list[str]]:
     """Yield a row for each model, percentage and way."""
+    share = 1 - 100 / STOCK_PERCENT
+    references = unconstrained(gpu, options.models, [0, share])
     with contextlib.ExitStack() as stack:
         started = []  # all at once, since the imports take longer than the steps
         for model, percent, way in itertools.product(options.models, options.percents, options.ways):
-            alone = unconstrained[model, 100]
+            alone = references[model, 0]
             capacity_mib = (alone.live_bytes * 100 // percent + alone.context_bytes) // MIB
             stage = stack.enter_context(Stage(gpu, ELBOWROOM_CAPACITY=f"{capacity_mib}M"))
             program = stage.run(model, command(model), "--overflow", "100%", **WAYS[way])
@@ -77,12 +89,12 @@ def compare(
             ballast.ask("free")
             ballast.ask("leave", capacity_mib * MIB)
             alone, run = (
-                unconstrained[model, 100],
+                references[model, 0],
                 measure(gpu, stage, program, options.seconds * (way == "overflow")),
             )
             if run.results[: len(alone.results)] != alone.results[: len(run.results)]:
                 raise StepFailed(f"{model} at {percent}% gave other results than alone")
-            stock = unconstrained.get((model, percent if model == "llama" else options.percents[0]))
+            stock = references[model, share] if percent == STOCK_PERCENT else None
             times = [f"{each.step_s * 1e3:.0f}" if each else "" for each in (alone, run, stock)]
             sizes = [f"{each / GIB:.1f}" for each in (alone.live_bytes, run.overflow_bytes)]
             row = [model, f"{percent}%", way, *times, *sizes, f"{run.settling_s:.1f}"]
@@ -95,43 +107,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--percents", nargs="+", type=int, default=[110, 125, 150])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument("--seconds", type=float, default=7.5, help="of steps under --overflow")
-    parser.add_argument(
-        "--no-stock", action="store_true", help="leave out save_on_cpu and accelerate's offload"
-    )
-    options = parser.parse_args()
-    gpu = Gpu.or_exit()
-    unconstrained = {}
-    with Stage(gpu) as stage:
-        # save_on_cpu moves every activation, so only accelerate's offload depends on the percentage.
-        percents = {
-            model: [] if options.no_stock else options.percents[: None if model == "llama" else 1]
-            for model in options.models
-        }
-        programs = {
-            (model, percent): stage.start(model, command(model))
-            for model in options.models
-            for percent in [100, *percents[model]]
-        }
-        for program in programs.values():
-            program.expect("ready", TIMEOUT_S)
-        for (model, percent), program in programs.items():
-            unconstrained[model, percent] = measure(
-                gpu, stage, program, 2.0 * (percent == 100), 1 - 100 / percent
-            )
-    heading = [
-        "model",
-        "size",
-        "way",
-        "alone ms",
-        "step ms",
-        "stock ms",
-        "live GiB",
-        "in host GiB",
-        "settled s",
-    ]
+    parser.add_argument("--seconds", type=float, default=9.0, help="of steps under --overflow")
+    options, gpu = parser.parse_args(), Gpu.or_exit()
+    heading = "model, size, way, alone ms, step ms, stock ms, live GiB, in host GiB, settled s"
     print(gpu)
-    print_table([heading, *compare(gpu, unconstrained, options)])
+    print_table([heading.split(", "), *compare(gpu, options)])
 
 
 if __name__ == "__main__":

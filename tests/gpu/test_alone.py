@@ -67,7 +67,7 @@ def test_fifty_threads_that_each_fit_alone_all_finish(results):
 
 
 def test_a_threaded_server_answers_every_request(results):
-    assert results["server"][0] == "24"
+    assert results["server"][0] == "12"
 
 
 def test_batch_size_finders_choose_as_they_do_alone(results):

@@ -9,7 +9,7 @@
 #define SMALL_NEED_BYTES (256 * MIB)
 #define LARGEST_GUESS 64  /* times the GPU's size, of a limit that is not known yet */
 #define RESCUE_SHARE 8    /* rescues may keep this part of the GPU's size in host RAM */
-#define PRESSURE_SHARE 32 /* it may grow by this part of its size before its caches are emptied again */
+#define PRESSURE_SHARE 64 /* it may grow by this part of its size before its caches are emptied again */
 
 static atomic_u64 own_bytes;
 static _Atomic double own_fraction;
@@ -77,6 +77,9 @@ int fallback_attempt(struct call *call, const struct need *need, uint64_t least_
     struct need allowed = *need;
     allowed.may_overflow = true;
     int result = retry_attempt(call, &allowed);
+    /* Even a mapping of host RAM needs a little of the GPU, for its page tables. */
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && driver_lacks_room(LEAST_EVICTION_BYTES))
+        result = evict_and_attempt(call, &allowed, LEAST_EVICTION_BYTES);
     if (!heat_is_sampling) process_wake(); /* the park thread */
     return result;
 }

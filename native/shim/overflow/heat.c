@@ -12,6 +12,7 @@
 #define SLOT_BITS 15
 #define SLOTS (1 << SLOT_BITS)
 #define NEAR_BYTES (MIB / 4) /* pointers this close are taken for views of one array */
+#define LEAST_TABLE_ARRAYS 32
 #define LEAST_BYTES_A_THREAD 8
 #define SIGNATURE_BITS 12
 #define MOST_PARAMETERS 255
@@ -37,7 +38,9 @@ static struct use {
 } *uses;
 static size_t use_count;
 static struct {
-    uint32_t number, passes;
+    word function;
+    uint32_t number, passes, arrays;
+    bool has_leftovers;
     uint64_t least_bytes; /* 0 if unknown */
 } launch;
 static word lowest, highest; /* of the blocks' addresses */
@@ -62,7 +65,9 @@ static void note_words(const void *words, size_t bytes) {
         if (pointer < lowest || pointer >= highest) continue;
         struct use *latest = entry_for(address_of(pointer)); /* it only keeps the size last seen there */
         if (latest->launch == launch.number) continue;
-        latest->launch = launch.number;
+        bool is_leftover = launch.has_leftovers && latest->launch == launch.number - 1;
+        latest->launch = launch.number, launch.arrays++;
+        if (is_leftover) continue;
         if (launch.least_bytes) latest->least_bytes = launch.least_bytes;
         struct use *use = entry_for(latest->key + 64 - (word)__builtin_clzll(latest->least_bytes | 1));
         use->least_bytes = latest->least_bytes;
@@ -70,8 +75,12 @@ static void note_words(const void *words, size_t bytes) {
     }
 }
 
-static void begin_launch(uint32_t passes, uint64_t least_bytes) {
-    launch.number++, launch.passes = passes, launch.least_bytes = least_bytes;
+/* A kernel that takes a table of arrays, as an optimiser's does, is launched with only a part of it filled
+ * anew. */
+static void begin_launch(word function, uint32_t passes, uint64_t least_bytes) {
+    launch.has_leftovers = function == launch.function && launch.arrays >= LEAST_TABLE_ARRAYS;
+    launch.function = function, launch.passes = passes, launch.least_bytes = least_bytes;
+    launch.number++, launch.arrays = 0;
 }
 
 /* A handle is a function's or a kernel's, and only an error, which is slow, tells that or ends the list. So
@@ -110,8 +119,8 @@ void heat_note_launch(word function, const struct launch_shape *shape, void **pa
     uint64_t least_bytes = LEAST_BYTES_A_THREAD;
     for (int axis = 0; axis < 3; axis++) least_bytes *= (uint64_t)shape->grid[axis] * shape->block[axis];
     LOCK(&mutex);
-    if (shape->shared_bytes >= TILED_SHARED_BYTES) begin_launch(TILED_PASSES, 0);
-    else begin_launch(1, least_bytes);
+    if (shape->shared_bytes >= TILED_SHARED_BYTES) begin_launch(function, TILED_PASSES, 0);
+    else begin_launch(function, 1, least_bytes);
     if (parameters) note_parameters(function, parameters);
     else if (extra) note_packed_parameters(extra);
 }
@@ -119,7 +128,7 @@ void heat_note_launch(word function, const struct launch_shape *shape, void **pa
 void heat_note_copy(word to, word from) {
     if (!process_is_attached()) return;
     LOCK(&mutex);
-    begin_launch(1, 0);
+    begin_launch(0, 1, 0);
     note_words((word[]){to, from}, 2 * sizeof(word));
 }
 
@@ -195,7 +204,8 @@ struct traffic heat_collect(void) {
                                       HALF_LIFE_PASSES)); /* about 2^-x, without libm */
     for (at = sorted; at < limit; at++) (*at)->heat *= kept;
     LOCK(&mutex);
-    if (block_count) lowest = sorted[0]->address, highest = limit[-1]->address + limit[-1]->bytes;
+    for (at = sorted; at < limit && !(*at)->address;) at++; /* not mapped yet */
+    if (at < limit) lowest = (*at)->address, highest = limit[-1]->address + limit[-1]->bytes;
     free(sorted), free(taken);
     return traffic;
 }

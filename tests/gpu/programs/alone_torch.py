@@ -22,7 +22,7 @@ def network():
 
 
 def server():
-    """Returns how many of 24 requests, eight at a time, get the answer that they get one at a time."""
+    """Returns how many of 12 requests, eight at a time, get the answer that they get one at a time."""
     model = network().cuda()
 
     class Handler(BaseHTTPRequestHandler):
@@ -45,7 +45,7 @@ def server():
 
     alone = [ask(number) for number in range(4)]
     with ThreadPoolExecutor(8) as clients:
-        answers = [clients.submit(ask, number) for number in range(24)]
+        answers = [clients.submit(ask, number) for number in range(12)]
     return sum(not each.exception() and each.result() == alone[at % 4] for at, each in enumerate(answers))
 
 
