@@ -136,7 +136,7 @@ static int recover(struct call *call, const struct need *need, struct pending *p
     struct rescue rescue = {.caller = caller_identify()};
     bool from_torch_pool = rescue.caller.is_torch && need->pooling != NOT_POOLED;
     rescue.holds_torch_lock = from_torch_pool && !(need->pooling == POOL_BLOCK && torch_had_unlocked);
-    if (from_torch_pool && torch_will_retry(need, rescue.holds_torch_lock)) {
+    if (from_torch_pool && !call->is_probe && torch_will_retry(need, rescue.holds_torch_lock)) {
         threads_leave_fast_path(); /* so that its next launch ends this */
         forwarded_bytes = need->bytes;
         return CUDA_ERROR_OUT_OF_MEMORY;

@@ -6,7 +6,13 @@
 typedef uintptr_t word; /* also a device address, or a handle of the virtual memory API */
 
 enum { LOCATION_DEVICE = 1, LOCATION_HOST_NUMA = 3, LOCATION_LOCALITY_DOMAIN = 6 };
-enum { ALLOCATION_PINNED = 1, ALLOCATION_MANAGED = 2, HANDLE_FILE_DESCRIPTOR = 1, ACCESS_READ_WRITE = 3 };
+enum {
+    ALLOCATION_PINNED = 1,
+    ALLOCATION_MANAGED = 2,
+    HANDLE_FILE_DESCRIPTOR = 1,
+    HANDLE_FABRIC = 8,
+    ACCESS_READ_WRITE = 3
+};
 enum pool_attribute { POOL_THRESHOLD = 4, POOL_RESERVED, POOL_RESERVED_PEAK, POOL_USED, POOL_USED_PEAK };
 
 struct location {

@@ -38,11 +38,11 @@ enum {
 
 static __attribute__((noinline)) int enter(PARAMETERS, driver_function real, handler *handle,
                                            bool is_per_thread) {
-    struct call call = {real, {ARGUMENTS}, is_per_thread, false};
+    struct call call = {.real = real, .arg = {ARGUMENTS}, .is_per_thread = is_per_thread};
     int result = handle(&call);
     call_suspend(&call);
     /* retry.c records a lack of memory itself, once it has given up. */
-    if (result && result != CUDA_ERROR_NOT_READY && result != CUDA_ERROR_OUT_OF_MEMORY)
+    if (result && result != CUDA_ERROR_NOT_READY && result != CUDA_ERROR_OUT_OF_MEMORY && !call.is_probe)
         flight_failed(real, result);
     return result;
 }

@@ -16,6 +16,7 @@ struct call {
     word arg[14];
     bool is_per_thread; /* stream 0 means the thread's own default stream */
     bool is_in_flight;
+    bool is_probe; /* of a capability, so its failure is no fault */
 };
 typedef int handler(struct call *);
 

@@ -79,7 +79,13 @@ int on_mem_create(struct call *call) {
     need.is_movable = call->arg[0] && !call->arg[3] && !(properties->usage & USAGE_TILE_POOL) &&
                       properties->placement.location.type == LOCATION_DEVICE &&
                       blockers_allow_movable_memory(need.gpu);
-    return retry_call(call, &need);
+    /* PyTorch learns from its first request whether it may have fabric handles. A full GPU hides the answer,
+     * and it would take a failure that we forwarded for a yes. */
+    static atomic_bool has_fabric;
+    call->is_probe = properties->placement.handle_types & HANDLE_FABRIC && !has_fabric;
+    TRY(retry_call(call, &need));
+    if (call->is_probe) has_fabric = true;
+    return CUDA_SUCCESS;
 }
 
 int on_mem_import(struct call *call) {
