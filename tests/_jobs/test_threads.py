@@ -46,3 +46,8 @@ def test_a_producer_waits_for_its_consumer(machine):
 def test_a_thread_that_would_fail_alone_gets_no_host_ram(machine):
     ended = run(machine, "beside_idle_weights", 600, 600)
     assert "finished 0" in ended.out and "host RAM" not in ended.err
+
+
+def test_a_job_with_overflow_does_not_wait_for_a_thread_that_holds_nothing(machine):
+    ended = run(machine, "beside_a_busy_thread", 900, 400, flags=["--overflow", "1G"])
+    assert "finished 1" in ended.out and "is waiting" not in ended.err

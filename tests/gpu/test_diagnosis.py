@@ -62,6 +62,7 @@ def play(stage, cases):
             "8s",
             "--allow-duplicate",
             *flag.split(),
+            *["--no-park"] * (case == "library_failure"),  # or host RAM would rescue it
         ]
         command = [*ELBOWROOM, "run", *flags, "--", sys.executable, PROGRAM, case]
         records[case, flag] = Record(stage.start(case + flag, command, PYTHONFAULTHANDLER=""))

@@ -108,6 +108,8 @@ def start(stage, name, mode):
     case, variables = CASES[name], {"OMP_NUM_THREADS": "1"}
     if case.holder == "pool":
         variables["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+    if case.holder == "live":  # or host RAM would rescue it
+        variables["ELBOWROOM_NO_PARK"] = "1"
     if mode == "guard":  # its governor would have it wait for the other cases
         variables["ELBOWROOM_MAX_WAIT"] = "0s"
     command = [*CASE_PROGRAM, mode, case.holder, *["--fork"] * case.forked, case.function]

@@ -71,10 +71,9 @@ static bool torch_will_retry(const struct need *need, bool holds_torch_lock) {
 static int fall_back(struct call *call, const struct need *need, struct rescue *rescue,
                      struct pending *pending) {
     pending->has_fallback = false;
-    int result = threads_wait(call, need, rescue, pending, FOR_ANY_THREAD);
-    return result == CUDA_ERROR_OUT_OF_MEMORY && !interrupt_since(pending->since_ns)
-               ? fallback_serve(call, need, rescue)
-               : result;
+    int result = fallback_serve(call, need, rescue);
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? threads_wait(call, need, rescue, pending, FOR_ANY_THREAD)
+                                              : result;
 }
 
 static bool has_fallback(const struct need *need, const struct rescue *rescue) {

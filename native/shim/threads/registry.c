@@ -47,6 +47,7 @@ struct thread *threads_self(void) {
     pthread_getcpuclockid(pthread_self(), &thread->cpu_clock);
     thread->is_delegate = caller_is_torch_thread();
     thread->gpus = thread->worked_ns = 0;
+    thread->blocking_calls = 0; /* the last owner may have been cancelled in a call */
     thread->id = pthread_setspecific(key, thread) ? 0 : (pid_t)syscall(SYS_gettid);
     return registered();
 }

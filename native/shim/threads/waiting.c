@@ -123,8 +123,9 @@ struct wait {
     bool can_wait;     /* it holds no lock without which the others could free nothing */
     bool would_fit;    /* if its peers were gone */
     bool can_overflow; /* and host RAM can stand in for what they hold */
-    uint64_t first_ns, still_ns,
-        waited_ns; /* for how long: as the first waiter; with no peer at work; in all */
+    uint64_t waited_ns;
+    uint64_t first_ns; /* of that, as the first waiter */
+    uint64_t still_ns; /* since a peer was last at work */
 };
 
 enum verdict { GO_ON_WAITING, OVERFLOW, STOP_WAITING };

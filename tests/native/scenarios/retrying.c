@@ -4,6 +4,8 @@
 
 #include "stage.h"
 
+enum { FABRIC_HANDLE = 8, NOT_PERMITTED = 800 };
+
 /* Four failures in a row take a call past its immediate retries and into a wait. */
 #define FOUR_TIMES(name) name ":1," name ":2," name ":3," name ":4"
 
@@ -179,6 +181,18 @@ SCENARIO(torchs_pool_gets_one_failure_for_each_request) {
     EQUAL(try_from_torch_pool(MIB), OUT_OF_MEMORY);
     SUCCEEDS(try_from_torch_pool(MIB));
     EQUAL(try_from_torch_pool(MIB), OUT_OF_MEMORY);
+}
+
+static int create_for_fabric(handle *physical, size_t bytes) {
+    struct properties properties = located(ON_DEVICE, 0);
+    properties.handle_types = FABRIC_HANDLE;
+    return cu.MemCreate(physical, bytes, &properties, 0);
+}
+
+SCENARIO(torchs_probe_for_fabric_handles_gets_the_drivers_answer_and_no_lack_of_memory) {
+    inject("cuMemCreate:1,cuMemCreate:2:800");
+    begin();
+    EQUAL(from_torch_pool(create_for_fabric, &(handle){0}, 2 * MIB), NOT_PERMITTED);
 }
 
 SCENARIO(torchs_pool_gets_no_failure_during_a_capture) {

@@ -1,6 +1,7 @@
 """Threads of one process that share a GPU in the way that the first argument names. Sizes are in MiB."""
 
 import ctypes
+import os
 import queue
 import sys
 import threading
@@ -54,6 +55,17 @@ def beside_a_sleeper(held, wanted):
         time.sleep(1)
         free(block)
     say(f"finished {result.result():d}")
+
+
+def beside_a_busy_thread(*sizes):
+    def work():
+        while True:
+            free(take(2))
+            time.sleep(0.01)
+
+    threading.Thread(target=work, daemon=True).start()
+    say(f"finished {grow(0, sizes, 0.05):d}")
+    os._exit(0)
 
 
 def beside_idle_weights(held, wanted):
