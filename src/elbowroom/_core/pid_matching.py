@@ -18,11 +18,11 @@ def match(present: list[Process], gpu: Gpu, listed: Mapping[int, NvmlProcess], l
         if process.reading.pid in listed and process.nvml_pid is None:
             process.nvml_pid = process.reading.pid
     guessed = {each: each.nvml_pid for each in living if each.nvml_pid not in (None, each.reading.pid)}
-    if any(_is_contradicted(process, gpu, listed.get(pid or 0)) for process, pid in guessed.items()):
+    is_wrong = any(_is_contradicted(process, gpu, listed.get(pid or 0)) for process, pid in guessed.items())
+    if is_wrong or (guessed and _could_match_more(living, gpu, _spare(present, listed, leaving), listed)):
         for process in guessed:  # two of a size were taken for each other
             process.nvml_pid = None
-    taken = {each.nvml_pid for each in present} | leaving
-    spare = {pid: entry for pid, entry in listed.items() if pid not in taken and entry.user is None}
+    taken, spare = {each.nvml_pid for each in present} | leaving, _spare(present, listed, leaving)
     unmatched = [each for each in living if each.nvml_pid is None] if spare else []
     for process in sorted(unmatched, key=lambda each: each.usage(gpu.uuid).resident_bytes):
         process.nvml_pid = _nearest(process, gpu, spare.values())
@@ -32,6 +32,23 @@ def match(present: list[Process], gpu: Gpu, listed: Mapping[int, NvmlProcess], l
         is_free = process.nvml_pid is None and pid not in taken
         if is_free and not _is_contradicted(process, gpu, listed.get(pid or 0)):
             process.nvml_pid = pid
+
+
+def _spare(
+    present: list[Process], listed: Mapping[int, NvmlProcess], leaving: set[int]
+) -> dict[int, NvmlProcess]:
+    taken = {each.nvml_pid for each in present} | leaving
+    return {pid: entry for pid, entry in listed.items() if pid not in taken and entry.user is None}
+
+
+def _could_match_more(
+    living: list[Process], gpu: Gpu, spare: Mapping[int, NvmlProcess], listed: Mapping[int, NvmlProcess]
+) -> bool:
+    """Return whether only a taken entry fits one process, while a spare one fits another that has one."""
+    left = [each for each in living if each.nvml_pid is None and not _nearest(each, gpu, spare.values())]
+    return any(_nearest(each, gpu, listed.values()) for each in left) and any(
+        _nearest(each, gpu, spare.values()) for each in living if each.nvml_pid is not None
+    )
 
 
 def _is_contradicted(process: Process, gpu: Gpu, entry: NvmlProcess | None) -> bool:
