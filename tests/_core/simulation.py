@@ -198,6 +198,9 @@ def submit_known_batch(machine, rng):
 
 def submit_with_overflow(machine, rng):
     """A job with --overflow. Most outgrow the GPU, by less than that, and some free and grow again."""
+    is_ample = machine.maps_host_ram and machine.ram > 16 * GPU
+    if not is_ample and any(each.bytes and not each.display for each in machine.gpus[0].outsiders):
+        return  # it would be right to wait for ever for a notebook that never leaves
     allowed = int(rng.uniform(1, 8) * GIB)
     weights = [rng.uniform(0.2, 1) for _ in range(rng.randint(1, 4))]
     total = rng.choice([OWN_LIMIT, *[OWN_LIMIT + allowed] * 3]) * rng.uniform(0.8, 1)

@@ -59,9 +59,18 @@ def is_ours_to_solve(state: State, supply: Supply, waiter: Waiter) -> bool:
     return shortfall(state, waiter) <= others
 
 
+def _is_within_allowance(state: State, supply: Supply, waiter: Waiter) -> bool:
+    """Return whether it has waited long enough for foreign processes, whose part --overflow covers."""
+    process, request = waiter
+    unused = allowance(state, process, supply.gpu) - process.usage(request.gpu).overflow_bytes
+    if unused <= 0 or state.now - request.since < tuning.FOREIGN_OVERFLOW_SECONDS:
+        return False
+    return shortfall(state, waiter) <= unused + supply.of_ours(process) + supply.awaiting(process)
+
+
 def could_serve(state: State, supply: Supply, waiter: Waiter, freed_bytes: int | None = None) -> bool:
     """Return whether host RAM could serve the request, once others had freed this much, or all they can."""
-    if not is_ours_to_solve(state, supply, waiter):
+    if not (is_ours_to_solve(state, supply, waiter) or _is_within_allowance(state, supply, waiter)):
         return False
     freed_bytes = supply.of_ours(waiter.process) if freed_bytes is None else freed_bytes
     return not obstacle(state, waiter, max(1, shortfall(state, waiter) - freed_bytes))
