@@ -77,3 +77,12 @@ def test_a_stream_on_a_full_gpu_is_rescued_and_the_memory_comes_back(machine):
     until(lambda: overflow_bytes(machine) == 0, machine.peek)
     job.tell("verify").prints("intact")
     assert "was rescued by moving 64 MiB" in job.succeeds().err
+
+
+def test_guard_refuses_a_size_without_a_unit_and_says_when_nothing_can_move(machine):
+    def guard(size, **variables):
+        code = f"import elbowroom; elbowroom.guard(overflow={size!r})"
+        return machine.spawn(sys.executable, "-c", code, env=variables).end().err
+
+    assert "ValueError: overflow=8 is not a usable number of bytes" in guard(8)
+    assert "has no effect with no-park" in guard("1G", ELBOWROOM_NO_PARK="1")

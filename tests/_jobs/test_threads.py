@@ -21,7 +21,13 @@ def run(machine, *arguments, flags=()):
 @pytest.mark.parametrize("flags", [(), ("--no-park",)])
 def test_threads_that_each_fit_alone_take_turns_without_host_ram(machine, flags):
     ended = run(machine, "together", 12, 600, flags=flags)
-    assert "finished 12" in ended.out and "host RAM" not in ended.err
+    assert "finished 12" in ended.out and "host RAM" not in ended.err and "rescued" not in ended.err
+
+
+@pytest.mark.parametrize("way", ["in_step", "under_one_lock"])
+def test_a_thread_is_served_while_the_holders_are_blocked_behind_it(machine, way):
+    ended = run(machine, way, 6, 300)
+    assert "finished 6" in ended.out and OVERFLOWED in ended.err
 
 
 def test_threads_that_all_wait_are_served_from_host_ram(machine):

@@ -53,7 +53,7 @@ size_t table_list(enum resource_kind kind, int gpu, word keys[], size_t most);
 void table_drop_context(void *context, void (*each)(const struct resource *));
 
 /* memory.c, context.c and capture.c: the calls that change what it owns. */
-extern atomic_u64 memory_freed_bytes; /* ever, on any GPU */
+extern atomic_u64 memory_reclaimed_bytes; /* that the helper has ever freed, on any GPU */
 int memory_gpu_at(const struct location *location);
 void memory_charge(int gpu, uint64_t bytes, void *context);
 void memory_credit(const struct resource *resource);

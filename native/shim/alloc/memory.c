@@ -43,12 +43,12 @@ void memory_charge(int index, uint64_t bytes, void *context) {
     note_work();
 }
 
-atomic_u64 memory_freed_bytes;
+atomic_u64 memory_reclaimed_bytes;
 
 void memory_credit(const struct resource *resource) {
     trace_freed(resource);
     if (!resource->bytes) return;
-    memory_freed_bytes += resource->bytes;
+    if ((uint64_t)pthread_self() == helper_thread()) memory_reclaimed_bytes += resource->bytes;
     if (resource->thread) resource->thread->bytes -= resource->bytes;
     shared_page->gpus[resource->gpu].bytes -= resource->bytes;
 }

@@ -28,12 +28,12 @@ int rescue_call(struct call *call, const struct need *need, struct rescue *rescu
         rescue->obstacle = is_hopeless ? OBSTACLE_NONE : OBSTACLE_CAPTURE;
         return is_hopeless ? CUDA_ERROR_OUT_OF_MEMORY : retry_attempt(call, need);
     }
-    uint64_t deadline = now_ns() + LIMIT, freed_before = memory_freed_bytes;
+    uint64_t deadline = now_ns() + LIMIT, freed_before = memory_reclaimed_bytes;
     bool has_more = true;
     for (int stage = 0, highest = 0, repeats = 0;;) {
         struct helper_call reclaim = {.request = {.op = OP_RECLAIM, .stage = stage}};
         bool served = ask(&reclaim, need, rescue);
-        uint64_t freed = memory_freed_bytes - freed_before;
+        uint64_t freed = memory_reclaimed_bytes - freed_before;
         freed_before += freed;
         /* Not their sum: a block that goes back to a pool is counted again when the pool is trimmed. */
         if (reclaim.trimmed_bytes > freed) freed = reclaim.trimmed_bytes;

@@ -20,7 +20,7 @@
 
 /* For how long after its last call a thread may yet free something: */
 #define HOLDER_DOUBT (30 * SECOND) /* if it holds memory, and only sleeps or waits for input */
-#define DOUBT (3 * SECOND)         /* otherwise */
+#define DOUBT (2 * SECOND)         /* otherwise */
 
 /* For how long the first waiter waits for threads that go on working: */
 #define BEFORE_OVERFLOW (10 * SECOND)
@@ -74,7 +74,16 @@ static bool goes_before(const struct thread *left, const struct thread *right) {
     return left->began_ns != right->began_ns ? left->began_ns < right->began_ns : left->id < right->id;
 }
 
-/* The other threads, as one waiter sees them. A peer is one whose work has overlapped the waiter's own. */
+/* Returns whether the other thread's memory is for work of its own, and not for all, as a model's weights
+ * are. If it made its last call before this one began, it may have been waiting for a lock ever since. But
+ * that is also how the main thread looks once it has loaded the weights, and so does a thread that once made
+ * a shared pool grow. */
+static bool is_peer_of(const struct thread *self, const struct thread *other, bool has_pool) {
+    if (other->blocking_calls || other->worked_ns >= self->began_ns) return true;
+    return other->bytes && other->id != getpid() && (!has_pool || self->began_ns - other->worked_ns < DOUBT);
+}
+
+/* The other threads, as one waiter sees them. */
 struct others {
     uint64_t bytes;       /* that the waiter would have if its peers were gone */
     bool any, any_waits;  /* of the others at all; in this wait */
@@ -96,7 +105,7 @@ static struct others survey(const struct thread *self, const struct need *need, 
             continue;
         }
         if (!each->is_waiting) sample(each, now);
-        bool is_in_call = each->blocking_calls, is_peer = is_in_call || each->worked_ns >= self->began_ns;
+        bool is_in_call = each->blocking_calls, is_peer = is_peer_of(self, each, has_pool);
         uint64_t doubt_ns = each->bytes && !each->is_blocked ? HOLDER_DOUBT : DOUBT;
         bool may_free = !each->is_waiting && (is_in_call || now < each->worked_ns + doubt_ns);
         bool works = may_free && is_peer && (is_in_call || !each->is_blocked);

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.sizes import MIB
 from elbowroom._base.units import size_argument
 from elbowroom._config import settings
 from elbowroom._cuda import probe, simulator
@@ -21,6 +22,7 @@ _TOO_LATE = (
     "the CUDA driver is loaded already. Call elbowroom.guard() before importing torch, cupy, numba or jax"
     " (in a notebook, restart the kernel first), or start the program with `elbowroom run`"
 )
+_CANNOT_OVERFLOW = "guard(overflow=) has no effect with no-park or several GPUs, whose memory cannot move."
 
 
 def guard(*, overflow: int | str | None = None) -> bool:
@@ -32,11 +34,13 @@ def guard(*, overflow: int | str | None = None) -> bool:
     bytes, or a size like `"8G"` or `"50%"`.
     Returns whether the guard is on; if it is not, a warning says why. Calling it again does no harm.
     """
-    limit = None if overflow is None else size_argument("overflow", overflow)
+    limit = None if overflow is None else size_argument("overflow", overflow, least_bytes=MIB)
     try:
         shim = load_shim()
         shim.elbowroom_set_starter(os.fsencode(starter.command()))
-        if limit:
+        if limit and native.NO_PARK_VARIABLE in os.environ:
+            warnings.warn(_CANNOT_OVERFLOW, RuntimeWarning, stacklevel=2)
+        elif limit:
             shim.elbowroom_allow_overflow(*limit)
     except (UserError, OSError) as why:
         warnings.warn(f"elbowroom.guard() is off: {why}.", RuntimeWarning, stacklevel=2)

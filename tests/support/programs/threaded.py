@@ -1,5 +1,6 @@
 """Threads of one process that share a GPU in the way that the first argument names. Sizes are in MiB."""
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -46,6 +47,26 @@ def together(count, *sizes):
     with ThreadPoolExecutor(count) as pool:
         results = list(pool.map(lambda number: grow(number, sizes, 0.3 / count), range(count)))
     say(f"finished {sum(results)}")
+
+
+def in_step(count, size, *, is_locked=False):
+    """Each takes its block, waits for all the others to have theirs, and frees it."""
+    lock, barrier = threading.Lock() if is_locked else contextlib.nullcontext(), threading.Barrier(count)
+
+    def work(number):
+        time.sleep(0.02 * number)
+        with lock:
+            block = take(size)
+        barrier.wait()
+        with lock:
+            free(block)
+
+    with ThreadPoolExecutor(count) as pool:
+        say(f"finished {len(list(pool.map(work, range(count))))}")
+
+
+def under_one_lock(count, size):
+    in_step(count, size, is_locked=True)
 
 
 def beside_a_sleeper(held, wanted):
