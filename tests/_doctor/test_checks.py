@@ -125,7 +125,7 @@ CASES = [
         changed("framework", error="ImportError: libcudnn.so.9: cannot open shared object file"),
         "framework",
         "problem",
-        "Install the library",
+        "It needs cuDNN 9. Install that",
     ),
     (changed("host", shm_bytes=(64 * MIB, 64 * MIB)), "shared-memory", "warning", "--shm-size"),
     (changed("host", shm_bytes=(GIB, GIB - MIB)), "shared-memory", "ok", "1.0 GiB"),

@@ -48,7 +48,7 @@ def test_the_package():
         "Executor": "(max_workers=None, *, device=None, memory=None)",
         "available": "(device=None)",
         "explain": "(text_or_exception, /)",
-        "guard": "()",
+        "guard": "(*, overflow=None)",  # the keyword is since 0.1.0
         "on_pressure": "(callback)",
         "retry_on_oom": "(function=None, /, *, shrink=None, fallback=None)",
     }

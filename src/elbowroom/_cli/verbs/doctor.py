@@ -7,7 +7,7 @@ from dataclasses import asdict
 import click
 
 from elbowroom._base.messages import say
-from elbowroom._cli import options, output
+from elbowroom._cli import output
 
 _NARROWEST, _WIDEST = 60, 110
 
@@ -25,6 +25,7 @@ def command(test: bool, as_json: bool) -> int:
       elbowroom doctor
       CUDA_VISIBLE_DEVICES=1 elbowroom doctor --test
     """
+    from elbowroom._cli import options
     from elbowroom._doctor.checks import judge
     from elbowroom._doctor.display import render
     from elbowroom._doctor.gather import gather
