@@ -84,7 +84,8 @@ def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
     unseen = _measure_processes(state, gpu, listed)
     for process in unseen:
         process.estimated.add(gpu.uuid)
-    gpu.leaving &= listed.keys()
+    is_lasting = state.now - gpu.departure_at > tuning.LONGEST_DEPARTURE_SECONDS  # so it was another's entry
+    gpu.leaving = set() if is_lasting else gpu.leaving & listed.keys()
     leaving_bytes = sum(listed.pop(pid).bytes or 0 for pid in gpu.leaving)
     for entry in [entry for entry in listed.values() if entry.job in state.running]:
         _adopt_without_shim(state, gpu, listed.pop(entry.pid))
