@@ -32,7 +32,7 @@ bool gpus_load(void);
 // The index of the GPU at "[domain:]bus:device[.function]", or -1.
 int gpu_at_pci_address(const char *text);
 
-// The kind of machine, where it is not a server with a current driver. See docs/simulator.md.
+// The kind of machine, where it is not a server with a current driver. See ../README.md.
 #define MACHINE_IS(name) setting_is("_ELBOWROOM_SIM_MACHINE", name)
 #define HAS_HOST_MEMORY (MACHINE_IS("jetson") || MACHINE_IS("spark"))
 

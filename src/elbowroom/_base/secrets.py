@@ -1,4 +1,4 @@
-"""Finds secrets, and hides them in text that Elbowroom shows. docs/secrets.md has the rules."""
+"""Finds secrets, and hides them in text that Elbowroom shows. docs/secrets.md sums up the rules."""
 
 from __future__ import annotations
 

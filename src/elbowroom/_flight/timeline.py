@@ -1,4 +1,4 @@
-"""The timeline: what the governor observed of one job. docs/failures.md describes the file.
+"""The timeline: what the governor observed of one job. docs/architecture.md describes the file.
 
 Times are seconds since 1970. A reading is written when it changes, so each holds until the next of its kind.
 """

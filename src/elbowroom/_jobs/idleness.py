@@ -1,7 +1,7 @@
 """Decides whether the processes that a job has left in the background are work, or idle. No clock, no I/O.
 
 That cannot be known for certain, so a doubtful case is waited for longer, and no answer kills anything.
-docs/queue.md states the rule.
+docs/queue.md sums up the rule.
 """
 
 from __future__ import annotations
