@@ -84,7 +84,9 @@ class _Deadlock:
         """Return what to do now, which may be nothing yet, or None if only a failure would help."""
         state, gpu = self._state, self._gpu
         free = [each for each in self._stuck if not deadlock.sole_user(state, each.process, gpu)]
-        for waiter in free:
+        # The others have room, and only leave it to one of these.
+        short = [each for each in free if victims.shortfall(state, each)[0] > 0]
+        for waiter in short:
             if self._lacks_after_parking(waiter) > 0:
                 continue
             least, wanted = victims.shortfall(state, waiter)
@@ -93,9 +95,11 @@ class _Deadlock:
                 return self._park(waiter, freeable, wanted)
             if least <= most + deadlock.coming(state, self._supply, waiter.process):
                 return []  # parking is enough only once the processes that can still end have done so
-        for waiter in free:
+        for waiter in short:
             if restore.is_ordinary(waiter.request) and self._can_overflow(waiter):
                 return self._overflow(waiter, waiting)
+        if len(short) < len(free):
+            return []
         # A job that has the GPU to itself cannot go on until those that are parked for it have ended.
         shut_out = [each.process for each in self._stuck if each not in free]
         theirs = sum(each.held(gpu.uuid) - self._freeable.get(each, 0) for each in shut_out)
