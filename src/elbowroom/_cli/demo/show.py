@@ -1,8 +1,9 @@
-"""Runs the jobs twice, and prints what became of each."""
+"""Runs six jobs without Elbowroom and with it, then shows turns and overflow."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from elbowroom._platform import native, paths
 
 JOBS, STEPS = 6, 12
 MODEL_SHARE, ACTIVATION_SHARE = 0.03, 0.26
+_TURN_SHARE, _OVERFLOW_SHARE = 0.53, 1.05  # only just too much, so that little host RAM is needed
 _ELBOWROOM = (sys.executable, "-m", "elbowroom")
 
 
@@ -37,10 +39,10 @@ def show(environ: Mapping[str, str], *, simulate: bool) -> int:
         without = _ungoverned(commands, folder, job_environ, gpu)
         _print("\nWith `elbowroom batch jobs.txt`, and no sizes declared:")
         governed = _governed(commands, folder, job_environ)
-    where = "the real GPU" if gpu.uuid else "the simulated GPU"
-    _print(
-        f"\nRight results on {where}: {without} of {JOBS} without Elbowroom, {governed} of {JOBS} with it."
-    )
+        counts = f"{without} of {JOBS} without Elbowroom, {governed} of {JOBS} with it"
+        _print(f"\nRight results on the {'real' if gpu.uuid else 'simulated'} GPU: {counts}.")
+        _take_turns(int(gpu.free_bytes * _TURN_SHARE), folder, job_environ)
+        _overflow(int(gpu.free_bytes * _OVERFLOW_SHARE), folder, job_environ)
     return int(governed < JOBS)
 
 
@@ -69,7 +71,8 @@ def _scratch(environ: Mapping[str, str], gpu: DemoGpu) -> Iterator[tuple[Path, d
 
 
 def _is_right(command: list[str], output: str) -> bool:
-    return output.strip() == str(int(command[1]) * STEPS * (STEPS + 1) // 2)
+    seed, steps = int(command[1]), int(command[-1])
+    return output.strip() == str(seed * steps * (steps + 1) // 2)
 
 
 def _ungoverned(commands: list[list[str]], folder: Path, environ: dict[str, str], gpu: DemoGpu) -> int:
@@ -112,3 +115,42 @@ def _governed(commands: list[list[str]], folder: Path, environ: dict[str, str]) 
         result.exists() and _is_right(command, result.read_text())
         for command, result in zip(commands, results, strict=True)
     )
+
+
+def _take_turns(model_bytes: int, folder: Path, environ: dict[str, str]) -> None:
+    _print(f"\nTaking turns: a training holds {size(model_bytes)}, and an `--urgent` job needs as much:")
+    with _job("training", [], model_bytes, 6, folder, environ) as training:
+        while training.poll() is None and _held_bytes(environ) < model_bytes // 2:
+            time.sleep(0.1)
+        with _job("evaluation", ["--urgent"], model_bytes, 1, folder, environ):
+            pass
+
+
+def _overflow(model_bytes: int, folder: Path, environ: dict[str, str]) -> None:
+    _print(
+        f"\nOverflow: a job needs {size(model_bytes)}, more than the GPU has, and is given `--overflow 25%`:"
+    )
+    with _job("large model", ["--overflow", "25%"], model_bytes, 1, folder, environ):
+        pass
+
+
+def _held_bytes(environ: dict[str, str]) -> int:
+    status = subprocess.check_output([*_ELBOWROOM, "status", "--json"], env=environ)
+    return sum(job["gpu_bytes"] or 0 for job in json.loads(status)["jobs"])
+
+
+@contextlib.contextmanager
+def _job(
+    label: str, flags: list[str], model_bytes: int, steps: int, folder: Path, environ: dict[str, str]
+) -> Iterator[subprocess.Popen[str]]:
+    """Start a training under `run`. On leaving, wait for it, and print whether its result is right."""
+    command = ["training.py", *map(str, (1, model_bytes >> 20, 2, steps))]
+    run = [*_ELBOWROOM, "run", "--label", label, *flags, "--", sys.executable, *command]
+    process = subprocess.Popen(
+        run, cwd=folder, env=environ, text=True, stdout=subprocess.PIPE, stderr=sys.stdout
+    )
+    with process, contextlib.ExitStack() as stack:
+        stack.callback(process.kill)
+        yield process
+        is_right = _is_right(command, process.communicate()[0])
+    _print(f"  The {label} {'gave the right result' if is_right else 'failed; try `elbowroom doctor`'}.")
