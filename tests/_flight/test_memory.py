@@ -133,6 +133,26 @@ def test_a_leak_is_traced_to_the_line_that_keeps_the_block_not_the_one_that_grew
     assert f"<code>job.py:{start.line('kept')}</code>" in page and "short by 124 MiB" in page
 
 
+def test_a_model_that_is_too_large_to_load_is_offered_overflow(machine, start):
+    job = start("from torch import Tensor\nlayers = [Tensor(200) for _ in range(60)]")
+    assert first_fix(job).startswith("Load less") and "It ran out while loading" in job.err
+    assert re.search(r"\n  2\. .* elbowroom run --overflow \d+G -- ", job.err) and "leak" not in job.err
+
+
+def test_one_thread_that_holds_what_another_lacks_is_named(machine, start):
+    machine.environ["ELBOWROOM_NO_PARK"], machine.environ["ELBOWROOM_MAX_WAIT"] = "1", "0.1s"
+    job = start("""
+        def serve():
+            cuda.cuCtxSetCurrent(context)
+            if cuda.cuMemAlloc_v2(result(), size(5000)):
+                os._exit(1)
+            threading.Thread(target=serve).start()
+            threading.Event().wait()
+        threading.Thread(target=serve).start()
+    """)
+    assert first_fix(job).startswith("Use fewer threads") and "2 threads need memory at once" in job.err
+
+
 def test_a_spike_is_told_from_the_steps_before_it(machine, start):
     job = start(TRAINING, "differences = Tensor(5000)  # spike\nsquares = Tensor(5000)")
     assert "in chunks" in first_fix(job)
@@ -201,4 +221,9 @@ def test_the_offered_overflow_grows_until_the_job_finishes(machine):
         command = re.search(r"elbowroom run --overflow (\d+)G -- .*", job.err)
         offered.append(int(command[1]))
         job = machine.shell(command[0]).end()
+        if job.status:
+            assert re.search(
+                r"MiB of the GPU's 1.0 GiB, and \d+ MiB of its --overflow limit of 1.0 GiB", job.err
+            )
+            assert "It reached its --overflow limit" in job.err and "with more host RAM" in job.err
     assert (job.status, offered) == (0, [1, 3]), job

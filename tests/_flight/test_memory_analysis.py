@@ -1,13 +1,14 @@
 """What the notes of memory are taken to show, and the fixes that follow."""
 
 import random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from support.harness import GIB, MIB
 
 from elbowroom._diagnose.causes import SMALLER
-from elbowroom._diagnose.memory import wording
+from elbowroom._diagnose.memory import records, wording
 from elbowroom._diagnose.memory.analysis import Refusal, Surroundings, analyse
 from elbowroom._flight import usage
 from elbowroom._flight.usage import Birth, Line, Usage
@@ -67,6 +68,81 @@ def test_a_leak_is_found_with_its_rate_beside_what_its_line_holds_anyway(seed):
 def test_other_growth_is_no_leak(held, fields, refusal):
     found = analyse([holding(held, **fields)], ALONE, refusal)
     assert (found.trend, found.growth_bytes_per_second) == ("steady", 0)
+
+
+AT_LINE_1 = Refusal(GIB, "PyTorch", where="train.py:1")
+GRADIENTS = line([Birth(GIB, 200 * GIB, 10**9)], 2, passes=1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "pool", "refusal", "trend"),
+    [
+        pytest.param([line(evenly(79, GIB, GIB), visits=79)], "", AT_LINE_1, "loading", id="a loop"),
+        pytest.param([line(evenly(79, GIB, GIB), visits=79)], "", None, "loading", id="still running"),
+        pytest.param(
+            [line(evenly(79, GIB, 2 * GIB, 9))], "PyTorch", AT_LINE_1, "loading", id="a pool, slowly"
+        ),
+        pytest.param([line(evenly(79, GIB, 2 * GIB), visits=79)], "", AT_LINE_1, "leak", id="work between"),
+        pytest.param([line(evenly(79, GIB, 3 * GIB), visits=79)], "CuPy", AT_LINE_1, "leak", id="in a pool"),
+        pytest.param([line(evenly(79, GIB, GIB, 3600), visits=79)], "", AT_LINE_1, "leak", id="over days"),
+        pytest.param([line(evenly(79, GIB, GIB), 3, visits=79)], "", AT_LINE_1, "steady", id="a later line"),
+        pytest.param([line(evenly(78, GIB, GIB)), GRADIENTS], "", AT_LINE_1, "steady", id="an optimizer"),
+        pytest.param(
+            [line(evenly(79, GIB, GIB), passes=1, graph_bytes=79 * GIB)],
+            "",
+            AT_LINE_1,
+            "steady",
+            id="a forward",
+        ),
+    ],
+)
+def test_loading_has_no_work_between_its_allocations(lines, pool, refusal, trend):
+    assert analyse([holding(*lines, latest_pool=pool)], ALONE, refusal).trend == trend
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        'torch/nn/modules/module.py", line 930, in _apply',
+        'transformers/modeling_utils.py", line 4400, in from_pretrained',
+        'safetensors/torch.py", line 315, in load_file',
+    ],
+)
+def test_a_frameworks_loader_is_known_whatever_it_converts_and_however_it_allocates(frame):
+    call = SimpleNamespace(pid=1, at=0, name="cuMemAlloc", library="PyTorch", where="", wanted_bytes=GIB)
+    error = SimpleNamespace(pid=1, at=1, traceback=f'  File "/lib/{frame}\n    x\nOutOfMemoryError')
+    refusal = records.refusal_of(call, [error], False)
+    quantized = line(evenly(79, GIB, 10 * GIB))
+    by_workers = holding(msgspec.structs.replace(quantized, file="", visits=79), threads_bytes=[19 * GIB] * 4)
+    for held, wanted in ((holding(quantized), GIB), (by_workers, GIB), (holding(), 140 * GIB)):
+        found = analyse([held], ALONE, refusal._replace(wanted_bytes=wanted))
+        assert (found.trend, found.findings) == ("loading", [])
+    models_kept = line(evenly(79, GIB, 10 * GIB), visits=12)
+    assert analyse([holding(models_kept)], ALONE, refusal).trend == "leak"
+
+
+@pytest.mark.parametrize(
+    ("held", "own", "main", "wanted", "threads"),
+    [
+        pytest.param([24, 24, 24], 0, 0, 24, 4, id="three hold, and a fourth asks"),
+        pytest.param([50], 0, 0, 50, 2, id="one holds, and another asks"),
+        pytest.param([39, 20, 20], 20, 39, 5, 2, id="two beside the weights"),
+        pytest.param([40, 39], 39, 40, 5, 0, id="one beside the weights"),
+        pytest.param([75, 4], 4, 0, 2, 0, id="another has loaded the weights"),
+        pytest.param([50, 20], 50, 0, 40, 0, id="too large alone"),
+    ],
+)
+def test_threads_are_named_when_their_like_hold_what_one_lacks(held, own, main, wanted, threads):
+    fields = {"threads_bytes": [each * GIB for each in held], "own_and_main_bytes": (own * GIB, main * GIB)}
+    usages = [holding(line([Birth(sum(held) * GIB, 0, 0)]), **fields)]
+    found = analyse(usages, ALONE, Refusal(wanted * GIB, "CUDA"))
+    assert (found.threads, "many-threads" in found.findings) == (threads, bool(threads))
+
+
+@pytest.mark.parametrize(("limit", "findings"), [(8, ["overflow-limit"]), (9, []), (0, [])])
+def test_the_overflow_limit_is_blamed_only_if_the_request_would_exceed_it(limit, findings):
+    held = Usage("00", 87 * GIB, overflow_bytes=8 * GIB, overflow_limit_bytes=limit * GIB)
+    assert analyse([held], ALONE, FAILED).findings == findings
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,20 @@ static void note_rescue(const struct rescue *rescue) {
     note->number = number;
 }
 
+/* Says where the process's memory is. */
+static void describe_holding(int gpu, char *text, size_t size) {
+    uint64_t bytes = shared_page->gpus[gpu].bytes, host_bytes = shared_page->gpus[gpu].overflow_bytes;
+    uint64_t limit = usage_overflow_limit(gpu);
+    char host[96] = "";
+    if (limit)
+        snprintf(host, sizeof host, ", and %s of its --overflow limit of %s", format_size(host_bytes).text,
+                 format_size(limit).text);
+    else if (host_bytes) snprintf(host, sizeof host, ", and %s of host RAM", format_size(host_bytes).text);
+    snprintf(text, size, "%s of the GPU's %s%s",
+             format_size(bytes > host_bytes ? bytes - host_bytes : 0).text,
+             format_size(process_gpu_total(gpu)).text, host);
+}
+
 void report(const struct rescue *rescue, const struct need *need, bool rescued) {
     static const char *const obstacles[] = {
         [OBSTACLE_NONE] = "",
@@ -55,7 +69,8 @@ void report(const struct rescue *rescue, const struct need *need, bool rescued) 
     };
     if (rescued) note_rescue(rescue);
     if (!is_new(rescue, rescued)) return;
-    char effort[64] = "nothing could be reclaimed", called_by[32] = "", outcome[288], line[576];
+    char effort[64] = "nothing could be reclaimed", called_by[32] = "", holding[160], outcome[352], line[640];
+    describe_holding(need->gpu, holding, sizeof holding);
     if (rescue->caller.called_by)
         snprintf(called_by, sizeof called_by, ", called by %s,", rescue->caller.called_by);
     struct size reclaimed = format_size(rescue->reclaimed_bytes);
@@ -68,9 +83,8 @@ void report(const struct rescue *rescue, const struct need *need, bool rescued) 
                  format_size(rescue->moved_bytes).text);
     else if (rescued) snprintf(outcome, sizeof outcome, "was rescued by reclaiming %s.", reclaimed.text);
     else
-        snprintf(outcome, sizeof outcome, "%s. This process holds %s of the GPU's %s.%s", effort,
-                 format_size(shared_page->gpus[need->gpu].bytes).text,
-                 format_size(process_gpu_total(need->gpu)).text, obstacles[rescue->obstacle]);
+        snprintf(outcome, sizeof outcome, "%s. This process holds %s.%s", effort, holding,
+                 obstacles[rescue->obstacle]);
     snprintf(line, sizeof line, "elbowroom: %s%s%s%s ran out of GPU memory%s%s, and %s\n", rescue->where,
              rescue->where[0] ? ": " : "", rescue->caller.library, called_by,
              need->bytes ? " asking for " : "", need->bytes ? format_size(need->bytes).text : "", outcome);

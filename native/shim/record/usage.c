@@ -87,10 +87,15 @@ static void write_samples(FILE *file, int gpu) {
     }
     fputs("],\"threads_bytes\":[", file);
     found = groups ? group(samples, count, false, groups) : 0;
-    for (size_t index = 0, alive = 0; index < found && index < MOST_THREADS; index++)
-        if (syscall(SYS_tgkill, getpid(), groups[index].first->thread, 0) == 0)
+    uint64_t own_bytes = 0, main_bytes = 0;
+    for (size_t index = 0, alive = 0; index < found && index < MOST_THREADS; index++) {
+        int thread = groups[index].first->thread;
+        if (syscall(SYS_tgkill, getpid(), thread, 0) == 0)
             fprintf(file, "%s%" PRIu64, alive++ ? "," : "", groups[index].bytes);
-    fputc(']', file);
+        if (thread == syscall(SYS_gettid)) own_bytes = groups[index].bytes;
+        else if (thread == getpid()) main_bytes = groups[index].bytes;
+    }
+    fprintf(file, "],\"own_and_main_bytes\":[%" PRIu64 ",%" PRIu64 "]", own_bytes, main_bytes);
     free(groups);
     free(samples);
 }
@@ -106,6 +111,11 @@ static void write_callers(FILE *file) {
     fputc(']', file);
 }
 
+uint64_t usage_overflow_limit(int gpu) {
+    uint64_t own = shared_page->gpus[gpu].own_overflow_limit, jobs = shared_page->gpus[gpu].overflow_limit;
+    return own > jobs ? own : jobs;
+}
+
 static void write_gpu(FILE *file, int index, const char *pools) {
     const struct page_gpu *gpu = &shared_page->gpus[index];
     struct pool_size torch = trace_torch_pool(index);
@@ -117,6 +127,7 @@ static void write_gpu(FILE *file, int index, const char *pools) {
             gpu->bytes, gpu->swapped_bytes, gpu->overflow_bytes, pools, torch.live_bytes,
             torch.reserved_bytes, trace_latest_pool());
     fprintf(file, ",\"growing_bytes\":%" PRIu64, torch.growing_bytes);
+    fprintf(file, ",\"overflow_limit_bytes\":%" PRIu64, usage_overflow_limit(index));
     if (sampler.is_on) write_samples(file, index);
     write_callers(file);
     fputs("}\n", file);

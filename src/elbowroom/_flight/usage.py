@@ -47,6 +47,7 @@ class Usage(msgspec.Struct, frozen=True):
     bytes: int  # all that it has from the driver, wherever that is
     swapped_bytes: int = 0
     overflow_bytes: int = 0
+    overflow_limit_bytes: int = 0
     pools: dict[str, tuple[int, int] | None] = {}  # live and reserved bytes; None if it does not tell
     reported_torch: tuple[int, int] = (0, 0)  # the same, for when PyTorch could not be asked
     growing_bytes: int = 0  # what an expandable segment had got of the request that failed
@@ -56,6 +57,7 @@ class Usage(msgspec.Struct, frozen=True):
     since_peak_bytes: int = 0  # how much it has allocated since `traced_bytes` last reached a new height
     lines: list[Line] = []  # the largest first
     threads_bytes: list[int] = []  # what each living thread has allocated and not freed, the largest first
+    own_and_main_bytes: tuple[int, int] | None = None  # of those: the failing one's, and else the main one's
     callers: list[str] = []  # the user's functions on the failing thread's stack, innermost first
 
 

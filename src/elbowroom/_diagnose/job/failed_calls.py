@@ -95,7 +95,8 @@ def _shortage(flight: FlightRecord, call: Call, reported: Conclusion | None) -> 
         return evidence.conclusion(Cause.CAPACITY, Confidence.CERTAIN, says, fixes=fixes)
     denial = _denial(flight, call.at)
     own, total = (denial.own_bytes, denial.usable_bytes) if denial else (call.own_bytes, call.total_bytes)
-    says = f"It asked for {size(wanted) if wanted else 'more'} while holding {size(own)} of {size(total)}"
+    says = f"It asked for {size(wanted) if wanted else 'more'} while holding {size(own)}"
+    says += f" of {size(total)}" if own <= total else f", partly in host RAM, on a GPU of {size(total)}"
     is_too_big = own + wanted > total
     if denial and not is_too_big and denial.others_bytes > _LEAST_SHARE * total:
         says = f"{says}. Others held {size(denial.others_bytes)}."

@@ -28,13 +28,15 @@ def with_breakdown(flight: FlightRecord, call: Call, found: Conclusion) -> Concl
     if found.cause is Cause.OTHER_PROCESS and filled.trend is not Trend.LEAK:
         return replace(found, evidence=facts)
     own = list(wording.fixes(filled))
-    is_explained = filled.trend is Trend.LEAK or Finding.KEPT_GRAPHS in filled.findings
+    is_explained = filled.trend in (Trend.LEAK, Trend.LOADING) or Finding.KEPT_GRAPHS in filled.findings
     usual = [fix for fix in found.fixes if not (is_explained and fix in FIXES[Cause.CAPACITY])]
     has_own_fix = found.cause is Cause.FRAGMENTATION or call.wanted_bytes > call.total_bytes
     fixes = [
         *dict.fromkeys([*usual[:1], *own, *usual] if has_own_fix and not is_explained else [*own, *usual])
     ]
-    fixes[_BEFORE_OVERFLOW:_BEFORE_OVERFLOW] = _overflow(flight, filled)
+    is_apt = filled.trend is Trend.LOADING or Finding.OVERFLOW_LIMIT in filled.findings
+    place = 1 if is_apt else _BEFORE_OVERFLOW
+    fixes[place:place] = _overflow(flight, filled)
     return replace(found, details=[*found.details, *wording.verdict(filled)], evidence=facts, fixes=fixes)
 
 
@@ -45,11 +47,12 @@ def _overflow(flight: FlightRecord, filled: Breakdown) -> list[str]:
     ram_bytes = next((each.available_bytes for each in reversed(flight.timeline.of(Ram))), None)
     gibibytes = wording.overflow_size(
         (filled.shortfall_bytes or 0) + filled.overflow_bytes,
-        filled.total_bytes,
+        filled.total_bytes * (2 if filled.trend is Trend.LOADING else 1),  # much may be yet to load
         None if ram_bytes is None else ram_bytes + filled.overflow_bytes,
     )
     if gibibytes is None:
         return []
     what = "put off the failure" if filled.trend is Trend.LEAK else "run it as it is, more slowly,"
-    purpose = f"Or {what} with host RAM (the size is an upper limit, and costs nothing unless it is used)"
+    more = "more " * (Finding.OVERFLOW_LIMIT in filled.findings)
+    purpose = f"Or {what} with {more}host RAM (the size is an upper limit, and costs nothing unless used)"
     return [evidence.rerun(flight, purpose, f"--overflow {gibibytes}G")]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -11,14 +13,17 @@ from typing import NamedTuple
 import msgspec
 
 from elbowroom._diagnose.memory import growth
-from elbowroom._flight.usage import Birth, Usage
+from elbowroom._flight.usage import Birth, Line, Usage
 
 MOST_LINES = 5
 _NOTABLE = 0.1  # of the GPU
 _LEAST_LEAK = 0.02  # of the live data
 _LEAST_GRAPHS = 0.25  # likewise
 _SPIKE = 1.25  # times its usual peak
+_LEAST_LOAD = 0.25  # of the live data
 _LEAST_THREADS = 4
+_ALIKE = 4  # the most by which the needs of threads that do the same work differ
+_UNSIZED_BYTES = 2 << 20  # what a call is taken to lack, at least
 _LEAST_CONTEXTS = 3
 _EVALUATES = re.compile(r"(?i)valid|eval|predict|infer|(^|_)val($|_)|^_?test(_(step|epoch|loop|model))?$")
 _TRAINS = re.compile(r"(?i)train|(^|_)fit($|_)")
@@ -28,6 +33,7 @@ class Trend(str, Enum):
     STEADY = "steady"
     SPIKE = "spike"
     LEAK = "leak"
+    LOADING = "loading"
 
 
 class Finding(str, Enum):
@@ -35,6 +41,7 @@ class Finding(str, Enum):
     MANY_THREADS = "many-threads"
     IDLE_POOL = "idle-pool"
     MANY_CONTEXTS = "many-contexts"
+    OVERFLOW_LIMIT = "overflow-limit"
 
 
 class Surroundings(NamedTuple):
@@ -53,6 +60,8 @@ class Refusal(NamedTuple):
     library: str
     is_evaluating: bool = False
     block_bytes: int = 0  # what the framework said that it wanted, if it did
+    where: str = ""  # the name of a file, and a line
+    is_in_loader: bool = False  # a framework was loading a model
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class Breakdown:
     neighbour_bytes: int
     free_bytes: int
     overflow_bytes: int
+    overflow_limit_bytes: int
     swapped_bytes: int
     wanted_bytes: int | None
     shortfall_bytes: int | None
@@ -128,23 +138,33 @@ def analyse(usages: Sequence[Usage], around: Surroundings, refusal: Refusal | No
     is_evaluating = bool(refusal and (evaluates_in or refusal.is_evaluating))
     keeps_graphs = is_evaluating and graph_bytes > _LEAST_GRAPHS * live_bytes
     threads = max(map(_crowding_threads, usages), default=0)
-    holders, leaked_bytes = _holders(usages, live_bytes, threads, keeps_graphs, is_now=refusal is None)
+    if refusal:
+        threads = max(threads, *(_rival_threads(each, wanted_bytes, shortfall_bytes) for each in usages), 0)
+        threads *= not refusal.is_in_loader  # its threads share one model
+    holders, leaked_bytes = _holders(usages, threads, keeps_graphs, refusal)
     traced_bytes, usual_bytes = sum(u.traced_bytes for u in usages), sum(u.usual_bytes for u in usages)
     if leaked_bytes > max(_LEAST_LEAK * live_bytes, shortfall_bytes or 0):
         trend = Trend.LEAK
     else:
-        trend = Trend.SPIKE if _is_spike(traced_bytes, wanted_bytes, usual_bytes) else Trend.STEADY
+        if not threads and _is_loading(usages, refusal, wanted_bytes):
+            trend = Trend.LOADING
+        else:
+            is_spike = _is_spike(traced_bytes, wanted_bytes, usual_bytes) and (usual_bytes or not threads)
+            trend = Trend.SPIKE if is_spike else Trend.STEADY
         holders = [replace(each, growth_bytes_per_second=0) for each in holders]
 
     notable_bytes = _NOTABLE * around.usable_bytes
     pools = list(_pools(usages, refusal, library_bytes, notable_bytes))
     spare_bytes = around.context_bytes * (1 - 1 / max(around.contexts, 1))
+    limit_bytes = max((each.overflow_limit_bytes for each in usages), default=0)
     findings = {
         Finding.KEPT_GRAPHS: keeps_graphs,
         Finding.MANY_THREADS: threads,
         Finding.IDLE_POOL: any(pool.is_idle for pool in pools),
         Finding.MANY_CONTEXTS: around.contexts >= _LEAST_CONTEXTS
         and spare_bytes >= min(notable_bytes, shortfall_bytes or notable_bytes),
+        Finding.OVERFLOW_LIMIT: refusal
+        and 0 < limit_bytes < overflow_bytes + max(shortfall_bytes or 0, _UNSIZED_BYTES),
     }
     return Breakdown(
         gpu=around.gpu,
@@ -157,6 +177,7 @@ def analyse(usages: Sequence[Usage], around: Surroundings, refusal: Refusal | No
         neighbour_bytes=around.neighbour_bytes,
         free_bytes=free_bytes,
         overflow_bytes=overflow_bytes,
+        overflow_limit_bytes=limit_bytes,
         swapped_bytes=swapped_bytes,
         wanted_bytes=wanted_bytes or None,
         shortfall_bytes=shortfall_bytes,
@@ -215,14 +236,16 @@ def _pools(
 
 
 def _holders(
-    usages: Sequence[Usage], live_bytes: int, threads: int, keeps_graphs: bool, *, is_now: bool
+    usages: Sequence[Usage], threads: int, keeps_graphs: bool, refusal: Refusal | None
 ) -> tuple[list[Holder], int]:
     """Return the lines, each once although several processes run it, and how much they have leaked."""
     found: dict[tuple[str, int], Holder] = {}
     leaked_bytes = 0
     for usage in usages:
         for line in usage.lines:
-            grown = growth.leak(line, usage.since_peak_bytes, is_now=is_now)
+            grown = growth.leak(
+                line, usage, is_now=not refusal, is_in_loader=bool(refusal and refusal.is_in_loader)
+            )
             if keeps_graphs and line.graph_bytes > line.bytes / 2:
                 grown = growth.even_growth(line)
             elif line.blocks < 4 * threads:  # a few for each thread, as they began one after another
@@ -250,6 +273,24 @@ def _largest(holders: Sequence[Holder]) -> list[Holder]:
     return [*named[: MOST_LINES - 1], fastest]
 
 
+def _is_loading(usages: Sequence[Usage], refusal: Refusal | None, wanted_bytes: int) -> bool:
+    """A first forward pass, and an optimizer's first step, also allocate without freeing."""
+
+    def loads(line: Line, usage: Usage) -> bool:
+        where = f"{os.path.basename(line.file)}:{line.line}" if line.file else ""
+        return (
+            (refusal.where == where if refusal else growth.is_still_loading(line, usage))
+            and line.bytes > max(_LEAST_LOAD * usage.traced_bytes, 2 * wanted_bytes)
+            and line.graph_bytes < line.bytes / 2
+            and not any(other.passes for other in usage.lines if other is not line)
+            and growth.loads(line, usage)
+        )
+
+    return bool(refusal and refusal.is_in_loader) or any(
+        loads(line, usage) for usage in usages for line in usage.lines
+    )
+
+
 def _is_spike(traced_bytes: int, wanted_bytes: int, usual_bytes: int) -> bool:
     if usual_bytes:
         return traced_bytes + wanted_bytes >= _SPIKE * usual_bytes
@@ -264,6 +305,20 @@ def _evaluating_function(usages: Sequence[Usage]) -> str | None:
         if _EVALUATES.search(name):
             return name
     return None
+
+
+def _rival_threads(usage: Usage, wanted_bytes: int, shortfall_bytes: int | None) -> int:
+    """Return how many threads with like needs, the failing one among them, do not fit together; or 0.
+
+    The main thread is no rival, since it tends to hold what they share. Nor is one that trains, since
+    PyTorch's thread for backward passes fails in its place.
+    """
+    if usage.own_and_main_bytes is None or any(line.passes for line in usage.lines):
+        return 0
+    need = usage.own_and_main_bytes[0] + wanted_bytes
+    others = Counter(usage.threads_bytes) - Counter(usage.own_and_main_bytes)
+    rivals = [each for each in others.elements() if need / _ALIKE <= each <= need * _ALIKE]
+    return len(rivals) + 1 if shortfall_bytes and sum(rivals) >= shortfall_bytes else 0
 
 
 def _crowding_threads(usage: Usage) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -15,6 +16,12 @@ from elbowroom._protocol.client import Client
 
 _ANSWER_SECONDS = 3.0
 _SAME_FAILURE_SECONDS = 2.0
+_LOADER_FRAME = re.compile(  # the last is beneath a module's to() and cuda()
+    r'", line \d+, in (from_pretrained|load_state_dict|load_checkpoint_in_model)$'
+    r'|/(safetensors/torch|torch/serialization)\.py", line \d+, in load(_file)?$'
+    r'|/torch/nn/modules/module\.py", line \d+, in _apply$',
+    re.MULTILINE,
+)
 
 
 def of_refusal(
@@ -25,15 +32,17 @@ def of_refusal(
         if note.pid == call.pid and note.at >= call.at - _SAME_FAILURE_SECONDS and note.gpus:
             unseen = Surroundings(0, call.total_bytes, 0, 0, 1, 0)
             around = _surroundings(observed, note.at).get(note.gpus[0].uuid, unseen)
-            refusal = Refusal(call.wanted_bytes, call.library, note.is_evaluating, _block_bytes(call, raised))
-            return analyse(note.gpus, around, refusal)
+            return analyse(note.gpus, around, refusal_of(call, raised, note.is_evaluating))
     return None
 
 
-def _block_bytes(call: Call, raised: Sequence[Raised]) -> int:
-    """Return the request in PyTorch's error. Of an expandable segment, the driver sees one page at a time."""
+def refusal_of(call: Call, raised: Sequence[Raised], is_evaluating: bool) -> Refusal:
+    """Of an expandable segment, the driver sees one page at a time, so the request is in PyTorch's error."""
     errors = [each.traceback for each in raised if each.pid == call.pid and each.at >= call.at]
-    return (requested_bytes(errors[-1]) or 0) if errors and call.name == "cuMemCreate" else 0
+    error = errors[-1] if errors else ""
+    block_bytes = (requested_bytes(error) or 0) if call.name == "cuMemCreate" else 0
+    is_in_loader = bool(_LOADER_FRAME.search(error))
+    return Refusal(call.wanted_bytes, call.library, is_evaluating, block_bytes, call.where, is_in_loader)
 
 
 def of_running(client: Client, job: int) -> tuple[list[Breakdown], int]:

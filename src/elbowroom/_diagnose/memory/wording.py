@@ -64,7 +64,16 @@ def verdict(found: Breakdown) -> Iterator[str]:
     """Yield sentences on the shortfall, the trend and each finding."""
     if found.shortfall_bytes:
         yield f"Its request for {size(found.wanted_bytes or 0)} was {size(found.shortfall_bytes)} short."
-    if found.trend is Trend.LEAK:
+    if Finding.OVERFLOW_LIMIT in found.findings:
+        limit, used = size(found.overflow_limit_bytes), size(found.overflow_bytes)
+        yield f"It reached its --overflow limit: {used} is in host RAM, and the rest would exceed {limit}."
+    if found.trend is Trend.LOADING:
+        yield (
+            "It ran out while loading: the model or data is too large for this GPU."
+            if found.wanted_bytes
+            else "It is loading: it allocates block after block, and frees next to nothing."
+        )
+    elif found.trend is Trend.LEAK:
         line = f", most at {where}" if (where := _leaking(found)) else ""
         yield f"It is a leak: live data grows by {rate(found.growth_bytes_per_second)}{line}."
     elif found.trend is Trend.SPIKE:
@@ -76,7 +85,7 @@ def verdict(found: Breakdown) -> Iterator[str]:
         who = f"{found.evaluates_in}()" if found.evaluates_in else "a model in evaluation mode"
         yield f"{size(found.graph_bytes)} is in autograd graphs, which {who} records with no backward pass."
     if Finding.MANY_THREADS in found.findings:
-        yield f"{found.threads} threads hold memory at once."
+        yield f"{found.threads} threads need memory at once."
     for pool in (each for each in found.pools if each.is_idle):
         if pool.cache_bytes is None:
             yield f"{pool.name}'s pool holds up to {size(found.library_bytes)}, which no other pool can use."
@@ -95,6 +104,10 @@ def fixes(found: Breakdown) -> Iterator[str]:
         return
     if Finding.MANY_THREADS in found.findings:
         yield "Use fewer threads, or run the tasks in elbowroom.Executor, which starts only as many as fit."
+    if found.trend is Trend.LOADING and found.wanted_bytes:
+        yield "Load less: a smaller model, bfloat16 or quantized weights, or a part on each of several GPUs."
+    if found.trend is Trend.LOADING:
+        yield "If that code is not meant to keep all that it allocates, free each part before the next."
     if found.trend is Trend.LEAK:
         what = f"what {where} allocates" if (where := _leaking(found)) else "the results of each step"
         yield f"Find the list, dict or sum that keeps {what}, and drop that or copy it to the host as you go."
@@ -102,7 +115,7 @@ def fixes(found: Breakdown) -> Iterator[str]:
         yield f"Have {pool.name} leave room: {_KEEP_OUT[pool.name]}."
     if Finding.MANY_CONTEXTS in found.findings:
         yield "Let fewer processes use this GPU: keep workers on the CPU, and set each rank's device first."
-    if found.trend is Trend.LEAK or found.wanted_bytes is None:
+    if found.trend in (Trend.LEAK, Trend.LOADING) or found.wanted_bytes is None:
         return
     if found.trend is Trend.SPIKE and not has_graphs:
         yield "Do that step in chunks, or limit the size of its input. Check its shapes for a broadcast."

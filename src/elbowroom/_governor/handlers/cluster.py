@@ -9,9 +9,10 @@ import msgspec
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.visible_devices import visible_uuids
-from elbowroom._core.queue import placement, validate
+from elbowroom._core.queue import placement
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers.submit import spec_of
+from elbowroom._governor.queue import resolution
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.events import GpusLent, HistoryLoaded
 from elbowroom._model.reasons import from_text
@@ -62,7 +63,7 @@ def _fit(jobs: Jobs, description: schema.Submission, gpus: list[str] | None, bat
     spec = dataclasses.replace(spec_of(description), after=(), batch=batch)
     asked = description["placement"] | {"variable": None if gpus is None else ",".join(gpus)}
     try:
-        spec = validate.resolve(state, spec, cuda_order=list(state.gpus), **asked)
+        spec = resolution.resolve(state, spec, cuda_order=list(state.gpus), **asked)
     except UserError as refusal:
         return {"refusal": str(refusal)}
     obstacle, most_bytes = placement.preview(state, spec, jobs.store.history(spec))

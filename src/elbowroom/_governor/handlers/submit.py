@@ -9,9 +9,9 @@ import msgspec
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import size
-from elbowroom._core.queue import validate
 from elbowroom._governor.connection import Connection
 from elbowroom._governor.handlers import control
+from elbowroom._governor.queue import resolution
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.store import Record
 from elbowroom._governor.queue.store_format import SPEC_KEYS
@@ -95,7 +95,7 @@ def _resolve(jobs: Jobs, client: Connection, request: requests.Submit) -> tuple[
             spec = spec if parent is None else replace(spec, parent=parent)  # which is slow, for 10,000
             if not spec.remote:
                 order = jobs.driver.order(by_bus=job["by_bus"])
-                spec = validate.resolve(jobs.state, spec, cuda_order=order, **job["placement"])
+                spec = resolution.resolve(jobs.state, spec, cuda_order=order, **job["placement"])
             if spec.program_gpus:
                 is_confined = bool(job["placement"]["devices"])
                 spec = replace(spec, num_gpus=0, program_gpus=spec.num_gpus, is_confined=is_confined)

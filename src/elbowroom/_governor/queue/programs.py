@@ -22,9 +22,8 @@ from elbowroom._base.errors import UserError
 from elbowroom._config import fingerprint
 from elbowroom._config.shell import commands
 from elbowroom._config.shell.programs import SHELLS
-from elbowroom._core.queue import validate
 from elbowroom._flight import notes
-from elbowroom._governor.queue import standalone
+from elbowroom._governor.queue import resolution, standalone
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._governor.queue.live_job import LiveJob
 from elbowroom._governor.queue.store import Record
@@ -155,7 +154,7 @@ class Programs:
             exact_key=fingerprint.digest((family, spec.directory, argv)),
             **{name: getattr(script.spec, name) for name in _OPTIONS},
         )
-        return validate.resolve(
+        return resolution.resolve(
             jobs.state,
             spec,
             cuda_order=order,
