@@ -170,6 +170,28 @@ def test_no_program_starts_after_a_halt(machine):
         ]
 
 
+@pytest.mark.parametrize("detach", [(), ("--detach",)], ids=["attached", "detached"])
+def test_a_halted_script_has_not_finished_whatever_its_status(machine, detach):
+    text = "$FIT a --exit $(cat status)\n$FIT b\necho done"
+    (machine.work / "status").write_text("3")
+    assert script(machine, text, "--halt-after", "1", *detach).end().status == (0 if detach else 1)
+    assert machine.wait(1).end().status == 1
+    assert machine.job(2)["reason"] == "1 of its GPU programs did not start (--halt-after)"
+    assert machine.elbowroom("explain", "1").succeeds().out.startswith("Job 3 (fit.py) failed")
+    (machine.work / "status").write_text("0")
+    script(machine, text, "--halt-after", "1", "--resume").succeeds()
+    machine.has("b.json")
+
+
+def test_a_script_that_finishes_names_the_programs_that_failed_in_its_last_attempt(machine):
+    text = "[ -e again ] || { touch again; $FIT a --exit 1; exit; }\n$FIT b --exit 2\n$FIT c --exit 3\n$FIT d"
+    assert (
+        "2 of its GPU programs failed: job 4, job 5; 2 attempts)" in script(machine, text, "--retries=1").succeeds().err
+    )
+    explained = machine.elbowroom("explain", "2").succeeds()
+    assert explained.out.startswith("Job 5 (fit.py) failed") and "also takes 3, 4." in explained.err
+
+
 def test_a_nested_run_may_have_any_of_the_gpus(machine):
     script(machine, f"{ELBOWROOM} run --devices 1 -- $FIT a").succeeds()
     assert ran(machine, "a") == [1] and len(programs(machine)) == 1

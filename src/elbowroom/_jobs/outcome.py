@@ -6,13 +6,13 @@ import signal
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from elbowroom._base.messages import count
+from elbowroom._base.messages import count, some
 from elbowroom._jobs.idleness import IDLE_CORES
 from elbowroom._model.reasons import Code, Reason, from_text
 from elbowroom._model.states import EndState
 from elbowroom._platform.activity import KEY_AGENTS
 from elbowroom._platform.procfs import TICKS_PER_SECOND, Stat
-from elbowroom._protocol.schema import ExitReport, Result
+from elbowroom._protocol.schema import ExitReport, Programs, Result
 
 TERMINATED = 128 + signal.SIGTERM
 FOLLOWING_SECONDS = 2.0  # a process that ends this soon after the command has ended with it
@@ -87,6 +87,18 @@ def judge(
         return {"state": "failed", "exit_code": code, "reason": reason}
     caveat = "; ".join(caveats(remains))
     return {"state": "finished", "exit_code": 0, "reason": from_text(caveat) if caveat else None}
+
+
+def with_programs(result: Result, programs: Programs) -> Result:
+    """Return the result of a script that exited with 0. It has not finished if a halt left work undone."""
+    if programs.halted:
+        reason = Reason(Code.PROGRAMS_HALTED, count=len(programs.halted))
+        return {"state": "failed", "exit_code": 1, "reason": reason}
+    if failed := programs.failed:
+        jobs = some([f"job {number}" for number in failed])
+        reason = Reason(Code.PROGRAMS_FAILED, count=len(failed), jobs=jobs, also=result["reason"])
+        return {**result, "reason": reason}
+    return result
 
 
 def _exit_code(status: int) -> int:

@@ -28,7 +28,7 @@ from elbowroom._model.reasons import Code, Reason, from_text, to_json
 from elbowroom._protocol import notifications, requests
 from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.notifications import SHUT_DOWN
-from elbowroom._protocol.schema import ExitReport, Result
+from elbowroom._protocol.schema import ExitReport, Programs, Result
 
 if TYPE_CHECKING:
     from elbowroom._jobs.mps.session import Session
@@ -121,6 +121,10 @@ class Supervisor:
         self.died_of_interrupt = status == -signal.SIGINT or self._forced_end == restart.interrupted(
             signal.SIGINT
         )
+        if self._is_script and result["state"] == "finished":
+            with contextlib.suppress(UserError):
+                programs = self._client.ask(requests.UnfinishedPrograms(job=self._job), BRIEF_SECONDS)
+                result = outcome.with_programs(result, Programs(*programs))
         report: ExitReport = {**result, "ram_bytes": ProcessTree.largest_process_bytes(), "watched": watched}
         if report["state"] == "finished":
             on_success()

@@ -253,6 +253,8 @@ class Code(Enum):
     PROCESS_FAILED = (
         "its exit status is 0, but its process {pid} {how}{more: (%s more failed too)}{also:; %s}"
     )
+    PROGRAMS_FAILED = "its exit status is 0, but {count} of its GPU programs failed: {jobs}{also:; %s}"
+    PROGRAMS_HALTED = "{count} of its GPU programs did not start (--halt-after)"
     TEXT = "{text}"  # one that nothing decides by, such as the text of an error
 
     # Only in what earlier versions stored, which parked by the driver's checkpoint

@@ -80,6 +80,12 @@ class TellBatch(FromSupervisor[None]):
     once: bool = False
 
 
+class UnfinishedPrograms(FromSupervisor[schema.Programs]):
+    """Asks about the latest attempt at a script."""
+
+    job: int
+
+
 class Ending(FromSupervisor[None]):
     """Says that a script is being ended, so that its programs' ends are not taken for failures."""
 

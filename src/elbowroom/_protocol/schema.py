@@ -78,6 +78,13 @@ class GpuUse(NamedTuple):
     has_used_gpu: bool = True
 
 
+class Programs(NamedTuple):
+    """The ids of a script's GPU programs that did not finish."""
+
+    failed: list[int]
+    halted: list[int]  # by --halt-after, before they started
+
+
 class Tally(TypedDict):
     title: str
     tally: dict[JobState, int] | None  # of a batch's jobs

@@ -6,6 +6,7 @@ import contextlib
 import os
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.messages import say, some
 from elbowroom._diagnose.diagnosis import Diagnosis
 from elbowroom._diagnose.job import evidence, failed_calls, first_cause
 from elbowroom._diagnose.job import record as flight
@@ -32,11 +33,15 @@ def last_failed(client: Client) -> JobRecord | None:
 
 
 def named(client: Client, number: int) -> JobRecord:
-    """Return the job with that id or, for a batch, the last of its jobs to fail."""
+    """Return the job with that id or else, of its batch's jobs or its programs, the last to fail."""
     record, *members = history.family(client, number)
+    if _is_down_to_programs(record):
+        members = history.with_nested(client, number)[1:]
+    if found := _latest_failure(members):
+        if others := [str(each["id"]) for each in _failures(members) if each is not found]:
+            say(f"job {found['id']} was the last to fail; `elbowroom explain` also takes {some(others)}.")
+        return found
     if record["kind"] == "batch":
-        if found := _latest_failure(members):
-            return found
         raise UserError(f"no job of batch {number} has failed; `elbowroom status` lists them")
     if record["state"] not in (*_FAILED, "cancelled") and not (_hides_failure(record) or _vanished(record)):
         raise UserError(f"job {number} has not failed (its state is {record['state']}); name one that has")
@@ -51,9 +56,17 @@ def _vanished(record: JobRecord) -> bool:
     return record["why"] is not None and record["why"].code is Code.NO_EXIT_STATUS
 
 
+def _is_down_to_programs(record: JobRecord) -> bool:
+    return record["why"] is not None and record["why"].code in (Code.PROGRAMS_FAILED, Code.PROGRAMS_HALTED)
+
+
+def _failures(records: list[JobRecord]) -> list[JobRecord]:
+    failed = (each for each in records if each["kind"] != "batch" and each["state"] in _FAILED)
+    return [each for each in failed if not _is_down_to_programs(each)]
+
+
 def _latest_failure(records: list[JobRecord]) -> JobRecord | None:
-    failures = [each for each in records if each["kind"] != "batch" and each["state"] in _FAILED]
-    return max(failures, key=lambda each: (each["ended_at"] or 0, each["id"]), default=None)
+    return max(_failures(records), key=lambda each: (each["ended_at"] or 0, each["id"]), default=None)
 
 
 def heading(record: JobRecord) -> str:

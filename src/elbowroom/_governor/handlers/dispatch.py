@@ -40,6 +40,7 @@ _ALWAYS: _Routes = [
     requests.Claim.route(supervision.claim),
     requests.Begin.route(supervision.begin),
     requests.Background.route(supervision.background),
+    requests.UnfinishedPrograms.route(supervision.unfinished_programs),
     requests.Ending.route(supervision.ending),
     requests.Ended.route(supervision.ended),
     requests.Withdraw.route(supervision.withdraw),

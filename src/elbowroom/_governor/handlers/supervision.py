@@ -6,10 +6,11 @@ import time
 
 from elbowroom._core.job import RunningJob
 from elbowroom._governor.connection import Connection
-from elbowroom._governor.queue import ownership
+from elbowroom._governor.queue import ownership, programs
 from elbowroom._governor.queue.jobs import Jobs
 from elbowroom._model.readings import ParkReason
 from elbowroom._model.reasons import Code, Reason, from_text
+from elbowroom._model.states import FAILED
 from elbowroom._protocol import notifications, requests, schema
 
 
@@ -42,6 +43,17 @@ def begin(jobs: Jobs, client: Connection, request: requests.Begin) -> schema.Beg
         "gpus": jobs.gpus_to_show(record),
         "machine": jobs.driver.machine(),
     }
+
+
+def unfinished_programs(
+    jobs: Jobs, client: Connection, request: requests.UnfinishedPrograms
+) -> schema.Programs:
+    programs.end_exited(jobs)
+    found = jobs.store.unfinished_programs(live.record) if (live := jobs.live.get(request.job)) else []
+    return schema.Programs(
+        failed=[each.id for each in found if each.state in FAILED],
+        halted=[each.id for each in found if each.reason and each.reason.code is Code.HALTED],
+    )
 
 
 def ending(jobs: Jobs, client: Connection, request: requests.Ending) -> None:

@@ -286,6 +286,13 @@ class Store:
         unsaved = (each for each in self._unsaved.values() if each.spec.batch == batch)
         return len({row[0] for row in rows}.union(each.id for each in unsaved if each.state in FAILED))
 
+    def unfinished_programs(self, script: Record) -> list[Record]:
+        """Return the programs of a script's latest attempt that have failed or been cancelled."""
+        condition = "batch IS ? AND state IN (?, ?, 'cancelled') AND submitted_at >= ? AND spec GLOB ?"
+        is_its_own = f'*"script": {script.id}[,}}]*'
+        found = self._select(condition, script.spec.batch, *FAILED, script.started_at, is_its_own)
+        return sorted(found, key=lambda each: each.id)
+
     def with_ticket(self, ticket: str) -> Record | None:
         return next(iter(self._select("ticket = ? ORDER BY id LIMIT 1", ticket)), None)
 
