@@ -192,6 +192,14 @@ def test_a_script_that_finishes_names_the_programs_that_failed_in_its_last_attem
     assert explained.out.startswith("Job 5 (fit.py) failed") and "also takes 3, 4." in explained.err
 
 
+@pytest.mark.parametrize("own", ["$0", "${BASH_SOURCE[0]}", "$BASH_SOURCE"])
+def test_a_script_with_crlf_finds_its_own_folder(machine, own):
+    (folder := machine.work / "a b").mkdir()
+    (folder / "run.sh").write_text(f'set -u\ncd "$(dirname "{own}")"\necho $# > here\n', newline="\r\n")
+    machine.elbowroom("batch", "a b/run.sh").succeeds()
+    assert (folder / "here").read_text() == "0\n"
+
+
 def test_a_nested_run_may_have_any_of_the_gpus(machine):
     script(machine, f"{ELBOWROOM} run --devices 1 -- $FIT a").succeeds()
     assert ran(machine, "a") == [1] and len(programs(machine)) == 1

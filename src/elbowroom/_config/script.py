@@ -11,12 +11,13 @@ from elbowroom._config.jobfile import MAX_LINE_BYTES, SCHEDULER_DIRECTIVE, Line
 from elbowroom._config.shell import commands
 
 _MOST_TASKS = 10_000
+_OWN_SOURCE = re.compile(r"(\$\{?)BASH_SOURCE(?:\[0\])?(?![\w\[])")
 _SHORT = {"-a": "--array", "-G": "--gpus", "-J": "--job-name"}
 
 
-def lines_of(text: str, path: str | None) -> list[Line]:
-    """Return the lines that run a script. `path` is None unless a shell can read the same text from there."""
-    command = _command(text, path)
+def lines_of(text: str, path: str | None, *, is_plain: bool = True) -> list[Line]:
+    """Return the lines that run a script. `is_plain` says that a shell reads the same text from `path`."""
+    command = _command(text, path, is_plain)
     values: dict[str, str | bool | int] = {}
     array, ignored = "", []
     header = "".join(takewhile(lambda line: line.strip()[:1] in ("", "#"), text.splitlines(keepends=True)))
@@ -51,14 +52,14 @@ def lines_of(text: str, path: str | None) -> list[Line]:
     ]
 
 
-def _command(text: str, path: str | None) -> str:
+def _command(text: str, path: str | None, is_plain: bool) -> str:
     shell = ["bash"]
     if shebang := re.match(r"#!.*?\b(\w*sh)(?!\S)((?:[ \t]+-+\w.*)?)", text):
         shell = ["bash" if shebang[1] == "sh" else shebang[1], *shebang[2].split()]
-    if path:
-        command = shlex.join([*shell, f"./{path}" if path.startswith("-") else path])
-    else:
-        command = shlex.join([*shell, "-c", text])
+    name = [f"./{path}" if path.startswith("-") else path] if path else []
+    # Scripts find their folder by $0, which follows the code, or by BASH_SOURCE, which -c leaves unset.
+    code = [] if path and is_plain else ["-c", _OWN_SOURCE.sub(r"\g<1>0", text) if path else text]
+    command = shlex.join([*shell, *code, *name])
     if "\0" in command or len(command.encode(errors="replace")) > MAX_LINE_BYTES:
         raise UserError("it is a script; save it as UTF-8 with LF line endings, and give `batch` its name")
     return (

@@ -170,7 +170,7 @@ class JobSource:
             reader = Reader(self._environ, heeds_shebang=False)
             return reader.feed(data) + reader.close()
         try:
-            first, *others = script.lines_of(text, self._path if is_plain else None)
+            first, *others = script.lines_of(text, self._path, is_plain=is_plain)
         except UserError as error:
             return [BadLine(sign.number, str(error))]
         self.is_script, given = not others, self._settings.options
