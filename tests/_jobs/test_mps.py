@@ -13,6 +13,7 @@ from support.harness import PROGRAMS, is_alive, until
 
 from elbowroom._config.shell.commands import OwnGpus
 from elbowroom._cuda import nvml
+from elbowroom._doctor.probe_process import ProbeProcess
 from elbowroom._jobs.mps import hint, policy
 from elbowroom._model.readings import NvmlProcess
 from elbowroom._platform import mps
@@ -250,3 +251,26 @@ def test_a_batch_whose_jobs_take_turns_is_told_of_mps_once(tmp_path, gpus, times
         advice.consider(range(len(gpus)), now)
         assert now >= 2 * hint.PERIOD_SECONDS or not said
     assert len(said) == times
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("confirms", [True, False])
+def test_a_doctors_probe_is_killed_only_once_the_daemon_has_confirmed(tmp_path, confirms):
+    install_control(tmp_path)
+    for name in (f"{mps.CONTROL}.pid", f"server.{os.getpid()}", *["deaf"] * (not confirms)):
+        (tmp_path / name).touch()
+    environ = os.environ | {mps.PIPE_VARIABLE: str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    hangs = f"""import os, signal, time
+os.chdir({str(tmp_path)!r})
+open(f"alarm.{{signal.alarm(0)}}", "w"), open(f"client.{{os.getpid()}}", "w"), time.sleep(60)"""
+    probe = ProbeProcess([sys.executable, "-S", "-c", hangs], environ, 0)
+    pid = int(until(lambda: next(tmp_path.glob("client.*"), None)).suffix[1:])
+    try:
+        fault = probe.answer()["fault"]
+        assert (tmp_path / "alarm.0").exists()
+        assert (tmp_path / "commands").read_text() == f"terminated {pid}\n" * confirms
+        assert (f"pid {pid} is left running" in fault) != confirms
+        until(lambda: is_alive(pid) != confirms)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)

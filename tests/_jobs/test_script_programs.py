@@ -186,7 +186,8 @@ def test_a_halted_script_has_not_finished_whatever_its_status(machine, detach):
 def test_a_script_that_finishes_names_the_programs_that_failed_in_its_last_attempt(machine):
     text = "[ -e again ] || { touch again; $FIT a --exit 1; exit; }\n$FIT b --exit 2\n$FIT c --exit 3\n$FIT d"
     assert (
-        "2 of its GPU programs failed: job 4, job 5; 2 attempts)" in script(machine, text, "--retries=1").succeeds().err
+        "2 of its GPU programs failed: job 4, job 5; 2 attempts)"
+        in script(machine, text, "--retries=1").succeeds().err
     )
     explained = machine.elbowroom("explain", "2").succeeds()
     assert explained.out.startswith("Job 5 (fit.py) failed") and "also takes 3, 4." in explained.err

@@ -7,10 +7,13 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from elbowroom._platform import mps, procfs
 
 MARK = "elbowroom-fact:"  # libraries and site hooks print on stdout too
 _TAIL_BYTES = 1 << 20
@@ -25,6 +28,10 @@ class ProbeProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._fault: str | None = None
         self._files = contextlib.ExitStack()
+        self._under_mps = sys.platform == "linux" and mps.has_daemon(environ)
+        self._spared: int | None = None  # its pid, if it could not be killed safely
+        # An alarm outlasts `exec`, and ends it even if we have been killed. No MPS client may die so.
+        has_alarm = _IS_POSIX and not self._under_mps
         try:
             self._output = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             self._process = subprocess.Popen(
@@ -35,8 +42,7 @@ class ProbeProcess:
                 cwd="/",
                 env=environ,
                 start_new_session=True,
-                # An alarm outlasts `exec`, and ends it even if we have been killed.
-                preexec_fn=(lambda: signal.alarm(int(seconds) + 5)) if _IS_POSIX else None,
+                preexec_fn=(lambda: signal.alarm(int(seconds) + 5)) if has_alarm else None,
             )
         except OSError as error:
             self._fault = f"could not be started ({error.strerror})"
@@ -57,7 +63,10 @@ class ProbeProcess:
             with contextlib.suppress(ValueError):
                 reported |= json.loads(line.partition(MARK)[2])
         if status is None or (_IS_POSIX and status == -signal.SIGALRM):
-            return reported | {"fault": f"gave no answer in {self._seconds:.0f} s", "timed_out": True}
+            fault = f"gave no answer in {self._seconds:.0f} s"
+            if self._spared:
+                fault += f" (pid {self._spared} is left running, since MPS did not end its context)"
+            return reported | {"fault": fault, "timed_out": True}
         if status < 0:
             return reported | {"fault": f"crashed ({signal.strsignal(-status)})"}
         if status:
@@ -68,9 +77,15 @@ class ProbeProcess:
     def close(self) -> None:
         if self._process and self._process.returncode is None:
             with contextlib.suppress(OSError):
-                if _IS_POSIX:
+                if self._under_mps and not mps.release(_session(self._process.pid)):
+                    self._spared = self._process.pid
+                elif _IS_POSIX:
                     os.killpg(self._process.pid, signal.SIGKILL)
                 else:
                     self._process.kill()
             self._process.returncode = -1  # it may be stuck in the kernel: do not wait for it
         self._files.close()
+
+
+def _session(leader: int) -> list[int]:
+    return [each.pid for each in procfs.table().values() if each.session == leader]
