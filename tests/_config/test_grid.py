@@ -109,3 +109,11 @@ def test_a_bad_grid_is_refused_at_once(axes, command, words):
     with pytest.raises(UserError, match=words):
         expand(axes, *command)
     assert time.process_time() - began < 1
+
+
+@pytest.mark.parametrize(
+    ("values", "piece"), [("[1,2]", "'[1'"), ("a,(1,2)", "'(1'"), (r"[1\,2],[3]", None), ("a,[", None)]
+)
+def test_a_comma_that_splits_brackets_is_pointed_out(values, piece):
+    first, *_ = grid.expand([f"x={values}"], ["a", "{x}"], None, most_jobs=9, most_characters=99)
+    assert [note.partition("giving ")[2].partition(";")[0] for note in first.notes] == [piece] * bool(piece)

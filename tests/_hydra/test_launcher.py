@@ -43,6 +43,7 @@ def test_the_launchers_options_are_the_batchs(machine):
     options = ("retries=1", "jobs=1", "halt_after=1", "devices=[0]")
     app = sweep(machine, "+x=flaky,raise,3", *(f"hydra.launcher.{each}" for each in options)).end()
     assert app.status == 1 and "Error executing job with overrides: ['+x=raise']" in app.err
+    assert "`elbowroom rerun 1` runs only" in app.err and "--resume" not in app.err
     found = [(row["state"], row["attempts"]) for row in rows(machine)]
     assert found == [("finished", 2), ("failed", 2), ("cancelled", 0)]
     machine.wait(int(machine.elbowroom("rerun", "4").succeeds().out)).succeeds()

@@ -36,7 +36,8 @@ JOB = ("--", "touch", "ran")
         (["batch", "plain.py"], 125, "start it with `elbowroom run`"),
         (["batch", "--jobs", "0", "plain"], 125, "--jobs"),
         (["status", "extra"], 125, "extra"),
-        (["batch", "plain", "more"], 125, "(more). See"),
+        (["batch", "plain", "more"], 125, "(more); to give a script arguments"),
+        (["batch", "--grid", "x=1,", "2", "--", "echo", "{x}"], 125, "'2' stands before --"),
     ],
 )
 def test_what_needs_no_governor_to_be_refused(machine, arguments, status, words):

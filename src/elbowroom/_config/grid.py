@@ -34,6 +34,11 @@ def expand(
     template = _Template(command, grid.keys())
     unknown = [name for name in template.placeholders if name not in grid]
     notes = tuple(f"{{{name}}} is not a name of the grid, and is left as it is" for name in unknown)
+    notes += tuple(
+        f"a comma splits {name} inside brackets, giving {shown(value)}; write \\, to keep it in the value"
+        for name, values in grid.items()
+        if (value := next(filter(_has_open_bracket, values[:-1]), None))
+    )
     lines, characters = [], 0
     for number, combination in enumerate(itertools.product(*grid.values()), 1):
         values = dict(zip(grid, combination, strict=True))
@@ -77,6 +82,10 @@ def _counted(item: str) -> tuple[int, Iterable[str]]:
     if re.fullmatch(rf"{_NUMBER}(?:\.\.\.?{_NUMBER})+", item):
         raise UserError(f"--grid: {shown(item)} is not a range like 1..5; list the values, with commas")
     return 1, [item]
+
+
+def _has_open_bracket(value: str) -> bool:
+    return sum(map(value.count, "([{")) > sum(map(value.count, ")]}"))
 
 
 def _fill(word: str, values: Mapping[str, str]) -> str:

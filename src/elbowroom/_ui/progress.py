@@ -59,14 +59,14 @@ class Row:
 
 
 class Progress:
-    def __init__(self, logs: str | None, *, may_draw: bool) -> None:
+    def __init__(self, logs: str | None, *, may_draw: bool, is_resumable: bool) -> None:
         self.rows: dict[int, Row] = {}
         self.skipped = 0
         self.held = 0  # lines that are not jobs yet
         self.left_running = 0  # lines that an earlier batch began
         self._dropped = 0
         self._logs = logs
-        self._may_draw = may_draw
+        self._may_draw, self._is_resumable = may_draw, is_resumable
         self._said: set[str] = set()
         self._active: dict[int, Row] = {}
         self._ended: Counter[str] = Counter()
@@ -202,5 +202,6 @@ class Progress:
         if failures[_LISTED_FAILURES:]:
             lines.append(f"  and {len(failures) - _LISTED_FAILURES} more.")
         if not self.all_is_well:
-            lines.append("  With --resume, the same command runs only the lines that still need it.")
+            again = "With --resume, the same command" if self._is_resumable else f"`elbowroom rerun {batch}`"
+            lines.append(f"  {again} runs only the lines that still need it.")
         self.say("\n".join(lines))

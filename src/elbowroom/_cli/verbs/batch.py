@@ -7,6 +7,7 @@ import signal
 import click
 
 from elbowroom._base.errors import UserError
+from elbowroom._base.suggestions import shown
 from elbowroom._cli import completion, options, output
 from elbowroom._config import grid
 from elbowroom._config.jobfile import Line
@@ -21,12 +22,17 @@ from elbowroom._protocol.client import Client
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Read `--grid a=1 b=2` as `--grid a=1 --grid b=2`."""
+        """Read `--grid a=1 b=2` as `--grid a=1 --grid b=2`, and refuse any other word before `--`."""
         end, words = [*args, "--"].index("--"), list[str]()
         for word in args[:end]:
             is_axis = words[-2:-1] == ["--grid"] and re.match(f"{grid.NAME}=", word)
             words += ["--grid", word] if is_axis else [word]
-        return super().parse_args(ctx, words + args[end:])
+        rest = super().parse_args(ctx, words + args[end:])
+        if ctx.params["axes"] and args[end + 1 :] and not ctx.resilient_parsing:
+            for stray in ctx.params["words"][: -len(args[end + 1 :])]:  # click joins those to the command
+                fix = "join a name's values with commas and no spaces, as in lr=0.1,0.01"
+                raise UserError(f"--grid: {shown(stray)} stands before --, and is not NAME=VALUES; {fix}")
+        return rest
 
 
 @click.command(
@@ -90,7 +96,7 @@ def command(
     settings, environ = options.load(flags | {"restartable": True} if mps else flags)
     limits = {"batch_jobs": jobs, "batch_gpus": max_gpus, "halt_after": halt_after, "mps": mps}
     name, lines = _input(words, axes, settings.options.label, trials=trials)
-    source = JobSource(name, settings, environ, limits, lines)
+    source = JobSource(name, settings, environ, limits, lines, is_resumable=not trials)
     if detach:
         number = detached_batch(source, settings, environ, resume=resume)
         return 0 if number is None else output.line(number)
@@ -114,7 +120,10 @@ def _input(
             ctx=click.get_current_context(), param_hint="'FILE|-'", param_type="argument"
         )
     if words[1:]:
-        extra = f"without --grid, `batch` takes one file and no further word ({words[1]})"
+        extra = (
+            f"without --grid, `batch` takes one file and no further word ({words[1]}); to give a script"
+            " arguments, call it from a file that begins with #!/bin/bash"
+        )
         raise click.UsageError(extra, click.get_current_context())
     if not trials:
         return words[0], None

@@ -33,7 +33,7 @@ class Backend(ABC):
         self.name, self.directory, self.resume = source.name, submission.current_directory(), resume
         self.journal = Journal(client.places.shared, self.directory, client.environ, resume=resume)
         logs = None if SCRATCH_VARIABLE in client.environ else os.path.dirname(client.places.log(0))
-        self.progress = Progress(logs, may_draw=not source.is_typed)
+        self.progress = Progress(logs, may_draw=not source.is_typed, is_resumable=source.is_resumable)
         self.halt_after: int | None = source.limits.get("halt_after")
         self.batch = 0  # its id, once it has one
         self.jobs: dict[int, Entry] = {}  # those that have ids and have not ended

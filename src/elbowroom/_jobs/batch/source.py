@@ -78,10 +78,13 @@ class JobSource:
         environ: Mapping[str, str],
         limits: Mapping[str, Any],
         lines: Sequence[Line] | None = None,
+        *,
+        is_resumable: bool = True,
     ) -> None:
         """With `lines`, those take the place of a file's, and `path` is only their name."""
         self.name = "stdin" if path == "-" else path
         self._settings, self._environ, self.limits = settings, environ, limits
+        self.is_resumable = is_resumable  # its user can give the same command --resume
         self._reader = Reader(environ)
         self._which = functools.cache(lambda name: program.which(name, environ))
         self._unstarted: bytearray | None = bytearray()  # all that has come, until a line is handed on
