@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import random
 import re
+from collections import defaultdict
 
 import pytest
 from support.harness import AT_ONCE, MIB, acting, until
@@ -101,3 +103,23 @@ def test_a_job_shows_its_waits_its_peak_and_the_jobs_inside_it(machine):
 def test_our_own_messages_are_not_a_jobs_output(tmp_path, log, last):
     (path := tmp_path / "log").write_text(log)
     assert results._output(str(path), ExitRecord()).rstrip().splitlines()[-1] == last
+
+
+def test_the_last_line_is_the_one_that_splitting_the_whole_log_gives():
+    chance = random.Random(1)
+    for _ in range(2000):
+        text = "".join(chance.choices("ab \t\n\n\r\x0c\u2028", k=chance.randrange(12)))
+        assert results._last_line(text) == [None, *filter(str.strip, text.splitlines())][-1]
+
+
+def test_a_table_does_not_copy_its_rows_for_each_row():
+    class Rows(list):
+        slices = 0
+
+        def __getitem__(self, key):
+            self.slices += isinstance(key, slice)
+            return super().__getitem__(key)
+
+    row = defaultdict(lambda: None, id=1, state="finished", grid={}, command="a")
+    assert len(results.as_table(many := Rows([row] * 100)).splitlines()) == 101
+    assert many.slices < 10

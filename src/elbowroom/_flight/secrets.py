@@ -43,7 +43,7 @@ def _write(folder: str, digests: Sequence[Digest]) -> None:
 def _read(folder: str) -> list[Digest] | None:
     """Return None if the file is missing or damaged."""
     try:
-        with open(f"{folder}/{FILE}", "rb") as file:
+        with open(f"{folder}/{FILE}", "rb", buffering=0) as file:
             return [Digest(str(a), str(b), int(c), str(d), str(e)) for a, b, c, d, e, *_ in json.load(file)]
     except (OSError, ValueError, TypeError):
         return None
@@ -51,7 +51,8 @@ def _read(folder: str) -> list[Digest] | None:
 
 def of_submission(places: Places, command: str, ticket: str | None) -> Secrets:
     """Return the secrets of a command, of its stored environment if it has one, and of this process's."""
-    return Secrets({**Secrets.of({}, command).values, **_in_environments(places, ticket)})
+    written = Secrets.of({}, command).values if command else {}
+    return Secrets({**written, **_in_environments(places, ticket)})
 
 
 @functools.lru_cache(maxsize=16)  # the jobs of a batch share their ticket

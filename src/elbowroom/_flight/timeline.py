@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import math
+import os
 import re
 import typing
 from collections.abc import Iterable
@@ -179,8 +180,8 @@ def read_states(folder: str) -> Timeline:
 
 def _bytes_of(folder: str) -> bytes:
     try:
-        with open(f"{folder}/{FILE}", "rb") as file:
-            return file.read(_MOST_READ_BYTES)
+        with open(f"{folder}/{FILE}", "rb", buffering=0) as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, _MOST_READ_BYTES))
     except OSError:
         return b""
 
@@ -198,7 +199,7 @@ def _types(name: str) -> list[typing.Any]:
 
 def _decode(line: bytes) -> Entry | None:
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        name, *values = json.loads(line.rstrip(b"\0"))  # a crash can leave zeros where data was due
+        name, *values = json.loads(line.rstrip(b"\0").decode())  # a crash can leave zeros where data was due
         values = values[: len(types := _types(name))]
         if all(map(isinstance, values, types)) and math.isfinite((entry := _KINDS[name](*values)).at):
             return entry

@@ -38,6 +38,7 @@ _OUR_MESSAGE = re.compile(rf"(?m){PREFIX}(?:(?<=^{PREFIX})|job \d).*\n(?:  \S.*\
 _FORMULA = re.compile(r"\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _CELL_CHARACTERS = 60
+_NO_ENDING = exit_record.ExitRecord()
 
 
 def row_of(places: Places, job: JobRecord, now: float) -> Row:
@@ -45,13 +46,14 @@ def row_of(places: Places, job: JobRecord, now: float) -> Row:
     folder, log = places.flight(job["id"]), places.log(job["id"])
     has_run = job["attempts"] > 0
     run = run_of(job, timeline.read_states(folder) if has_run else timeline.Timeline(), now)
-    ending = exit_record.read(folder) if has_run else exit_record.ExitRecord()
+    is_plain_success = (job["state"], job["attempts"], job["reason"]) == ("finished", 1, None)
+    ending = exit_record.read(folder) if has_run and not is_plain_success else _NO_ENDING
     row = {key: cast("Row", job)[key] for key in _OF_THE_RECORD}
     for state in ("running", "queued", "blocked", "parked"):
         is_known = run.is_recorded or state in ("running", "queued")
         row[f"{state}_seconds"] = round(run.seconds(state), 3) if is_known else None
     output = _output(log, ending) if has_run else None
-    last = next((line for line in reversed((output or "").splitlines()) if line.strip()), None)
+    last = _last_line(output or "")
     return row | {
         "cause": ending.cause if job["state"] in FAILED else None,
         "log": None if output is None else log,
@@ -71,7 +73,14 @@ def _output(log: str, ending: exit_record.ExitRecord) -> str | None:
     except OSError:
         return None
     text = data[max(0, ending.log_start - start) :].decode(errors="replace")
-    return _COLOUR.sub("", _OUR_MESSAGE.sub("\n", text))
+    text = _OUR_MESSAGE.sub("\n", text) if PREFIX in text else text
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _last_line(text: str) -> str | None:
+    """Return the last line that is not blank, without splitting all that come before it."""
+    start = text.rfind("\n", 0, len(text.rstrip())) + 1
+    return next((line for line in reversed(text[start:].splitlines()) if line.strip()), None)
 
 
 def _grid_names(rows: Sequence[Row]) -> list[str]:
@@ -107,12 +116,12 @@ def as_table(rows: Sequence[Row], batch: JobRecord | None = None) -> str:
     most = _CELL_CHARACTERS if rows[1:] else 1 << 30
     headings = ["TIME", "QUEUED", "WAITED", "PEAK", "ATTEMPTS", "EXIT", *(names or ["COMMAND"]), "LAST LINE"]
     table = [["JOB", "STATE", *map(_one_line, headings)], *(_cells(row, names, most) for row in rows)]
-    widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)]
+    widths = [max(map(_width, column)) + 2 for column in zip(*table, strict=True)]
     for cells, row in zip(table, (None, *rows), strict=True):
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True))
         lines.append("".join(padded).rstrip())
         if row:
-            log = row["log"] if row["state"] in FAILED or not rows[1:] else None
+            log = row["log"] if row["state"] in FAILED or len(rows) == 1 else None
             remarks = filter(
                 None, (row["cause"] and f"cause: {row['cause']}", row["reason"], log and f"log: {log}")
             )
@@ -120,6 +129,10 @@ def as_table(rows: Sequence[Row], batch: JobRecord | None = None) -> str:
     if rows[1:] and (example := next((row for row in rows if row["log"]), None)):
         lines += ["", _one_line(f"Logs: {example['log'].rpartition('/')[0]}/JOB.log")]
     return "\n".join(lines)
+
+
+def _width(cell: str) -> int:
+    return len(cell) if cell.isascii() else cell_len(cell)
 
 
 def _heading(batch: JobRecord, rows: Sequence[Row]) -> str:

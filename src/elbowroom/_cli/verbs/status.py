@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
 import time
 from collections.abc import Mapping
@@ -48,6 +49,7 @@ def command(job: int | None, of_all: bool, as_json: bool, as_csv: bool) -> int:
 def _results(client: Client, number: int | None, *, of_all: bool, as_json: bool, as_csv: bool) -> str:
     from elbowroom._ui import results
 
+    gc.disable()  # it would only go through thousands of live records again and again
     is_as_listed = number is None and not of_all
     snapshot = client.ask(requests.Status(most_lined_up=None if is_as_listed else 0))["status"]
     records = history.latest(client, history.ALL) if number is None else history.with_nested(client, number)
