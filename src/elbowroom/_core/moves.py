@@ -21,6 +21,11 @@ def book_ram(state: State, process: Process, ram_bytes: int) -> None:
     state.spare_ram_bytes = max(0, state.spare_ram_bytes - ram_bytes)
 
 
+def is_ram_booked(state: State) -> bool:
+    """Return whether the spare host RAM is only an estimate, which is no ground for failing a call."""
+    return any(each.ram_due_bytes for each in state.processes.values())
+
+
 def spare_ram(state: State) -> int:
     """Return the host RAM that GPU memory may still take, once the moves under way have had theirs."""
     due = sum(process.ram_due_bytes for process in state.processes.values() if process.reading.alive)

@@ -52,8 +52,7 @@ def serves_later(state: State, supply: Supply, waiter: Waiter) -> bool:
     if not allowed or _overflow_after(state, waiter) > allowed + releasable + supply.awaiting(process):
         return False
     lacking = overflow.shortfall(state, waiter) - releasable
-    is_ram_booked = any(each.ram_due_bytes for each in state.processes.values())
-    return lacking <= 0 or is_ram_booked or not overflow.obstacle(state, waiter, lacking)
+    return lacking <= 0 or moves.is_ram_booked(state) or not overflow.obstacle(state, waiter, lacking)
 
 
 def spares_a_wait(state: State, supply: Supply, waiter: Waiter) -> bool:

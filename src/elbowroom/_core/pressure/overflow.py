@@ -76,6 +76,13 @@ def could_serve(state: State, supply: Supply, waiter: Waiter, freed_bytes: int |
     return not obstacle(state, waiter, max(1, shortfall(state, waiter) - freed_bytes))
 
 
+def is_ruled_out(state: State, supply: Supply, waiter: Waiter) -> bool:
+    """Return whether host RAM cannot serve the request, and no move under way could change that."""
+    if moves.is_ram_booked(state) and is_ours_to_solve(state, supply, waiter):
+        return False
+    return not could_serve(state, supply, waiter)
+
+
 def obstacle(state: State, waiter: Waiter, lacking_bytes: int) -> Reason | None:
     """Return why host RAM cannot stand in for this much of the request, or None if it can."""
     process, request = waiter

@@ -105,7 +105,7 @@ def _give_up(state: State, supply: Supply, waiter: Waiter) -> Served | None:
     releasable = supply.releasable(process) + gpu.unlisted_bytes + gpu.display_bytes
     is_hopeless = request.bytes > gpu.reading.free_bytes + releasable
     is_probed = state.now - process.seen_at >= tuning.PROBE_SECONDS
-    if is_hopeless and is_probed and not overflow.could_serve(state, supply, waiter):
+    if is_hopeless and is_probed and overflow.is_ruled_out(state, supply, waiter):
         return Served(answers.refuse_hopeless(state, waiter, supply, releasable))
     return Served(answers.time_out(state, waiter)) if answers.is_overdue(state, waiter) else None
 

@@ -34,7 +34,7 @@ def serve(state: State, supply: Supply, waiter: Waiter, free: int, *, must_yield
         retries.with_room, retries.free_at_try_bytes = retries.with_room + is_ample, really_free
         return Served([answers.answer(process, request, go=True)], min(free, answers.size_of(request)))
     if (is_hopeless or (not releasable and free == really_free)) and (
-        overflow.exceeds_gpu(supply, waiter) or not overflow.could_serve(state, supply, waiter)
+        overflow.exceeds_gpu(supply, waiter) or overflow.is_ruled_out(state, supply, waiter)
     ):
         if fallback.serves_now(state, supply, waiter):
             retries.overflow_at_try_bytes = process.usage(request.gpu).overflow_bytes
