@@ -177,6 +177,7 @@ def test_a_line_that_depends_on_one_above_makes_a_script(above, line):
         "ulimit -a\nmodule list\nconda list\necho cd x\nawk '{print $0}' x\ngrep 'x$!' y",
         "python a.py\nexit 0",
         "exit 3\ntrue",
+        "[ -e done ] || (echo missing; exit 3)\npython b.py",
         "[cancel] cd x\n# export A=1\n##SBATCH --mem=1G\npython a.py",
     ],
 )

@@ -123,7 +123,7 @@ class Dependencies:
             is_exported = "=" in each.text and each.text.partition("=")[0].rstrip("+") in self._environment
             if each.is_local or not (is_exported or each.matches(_CHANGES)):
                 if each.matches(r"exit\b.*"):
-                    unused += [each] * each.is_conditional
+                    unused += [each] * (each.is_conditional and not each.is_local)
                 elif not (each.only_prints or each.matches(_PREPARES) or line.endswith("&")):
                     unused.clear()
             elif lasting and not unused and each.matches(_TAKES_BACK):
