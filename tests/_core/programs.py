@@ -410,7 +410,7 @@ class Process:
             while cost > self.gpu.free and self.movable and self.overflow < most:
                 count = min(max(size, 1), most - self.overflow)
                 self._shift(self._whole_blocks(count), "resident", "overflow")
-        if overflow or self.overflow > before:
+        if self.unpressed or self.overflow > before:
             self.machine.runs[self.job].told.append("it goes on with host RAM in place of memory on the GPU")
         return overflow
 
