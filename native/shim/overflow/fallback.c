@@ -77,7 +77,7 @@ int fallback_attempt(struct call *call, const struct need *need, uint64_t least_
     struct need allowed = *need;
     allowed.may_overflow = true;
     int result = retry_attempt(call, &allowed);
-    /* Even a mapping of host RAM needs a little of the GPU, for its page tables. */
+    /* The driver may want a little of the GPU even so, as it does to answer a probe for fabric handles. */
     if (result == CUDA_ERROR_OUT_OF_MEMORY && driver_lacks_room(LEAST_EVICTION_BYTES))
         result = evict_and_attempt(call, &allowed, LEAST_EVICTION_BYTES);
     if (!heat_is_sampling) process_wake(); /* the park thread */
