@@ -116,9 +116,11 @@ static int rescue_or_wait(struct call *call, const struct need *need, struct res
                                              .holds_torch_lock = rescue->holds_torch_lock});
             return result;
         }
-        if (!thoroughly) return rescue_or_wait(call, need, rescue, pending, true);
         /* Our other threads may have cached what was freed while this one waited. */
-        if (now_ns() - pending->since_ns > BRIEF_WAIT) result = rescue_call(call, need, rescue, false);
+        if (!thoroughly || now_ns() - pending->since_ns > BRIEF_WAIT)
+            result = rescue_call(call, need, rescue, !thoroughly);
+        /* Garbage that was in host RAM leaves no room on the GPU, but some within the limit. */
+        if (!thoroughly && result == CUDA_ERROR_OUT_OF_MEMORY) result = fallback_attempt_again(call, need);
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY || (result == CUDA_SUCCESS && rescue->reclaimed_bytes))
         report(rescue, need, result == CUDA_SUCCESS);
