@@ -70,6 +70,14 @@ def test_an_owner_that_cannot_be_seen_is_null(machine):
     assert machine.status()["devices"][0]["foreign"][0]["user"] is None
 
 
+def test_a_small_process_is_not_taken_for_the_mps_server_of_other_gpus(machine):
+    (server := machine.work / "nvidia-cuda-mps-server").symlink_to("/bin/sh")
+    machine.spawn(server, "-c", "echo up; read line").prints("up")
+    machine.environ["_ELBOWROOM_SIM_PIDS"] = "shifted"
+    machine.foreigner("open", "-").prints("opened")
+    assert [each["bytes"] for each in machine.status()["devices"][0]["foreign"]] == [CONTEXT_BYTES]
+
+
 def test_the_table(machine):
     assert machine.elbowroom("status").succeeds().out.endswith("\nNo jobs yet.\n")
     machine.holder(2048, "--label", "[red]x")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from elbowroom._cuda import driver_errors, free_memory
+from elbowroom._cuda import driver_errors, free_memory, simulator
 from elbowroom._model.readings import GpuReading, Mode, NvmlProcess
 from elbowroom._platform import mps, procfs
 
@@ -221,7 +221,12 @@ def _is_mps_server(entry: NvmlProcess) -> bool:
     if entry.user is not None:
         return mps.is_server(entry.pid)
     is_small = not entry.display and 0 < (entry.bytes or 0) < _MPS_SERVER_BYTES
-    return is_small and (mps.has_daemon(os.environ) or any(map(mps.is_server, procfs.pids())))
+    return is_small and (mps.has_daemon(os.environ) or any(map(_serves_these_gpus, procfs.pids())))
+
+
+def _serves_these_gpus(pid: int) -> bool:
+    """Return whether the process is an MPS server. One for the real GPUs is none for simulated ones."""
+    return mps.is_server(pid) and procfs.variable(pid, simulator.STATE) == os.environ.get(simulator.STATE)
 
 
 def beside_mps(

@@ -7,6 +7,7 @@ from elbowroom._platform import native
 
 MAX_GPUS = 16  # as in native/simulator/common/gpus.h
 MACHINE = "_ELBOWROOM_SIM_MACHINE"
+STATE = "_ELBOWROOM_SIM_STATE"  # processes with the same value share their GPUs
 
 
 def libraries(compiled_parts: Path | None = None) -> Path:
@@ -23,7 +24,7 @@ def environment(gpu_bytes: Sequence[int], directory: Path) -> dict[str, str]:
     return {
         "_ELBOWROOM_SIM_GPUS": ",".join(str(size) for size in gpu_bytes),
         # The number is the file's layout: a process of another release must not read it as its own.
-        "_ELBOWROOM_SIM_STATE": str(directory.absolute() / "simulated-gpus.2"),
+        STATE: str(directory.absolute() / "simulated-gpus.2"),
         # Simulated memory costs nothing until it is written, and neither should the shim's copy of it.
         "_ELBOWROOM_SPARSE_HOST_COPY": "1",
     }
