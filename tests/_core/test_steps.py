@@ -3,6 +3,8 @@
 import copy
 from dataclasses import replace
 
+import pytest
+
 from elbowroom._base.sizes import GIB
 from elbowroom._core.queue import placement
 from elbowroom._core.state import State
@@ -122,6 +124,32 @@ def test_a_neighbour_caught_in_the_middle_of_an_allocation_does_not_make_a_reque
     step(state, observed(0, process(1, 1), process(2, 0)))
     neighbour, waiter = process(1, 1, steady=False), process(2, 0, failed(8, 1))
     assert verdicts(step(state, observed(1, neighbour, waiter, listed=[NvmlProcess(1, 11 * GIB)]))) == {}
+
+
+@pytest.mark.parametrize("is_sized", [True, False])
+@pytest.mark.parametrize(("gib", "starts"), [(4, True), (5, False)])
+@pytest.mark.parametrize("nvml_gib", [1, 4, 10])
+def test_memory_that_is_taken_during_an_observation_is_not_free_as_well(nvml_gib, gib, starts, is_sized):
+    def seen(now, holder, gib):
+        listed = [NvmlProcess(1, gib * GIB, job=1), NvmlProcess(9, 2 * GIB, display=True)]
+        whole = observed(now, holder, listed=listed)
+        listed[0] = replace(listed[0], bytes=gib * GIB if is_sized else None)
+        return replace(whole, gpus=(replace(whole.gpus[0], listed=tuple(listed)),))
+
+    state = running(1, replace(SPEC, vram_bytes=10 * GIB))
+    step(state, seen(0, process(1, 1), 1))
+    submit(state, 2, replace(SPEC, vram_bytes=gib * GIB))
+    assert (Start(2, ("GPU-0",)) in step(state, seen(1, process(1, 10, steady=False), nvml_gib))) == starts
+
+
+def test_a_neighbour_caught_in_the_middle_of_an_allocation_gets_no_job_refused():
+    state = running(1, replace(SPEC, service=True, no_park=True))
+    step(state, Adopted(0, 2, SPEC, ("GPU-0",)))
+    step(state, observed(0, process(1, 4), process(2, 1)))
+    submit(state, 3, replace(SPEC, vram_bytes=10 * GIB))
+    listed = [NvmlProcess(1, 4 * GIB), NvmlProcess(2, 9 * GIB)]
+    step(state, observed(1, process(1, 4), process(2, 1, steady=False), listed=listed))
+    assert 3 in state.queue
 
 
 def test_a_neighbour_that_is_slow_to_empty_its_cache_does_not_delay_what_another_released():

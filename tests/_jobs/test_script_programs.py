@@ -63,7 +63,10 @@ def test_bash_gives_the_order_the_folder_the_variables_and_the_status(machine):
 )
 def test_programs_spread_over_the_gpus_and_queue_for_room(machine, launch):
     batch = script(machine, launch, "--vram", "750M")
-    until(lambda: sorted(job["state"] for job in programs(machine)) == ["queued", "running", "running"])
+    expected = ["queued", "running", "running"]
+    until(
+        lambda: sorted(job["state"] for job in programs(machine)) == expected, lambda: (batch, machine.peek())
+    )
     assert sorted(job["devices"] for job in programs(machine)) == [[], [0], [1]]
     machine.touch("go")
     batch.succeeds()
@@ -154,7 +157,7 @@ def test_an_interrupt_cancels_the_programs_that_run_and_those_that_wait(machine)
     machine.has("a.json")
     batch.process.send_signal(signal.SIGINT)
     assert batch.end().status == 130 and machine.states() == ["cancelled"] * 3
-    until(lambda: not machine.leftovers())
+    until(lambda: not machine.leftovers(), lambda: (machine.leftovers(), machine.peek()))
 
 
 def test_no_program_starts_after_a_halt(machine):

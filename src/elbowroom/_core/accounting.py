@@ -124,8 +124,11 @@ def _update_gpu(state: State, gpu: Gpu, reading: GpuReading) -> None:
     if gpu.releasable_bytes > 0 or state.queue or not all(each.is_parked for each in gpu.holders):
         gpu.needed_at = state.now
     gpu.free_bytes = reading.free_bytes
+    if not gpu.is_steady:  # the shims are read after NVML, and what they took in between is not free as well
+        others = gpu.foreign_bytes + gpu.display_bytes + leaving_bytes + gpu.unlisted_bytes
+        gpu.free_bytes = max(0, min(gpu.free_bytes, usable - ours - others))
     if gpu.excess_bytes:
-        gpu.free_bytes = max(0, min(reading.free_bytes, gpu.size_bytes - ours - gpu.releasable_bytes))
+        gpu.free_bytes = max(0, min(gpu.free_bytes, gpu.size_bytes - ours - gpu.releasable_bytes))
 
 
 def _measure_processes(state: State, gpu: Gpu, listed: dict[int, NvmlProcess]) -> list[Process]:

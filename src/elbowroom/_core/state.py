@@ -207,6 +207,11 @@ class Gpu:
         return self.size_bytes if self.excess_bytes else self.reading.total_bytes
 
     @property
+    def is_steady(self) -> bool:
+        """Whether NVML's figures and the shims' are of one moment."""
+        return all(each.reading.steady for each in self.holders)
+
+    @property
     def noise_bytes(self) -> int:
         """As much unlisted memory as the driver itself may use."""
         return (self.size_bytes + self.excess_bytes) // 64

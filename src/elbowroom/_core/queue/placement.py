@@ -141,7 +141,7 @@ def _fixed_obstacle(state: State, job: QueuedJob, gpu: Gpu) -> Obstacle | None:
         too_large = declared is not None and declared > capacity.available_ever(state, job, gpu)
         if (too_large and other.is_fixture) or gpu.is_exclusive_to(job) or gpu.is_exclusive_to(other):
             why = Reason(Code.SERVICE_LEAVES_NO_ROOM, job=reasons.title(other), gpu=index)
-            return Obstacle("service", why, is_permanent=True)
+            return Obstacle("service", why, is_permanent=gpu.is_steady or not too_large)
     return None
 
 
