@@ -67,7 +67,7 @@ enum park_blocker {
     BLOCKER_TOOL = 8,
     BLOCKER_REFUSED = 16,
     BLOCKER_CAPTURE = 32,
-    BLOCKER_SEVERAL_GPUS = 64, /* it can see them, whether or not it uses them */
+    BLOCKER_SEVERAL_GPUS = 64, /* it uses them, or sees them and has no blocks: see move/peers.c */
 };
 
 /* The process's use of one CUDA device ordinal. */

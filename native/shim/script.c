@@ -8,11 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "os/os.h"
+#include "os/ranks.h"
 
-/* As in _governor/queue/programs.py. The first that is set counts. */
-static const char *const rank_counts[] = {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
-                                          "WORLD_SIZE"};
 /* Options that give a GPU's number, and those that give how many there are. Each is between spaces. */
 #define NUMBER_OPTIONS " gpu gpu-id gpuid card cuda device device-id local-rank "
 #define COUNT_OPTIONS " gpus num-gpus ngpus nproc-per-node tensor-parallel-size "
@@ -47,9 +44,7 @@ static void widen_placeholder(const char *all, int count) {
 __attribute__((constructor)) static void prepare(int argc, char **argv) {
     const char *all = getenv("_ELBOWROOM_GPUS");
     if (!all) return;
-    int count = -1, highest = -1;
-    for (size_t index = 0; count < 0 && index < COUNT(rank_counts); index++)
-        count = small_number(getenv(rank_counts[index]));
+    int count = small_number(ranks_on_this_node()), highest = -1;
     /* glibc gives a constructor the program's arguments. */
     for (int index = 1; index < argc; index++) {
         const char *device = strstr(argv[index], "cuda:");

@@ -70,6 +70,20 @@ def test_an_idle_program_is_parked_and_comes_back(user):
     assert idle.tell("read").succeeds().out.endswith("read kept\n")
 
 
+def test_so_is_one_that_sees_several_gpus_and_uses_one(user):
+    user.machine.environ |= simulator.environment([8 * GIB] * 2, user.root) | {"ELBOWROOM_IDLE_AFTER": "0.5s"}
+    on_second = "cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 1)"
+    on_second += "; cuda.cuCtxSetCurrent(context)"
+    idle = user.python("idle.py", f"{on_second}; act('need:6000'); act('write:kept'); act('-')").prints(
+        "wrote"
+    )
+    other = user.python("other.py", f"{on_second}; act('need:4000'); act('-')").prints("took")
+    [parked] = until(lambda: [job for job in user.machine.peek()["jobs"] if job["state"] == "parked"])
+    assert parked["devices"] == [1] and "idle.py" in parked["command"]
+    other.succeeds()
+    assert idle.tell("read").succeeds().out.endswith("read kept\n")
+
+
 def test_a_program_says_why_it_is_parked_only_if_that_holds_it_up(user):
     machine, program = user.machine, user.login(f"{user.actor} need:6000 write:kept -").prints("wrote")
     machine.job(1, "running")

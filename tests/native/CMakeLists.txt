@@ -6,8 +6,8 @@ add_library(nvcuvid MODULE nccl.c)
 add_executable(scenarios
   data.c driver.c main.c stage.c
   scenarios/blockers.c scenarios/counting.c scenarios/draining.c scenarios/entries.c scenarios/failures.c
-  scenarios/governed.c scenarios/handles.c scenarios/overflow.c scenarios/parking.c scenarios/pools.c
-  scenarios/processes.c scenarios/queries.c scenarios/retrying.c scenarios/sharing.c scenarios/stress.c)
+  scenarios/governed.c scenarios/handles.c scenarios/overflow.c scenarios/parking.c scenarios/peers.c
+  scenarios/pools.c scenarios/processes.c scenarios/queries.c scenarios/retrying.c scenarios/sharing.c scenarios/stress.c)
 target_compile_definitions(scenarios PRIVATE VIDEO_DECODER="$<TARGET_FILE:nvcuvid>")
 target_include_directories(scenarios PRIVATE .)
 find_package(Threads REQUIRED)

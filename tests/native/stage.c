@@ -26,7 +26,7 @@ uint64_t now_ms(void) {
 
 void set_variable(const char *name, const char *value) { SUCCEEDS(setenv(name, value, true)); }
 
-void see_both_gpus(void) { set_variable("CUDA_VISIBLE_DEVICES", "0,1"); }
+void see_both_gpus(void) { set_variable("CUDA_VISIBLE_DEVICES", "0,1"), set_variable("WORLD_SIZE", "2"); }
 
 void inject(const char *rules) { simulator_fail_calls(rules); }
 
@@ -46,9 +46,11 @@ static void map_shared_page(void) {
     EQUAL(shared_page->magic, SHARED_PAGE_MAGIC);
 }
 
-void begin(void) {
+void begin(void) { begin_on(0); }
+
+void begin_on(int gpu) {
     SUCCEEDS(cu.Init(0));
-    SUCCEEDS(cu.DevicePrimaryCtxRetain(&primary, 0));
+    SUCCEEDS(cu.DevicePrimaryCtxRetain(&primary, gpu));
     SUCCEEDS(cu.CtxSetCurrent(primary));
     map_shared_page();
 }

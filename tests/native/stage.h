@@ -48,9 +48,10 @@ extern int shared_page_fd;
 extern handle primary;
 #define COUNTS (shared_page->gpus[0])
 void set_variable(const char *name, const char *value); /* this and the next: before the first driver call */
-void see_both_gpus(void);                               /* which leaves all allocations to the driver */
+void see_both_gpus(void);                               /* as a rank, whose allocations are the driver's */
 void inject(const char *rules);
-void begin(void);          /* makes GPU 0's primary context current, and maps the shared page */
+void begin(void); /* makes GPU 0's primary context current, and maps the shared page */
+void begin_on(int gpu);
 uint64_t counted(void);    /* on GPU 0 */
 uint64_t free_bytes(void); /* even while the process is parked */
 handle allocate(size_t bytes);

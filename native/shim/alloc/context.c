@@ -56,6 +56,7 @@ void contexts_await_synchronizing(uint64_t limit_ns) {
 }
 
 static int create_and_count(struct call *call, const struct need *need) {
+    TRY(peers_admit(call, need->gpu));
     TRY(invoke(call));
     void *context = *(void **)call->arg[0];
     struct resource known;

@@ -76,8 +76,8 @@ static int allocate_pointer(struct call *call, const struct need *need) {
 
 /* A request that is too large, or is malformed, is left to the driver to refuse. */
 static bool should_move(const struct call *call, const struct need *need) {
-    return need->bytes > SMALL_LIMIT && call->arg[0] && need->gpu == MOVABLE_GPU &&
-           fallback_could_fit(need) && blockers_allow_movable_memory(need->gpu);
+    return need->bytes > SMALL_LIMIT && call->arg[0] && fallback_could_fit(need) &&
+           blockers_allow_movable_memory(need->gpu);
 }
 
 static int allocate_plain(struct call *call, struct need need, bool is_well_formed) {

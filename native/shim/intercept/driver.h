@@ -44,6 +44,7 @@ struct access { /* CUmemAccessDesc */
     F(cuCtxSetCurrent, void *)                                                            \
     F(cuCtxSetFlags, unsigned)                                                            \
     F(cuCtxSynchronize, void)                                                             \
+    F(cuDeviceCanAccessPeer, int *, int, int)                                             \
     F(cuDeviceGetAttribute, int *, int, int)                                              \
     F(cuDeviceGetCount, int *)                                                            \
     F(cuDeviceGetDefaultMemPool, void **, int)                                            \

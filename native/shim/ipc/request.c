@@ -119,7 +119,7 @@ enum answer request_restore(struct pending *pending) {
     enum request_kind kind = interrupt_since(pending->since_ns) ? REQUEST_URGENT : REQUEST_RESTORE;
     uint64_t now = now_ns(), heartbeat_ns = shared_page->heartbeat_ns;
     if (!pending->request || pending->request->kind != kind) {
-        if (publish(pending, kind, &(struct need){.gpu = MOVABLE_GPU})) process_notify_governor();
+        if (publish(pending, kind, &(struct need){.gpu = movable_gpu})) process_notify_governor();
     }
     request_print_notice();
     if (kind == REQUEST_URGENT && (!pending->request || now > heartbeat_ns + SILENCE)) return ANSWER_FAIL;

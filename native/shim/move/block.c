@@ -21,13 +21,13 @@ enum attribute {
 pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 struct block *blocks;
 
-static int attribute(enum attribute which) { return driver_attribute(MOVABLE_GPU, which); }
+static int attribute(enum attribute which) { return driver_attribute(movable_gpu, which); }
 
 /* Returns the properties that let a block do all that the driver's own allocation can. Nobody knows in
  * advance what will be exported or registered. */
 static struct allocation_properties plain_properties(void) {
     return (struct allocation_properties){
-        .placement = {ALLOCATION_PINNED, HANDLE_FILE_DESCRIPTOR, {LOCATION_DEVICE, MOVABLE_GPU}, NULL},
+        .placement = {ALLOCATION_PINNED, HANDLE_FILE_DESCRIPTOR, {LOCATION_DEVICE, movable_gpu}, NULL},
         .is_for_rdma = attribute(HAS_RDMA_WITH_VIRTUAL_MEMORY) != 0,
         .usage = attribute(DECOMPRESS_ALGORITHMS) ? USAGE_DECOMPRESS : 0};
 }
@@ -43,7 +43,7 @@ bool blocks_are_supported(void) {
 
 /* Returns the size at which an allocation is split, so that a part of it can move. */
 uint64_t blocks_largest_bytes(void) {
-    uint64_t bytes = round_up(process_gpu_total(MOVABLE_GPU) / LEAST_BLOCKS_IN_A_GPU + 1, GRANULE) - GRANULE;
+    uint64_t bytes = round_up(process_gpu_total(movable_gpu) / LEAST_BLOCKS_IN_A_GPU + 1, GRANULE) - GRANULE;
     return bytes > LARGEST_BYTES ? LARGEST_BYTES : bytes ? bytes : GRANULE;
 }
 
@@ -53,7 +53,7 @@ bool block_is_movable(const struct block *block) {
 
 /* Adds the block to the shared page's counts or, with a sign of -1, takes it off. */
 void block_count(const struct block *block, int sign) {
-    struct page_gpu *gpu = &shared_page->gpus[MOVABLE_GPU];
+    struct page_gpu *gpu = &shared_page->gpus[movable_gpu];
     uint64_t change = (uint64_t)sign * block->bytes;
     if (block->place == SWAPPED) gpu->swapped_bytes += change;
     else if (block->place == IN_HOST) gpu->overflow_bytes += change;
@@ -103,11 +103,14 @@ int block_create_at(struct block **result, word address, uint64_t bytes, bool ma
     struct allocation_properties properties = plain_properties();
     struct block *block;
     TRY(block_create(&block, bytes, &properties, may_overflow));
-    int error = block_map(block->handle, address, bytes, MOVABLE_GPU);
+    int error = block_map(block->handle, address, bytes, movable_gpu);
     if (error) return block_destroy(block), error;
-    LOCK_BLOCKS();
-    block->address = address;
+    pthread_mutex_lock(&blocks_lock);
+    block->address = address, block->is_the_shims = true;
     BLOCK_SET(block, is_writable, true);
+    error = peers_grant(block); /* another thread may have just begun to use a second GPU */
+    pthread_mutex_unlock(&blocks_lock);
+    if (error) return block_destroy(block), error;
     *result = block;
     return CUDA_SUCCESS;
 }

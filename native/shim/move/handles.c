@@ -199,7 +199,7 @@ int on_mem_unmap(struct call *call) {
 
 static void note_access(struct block *block, const struct access *grants, size_t count) {
     for (const struct access *grant = grants; grant < grants + count; grant++) {
-        if (memory_gpu_at(&grant->location) == MOVABLE_GPU)
+        if (memory_gpu_at(&grant->location) == movable_gpu)
             BLOCK_SET(block, is_writable, block->address && grant->flags == ACCESS_READ_WRITE);
         else if (grant->flags) BLOCK_SET(block, is_fixed, true);
     }

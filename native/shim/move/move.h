@@ -4,7 +4,6 @@
 #pragma once
 #include "alloc/alloc.h"
 
-#define MOVABLE_GPU 0     /* only a process that sees one GPU has movable memory */
 #define GRANULE (2 * MIB) /* the unit of the driver's physical memory */
 #define SMALL_LIMIT MIB   /* up to this size, the driver packs allocations together, so they stay its own */
 
@@ -21,6 +20,7 @@ struct block {
     struct allocation_properties properties; /* as it is on the GPU */
     enum place place;
     bool is_writable;          /* the GPU can read and write it at `address` */
+    bool is_the_shims;         /* behind an allocation, where the program has no say in its access */
     bool is_blank;             /* it has never been mapped, so it holds no data */
     bool is_fixed;             /* something that we cannot follow refers to its physical memory */
     bool is_chosen;            /* for the move under way */
@@ -47,6 +47,13 @@ bool block_is_movable(const struct block *block);
 void block_count(const struct block *block, int sign);
 #define BLOCK_SET(block, field, value) \
     (block_count(block, -1), (block)->field = (value), block_count(block, 1))
+
+/* peers.c: a process has blocks on one GPU only. */
+extern HIDDEN atomic_int movable_gpu;
+bool peers_claim(int gpu); /* returns whether it is that GPU, which the first to be named becomes */
+bool peers_allow_blocks(void);
+int peers_admit(struct call *call, int gpu); /* before a context is made there */
+int peers_grant(const struct block *block);  /* to the other GPUs in use; needs the lock */
 
 /* range.c: the addresses that the program knows as one allocation or mapping. */
 enum range_kind { RANGE_PLAIN, RANGE_POOLED, RANGE_IMPORTED, RANGE_MAPPING };

@@ -67,7 +67,7 @@ static void destroy(struct pool *pool) {
 static struct pool *create(void *handle) {
     struct pool *pool = calloc(1, sizeof *pool);
     if (!pool) return NULL;
-    uint64_t bytes = round_up(4 * process_gpu_total(MOVABLE_GPU), BLOCK_BYTES);
+    uint64_t bytes = round_up(4 * process_gpu_total(movable_gpu), BLOCK_BYTES);
     pool->count = bytes / BLOCK_BYTES;
     if (!(pool->blocks = calloc(pool->count, sizeof *pool->blocks)) || !free_list_reserve(&pool->unused) ||
         driver.cuMemAddressReserve(&pool->start, bytes, 0, 0, 0))
@@ -173,7 +173,7 @@ static uint64_t trim(struct pool *pool, uint64_t keep_bytes) {
             block_destroy(pool->blocks[index]);
             pool->blocks[index] = NULL;
             pool->reserved_bytes -= BLOCK_BYTES;
-            memory_credit(&(struct resource){.gpu = MOVABLE_GPU, .bytes = BLOCK_BYTES, .thread = thread});
+            memory_credit(&(struct resource){.gpu = movable_gpu, .bytes = BLOCK_BYTES, .thread = thread});
             shared_page->changes_ended++;
         }
     }
@@ -191,7 +191,7 @@ static int grow(struct pool *pool, struct fit fit, uint64_t bytes, const struct 
         pool->blocks[index]->thread = threads_self();
         pool->reserved_bytes += BLOCK_BYTES;
         if (index >= pool->reach) pool->reach = index + 1;
-        memory_charge(MOVABLE_GPU, BLOCK_BYTES, need->context);
+        memory_charge(movable_gpu, BLOCK_BYTES, need->context);
     }
     if (pool->reserved_bytes > pool->reserved_peak_bytes) pool->reserved_peak_bytes = pool->reserved_bytes;
     return CUDA_SUCCESS;

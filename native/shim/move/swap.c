@@ -59,7 +59,7 @@ static enum place destination(const struct block *block) { return block->is_chos
 static int back_and_map(struct block *block) {
     TRY(block_back(block, destination(block), &block->handle));
     if (block->is_blank) return CUDA_SUCCESS;
-    int result = block_map(block->handle, block->address, block->bytes, MOVABLE_GPU);
+    int result = block_map(block->handle, block->address, block->bytes, movable_gpu);
     if (result) driver.cuMemRelease(block->handle);
     return result;
 }

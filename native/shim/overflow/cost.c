@@ -24,12 +24,12 @@ void cost_note_link(uint64_t bytes, uint64_t took_ns) {
 void cost_note_traffic(double host_bytes, uint64_t elapsed_ns) {
     mean_bytes_per_ns = (mean_bytes_per_ns * MEAN_OVER + host_bytes) / (double)(MEAN_OVER + elapsed_ns);
     double share = mean_bytes_per_ns / (link_bytes_per_ns ? link_bytes_per_ns : 25); /* as on PCIe 4 */
-    shared_page->gpus[MOVABLE_GPU].overflow_cost = share < 0.95 ? (uint64_t)(share * 20 + 0.5) * 5 : 95;
+    shared_page->gpus[movable_gpu].overflow_cost = share < 0.95 ? (uint64_t)(share * 20 + 0.5) * 5 : 95;
 }
 
 /* Speaks when the placement has first settled, and then only of a large change. */
 void cost_announce(void) {
-    const struct page_gpu *gpu = &shared_page->gpus[MOVABLE_GPU];
+    const struct page_gpu *gpu = &shared_page->gpus[movable_gpu];
     uint64_t bytes = gpu->overflow_bytes, percent = gpu->overflow_cost;
     bool is_news = bytes > 2 * told.bytes || percent >= told.percent + NEWS_PERCENT ||
                    percent + NEWS_PERCENT <= told.percent;
@@ -46,6 +46,6 @@ void cost_announce(void) {
 
 void cost_announce_end(void) {
     if (told.bytes) cell_say("elbowroom: all of this process's GPU memory is on the GPU again.\n");
-    told.bytes = shared_page->gpus[MOVABLE_GPU].overflow_cost = 0;
+    told.bytes = shared_page->gpus[movable_gpu].overflow_cost = 0;
     mean_bytes_per_ns = 0;
 }

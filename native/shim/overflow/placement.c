@@ -32,12 +32,12 @@ static void unsettle(void) { state.calm_ns = state.burst_ns = 0, state.traffic =
 
 /* What a passing spike has left in a pool's cache keeps other memory in host RAM for nothing. */
 static void empty_caches_after_a_spike(void) {
-    uint64_t peak_bytes = shared_page->gpus[MOVABLE_GPU].peak_bytes;
+    uint64_t peak_bytes = shared_page->gpus[movable_gpu].peak_bytes;
     if (state.traffic.host_bytes > COLD_SHARE * state.traffic.all_bytes ||
         peak_bytes == state.emptied_at_peak_bytes)
         return;
     state.emptied_at_peak_bytes = peak_bytes;
-    helper_post((struct helper_request){.op = OP_RECLAIM, .gpu = MOVABLE_GPU});
+    helper_post((struct helper_request){.op = OP_RECLAIM, .gpu = movable_gpu});
 }
 
 static void end_round(uint64_t now) {
@@ -73,7 +73,7 @@ static uint64_t free_gpu_bytes(void) {
 
 /* Returns whether an exchange is worth making now. */
 bool placement_is_due(void) {
-    const struct page_gpu *gpu = &shared_page->gpus[MOVABLE_GPU];
+    const struct page_gpu *gpu = &shared_page->gpus[movable_gpu];
     uint64_t now = now_ns();
     if (gpu->overflow_bytes) state.overflowed_ns = now;
     if (state.overflowed_ns && now - state.overflowed_ns > ENDED_AFTER) {
@@ -98,7 +98,7 @@ void placement_note_exchange(bool is_done, uint64_t took_ns) {
 
 /* It takes no free memory that another process waits for. */
 bool placement_plan_exchange(uint64_t most_free_bytes) {
-    uint64_t bytes = shared_page->gpus[MOVABLE_GPU].ask_until_ns ? 0 : free_gpu_bytes();
+    uint64_t bytes = shared_page->gpus[movable_gpu].ask_until_ns ? 0 : free_gpu_bytes();
     bytes = bytes > UNUSABLE_BYTES ? bytes - UNUSABLE_BYTES : 0;
     return plan_exchange(bytes < most_free_bytes ? bytes : most_free_bytes);
 }
@@ -123,13 +123,13 @@ static int swap_in_with(uint64_t overflow_bytes) {
 /* These two move the chosen blocks, and return whether any has arrived. The others go back where they were.
  */
 static bool evict_slice(void) {
-    if (swap_out() || !shared_page->gpus[MOVABLE_GPU].swapped_bytes)
+    if (swap_out() || !shared_page->gpus[movable_gpu].swapped_bytes)
         return false; /* the driver would not unmap */
     return !swap_in_with(UINT64_MAX) || (swap_in_with(0), false);
 }
 
 static bool promote_slice(void) {
-    const struct page_gpu *gpu = &shared_page->gpus[MOVABLE_GPU];
+    const struct page_gpu *gpu = &shared_page->gpus[movable_gpu];
     uint64_t before = gpu->overflow_bytes;
     if (swap_out()) return false;
     uint64_t bytes = gpu->swapped_bytes, began_ns = now_ns();

@@ -74,15 +74,12 @@ static void look_at_descriptors(void) {
     closedir(folder);
 }
 
-/* Without peer access, the driver copies between two GPUs only what it has allocated itself. */
 static void look_at_gpus(void) {
     static atomic_bool has_looked;
     if (has_looked) return;
     read_environment();
     blockers_publish();
-    int count = 0;
-    driver.cuDeviceGetCount(&count);
-    if (count > 1) blockers_add(BLOCKER_SEVERAL_GPUS);
+    if (!peers_allow_blocks()) blockers_add(BLOCKER_SEVERAL_GPUS);
     /* WSL limits pinned memory, and pages the GPU's out by itself. */
     else if (!blocks_are_supported() || !access("/dev/dxg", F_OK)) blockers_add(BLOCKER_UNSUPPORTED);
     has_looked = true;
@@ -90,6 +87,7 @@ static void look_at_gpus(void) {
 
 bool blockers_allow_movable_memory(int gpu) {
     if (gpu < 0 || blockers) return false;
+    if (!peers_claim(gpu)) return blockers_add(BLOCKER_SEVERAL_GPUS), false;
     look_at_gpus();
     look_at_libraries();
     return !blockers;
@@ -97,5 +95,5 @@ bool blockers_allow_movable_memory(int gpu) {
 
 bool blockers_allow_a_move(void) {
     look_at_descriptors();
-    return blockers_allow_movable_memory(MOVABLE_GPU) && !shared_page->park_blockers;
+    return contexts_any() && blockers_allow_movable_memory(movable_gpu) && !shared_page->park_blockers;
 }

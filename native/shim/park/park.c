@@ -43,10 +43,15 @@ static bool pause_process(void) {
     return drained == DRAINED && !park_is_exiting && driver_adopt(contexts_any());
 }
 
+/* A call that was in flight may have added a blocker. */
+static bool pause_for_a_move(void) {
+    return blockers_allow_a_move() && pause_process() && blockers_allow_a_move();
+}
+
 static enum order_outcome park(uint64_t bytes) {
-    if (!blockers_allow_a_move() || !pause_process() || !blockers_allow_a_move()) return OUTCOME_IGNORED;
+    if (!pause_for_a_move()) return OUTCOME_IGNORED;
     /* An unused block that is already swapped out has no handle to release, and a place in the host copy. */
-    uint64_t trimmed_bytes = shared_page->gpus[MOVABLE_GPU].swapped_bytes ? 0 : pools_trim();
+    uint64_t trimmed_bytes = shared_page->gpus[movable_gpu].swapped_bytes ? 0 : pools_trim();
     swap_choose(ON_GPU, bytes > trimmed_bytes ? bytes - trimmed_bytes : 0);
     int result = swap_out();
     if (result && result != CUDA_ERROR_OUT_OF_MEMORY) blockers_add(BLOCKER_REFUSED);
@@ -67,7 +72,7 @@ static enum order_outcome restore(uint64_t overflow_bytes) {
  * twice. */
 static enum order_outcome remap(planner *plan, uint64_t bytes) {
     if (!plan(bytes)) return OUTCOME_NO_ROOM;
-    if (!blockers_allow_a_move() || !pause_process()) return OUTCOME_IGNORED;
+    if (!pause_for_a_move()) return OUTCOME_IGNORED;
     return plan(bytes) && placement_carry_out() ? OUTCOME_DONE : OUTCOME_NO_ROOM;
 }
 
@@ -105,7 +110,7 @@ static enum order_outcome move(enum residency through, enum order_outcome (*how)
     bool has_lapsed = order && (now_ns() > shared_page->order_until_ns || order != shared_page->order);
     enum order_outcome outcome = has_lapsed || park_is_exiting ? OUTCOME_IGNORED : how(bytes);
     if (outcome == OUTCOME_DONE) stays_parked = through == RESIDENCY_PARKING;
-    stays_parked |= shared_page->gpus[MOVABLE_GPU].swapped_bytes != 0;
+    stays_parked |= shared_page->gpus[movable_gpu].swapped_bytes != 0;
     if (!stays_parked && changes_memory && outcome == OUTCOME_DONE && !keeps_copy())
         host_copy_release(RELEASE_BYTES);
     if (changes_memory) release_at_ns = now_ns() + FIRST_RELEASE_AFTER;

@@ -53,7 +53,7 @@ CUdevice device_of_gpu(int gpu);
 enum { HOST_NUMA_NODE = 0 }; // the only one
 
 // What _ELBOWROOM_SIM_LACKS can take away.
-enum capability { VIRTUAL_MEMORY, FD_HANDLES, HOST_MAPPING, RDMA, OWN_MEMORY };
+enum capability { VIRTUAL_MEMORY, FD_HANDLES, HOST_MAPPING, RDMA, OWN_MEMORY, PEER_ACCESS };
 bool device_has(enum capability capability);
 
 static inline CUresult result_of_grant(enum grant grant) {

@@ -35,7 +35,7 @@ static int gpu_named(const char *item, size_t length) {
 static const char *const capability_names[] = {
     [VIRTUAL_MEMORY] = "virtual-memory", [FD_HANDLES] = "fd-handles",
     [HOST_MAPPING] = "host-mapping",     [RDMA] = "rdma",
-    [OWN_MEMORY] = "own-memory",
+    [OWN_MEMORY] = "own-memory",         [PEER_ACCESS] = "peer-access",
 };
 static bool lacks[COUNT(capability_names)];
 
@@ -151,7 +151,7 @@ API(cuDeviceCanAccessPeer, 4000, int *can, CUdevice device, CUdevice peer) {
     int gpu, peer_gpu;
     TRY(device_gpu(device, &gpu));
     TRY(device_gpu(peer, &peer_gpu));
-    *can = gpu != peer_gpu;
+    *can = gpu != peer_gpu && device_has(PEER_ACCESS);
     return CUDA_SUCCESS;
 }
 

@@ -26,8 +26,14 @@ SCENARIO(a_job_can_opt_out) {
     expect_the_drivers_own_memory(BLOCKER_OPTED_OUT);
 }
 
-SCENARIO(a_process_that_sees_several_gpus_keeps_the_drivers_memory) {
+SCENARIO(a_rank_that_sees_several_gpus_keeps_the_drivers_memory) {
     see_both_gpus();
+    expect_the_drivers_own_memory(BLOCKER_SEVERAL_GPUS);
+}
+
+SCENARIO(so_does_a_process_whose_gpus_lack_peer_access) {
+    set_variable("CUDA_VISIBLE_DEVICES", "0,1");
+    set_variable("_ELBOWROOM_SIM_LACKS", "peer-access");
     expect_the_drivers_own_memory(BLOCKER_SEVERAL_GPUS);
 }
 
