@@ -23,7 +23,7 @@ EXPORT void elbowroom_allow_overflow(uint64_t bytes, double gpu_fraction) {
 
 static uint64_t larger(uint64_t left, uint64_t right) { return left > right ? left : right; }
 
-static uint64_t limit(int index) {
+uint64_t fallback_limit(int index) {
     struct page_gpu *gpu = &shared_page->gpus[index];
     gpu->own_overflow_limit = own_bytes + (uint64_t)(own_fraction * (double)process_gpu_total(index));
     return larger(gpu->own_overflow_limit, gpu->overflow_limit);
@@ -36,7 +36,8 @@ bool fallback_could_fit(const struct need *need) {
     if (!process_gpu(need->gpu)) return false;
     uint64_t total_bytes = process_gpu_total(need->gpu);
     return need->bytes <= total_bytes ||
-           need->bytes - total_bytes <= (awaits_settings() ? LARGEST_GUESS * total_bytes : limit(need->gpu));
+           need->bytes - total_bytes <=
+               (awaits_settings() ? LARGEST_GUESS * total_bytes : fallback_limit(need->gpu));
 }
 
 static bool is_librarys_own(const struct need *need, const struct rescue *rescue) {
@@ -48,7 +49,8 @@ static bool can_use_host_ram(const struct need *need) {
 }
 
 bool fallback_exists(const struct need *need, const struct rescue *rescue) {
-    return can_use_host_ram(need) && (limit(need->gpu) || awaits_settings() || is_librarys_own(need, rescue));
+    return can_use_host_ram(need) &&
+           (fallback_limit(need->gpu) || awaits_settings() || is_librarys_own(need, rescue));
 }
 
 /* Returns how much of the request the GPU lacks now. A call without a size is taken to lack one granule. */
@@ -106,7 +108,7 @@ static int evict_until_served(struct call *call, const struct need *need, uint64
  */
 int fallback_attempt_again(struct call *call, const struct need *need) {
     bool is_usual = need->is_movable && shared_page->gpus[need->gpu].bytes + need->bytes <= unpressed_bytes;
-    if (is_usual && stays_within(need, limit(need->gpu))) return fallback_attempt(call, need, 0);
+    if (is_usual && stays_within(need, fallback_limit(need->gpu))) return fallback_attempt(call, need, 0);
     if (unpressed_bytes && need->is_movable)
         unpressed_bytes += shared_page->gpus[need->gpu].bytes / PRESSURE_SHARE;
     return CUDA_ERROR_OUT_OF_MEMORY;
@@ -116,7 +118,7 @@ void fallback_press_cache(void) { unpressed_bytes = 0; }
 
 static int serve_allowed(struct call *call, const struct need *need, const struct rescue *rescue) {
     const struct page_gpu *gpu = &shared_page->gpus[need->gpu];
-    uint64_t most_bytes = limit(need->gpu);
+    uint64_t most_bytes = fallback_limit(need->gpu);
     if (!stays_within(need, most_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     TRY(need->is_movable ? fallback_attempt(call, need, 0)
                          : evict_until_served(call, need, most_bytes, &(uint64_t){0}));
@@ -140,7 +142,7 @@ static int serve_allowed(struct call *call, const struct need *need, const struc
 
 int fallback_serve(struct call *call, const struct need *need, struct rescue *rescue) {
     int result = serve_allowed(call, need, rescue);
-    uint64_t most_bytes = limit(need->gpu) + process_gpu_total(need->gpu) / RESCUE_SHARE;
+    uint64_t most_bytes = fallback_limit(need->gpu) + process_gpu_total(need->gpu) / RESCUE_SHARE;
     if (result != CUDA_ERROR_OUT_OF_MEMORY || !is_librarys_own(need, rescue)) return result;
     result = evict_until_served(call, need, most_bytes, &rescue->moved_bytes);
     if (result != CUDA_ERROR_OUT_OF_MEMORY || !need->is_movable || !stays_within(need, most_bytes))

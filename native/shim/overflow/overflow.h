@@ -8,6 +8,7 @@
     (64 * MIB) /* a move pauses the process, so it makes room for several small needs */
 
 /* fallback.c: serves a call from host RAM. Each attempt returns the call's result. */
+uint64_t fallback_limit(int gpu); /* from --overflow or guard(overflow=) */
 bool fallback_could_fit(const struct need *need);
 bool fallback_exists(const struct need *need, const struct rescue *rescue);
 bool fallback_has_host_ram(const struct need *need);

@@ -20,7 +20,6 @@ void flight_allocated(void); /* after a refusal, it shows that the process has g
 void flight_failed(driver_function real, int code);
 
 /* usage.c: the note of what fills the memory of some GPUs, with the reply to OP_MEASURE for each. */
-uint64_t usage_overflow_limit(int gpu);
 void usage_note(const char *kind, int first_gpu, int count, const struct helper_reply replies[]);
 
 /* crash.c: the note of a fatal signal. */

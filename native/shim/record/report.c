@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ipc/ipc.h"
+#include "overflow/overflow.h"
 #include "record/record.h"
 
 #define MOST_SITES 256
@@ -48,7 +49,7 @@ static void note_rescue(const struct rescue *rescue) {
 /* Says where the process's memory is. */
 static void describe_holding(int gpu, char *text, size_t size) {
     uint64_t bytes = shared_page->gpus[gpu].bytes, host_bytes = shared_page->gpus[gpu].overflow_bytes;
-    uint64_t limit = usage_overflow_limit(gpu);
+    uint64_t limit = fallback_limit(gpu);
     char host[104] = "";
     if (limit)
         snprintf(host, sizeof host, ", and %s of its --overflow limit of %s", format_size(host_bytes).text,

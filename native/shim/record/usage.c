@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "ipc/ipc.h"
+#include "overflow/overflow.h"
 #include "record/record.h"
 #include "trace/trace.h"
 
@@ -111,11 +112,6 @@ static void write_callers(FILE *file) {
     fputc(']', file);
 }
 
-uint64_t usage_overflow_limit(int gpu) {
-    uint64_t own = shared_page->gpus[gpu].own_overflow_limit, jobs = shared_page->gpus[gpu].overflow_limit;
-    return own > jobs ? own : jobs;
-}
-
 static void write_gpu(FILE *file, int index, const char *pools) {
     const struct page_gpu *gpu = &shared_page->gpus[index];
     struct pool_size torch = trace_torch_pool(index);
@@ -127,7 +123,7 @@ static void write_gpu(FILE *file, int index, const char *pools) {
             gpu->bytes, gpu->swapped_bytes, gpu->overflow_bytes, pools, torch.live_bytes,
             torch.reserved_bytes, trace_latest_pool());
     fprintf(file, ",\"growing_bytes\":%" PRIu64, torch.growing_bytes);
-    fprintf(file, ",\"overflow_limit_bytes\":%" PRIu64, usage_overflow_limit(index));
+    fprintf(file, ",\"overflow_limit_bytes\":%" PRIu64, fallback_limit(index));
     if (sampler.is_on) write_samples(file, index);
     write_callers(file);
     fputs("}\n", file);

@@ -18,7 +18,7 @@ def limit(state: State, process: Process, gpu: Gpu) -> int:
 
     It is not failed for what our other jobs hold, so that counts as in the last resort.
     """
-    if not (allowed := overflow.allowance(state, process, gpu)):
+    if not (allowed := overflow.limit(state, process, gpu)):
         return 0
     supply = Supply(state, gpu)
     return allowed + supply.of_ours(process) + supply.awaiting(process)
@@ -48,7 +48,7 @@ def serves_now(state: State, supply: Supply, waiter: Waiter) -> bool:
 def serves_later(state: State, supply: Supply, waiter: Waiter) -> bool:
     """Return whether it would be so once the other holders had gone, or the moves under way had ended."""
     process, releasable = waiter.process, supply.releasable(waiter.process)
-    allowed = overflow.allowance(state, process, supply.gpu)
+    allowed = overflow.limit(state, process, supply.gpu)
     if not allowed or _overflow_after(state, waiter) > allowed + releasable + supply.awaiting(process):
         return False
     lacking = overflow.shortfall(state, waiter) - releasable
@@ -59,7 +59,7 @@ def spares_a_wait(state: State, supply: Supply, waiter: Waiter) -> bool:
     """Return whether its limit is to serve a call that otherwise waits for foreign processes."""
     process, request = waiter
     gpu, overflow_bytes = supply.gpu, process.usage(request.gpu).overflow_bytes
-    allowed = overflow.allowance(state, process, gpu) if request.has_fallback else 0
+    allowed = overflow.limit(state, process, gpu) if request.has_fallback else 0
     if not (allowed and supply.of_ours(process) < _overflow_after(state, waiter) <= allowed):
         return False
     has_waited = state.now - request.since >= tuning.FOREIGN_OVERFLOW_SECONDS

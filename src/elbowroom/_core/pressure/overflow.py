@@ -22,7 +22,7 @@ def shortfall(state: State, waiter: Waiter) -> int:
     return max(int(waiter.request.has_failed), lacking)
 
 
-def allowance(state: State, process: Process, gpu: Gpu) -> int:
+def limit(state: State, process: Process, gpu: Gpu) -> int:
     """Return the process's part of its job's --overflow: what the job's other processes have not taken."""
     usage, job = process.usage(gpu.uuid), state.running.get(process.reading.job)
     if job is None:
@@ -49,7 +49,7 @@ def is_ours_to_solve(state: State, supply: Supply, waiter: Waiter) -> bool:
     others = supply.of_ours(process) + supply.awaiting(process)
     if not request.has_failed:
         others += supply.of_services(process)
-    elif (allowed := allowance(state, process, supply.gpu)) and exceeds_gpu(supply, waiter):
+    elif (allowed := limit(state, process, supply.gpu)) and exceeds_gpu(supply, waiter):
         others += max(0, allowed - process.usage(request.gpu).overflow_bytes)
     if process.usage(request.gpu).overflow_bytes:  # it is still in the deadlock with another governor's jobs
         foreign = supply.gpu.foreign
@@ -59,10 +59,10 @@ def is_ours_to_solve(state: State, supply: Supply, waiter: Waiter) -> bool:
     return shortfall(state, waiter) <= others
 
 
-def _is_within_allowance(state: State, supply: Supply, waiter: Waiter) -> bool:
+def _is_within_limit(state: State, supply: Supply, waiter: Waiter) -> bool:
     """Return whether it has waited long enough for foreign processes, whose part --overflow covers."""
     process, request = waiter
-    unused = allowance(state, process, supply.gpu) - process.usage(request.gpu).overflow_bytes
+    unused = limit(state, process, supply.gpu) - process.usage(request.gpu).overflow_bytes
     if unused <= 0 or state.now - request.since < tuning.FOREIGN_OVERFLOW_SECONDS:
         return False
     return shortfall(state, waiter) <= unused + supply.of_ours(process) + supply.awaiting(process)
@@ -70,7 +70,7 @@ def _is_within_allowance(state: State, supply: Supply, waiter: Waiter) -> bool:
 
 def could_serve(state: State, supply: Supply, waiter: Waiter, freed_bytes: int | None = None) -> bool:
     """Return whether host RAM could serve the request, once others had freed this much, or all they can."""
-    if not (is_ours_to_solve(state, supply, waiter) or _is_within_allowance(state, supply, waiter)):
+    if not (is_ours_to_solve(state, supply, waiter) or _is_within_limit(state, supply, waiter)):
         return False
     freed_bytes = supply.of_ours(waiter.process) if freed_bytes is None else freed_bytes
     return not obstacle(state, waiter, max(1, shortfall(state, waiter) - freed_bytes))
