@@ -9,7 +9,8 @@ set_source_files_properties(reclaim/python.c PROPERTIES OBJECT_DEPENDS ${HELPER}
 
 add_library(elbowroom-shim MODULE
   alloc/alloc_table.c alloc/capture.c alloc/context.c alloc/memory.c alloc/retry.c
-  intercept/driver.c intercept/entry.c intercept/passthrough.c intercept/symbols.c
+  intercept/driver.c intercept/entry.c intercept/launch.c intercept/nccl.c intercept/passthrough.c
+  intercept/symbols.c
   ipc/interrupt.c ipc/placement.c ipc/process.c ipc/request.c ipc/starter.c ipc/task_wait.c
   move/block.c move/free_list.c move/handles.c move/host_copy.c move/legacy_ipc.c move/peers.c move/plain.c
   move/pool.c move/queries.c move/range.c move/swap.c

@@ -21,7 +21,7 @@ int retry_call(struct call *call, const struct need *need);
 int retry_launch(struct call *call); /* after it has failed */
 int retry_implicitly(struct call *call, attempt *how);
 void retry_end_forwarded_oom(void);
-handler on_launch, on_launch_ex, on_launch_opaque, on_implicit, on_stream_create;
+handler on_implicit;
 
 /* alloc_table.c: what the process owns. */
 enum resource_kind {

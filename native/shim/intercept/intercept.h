@@ -43,5 +43,11 @@ static inline int invoke(struct call *call) {
 /* entry.c: the calls that have a handler. */
 const char *entry_name(driver_function real);
 
+/* launch.c */
+handler on_launch, on_launch_ex, on_launch_opaque;
+
+/* nccl.c: calls that show the process to be a rank of a communicator. */
+handler on_stream_create;
+
 /* passthrough.c: every other call. */
 driver_function passthrough_wrap(driver_function real, const char *name);
