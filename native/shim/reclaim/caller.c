@@ -3,6 +3,7 @@
 #include <execinfo.h>
 #include <link.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #include "reclaim/reclaim.h"
 
@@ -11,6 +12,7 @@
 #define THREAD_DEPTH 256
 #define START_DEPTH 4 /* the C library, the C++ one, then the thread's own function */
 #define POOL_DEPTH 24 /* the shim, the runtime, then the pool */
+#define AUTOGRAD_THREAD "pt_autograd"
 
 enum kind { NUMERICAL, POOL, WAITING_POOL };
 
@@ -105,7 +107,11 @@ static inline __attribute__((always_inline)) bool is_called_from(const char *in_
     return dl_iterate_phdr(has_frame, &search);
 }
 
+/* Older versions do not name the thread, and then the function that it began with tells. */
 bool caller_is_torch_thread(void) {
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    if (!strncmp(name, AUTOGRAD_THREAD, strlen(AUTOGRAD_THREAD))) return true;
     void *frames[THREAD_DEPTH];
     int count = backtrace(frames, THREAD_DEPTH);
     if (count < START_DEPTH || count == THREAD_DEPTH) return false;

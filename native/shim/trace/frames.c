@@ -90,8 +90,6 @@ void frames_calibrate(void) {
 
 void frames_stop(void) { is_checked = false; }
 
-bool frames_exist(void) { return is_checked && python_is_running() && innermost(); }
-
 /* Writes the string's last `most` letters, as the inside of a JSON string. */
 static void write_json(void *text, ssize_t most, char *json) {
     ssize_t length = py.PyUnicode_GetLength(text);

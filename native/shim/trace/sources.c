@@ -4,12 +4,11 @@
  * allocation for which a pool has called the driver is always sampled, and takes the place of the driver's.
  */
 #include <dlfcn.h>
-#include <string.h>
-#include <sys/prctl.h>
 
 #include "hooks/rebind.h"
 #include "ipc/ipc.h"
 #include "reclaim/python_api.h"
+#include "reclaim/reclaim.h"
 #include "trace/trace.h"
 
 #define TORCH_POOL "libc10_cuda.so"
@@ -61,13 +60,6 @@ static bool is_recording(struct thread *thread) {
     return true;
 }
 
-static void classify(struct thread *thread) {
-    char name[16] = "";
-    prctl(PR_GET_NAME, name);
-    thread->kind =
-        strncmp(name, "pt_autograd", 11) && (frames_exist() || !latest_caller) ? PROGRAMS : AUTOGRADS;
-}
-
 /* A backward pass runs on threads of PyTorch's. Its caller allocates the first gradient just before, and
  * frees that just after, while it is still at the same line. */
 static void end_backward(struct thread *thread) {
@@ -93,7 +85,7 @@ static RARELY void on_other_thread(bool allocates) {
     if (backward_caller == thread) end_backward(thread);
     STORE(torch.latest_thread, allocates ? pthread_self() : 0);
     if (!allocates) return;
-    if (thread->kind == UNSEEN) classify(thread);
+    if (thread->kind == UNSEEN) thread->kind = caller_is_torch_thread() ? AUTOGRADS : PROGRAMS;
     if (thread->kind == PROGRAMS) STORE(latest_caller, thread);
     else STORE(backward_caller, LOAD(latest_caller));
 }

@@ -17,7 +17,6 @@ struct python_line {
 };
 void frames_calibrate(void); /* with the GIL, and two Python frames on the stack */
 void frames_stop(void);
-bool frames_exist(void);
 int frames_of_user(struct python_line places[], int most); /* innermost first; returns how many */
 #define JSON_SIZE(letters) (12 * (letters) + 1)
 void frames_path(const struct python_line *place, char json[JSON_SIZE(PATH_LETTERS)]);
