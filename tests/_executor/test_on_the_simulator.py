@@ -36,19 +36,9 @@ def test_random_graphs_on_two_gpus_and_every_shelf(machine, install):
         import gc
         from _executor.programs import graphs
         gc.freeze()
-        place, used = OnTheGpus({install}), set()
-        def make(*positional, **named):
-            ex = elbowroom.Executor(*positional, device="all", **named)
-            spill = ex._frontend.engine.spill
-            spill.pinned.limit_bytes = spill.pageable.limit_bytes = 20_000
-            for name in ("pinned", "pageable", "disk"):
-                tier = getattr(spill, name)
-                tier.move = lambda *a, name=name, move=tier.move, **k: used.add(name) or move(*a, **k)
-            return ex
+        place = OnTheGpus({install})
         peers = spy("cuMemcpyPeerAsync")
-        for seed in range(8):
-            graphs.check(seed, make, place)
-        print((sorted(used), bool(peers)))
+        print((sorted(graphs.check_on_all_devices(place)), bool(peers)))
     """
     assert evaluate(machine, text, fail=BUSY) == (["disk", "pageable", "pinned"], True)
 

@@ -61,17 +61,4 @@ def test_handles_go_through_every_tier_and_both_gpus():
     """It comes last, since its contexts stay, and `doctor` tries only a GPU that is free."""
     from _executor.programs import graphs, stand_ins
 
-    place, used = stand_ins.OnTheGpus(None), set()
-
-    def make(*positional, **named):
-        ex = elbowroom.Executor(*positional, device="all", **named)
-        spill = ex._frontend.engine.spill
-        spill.pinned.limit_bytes = spill.pageable.limit_bytes = 20_000
-        for name in ("pinned", "pageable", "disk"):
-            tier = getattr(spill, name)
-            tier.move = lambda *a, name=name, move=tier.move, **k: used.add(name) or move(*a, **k)
-        return ex
-
-    for seed in range(8):
-        graphs.check(seed, make, place)
-    assert used == {"pinned", "pageable", "disk"}
+    assert graphs.check_on_all_devices(stand_ins.OnTheGpus(None)) == {"pinned", "pageable", "disk"}

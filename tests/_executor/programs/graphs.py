@@ -5,6 +5,8 @@ import time
 
 import numpy
 
+import elbowroom
+
 LENGTH = 1024  # of the longest array
 PRIME = 1_000_003
 
@@ -133,3 +135,21 @@ def check(seed, make, place):
         ["reserved_bytes", "resident_bytes", "pinned_bytes", "pageable_bytes", "disk_bytes"]
     ), held
     return held
+
+
+def check_on_all_devices(place):
+    """Runs several programs with little host memory to spill to, and returns the tiers that they used."""
+    used = set()
+
+    def make(*positional, **named):
+        ex = elbowroom.Executor(*positional, device="all", **named)
+        spill = ex._frontend.engine.spill
+        spill.pinned.limit_bytes = spill.pageable.limit_bytes = 20_000
+        for name in ("pinned", "pageable", "disk"):
+            tier = getattr(spill, name)
+            tier.move = lambda *a, name=name, move=tier.move, **k: used.add(name) or move(*a, **k)
+        return ex
+
+    for seed in range(8):
+        check(seed, make, place)
+    return used
