@@ -75,7 +75,7 @@ EXPORT struct numpy_handler *hooks_wrap_numpy(const struct numpy_handler *handle
 }
 
 /* PyTorch has no hook after which it tries an allocation again, so the calls beneath its allocators are
- * wrapped. */
+ * wrapped. Its out-of-memory observer comes too late, and a dispatch mode changes which kernels run. */
 
 static int (*cuda_malloc)(void **, size_t), (*cuda_get_last_error)(void);
 static int (*host_memalign)(void **, size_t, size_t);

@@ -217,7 +217,8 @@ bool host_copy_has_registered_spare(void) {
     return false;
 }
 
-/* Gives back at least that much of the spare buffers. Unregistering waits for the GPU. */
+/* Gives back at least that much of the spare buffers. Unregistering waits for the GPU, which could deadlock a
+ * program whose kernels wait for each other, unless the process is paused. */
 void host_copy_release(uint64_t bytes) {
     LOCK(&spare_lock);
     for (uint64_t released = 0; spare && released < bytes;) {

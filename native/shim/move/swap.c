@@ -1,5 +1,7 @@
 /* Swaps blocks out to host RAM and back in, behind their addresses. Only the park thread calls these, with
- * the process paused. A block's data leaves one place only once it is whole in another. */
+ * the process paused. A block's data leaves one place only once it is whole in another. So a restore
+ * maps every block or none, and a move to mapped host RAM that fails halfway only leaves the process parked.
+ */
 #include "ipc/ipc.h"
 #include "move/move.h"
 

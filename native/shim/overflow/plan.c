@@ -1,4 +1,6 @@
-/* Chooses by their heat which blocks are to be on the GPU, and which in mapped host RAM. */
+/* Chooses by their heat which blocks are to be on the GPU, and which in mapped host RAM.
+ *
+ * Evicting the least recently used would move every weight at every step. */
 #include <stdlib.h>
 
 #include "overflow/overflow.h"

@@ -1,4 +1,7 @@
-/* Writes what fills this process's GPU memory to the flight record, as a note that _flight/usage.py reads. */
+/* Writes what fills this process's GPU memory to the flight record, as a note that _flight/usage.py reads.
+ *
+ * Each sample has its age, so the live ones alone show a leak and its rate. At a shortage the failing thread
+ * writes the note itself, before the exception unwinds and frees the evidence. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>

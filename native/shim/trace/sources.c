@@ -34,7 +34,8 @@ void trace_freed(const struct resource *resource) {
 }
 
 /* PyTorch's allocator reports each allocation and free to its profiler, whether or not that is on. We stand
- * in that call, which leaves the profiler and the memory history to the user. */
+ * in that call, which leaves the profiler and the memory history to the user. That history would also take
+ * the GIL for each allocation. */
 
 struct torch_device {
     int8_t type, index;

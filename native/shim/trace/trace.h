@@ -1,4 +1,4 @@
-/* Tracing which line of the user's code holds which GPU memory. docs/architecture.md gives the method.
+/* Tracing which line of the user's code holds which GPU memory. _diagnose/memory draws the conclusions.
  *
  * It runs beneath the frameworks' allocators, with their locks held. So it never waits for the GIL, runs no
  * bytecode and makes no driver call, and nothing is waited for under its own lock. */

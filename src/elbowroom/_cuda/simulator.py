@@ -1,4 +1,4 @@
-"""How to point a process at the simulated GPU. See docs/simulator.md."""
+"""How to point a process at the simulated GPU. See docs/machines.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

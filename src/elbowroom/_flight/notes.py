@@ -1,4 +1,9 @@
-"""Reads the notes that a job's processes write as they fail, from the shim and its Python helper."""
+"""Reads the notes that a job's processes write as they fail, from the shim and its Python helper.
+
+A note is named KIND-N.v1, where N is the pid modulo 64. Its first line has the pid, milliseconds since 1970,
+and the numbers of its class below. The texts follow. `first`, `latest` and `sticky` are a process's first
+failed call, its latest, and the first that ended its context; each of their texts is one line.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Lets a later command hide a job's secrets, although an attached job's environment is not stored."""
+"""Lets a later command hide a job's secrets, although an attached job's environment is not stored.
+
+`secrets.v1` is a JSON array of checksums, each with the fields of `Digest`.
+"""
 
 from __future__ import annotations
 

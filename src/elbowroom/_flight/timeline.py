@@ -1,5 +1,6 @@
-"""The timeline: what the governor observed of one job. docs/architecture.md describes the file.
+"""The timeline: what the governor observed of one job.
 
+Each line is a JSON array: a kind, and then the fields of its class below. At 256 KiB the file is halved.
 Times are seconds since 1970. A reading is written when it changes, so each holds until the next of its kind.
 """
 

@@ -1,4 +1,8 @@
-"""Reads the notes of what fills a process's GPU memory, which native/shim/record/usage.c writes."""
+"""Reads the notes of what fills a process's GPU memory, which native/shim/record/usage.c writes.
+
+`memory-N.v1` is from its latest shortage, and `usage-N.v1` from when it was last asked. After a line with the
+pid and the time, each has a JSON object for each GPU, and then `end`.
+"""
 
 from __future__ import annotations
 

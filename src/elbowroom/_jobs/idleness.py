@@ -1,7 +1,8 @@
 """Decides whether the processes that a job has left in the background are work, or idle. No clock, no I/O.
 
 That cannot be known for certain, so a doubtful case is waited for longer, and no answer kills anything.
-docs/queue.md sums up the rule.
+Processes are at work while they use the GPU or the CPU, write, wait for memory, a lock or a job, or are in a
+long sleep. Otherwise they hold the job for one of the times below.
 """
 
 from __future__ import annotations

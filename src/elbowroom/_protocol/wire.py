@@ -1,6 +1,7 @@
 """The protocol's framing and limits: one JSON object a line, over a Unix socket.
 
 A command sends `requests`. The governor sends one reply to each, and `notifications` at any time.
+Only the governor validates messages, with msgspec. Commands never import that, so that they start quickly.
 """
 
 import json

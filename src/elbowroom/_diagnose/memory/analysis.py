@@ -87,7 +87,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """The fields are those of `elbowroom memory --json`, which docs/memory.md describes."""
+    """The fields are those of `elbowroom memory --json`, which docs/failures.md describes."""
 
     gpu: int
     total_bytes: int

@@ -1,4 +1,8 @@
-"""Starts the supervisors of detached jobs, and the watchdog that runs while those jobs are queued."""
+"""Starts the supervisors of detached jobs, and the watchdog that runs while those jobs are queued.
+
+A supervisor asks before it begins. Only one is allowed to, and only once the start is on the disk, so
+whatever goes wrong before then leaves the job queued, and no job runs twice.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 It is a file of its own, and not in a governor's store, because a batch is often resumed on another host or
 in another Slurm allocation. There is one for each working directory, and it is only ever appended to.
+Its lines are `begun HASH` and `finished HASH`, in the order of events.
 """
 
 from __future__ import annotations
