@@ -90,6 +90,19 @@ CASES = [
     ("RuntimeError: MPS does not support cumsum op with int64 input", "not-gpu", "macOS"),
     ("[TRT] Cuda Runtime (out of memory)\nCould not find any implementation", "oom-capacity", "smaller work"),
     ("cuda_dnn.cc:9] Could not create cudnn handle", "oom-library", "TF_FORCE_GPU_ALLOW_GROWTH"),
+    ("docker: Unknown runtime specified nvidia.", "no-device", "nvidia-ctk"),
+    ("nvidia-container-cli: mount error: libcuda.so.1: file exists", "no-device", "out of the image"),
+    ("Deserialize failed: Magic Tag assertion failed", "driver-mismatch", "not portable"),
+    ("XlaRuntimeError: INTERNAL: RET_CHECK failure", "driver-mismatch", "jax[cuda12]"),
+    ("XlaRuntimeError: RET_CHECK failure (a.cc:6) dnn != nullptr", "oom-library", "PREALLOCATE"),
+    ("error: command '/opt/bin/nvcc' failed with exit code 1", "missing-library", "torch.version.cuda"),
+    ("c++: fatal error: Killed signal terminated program cc1plus", "killed", "MAX_JOBS"),
+    ("NameError: name '_C' is not defined", "missing-library", "can see CUDA"),
+    ("ImportError: DLL load failed while importing cuda_utils: x", "missing-library", "Triton's cache"),
+    ("['fit.py'] exits with return code = -7", "shared-memory", "--shm-size"),
+    ("vk::Queue::submit: ErrorDeviceLost", "watchdog-timeout", "GPU's driver"),
+    ("RuntimeError: cuBLAS failed with status CUBLAS_STATUS_NOT_SUPPORTED", "arch-mismatch", "compute_type"),
+    ("SafetensorError: Error while deserializing header: HeaderTooLarge", "not-gpu", "file again"),
     (
         "HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 64.00 GiB of which"
         " 60.00 GiB is free. 2.00 GiB allowed; Of the allocated memory 1.95 GiB is allocated by PyTorch,"
@@ -225,10 +238,27 @@ def test_an_error_that_a_person_quotes_is_still_the_machines():
         (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}{OOM}", "oom-capacity"),
         (f"WARNING: No GPU/TPU found, falling back to CPU\n{steps(3)}", "no-device"),
         (f"ImportError: libcufft.so.11: cannot open shared object file\ngot prompt\n{OOM}", "oom-capacity"),
+        (f"ld: cannot find -lcufile\n{ILLEGAL}", "illegal-access"),
+        (f"{ILLEGAL}\nld: cannot find -lcufile", "illegal-access"),
+        (f"E cuda_driver.cc:8] failed to allocate 8.00G from device: out of memory\n{steps(3)}", "not-gpu"),
+        (f"WARNING: CUDA out of memory, freeing the cache\n{steps(3)}Segmentation fault", "crashed"),
     ],
 )
 def test_what_the_run_survived_is_no_failure(log, cause):
     assert explain(log).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("warning", "failure", "cause"),
+    [
+        ("sm_120 is not compatible with the current PyTorch installation", "Aborted", "arch-mismatch"),
+        ("found no NVIDIA driver on your system", "RuntimeError: not implemented for 'Half'", "no-device"),
+        ("found no NVIDIA driver on your system", "KeyError: 'x'", "not-gpu"),
+        ("CUDA extension not installed", "NameError: name 'quant_cuda' is not defined", "missing-library"),
+    ],
+)
+def test_a_warning_explains_only_a_failure_that_follows_from_it(warning, failure, cause):
+    assert explain(f"UserWarning: {warning}\n{failure}").cause == cause
 
 
 def test_every_rule_is_well_formed():

@@ -73,6 +73,9 @@ KINDS = {
     "a kernel's assertion without its thread": ("k.cu:9: Assertion `i < n` failed.", "device-assert"),
     "the host's assertion in CUDA source": ("k.cu:9: Assertion `i < n' failed.", "not-gpu"),
     "a report on the card's health": ("SRAM Uncorrectable : 2", "hardware-fault"),
+    "a source file's name": ("CUDA error: operation not supported src/allocator.h:18", "unknown"),
+    "a GPU's package": ("ModuleNotFoundError: No module named 'xformers'", "missing-library"),
+    "another package": ("ModuleNotFoundError: No module named 'einops'", "not-gpu"),
     "a crash on Windows": ("worker ended with exit code -1073741819", "crashed"),
 }
 

@@ -113,8 +113,8 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.ASSERT: (
         "Check that every index is in range: labels against classes, token ids against the embedding.",
+        "Run the same batch on the CPU, where the message names the bad value. Look for NaN too.",
         RUN_SYNCHRONOUSLY,
-        "Run the same batch on the CPU, where the message names the bad value.",
         RESTART_PROCESS,
     ),
     Cause.ILLEGAL_ACCESS: (
@@ -147,9 +147,9 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.NO_DEVICE: (
         "Run `nvidia-smi` in the same place. If it fails, restart the machine, or install the driver.",
+        "Install the framework's GPU build, for a CUDA version that the driver supports.",
         "Check CUDA_VISIBLE_DEVICES: the GPUs that it lists are numbered from 0, and an empty one hides all.",
         "Ask for a GPU: `--gpus all` in Docker, `--gres=gpu:1` in Slurm.",
-        "Install the framework's GPU build, for a CUDA version that the driver supports.",
     ),
     Cause.MISSING_LIBRARY: (
         "Install the library in the major version that the message names, in the program's environment.",

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from elbowroom._diagnose.advice import settings
 from elbowroom._diagnose.advice.subjects import subjects_of
-from elbowroom._diagnose.causes import FIXES, GPU_MEMORY, INSTALLATION, Cause
+from elbowroom._diagnose.causes import (
+    FIXES,
+    GPU_MEMORY,
+    INSTALLATION,
+    RUN_WITH_OVERFLOW,
+    SMALLER,
+    WHO_ELSE,
+    Cause,
+)
 from elbowroom._diagnose.log.transcript import compact_regex
 
 _GROUPS = {
@@ -20,6 +28,7 @@ _GROUPS = {
     "kernel": {Cause.ILLEGAL_ACCESS, Cause.LAUNCH, Cause.UNKNOWN},
     "any": set(Cause),
 }
+_NAMED = re.compile(r" +\[([a-z-]+)\] ?(.*)")
 _NVIDIAS = r"(?i:nvidia)|nvcc|CUDA|cu[A-Z]|Xid|compute-sanitizer|elbowroom run|--gpus|NVSwitch"
 _LINUXS = (
     r"elbowroom (?:run|batch)|journalctl|/dev/|nvidia_uvm|nvidia-bug|Slurm|sacct|gdb|HSA_|rocm-?(?:smi|info)"
@@ -66,8 +75,12 @@ class Scene(NamedTuple):
 @functools.cache
 def rules() -> list[Rule]:
     table: list[Rule] = []
+    shared = {"smaller": SMALLER, "who-else": WHO_ELSE, "overflow": RUN_WITH_OVERFLOW}
     for line in files(__package__).joinpath("rules.txt").read_text(encoding="utf-8").splitlines():
-        if line.startswith(" "):
+        if named := _NAMED.match(line):
+            name, text = named.groups()
+            table[-1].fixes.append(shared.setdefault(name, text) if text else shared[name])
+        elif line.startswith(" "):
             table[-1].fixes.append(line.strip())
         elif line and not line.startswith("#"):
             head, _, message = line.partition(" ~ ")

@@ -10,20 +10,22 @@ PROGRAMS = {
     "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
     r"|NansException|skip-torch-cuda-test",
     "ollama": r"ollama(?![\w-]*==)|llama runner|model requires more system memory|memory layout cannot"
-    r"|source=\w+\.go:\d",
+    r"|source=\w+\.go:\d|POST predict",
     "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph"
     r"|(?:prefill|decode) out of memory|capacity is unbalanced",
     "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"
-    r"|`dtype` flag in CLI|infer device type",
-    "whisper": r"faster.whisper|ctranslate2|whisperx|ggml-\w+\.bin|CUDA failed with error|[/\\]whisper[/\\]",
-    "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli|model|init|kv|context)|kobold",
+    r"|`dtype` flag in CLI|infer device type|custom_all_reduce",
+    "whisper": r"faster.whisper|ctranslate2|whisperx|ggml-\w+\.bin"
+    r"|(?:CUDA|cuBLAS) failed with (?:error|status)|[/\\]whisper[/\\]",
+    "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli|model|init|kv|context|prepare)|kobold",
     "blender": r"blender|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue"
     r"|Cycles device|OptiX (?:acceleration|kernel)|(?:create|retain) CUDA context \(|Malloc returns null",
-    "julia": r"\.jl\b|\bjulia|CuArray|CuError|CU(?:BLAS|DNN)Error[(:]|effective GPU memory usage",
+    "julia": r"\.jl\b|\bjulia|CUDA error.{0,60}\(code \d+, \w*ERROR|CuArray|CuError"
+    r"|CU(?:BLAS|DNN)Error[(:]|effective GPU memory usage",
     "miner": r"miner\b|xmrig|hashrate|stratum|\bDAG (?:gen|size)|[MK]H/s",
     "ffmpeg": r"ffmpeg|nvenc|nvcuvid",
     "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|Myelin|trt\.Runtime"
-    r"|tensorrt[/\\]",
+    r"|tensorrt[/\\.]",
     "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
     "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
     "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_",
@@ -41,7 +43,7 @@ VENDORS = {
     r"|MPSNDArray|MPSAllocator|\bMPS[A-Z]\w+Type|\bmps:0"
     r"|(?<![\w:])(?-i:/Users/)|\.dylib|/opt/homebrew",
     "other-gpu": r"\bXPU (?:out|error)|\b(?:UR|PI|ZE)_(?:RESULT_)?ERROR|ggml.(?:vulkan|sycl)|vk::|directml"
-    r"|GPU video memory available",
+    r"|GPU video memory available|\bvk(?:Queue|Create|Alloc|Enum|Result)|VK_ERROR|DXGI_ERROR",
 }
 SYSTEMS = {
     "wsl": r"/usr/lib/wsl|/mnt/[cd]/|\bWSL2?\b|dxgk",
@@ -51,7 +53,7 @@ SYSTEMS = {
 }
 # A log may have any number of these.
 TRAITS = {
-    "gpu": r"cuda|gpu|\bcu[a-z]+_status|\bhip ?error",
+    "gpu": r"cuda|gpu|CUresult|\bcu[a-z]+_status|\bhip ?error",
     "container": r"docker|nvidia-container|OCI runtime|kubelet|\bpod/|root@[0-9a-f]{12}",
     "slurm": r"slurm|\bsrun\b|sbatch",
     "colab": r"google[./]colab|\bcolab\b|\s\"?/content/|/kaggle/",
@@ -66,13 +68,16 @@ TRAITS = {
     "old-gpu": r"\bsm_[356]\d is not|capability:? \(?[356][.,]|GTX? ?(?:[679]\d0|10[3-8]0)"
     r"|tesla [kmp]\d|\bMX\d{3}|TITAN X",
 }
-NAMES = frozenset({*PROGRAMS, *VENDORS, *SYSTEMS, *TRAITS})
+# Names for several programs at once.
+FAMILIES = {"server": {"ollama", "llama.cpp", "vllm", "sglang"}, "image-ui": {"comfyui", "webui"}}
+NAMES = frozenset({*PROGRAMS, *VENDORS, *SYSTEMS, *TRAITS, *FAMILIES})
 
 
 def subjects_of(message: str, log: str) -> set[str]:
     """Return the names that fit. Where a machine has GPUs of two makes, the failing message decides."""
     vendor = _first(VENDORS, message) or _first(VENDORS, log) or "nvidia"
     found = {_first(PROGRAMS, log), vendor, _first(SYSTEMS, log)}
+    found |= {family for family, programs in FAMILIES.items() if found & programs}
     return (found - {""}) | {name for name, pattern in TRAITS.items() if re.search(pattern, log, re.I)}
 
 

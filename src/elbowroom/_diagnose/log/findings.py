@@ -30,6 +30,7 @@ _QUOTES_DATA = re.compile(r"(?:Key|Name)Error: ")
 _NAMES_A_TEST = re.compile(r"\btest_\w*$")
 _GOES_ON = re.compile(
     r"(?i)retrying|trying again|falling back|skipping (?:this |the )?batch|reducing (?:the )?batch"
+    r"|cuda_driver\.cc:\d+\] failed to allocate|ggml_cuda_host_malloc"  # these two try again unasked
 )
 # A log that was pasted into a report or a chat has its writer's guesses around it.
 _BY_A_PERSON = re.compile(
@@ -86,7 +87,7 @@ def _known(transcript: Transcript, tracebacks: Tracebacks) -> Iterator[Finding]:
         for start, end in transcript.find(phrase, _AT_EACH_END):
             if transcript.index_at(start) in tracebacks.code:
                 continue
-            if _QUOTES_DATA.match(transcript.lines[transcript.index_at(start)].body):
+            if _QUOTES_DATA.match(transcript.line_at(start).body) and not phrase.startswith("name"):
                 continue
             for pattern in patterns:
                 if found := _match(transcript, pattern, start, end):
@@ -105,7 +106,7 @@ def _match(transcript: Transcript, pattern: Pattern, start: int, end: int) -> Fi
         return None
     if pattern.near and not _regex(pattern.near).search(text, max(start - _FAR_REACH, 0), end + _FAR_REACH):
         return None
-    if pattern.line and not re.search(pattern.line, transcript.lines[transcript.index_at(start)].body):
+    if pattern.line and not re.search(pattern.line, transcript.line_at(start).body):
         return None
     meaning = pattern.meaning if isinstance(pattern.meaning, Meaning) else pattern.meaning.get(int(after[1]))
     if meaning is None:

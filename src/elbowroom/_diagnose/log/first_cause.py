@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from elbowroom._diagnose.causes import BRINGS_ABOUT, INSTALLATION, STICKY, Cause
+from elbowroom._diagnose.causes import BRINGS_ABOUT, GPU_MEMORY, INSTALLATION, STICKY, Cause
 from elbowroom._diagnose.log import oom_analysis, oom_sizes
 from elbowroom._diagnose.log.findings import Finding
 from elbowroom._diagnose.log.transcript import Transcript
@@ -17,15 +17,22 @@ _PROGRESS = re.compile(r"(?i)\b(?:epoch|step|iter|iteration|batch|loss)\b[ :=\[#
 _PROGRESS_LINES = 3  # other ranks and buffers may add a line or two after a failure
 # One of these is proof enough: a server that has started, or work that has ended well.
 _MILESTONE = re.compile(
-    r"(?i)^got prompt|to see the GUI go to|application startup complete|server is (?:listening|fired up)"
+    r"(?i)^\W*got prompt|to see the GUI go to|application startup complete|server is (?:listening|fired up)"
+    r"|running on local URL|import times for custom nodes|^model loaded in"
     r"|llama runner started in|(?:training|run|job) (?:complete|finished)|(?:completed|finished) successfully"
     r"|&&&& PASSED|engine (?:built|generation completed) in|^saved: '"
 )
-_ENDED_WELL = re.compile(r"(?i)^prompt executed in|^\W*(?:done|finished)\W*$")
+_ENDED_WELL = re.compile(r"(?i)^\W*prompt executed in|^\W*(?:done|finished)\W*$")
 _WITHOUT_THE_GPU = re.compile(
     r"(?:backto|using|on|onthe|library=)cpu|skippingregisteringgpu|executionprovider|cuinit|cudainitialization"
     r"|nocompatiblegpus|gpuoffloadsupport|nousablegpu|withoutgpusupport|nvidiadriverwasnotdetected"
 )
+# Ordinary exceptions that follow when a program goes on without its GPU, or without an extension.
+_AFTER_A_FALLBACK = re.compile(
+    r"not implemented for 'Half'|name '\w*(?:_C|ops|ext|cuda)\w*' is not|'NoneType' .* attribute 'c[a-z]+_"
+    r"|factory function returned nullptr"
+)
+_NEED_A_WORKING_GPU = {Cause.CAPACITY, Cause.ASSERT, Cause.ILLEGAL_ACCESS, Cause.WRONG_DEVICE}
 _LAST_LINES = 2000
 _MOST_TRIED = 20
 _OPENING_LINES = 60  # room for nvidia-smi to list eight GPUs
@@ -43,8 +50,8 @@ def choose(transcript: Transcript, findings: list[Finding]) -> FirstCause | None
     if outlived := _outlived_warning(transcript, failures, warnings):
         return FirstCause(outlived, [], [])
     survived, failures = _split_at_last_recovery(transcript, failures)
-    first = min(failures, key=_rank, default=None)
-    if warning := _warning_that_explains(first, warnings):
+    first = min(_without_optional_libraries(failures), key=_rank, default=None)
+    if warning := _warning_that_explains(transcript, first, warnings):
         first = warning
     if first is None:
         harmless = min(findings, key=lambda found: (not found.phrase, found.start), default=None)
@@ -79,6 +86,13 @@ def _outlived_warning(
     says = "The program went on after this warning."
     fix = "Nothing, for this warning. If the program failed later, explain the log's end, with stderr."
     return warnings[0]._replace(meaning=Meaning(Cause.NOT_GPU, Weight.HARMLESS, says, fix))
+
+
+def _without_optional_libraries(failures: list[Finding]) -> list[Finding]:
+    """Leave out a missing library if the program later got as far as using the GPU, and failed there."""
+    at_work = [each for each in failures if each.cause in _NEED_A_WORKING_GPU and each.weight < Weight.VAGUE]
+    start = at_work[0].start if at_work else 0
+    return [each for each in failures if each.cause is not Cause.MISSING_LIBRARY or each.start >= start]
 
 
 def _rank(found: Finding) -> tuple[Weight, bool, int]:
@@ -124,11 +138,18 @@ def _made_progress(transcript: Transcript, earlier: Finding, later: Finding) -> 
     return False
 
 
-def _warning_that_explains(first: Finding | None, warnings: list[Finding]) -> Finding | None:
+def _warning_that_explains(
+    transcript: Transcript, first: Finding | None, warnings: list[Finding]
+) -> Finding | None:
     """Return the warning that is the cause, if nothing failed or the failure names no cause of its own."""
     if first is not None:
         is_guess = first.cause is Cause.LIBRARY_MEMORY and first.weight > Weight.STATED
-        if not (is_guess or first.weight is Weight.ECHO or first.cause is Cause.UNKNOWN):
+        if first.cause is Cause.CRASHED:
+            fatal = [found for found in warnings if found.cause in GPU_MEMORY | {Cause.ARCH}]
+            warnings = [found for found in fatal[-1:] if not _made_progress(transcript, found, first)]
+        elif _is_ordinary(first) and _AFTER_A_FALLBACK.search(transcript.line_at(first.start).body):
+            warnings = [found for found in warnings if found.cause in INSTALLATION]
+        elif not (is_guess or first.weight is Weight.ECHO or first.cause is Cause.UNKNOWN):
             return None
         # A library that finds no room is better explained by itself than by a pool that found none.
         ruled_out = {Cause.UNKNOWN, Cause.CAPACITY} if is_guess else {Cause.UNKNOWN}

@@ -48,7 +48,7 @@ def describe(
         [_quote(transcript, found, secrets) for found in quoted],
         _fixes(transcript, quoted),
         location,
-        quotes_only_us=all(transcript.lines[transcript.index_at(each.start)].our_message for each in quoted),
+        quotes_only_us=all(transcript.line_at(each.start).our_message for each in quoted),
     )
 
 
@@ -70,7 +70,7 @@ def _scene(transcript: Transcript, quoted: list[Finding]) -> choice.Scene:
         for found in quoted
         if found.cause is first.cause
     )
-    line = transcript.lines[transcript.index_at(first.start)].text
+    line = transcript.line_at(first.start).text
     return choice.Scene(line, "\n".join(messages), _context(transcript, first.start))
 
 
@@ -104,7 +104,7 @@ def _remarks(transcript: Transcript, chosen: FirstCause, location: Location | No
     if location and first.cause in STICKY:
         remarks.append(MAY_BE_EARLIER)
     if earlier := [found for found in chosen.survived if found.weight <= Weight.VAGUE]:
-        number = transcript.lines[transcript.index_at(earlier[0].start)].number
+        number = transcript.line_at(earlier[0].start).number
         remarks.append(f"Work went on after an earlier error, at line {number}.")
     return remarks
 
@@ -120,7 +120,7 @@ def _repeats(transcript: Transcript, found: Finding) -> int:
 
 
 def _shape(transcript: Transcript, found: Finding) -> str:
-    return _without_numbers(transcript.lines[transcript.index_at(found.start)].body)
+    return _without_numbers(transcript.line_at(found.start).body)
 
 
 def _without_numbers(text: str) -> str:

@@ -122,6 +122,9 @@ class Transcript:
     def index_at(self, offset: int) -> int:
         return min(bisect_right(self._starts, offset), len(self.lines)) - 1
 
+    def line_at(self, offset: int) -> Line:
+        return self.lines[self.index_at(offset)]
+
     def find(self, phrase: str, at_each_end: int) -> Iterator[tuple[int, int]]:
         """Yield the start and end of a plain phrase's first and last few appearances."""
         at = -1

@@ -4,6 +4,7 @@ from elbowroom._diagnose.patterns import (
     applications,
     cuda,
     endings,
+    extensions,
     installation,
     library_statuses,
     memory,
@@ -13,11 +14,9 @@ from elbowroom._diagnose.patterns import (
 )
 
 # A pattern that narrows a phrase's meaning has to come before the table that has the phrase in general.
-PATTERNS = [
-    pattern
-    for table in (notices, applications, memory, program, installation, endings, xid, library_statuses, cuda)
-    for pattern in table.PATTERNS
-]
+_NARROW = (notices, applications, extensions)
+_GENERAL = (memory, program, installation, endings, xid, library_statuses, cuda)
+PATTERNS = [pattern for table in (*_NARROW, *_GENERAL) for pattern in table.PATTERNS]
 
 # In the middle of a large log, short phrases are not looked for. These longer ones, which are printed near
 # them (digits are ignored), and a few telling short ones stand in for them.

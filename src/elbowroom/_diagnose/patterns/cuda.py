@@ -273,6 +273,7 @@ def _patterns() -> Iterator[Pattern]:
         "cuda error",
         "cuda runtime error",
         "cuda failure",
+        "cuda execution failed with error",
         "cuda driver error",
         "CudaAPIError",
         "CuError",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elbowroom._diagnose.causes import Cause
-from elbowroom._diagnose.patterns.model import AFTER_CUDA, PatternsOf
+from elbowroom._diagnose.patterns.model import AFTER_CUDA, NO_START, PatternsOf
 
 _driver = PatternsOf(Cause.DRIVER)
 _arch = PatternsOf(Cause.ARCH)
@@ -161,6 +161,9 @@ _NO_DEVICE = [
         "must have at least one device",
         "unresolvable CDI devices nvidia.com/gpu",
         "unknown or invalid runtime name: nvidia",
+        "unknown runtime specified nvidia",
+        'no runtime for "nvidia" is configured',
+        "failed to discover GPU vendor from CDI",
         "CL_PLATFORM_NOT_FOUND_KHR",
     ),
     *_no_device.stated("no devices were found", line=r"No devices were found\s*$"),
@@ -173,7 +176,7 @@ _NO_DEVICE = [
         "cuInit: CUDA_ERROR_UNKNOWN",
         "cuInit failed: unknown error",
         "cuInit results in CUDA_ERROR_UNKNOWN",
-        says="The driver would not start, as happens after a suspend or without the nvidia_uvm module.",
+        says=NO_START,
         fix="Have nvidia_uvm reloaded, or restart the machine.",
     ),
     *_no_device.stated(
@@ -215,7 +218,7 @@ _NO_DEVICE = [
         "ERROR_UNKNOWN",
         "CUDA_ERROR_UNKNOWN",
         "cudaErrorUnknown",
-        says="The driver would not start, as happens after a suspend or without the nvidia_uvm module.",
+        says=NO_START,
         fix="Have nvidia_uvm reloaded, or restart the machine.",
         near=_STARTING,
     ),
@@ -223,9 +226,14 @@ _NO_DEVICE = [
         "initialization error",
         "detection error",
         "device error",
+        "mount error",
+        "ldcache error",
+        "container error",
         says="The container's runtime could not reach the GPU through the host's driver.",
         before=r"nvidia-container-cli(?:\.real)?:",
     ),
+    *_no_device.likely("adding custom device", after=r"\\?\"/dev/(?:nvidia|kfd|dri)"),
+    *_no_device.likely("executable file not found", "no such file", before=r"nvidia-container-[\w\\\":-]+"),
     *_no_device.vague(
         "list index out of range",
         says="It took the first GPU of a list that was empty.",

@@ -143,6 +143,7 @@ def _statuses() -> Iterator[Pattern]:
 
 PATTERNS = [
     *_statuses(),
+    Pattern("the function failed to launch on the GPU", _meaning("CUBLAS_STATUS_EXECUTION_FAILED")),
     *_library_memory.stated(*oom.WORKSPACE.phrases),
     # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
     *_library_memory.stated(*oom.ALLOCATION_IN_WORDS.phrases, before=f"{oom.LIBRARY}.{{0,30}}"),

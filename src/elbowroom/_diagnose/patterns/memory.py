@@ -33,7 +33,7 @@ _OTHERS = ("other processes", "another process")
 _NOT_NAMED = r"(?!(?:on|in|for)(?:the)?(?:host|cpu|/dev/shm))"
 _GPU_PROGRAM = (
     r"cuda|gpu|vram|nvidia|nvrm|llama|ggml|tensorrt|\[trt\]|tactic|accelerator|\.cu[h:(]|optix|xla|nvenc"
-    r"|encodesession|batch_?size|lowerresolution"
+    r"|encodesession|batch_?size|lowerresolution|prefill|kvcache|vulkan|errorcode2:"
 )
 _WHOSE = "The message does not say whether the memory was the GPU's or the host's."
 _SHM = (
@@ -133,6 +133,12 @@ _SHARED = [
     *_shared_memory.stated("no space left on device", before=rf"(?:{_SHM}).{{0,160}}"),
     *_shared_memory.stated("no space left on device", after=r".{0,30}/dev/shm"),
     *_shared_memory.likely("is killed by signal: Bus error"),
+    *_shared_memory.ending(
+        "return code",
+        "exitcode",
+        says="A rank got SIGBUS, which nearly always means that /dev/shm is full.",
+        after=r"[:=]-7(?!\d)",
+    ),
     *_shared_memory.likely("error while attaching to shared memory segment"),
     *_shared_memory.warning("instead of /dev/shm because /dev/shm has only"),
     *_shared_memory.vague("unable to open shared memory object"),

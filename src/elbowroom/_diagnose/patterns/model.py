@@ -64,3 +64,4 @@ class PatternsOf:
 
 # For words that any program might print: they count only after one of these.
 AFTER_CUDA = r"(?:cuda|cu(?:init|ctx|mem|module|launch|stream|device|event)|gpu|nccl|hiperror|optix).{0,110}"
+NO_START = "The driver would not start, as happens after a suspend or without the nvidia_uvm module."

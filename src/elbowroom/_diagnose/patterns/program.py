@@ -208,6 +208,9 @@ _DEVICES = [
         "illegal conversion of a CUDA.DeviceMemory to a Ptr",
         "cannot take the GPU address of",
         "no backend type associated with device type cpu",
+        "state_steps should not be CUDA tensors",
+        "quantization state not initialized. Please call .cuda()",
+        "only work with single-device/multiple-device GPU modules",
     ),
     *_wrong_device.stated(
         "to copy the tensor to host memory first",

@@ -121,7 +121,7 @@ FOLDER = r"(?<![^\s'\"(])[^\s'\"(]*[/\\](?=\w)"
 # Nor does the name of an everyday exception complain of anything.
 _ASIDES = re.compile(
     rf"https?://\S+|{FOLDER}|[.,] (?:[Pp]lease|If|Try|Make sure|Check|See) .*"
-    r"|\b(?:Value|Assertion|NotImplemented|Import)Error:"
+    r"|\w+\.(?:h|hpp|cc|cpp):\d|\b(?:Value|Assertion|NotImplemented|Import)Error:"
 )
 _JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NEGATION = re.compile(r"n't\b|(?<=can)not\b")
