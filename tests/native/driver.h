@@ -63,12 +63,16 @@ struct array_3d {
     EACH(DevicePrimaryCtxReset, _v2, int)                                                              \
     EACH(DevicePrimaryCtxRetain, , handle *, int)                                                      \
     EACH(DeviceSetMemPool, , int, handle)                                                              \
+    EACH(FuncGetAttribute, , int *, int, handle)                                                       \
     EACH(Init, , unsigned)                                                                             \
     EACH(IpcCloseMemHandle, , handle)                                                                  \
     EACH(IpcGetMemHandle, , struct ipc_handle *, handle)                                               \
     EACH(IpcOpenMemHandle, _v2, handle *, struct ipc_handle, unsigned)                                 \
+    EACH(KernelGetAttribute, , int *, int, handle, int)                                                \
+    EACH(KernelGetFunction, , handle *, handle)                                                        \
     EACH(LaunchKernel, , handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
          handle, void **, void **)                                                                     \
+    EACH(LibraryGetKernel, , handle *, handle, const char *)                                           \
     EACH(MemAddressFree, , handle, size_t)                                                             \
     EACH(MemAddressReserve, , handle *, size_t, size_t, handle, uint64_t)                              \
     EACH(MemAlloc, _v2, handle *, size_t)                                                              \

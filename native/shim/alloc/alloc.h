@@ -31,7 +31,8 @@ enum resource_kind {
     RESOURCE_IMPORT,
     RESOURCE_POOL,
     RESOURCE_CONTEXT,
-    RESOURCE_CAPTURE
+    RESOURCE_CAPTURE,
+    RESOURCE_NCCL_KERNEL
 };
 struct resource {
     enum resource_kind kind;

@@ -47,7 +47,7 @@ const char *entry_name(driver_function real);
 handler on_launch, on_launch_ex, on_launch_opaque;
 
 /* nccl.c: calls that show the process to be a rank of a communicator. */
-handler on_stream_create;
+handler on_stream_create, on_kernel_by_name, on_function_of_kernel, on_kernel_attribute;
 
 /* passthrough.c: every other call. */
 driver_function passthrough_wrap(driver_function real, const char *name);

@@ -54,10 +54,8 @@ API(cuModuleUnload, 2000, struct object *module) {
     return object_destroy_handle(MODULE, module);
 }
 
-API(cuModuleGetFunction, 2000, struct function **function, struct object *module, const char *name) {
-    ENTER();
+static CUresult find_function(struct function **function, struct object *module, const char *name) {
     REQUIRE(function && name);
-    TRY(object_check(MODULE, module));
     for (struct object *known = module->children; known; known = known->next) {
         *function = (struct function *)known;
         if (strcmp((*function)->name, name) == 0) return CUDA_SUCCESS;
@@ -67,6 +65,32 @@ API(cuModuleGetFunction, 2000, struct function **function, struct object *module
     strcpy((*function)->name, name);
     return CUDA_SUCCESS;
 }
+
+API(cuModuleGetFunction, 2000, struct function **function, struct object *module, const char *name) {
+    ENTER();
+    TRY(object_check(MODULE, module));
+    return find_function(function, module, name);
+}
+
+// A library's kernel is a module's function here, and has a second handle as a function.
+VARIANT(cuLibraryGetKernel, 12000, cuModuleGetFunction(kernel, library, name), struct function **kernel,
+        struct object *library, const char *name)
+
+API(cuKernelGetFunction, 12000, struct function **function, struct function *kernel) {
+    ENTER();
+    TRY(object_check(FUNCTION, kernel));
+    return find_function(function, &kernel->object, kernel->name);
+}
+
+// Every attribute is 0.
+API(cuFuncGetAttribute, 2020, int *value, int attribute UNUSED, struct function *function) {
+    ENTER();
+    REQUIRE(value);
+    *value = 0;
+    return object_check(FUNCTION, function);
+}
+VARIANT(cuKernelGetAttribute, 12000, cuFuncGetAttribute(value, attribute, kernel), int *value, int attribute,
+        struct function *kernel, CUdevice device UNUSED)
 
 // Only simulated_work has parameters.
 API(cuFuncGetParamInfo, 12040, struct function *function, size_t index, size_t *offset, size_t *bytes) {

@@ -116,3 +116,23 @@ SCENARIO(nccl_links_a_process_and_does_not_rule_parking_out) {
     CHECK(shared_page->is_linked);
     park(ALL);
 }
+
+SCENARIO(so_does_nccl_that_is_linked_statically_once_a_communicator_asks_about_its_kernels) {
+    begin();
+    handle module, old, kernel, function;
+    int value;
+    SUCCEEDS(cu.ModuleLoadData(&module, "image"));
+    SUCCEEDS(
+        cu.ModuleGetFunction(&old, module, "_Z42ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t12ncclWorkElem"));
+    SUCCEEDS(cu.LibraryGetKernel(&kernel, module, "_Z21ncclDevKernel_GenericP11ncclDevCommmP8ncclWork"));
+    SUCCEEDS(cu.KernelGetFunction(&function, kernel));
+    SUCCEEDS(cu.FuncGetAttribute(&value, 0, load_kernel()));
+    CHECK(!shared_page->is_linked);
+
+    SUCCEEDS(cu.FuncGetAttribute(&value, 0, old));
+    CHECK(atomic_exchange(&shared_page->is_linked, 0));
+    SUCCEEDS(cu.KernelGetAttribute(&value, 0, kernel, 0));
+    CHECK(atomic_exchange(&shared_page->is_linked, 0));
+    SUCCEEDS(cu.FuncGetAttribute(&value, 0, function));
+    CHECK(shared_page->is_linked);
+}
