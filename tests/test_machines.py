@@ -1,11 +1,14 @@
 """The kinds of machine in docs/machines.md, as the simulated driver models them."""
 
+import shlex
 import struct
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from support.harness import MIB
+from support.harness import AT_ONCE, MIB, PROGRAMS
 
 from elbowroom._cuda import free_memory, simulator
 from elbowroom._jobs import environment, submission
@@ -89,11 +92,25 @@ def test_work_that_may_leave_our_reach_gets_a_note(line, tool):
 
 
 def test_an_allocator_that_backs_off_gets_the_regions_that_it_would_get_alone(machine):
-    """TensorFlow's, JAX's and ONNX Runtime's double each region, and take a tenth off after a refusal."""
-    steps = [f"take:{size}" for size in (1024, 2048, 8192, 7372, 6635, 5971, 5374, 4837)]
-    alone = machine.foreigner(*steps).succeeds().out
-    holder = machine.holder(4000)
-    beside = machine.actor(*steps)
-    machine.job(2, "blocked")
+    """Beside the holder, the driver gives it a smaller region, and then its last tensor fits nowhere."""
+    library = machine.work / "xla_cuda_plugin.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", PROGRAMS.parents[1] / "native/torch_pool.c", "-o", library], check=True
+    )
+    command = (
+        sys.executable,
+        str(PROGRAMS / "regions.py"),
+        str(library),
+        "keep:2048",
+        "use:2100",
+        "use:4000",
+    )
+    alone = machine.run(*AT_ONCE, "--", *command).succeeds()
+    holder = machine.holder(3000)
+    assert "out of memory for 4000" in machine.foreigner(f"system:{shlex.join(command)}").end().err
+    beside = machine.run(*AT_ONCE, "--", *command).says(
+        "With XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async it asks only"
+    )
     holder.succeeds()
-    assert beside.succeeds().out == alone and alone.endswith("refused 5374\ntook 4837\n")
+    assert beside.succeeds().out == alone.out == "opened\nregion 2048\nregion 4096\n"
+    assert "cuda_async" not in alone.err and beside.err.count("cuda_async") == 1

@@ -86,6 +86,7 @@ static int wait_for_room(struct call *call, const struct need *need, struct resc
     struct need granted = *need;
     granted.is_granted = true;
     pending->has_fallback = has_fallback(need, rescue);
+    if (need->pooling == POOL_BLOCK) pending->exact_setting = rescue->caller.exact_setting;
     while (result == CUDA_ERROR_OUT_OF_MEMORY) {
         enum answer answer = request_await(pending, REQUEST_FAILED, need);
         if (answer == ANSWER_FAIL) break;

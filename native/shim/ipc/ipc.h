@@ -37,6 +37,7 @@ struct pending {
     struct page_request *request;
     uint64_t since_ns;
     bool has_fallback;
+    const char *exact_setting; /* of its caller; a long wait names it */
     char where[WHERE_SIZE];
 };
 enum answer request_await(struct pending *pending, enum request_kind kind, const struct need *need);

@@ -1,4 +1,5 @@
 /* Posts a thread's request on the shared page, and decides alone when no governor answers. */
+#include <stdio.h>
 #include <string.h>
 
 #include "ipc/ipc.h"
@@ -7,6 +8,7 @@
 
 #define SILENCE (2 * SECOND)           /* a governor that has not looked at us for this long is gone */
 #define UNGOVERNED_WAIT (600 * SECOND) /* without one, nobody would notice a deadlock */
+#define LONG_WAIT (2 * SECOND)
 
 static atomic_u64 questions;
 static atomic_u64 silent_since_ns;
@@ -57,6 +59,20 @@ void request_print_notice(void) {
     cell_say(text);
 }
 
+static void advise_once(const struct pending *pending) {
+    static atomic_bool is_said;
+    if (!pending->exact_setting || now_ns() - pending->since_ns < LONG_WAIT ||
+        atomic_exchange(&is_said, true))
+        return;
+    char text[256];
+    snprintf(
+        text, sizeof text,
+        "elbowroom: this program's allocator takes memory ahead of use, so it may be waiting for more than it needs.\n"
+        "  With %s it asks only for what it uses.\n",
+        pending->exact_setting);
+    cell_say(text);
+}
+
 /* Notifies the governor. A standalone process has one started for a call that cannot go on without. */
 static bool notify(enum request_kind kind) {
     bool is_delivered = process_notify_governor();
@@ -91,6 +107,7 @@ static enum answer await_answer(struct pending *pending, enum request_kind kind,
             if (slept) return decide_alone(pending, need);
         }
         if (question) pending->request->alive_ns = now;
+        advise_once(pending);
         if (question && now > heartbeat_ns + 10 * POLL && slept) delivered |= notify(kind);
         process_sleep(futex, POLL);
     }

@@ -48,6 +48,18 @@ static const struct library *library_of(const Dl_info *info) {
     return NULL;
 }
 
+/* These allocators double each region that they take, and a tenth comes off at each refusal. We still wait
+ * for the whole region: they never join two, so after a smaller one a job that fits alone may run out. */
+static const char *exact_setting_of(const char *library) {
+    static const char *const settings[][2] = {
+        {"JAX", "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"},
+        {"TensorFlow", "TF_GPU_ALLOCATOR=cuda_malloc_async"},
+        {"ONNX Runtime", "the option arena_extend_strategy=kSameAsRequested"}};
+    for (size_t index = 0; index < COUNT(settings); index++)
+        if (!strcmp(library, settings[index][0])) return settings[index][1];
+    return NULL;
+}
+
 /* MAGMA and cuSOLVER call other libraries, and it is their error that the user would have seen. */
 static bool is_solver(const char *library) {
     return !strcmp(library, "MAGMA") || !strcmp(library, "cuSOLVER");
@@ -76,6 +88,7 @@ struct caller caller_identify(void) {
         caller.has_pool |= library && library->kind != NUMERICAL;
     }
     if (!caller.library) caller.library = "CUDA";
+    caller.exact_setting = exact_setting_of(caller.library);
     return caller;
 }
 

@@ -10,7 +10,8 @@ struct caller {
     bool waits_itself; /* the framework tries smaller sizes, and waits for its own threads */
     bool has_pool;     /* the framework passes memory from one thread to another unseen */
     const char *library, *called_by;
-    uintptr_t site; /* tells call sites apart where there is no Python line */
+    const char *exact_setting; /* if it asks for more than it needs, what makes it stop */
+    uintptr_t site;            /* tells call sites apart where there is no Python line */
 };
 struct caller caller_identify(void);
 bool caller_may_be_torch(void);
