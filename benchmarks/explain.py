@@ -3,6 +3,7 @@
 Each log has one device-side assert in its middle, which has to be found, at its line. grep is asked only to
 count the lines that hold any of five phrases, ignoring case. No GPU is needed. Each log is written to the
 temporary folder and deleted after use, so both programs read it from the page cache.
+The aim is under 20 s and 200 MiB for 1 GB.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
     python benchmarks/long_queue.py [--sizes 1000 10000] [--sample N]
 
 The jobs do nothing, so all of the time is the launcher's. It runs on a simulated GPU.
+The aims are `status` within 0.5 s, a governor within 150 MiB, and a time for each job that stays flat.
 """
 
 import argparse
