@@ -157,7 +157,7 @@ class Checked(Machine):
                 )
             self._check_promotion(process)
             known = self.state.processes.get(process.pid)
-            if known and process.alive and self.nvml == "plain" and not process.order:
+            if known and process.alive and self.nvml == "plain" and not (process.order or self.early_gpus):
                 assert known.held(process.gpu.uuid) == process.held
 
     def _check_promotion(self, process):

@@ -42,6 +42,7 @@ from elbowroom._model.spec import Footprint, Spec
 CONTEXT_BYTES = 256 * MIB
 OTHER_NAMESPACE = 1_000_000
 NO_USE = TreeUse(0, 0.0)
+SKEWED_SHARE = 0.3  # of the observations, on a machine that has `skew`
 MOST_ROUNDS = 200  # of questions and answers in one tick
 NVML_VIEWS = {
     "plain": list,
@@ -173,6 +174,8 @@ class Machine:
     launches_resume_at = 0.0
     is_precise = False  # the clock stops whenever a move, a sleep or some work ends, as well as at each tick
     has_threads = False  # so every failed call has a fallback, which comes to nothing
+    skew = None  # a source of chance, by which some observations are not of one moment
+    early_gpus = None  # during such a one
     rescue_seconds = 0.0  # for which a failed call empties its own caches
 
     def __init__(
@@ -358,22 +361,35 @@ class Machine:
         return [run.outcome for run in self.runs.values() if not run.spec.service]
 
     def _settle(self):
-        for process in self.processes:
-            process.advance()
         for _ in range(MOST_ROUNDS):
-            if not self.observe():
-                return
+            if (
+                self.skew
+                and self.skew.random() < SKEWED_SHARE
+                and not any(each.order for each in self.processes)
+            ):
+                self._advance_while_observed()
             for process in self.processes:
                 process.advance()
+            if not self.observe():
+                return
         raise AssertionError("the core and the processes keep each other spinning")
 
-    def observe(self):
+    def _advance_while_observed(self):
+        """Let the processes go on between the reading of NVML and that of their shared pages."""
+        self.early_gpus = [gpu.reading() for gpu in self.gpus]
+        before = {each: (each.bytes, each.contexts) for each in self.processes}
+        for process in self.processes:
+            process.advance()
+        self.observe({each for each, held in before.items() if held != (each.bytes, each.contexts)})
+        self.early_gpus = None
+
+    def observe(self, unsteady=()):
         """Show the core the machine once. Returns whether that changed anything."""
         self._feed(RefillAsked(with_detached=self.now >= self.launches_resume_at))
         seen = Observed(
             self.now,
-            tuple(gpu.reading() for gpu in self.gpus),
-            tuple(process.reading() for process in self.processes if process.questions),
+            tuple(self.early_gpus or (gpu.reading() for gpu in self.gpus)),
+            tuple(each.reading(steady=each not in unsteady) for each in self.processes if each.questions),
             self._host(),
             self.stopped,
             dict(self.foreign_needs),

@@ -270,7 +270,7 @@ class Process:
         assert self.machine.maps_host_ram or not answer.may_overflow
         self.verdict, self.request = answer, replace(self.request, answered=True)
 
-    def reading(self):
+    def reading(self, *, steady=True):
         worked, self.worked = self.worked, False
         size = movable = swapped = overflow = 0
         for each in self.blocks + self.cache:
@@ -290,6 +290,7 @@ class Process:
             linked=self.is_linked,
             park_reason=self.park_reason,
             alive=self.alive,
+            steady=steady,
             worked=worked,
             reclaiming=self.reclaiming,
             is_ending=self.is_ending,

@@ -264,6 +264,8 @@ def simulate(seed, *, verbose=False):
     host = {"maps_host_ram": rng.random() < 0.8, "ram": rng.choice([512, 512, 512, 512, 24, 10]) * GIB}
     machine = Troubled(*gpus, nvml=nvml, cores=16, tick=0.5, parking=True, window=window, **host)
     machine.is_verbose = verbose
+    if (skew := random.Random(f"{seed} skew")).random() < 0.25:
+        machine.skew = skew
     outsider = machine.outsider(0, user=rng.choice(["me", "someone"]), busy=True)
     extras = random.Random(f"{seed} extras")  # of its own, so that the rest of a seed stays as it is
     if nvml == "plain" and extras.random() < 0.05:
