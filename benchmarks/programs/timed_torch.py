@@ -3,7 +3,7 @@
 step               answers with the median seconds of a few steps
 next_steps         answers with the seconds of each of the next steps, with no warm-up
 find_routes        prepares for the two below, in a governed process
-pair WORK SECONDS  times `step` or `operation` past the shim, through it and past it again, for that long
+pair WORK SECONDS  times `step` or `operation` past the shim and its tracing, through both and past them again
 trace WORK SECONDS likewise without the tracing of memory, with it and without it again
 is_bypass_whole    answers whether no launch passed the shim where none should have
 """
@@ -38,6 +38,16 @@ def time_step() -> float:
     return time.perf_counter() - started
 
 
+def trace(is_on: bool) -> None:
+    ctypes.CDLL("libcuda.so.1").elbowroom_trace_torch(is_on)
+
+
+def choose_route(shim: bool) -> None:
+    """Tracing hooks PyTorch and not the driver, so it needs a switch of its own."""
+    bypass.choose(shim)
+    trace(shim)
+
+
 timers = {
     "step": time_step,
     "operation": lambda: time_burst(functools.partial(counter.add_, 1), torch.cuda.synchronize),
@@ -61,11 +71,9 @@ for request in map(str.split, sys.stdin):
             bypass = Bypass()
             answer = f"{len(bypass.entries)} of the libraries' pointers lead to the shim"
         case ["pair", work, seconds]:
-            answer = json.dumps(pair(bypass.choose, timers[work], float(seconds)))
+            answer = json.dumps(pair(choose_route, timers[work], float(seconds)))
         case ["trace", work, seconds]:
-            answer = json.dumps(
-                pair(ctypes.CDLL("libcuda.so.1").elbowroom_trace_torch, timers[work], float(seconds))
-            )
+            answer = json.dumps(pair(trace, timers[work], float(seconds)))
         case ["is_bypass_whole"]:
             answer = bypass.is_whole(time_step)
         case _:
