@@ -31,6 +31,8 @@ def test_a_job_may_outgrow_the_gpu_by_its_limit_and_no_more(machine, size):
 
 def test_one_allocation_may_be_larger_than_the_gpu_only_with_overflow(machine):
     machine.actor("take:1500", flags=["--overflow", "1G"]).prints("took 1500").succeeds()
+    machine.actor("take:2500", flags=["--overflow", "200%"]).prints("took 2500").succeeds()
+    machine.run("--overflow", "6500%", "true").is_refused("--overflow", "at most 6400%")
     machine.actor("take:1500").prints("refused 1500")
 
 

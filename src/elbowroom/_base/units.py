@@ -10,6 +10,7 @@ from elbowroom._base.suggestions import shown
 MAX_GPUS = 16
 
 _MAX_CHARACTERS = 200
+MOST_OVERFLOW_PERCENT = 6400  # of the GPU, as LARGEST_GUESS in native/shim/overflow/fallback.c
 _MAX_BYTES = 1 << 50
 _MAX_GPU_BYTES = 1 << 44  # as in native/simulator/common/gpus.c
 # Timers overflow on far larger values, and nobody means them.
@@ -40,7 +41,7 @@ def is_bare_number(text: str) -> bool:
     return re.fullmatch(_NUMBER, text) is not None
 
 
-def parse_size(text: str) -> Size:
+def parse_size(text: str, most_percent: int = 100) -> Size:
     """Read `20G`, `0.5 GiB`, `512m` or `50%`. Every unit is binary, as in nvidia-smi."""
     plain = _quantity(text, "size", "20G, 512M or 50%")
     if is_bare_number(plain) and float(plain) > 0:
@@ -52,20 +53,20 @@ def parse_size(text: str) -> Size:
     size = Size(bytes=round(number * _BYTES[unit])) if unit else Size(fraction=number / 100)
     if size == Size():
         raise UserError(f"{shown(text)} is no memory at all; give a size above zero, like 512M")
-    if size.fraction > 1:
-        raise UserError(f"{shown(text)} is more than the whole; give at most 100%")
+    if size.fraction > most_percent / 100:
+        raise UserError(f"{shown(text)} is too much; give at most {most_percent}%")
     if size.bytes > _MAX_BYTES:
         raise UserError(f"{shown(text)} is more memory than any machine has; check the unit")
     return size
 
 
-def size_argument(name: str, value: object, least_bytes: int = 1) -> Size:
+def size_argument(name: str, value: object, least_bytes: int = 1, most_percent: int = 100) -> Size:
     """Read a size that a program has passed: a number of bytes, or a text for `parse_size`."""
     import numbers
 
     if isinstance(value, str):
         try:
-            return parse_size(value)
+            return parse_size(value, most_percent)
         except UserError as why:
             raise ValueError(f"{name}: {why}") from None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.suggestions import shown
-from elbowroom._base.units import Size, parse_devices, parse_duration, parse_size
+from elbowroom._base.units import MOST_OVERFLOW_PERCENT, Size, parse_devices, parse_duration, parse_size
 
 MAX_LABEL_CHARACTERS = 200
 IDLE_AFTER_SECONDS = 300.0
@@ -75,6 +75,7 @@ class Syntax(NamedTuple):
 
 
 SIZE = Syntax("SIZE", parse_size)
+OVERFLOW = Syntax("SIZE", lambda text: parse_size(text, MOST_OVERFLOW_PERCENT))
 TIME = Syntax("TIME", parse_duration)
 SWITCH = Syntax(None, _parse_switch)
 COUNT = Syntax("N", _parse_count)
@@ -150,7 +151,7 @@ class Options(NamedTuple):
     overflow: Annotated[
         Size | None,
         Option(
-            SIZE,
+            OVERFLOW,
             "Let up to this much live in host RAM if it outgrows the GPU: 8G, or 50% of the GPU. Slower.",
             needs_gpu=True,
         ),
@@ -169,7 +170,7 @@ class Options(NamedTuple):
         """Return the fields to submit. A size becomes NAME_bytes and NAME_fraction, and "never" None."""
         fields: dict[str, Any] = {}
         for name, value in self._asdict().items():
-            if TABLE[name].syntax is SIZE:
+            if TABLE[name].syntax in (SIZE, OVERFLOW):
                 fields[f"{name}_bytes"], fields[f"{name}_fraction"] = value or Size()
             else:
                 fields[name] = None if value == math.inf else value

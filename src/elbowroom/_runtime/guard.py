@@ -11,7 +11,7 @@ from pathlib import Path
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.sizes import MIB
-from elbowroom._base.units import size_argument
+from elbowroom._base.units import MOST_OVERFLOW_PERCENT, size_argument
 from elbowroom._config import settings
 from elbowroom._cuda import probe, simulator
 from elbowroom._cuda.driver import SONAME, Driver, loaded
@@ -34,7 +34,7 @@ def guard(*, overflow: int | str | None = None) -> bool:
     bytes, or a size like `"8G"` or `"50%"`.
     Returns whether the guard is on; if it is not, a warning says why. Calling it again does no harm.
     """
-    limit = None if overflow is None else size_argument("overflow", overflow, least_bytes=MIB)
+    limit = None if overflow is None else size_argument("overflow", overflow, MIB, MOST_OVERFLOW_PERCENT)
     try:
         shim = load_shim()
         shim.elbowroom_set_starter(os.fsencode(starter.command()))
