@@ -1,6 +1,7 @@
 """How soon a batch's jobs join the first, and which of them go first."""
 
 import math
+from itertools import pairwise
 
 import pytest
 from _core.machine import Machine
@@ -26,6 +27,25 @@ def test_a_call_after_a_pause_is_not_steady_work():
     runs = [machine.submit(script, family="f", batch=1) for _ in range(3)]
     assert machine.finish() == ["finished"] * 3
     assert not any(run.waited for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("options", "cores", "at_once"),
+    [({"mps": True}, 64, 12), ({"mps": True}, 8, 8), ({"mps": True, "vram": 5 * GIB}, 64, 3), ({}, 64, 4)],
+)
+def test_a_cold_batch_under_mps_starts_a_job_for_each_core(options, cores, at_once):
+    machine = Machine(GPU, parking=True, cores=cores)
+    script = [compute(4), *hold(GIB // 2, 10)]
+    runs = [machine.submit(script, family="f", batch=1, **options) for _ in range(12)]
+    assert machine.finish() == ["finished"] * 12
+    assert sum(run.started_at < runs[0].entered_at for run in runs) == at_once
+
+
+def test_large_jobs_that_mps_has_started_early_still_take_turns():
+    machine = Machine(GPU, parking=True)
+    runs = [machine.submit([compute(4), *hold(9 * GIB, 5)], family="f", batch=1, mps=True) for _ in range(8)]
+    assert machine.finish() == ["finished"] * 8
+    assert all(first.ended_at <= second.entered_at for first, second in pairwise(runs))
 
 
 def submit_known(machine, times, size, batch=1, **options):
