@@ -54,4 +54,4 @@ def _cold_vacancies(state: State, job: QueuedJob, gpu: Gpu, mates: list[RunningJ
     if not (job.spec.mps and mates) or estimates.vram(state, job, gpu).basis != "none":
         return 0
     has_begun = any(other.entered_at is not None for other in mates)
-    return 0 if has_begun else state.host.cores // len(job.spec.allowed) - len(mates)
+    return 0 if has_begun else int(state.host.cores) // len(job.spec.allowed) - len(mates)
