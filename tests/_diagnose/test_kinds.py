@@ -76,6 +76,14 @@ KINDS = {
     "a source file's name": ("CUDA error: operation not supported src/allocator.h:18", "unknown"),
     "a GPU's package": ("ModuleNotFoundError: No module named 'xformers'", "missing-library"),
     "another package": ("ModuleNotFoundError: No module named 'einops'", "not-gpu"),
+    "a worker that says nothing": ("DataLoader worker (pid 9) exited unexpectedly", "shared-memory"),
+    "a worker that says why": ("KeyError: 'x'\nDataLoader worker (pid 9) exited unexpectedly", "not-gpu"),
+    "a worker on Windows": ('File "C:\\a.py", line 1\nDataLoader worker 9 exited unexpectedly', "unknown"),
+    "an exception without its name": ("module 'torch' has no attribute 'float8'", "not-gpu"),
+    "code for another toolkit": (
+        "a.cu:3: error: 'cudaGraph_t' was not declared in this scope",
+        "driver-mismatch",
+    ),
     "a crash on Windows": ("worker ended with exit code -1073741819", "crashed"),
 }
 

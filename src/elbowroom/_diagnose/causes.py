@@ -60,6 +60,7 @@ BRINGS_ABOUT: dict[Cause, frozenset[Cause]] = {
 MAY_BE_EARLIER = "Unless launches were synchronous, the fault may lie before the line given."
 
 SMALLER = "Use a smaller batch, sequence, image or model, or a narrower type such as bfloat16."
+HOLD_LESS = "Hold less: no gradients in evaluation, no results on the GPU, checkpointing or LoRA in training."
 FREE_UNLISTED = "Ask for less, or close what `nvidia-smi` shows on that GPU outside any container."
 RUN_IN_TURN = "Run one after the other, with a file in place of any pipe between them."
 WHO_ELSE = "See who holds the GPU's memory with `nvidia-smi`, and end any leftover process of your own."
@@ -77,7 +78,7 @@ _KERNEL_LOG = "Read the kernel's log from that time: `journalctl -k | elbowroom 
 FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.CAPACITY: (
         SMALLER,
-        "Hold less: no gradients in evaluation, no results kept on the GPU, checkpointing in training.",
+        HOLD_LESS,
         "Use a larger GPU, or spread the work over several.",
     ),
     Cause.FRAGMENTATION: (
@@ -136,7 +137,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.DRIVER: (
         "Update the NVIDIA driver, or install a build for the CUDA version that `nvidia-smi` shows.",
-        "Reinstall the framework and its extensions together, for one version of CUDA and cuDNN.",
+        "Update the program, or reinstall the framework and extensions for one version of CUDA and cuDNN.",
         "Check LD_LIBRARY_PATH for a `compat` or `stubs` folder, or another installation's libraries.",
     ),
     Cause.ARCH: (
@@ -154,7 +155,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.MISSING_LIBRARY: (
         "Install the library in the major version that the message names, in the program's environment.",
         "If it is installed, put its folder on LD_LIBRARY_PATH (PATH on Windows), ahead of other versions.",
-        "Or reinstall the package that needs it, in a build for the CUDA version that you have.",
+        "Update or reinstall the package that needs it, in a build for the CUDA version that you have.",
     ),
     Cause.FORK: (
         'Start children with "spawn": `multiprocessing.set_start_method("spawn")`, or a DataLoader\'s'

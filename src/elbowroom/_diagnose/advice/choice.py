@@ -13,6 +13,7 @@ from elbowroom._diagnose.advice.subjects import subjects_of
 from elbowroom._diagnose.causes import (
     FIXES,
     GPU_MEMORY,
+    HOLD_LESS,
     INSTALLATION,
     RUN_WITH_OVERFLOW,
     SMALLER,
@@ -75,7 +76,7 @@ class Scene(NamedTuple):
 @functools.cache
 def rules() -> list[Rule]:
     table: list[Rule] = []
-    shared = {"smaller": SMALLER, "who-else": WHO_ELSE, "overflow": RUN_WITH_OVERFLOW}
+    shared = {"smaller": SMALLER, "hold-less": HOLD_LESS, "who-else": WHO_ELSE, "overflow": RUN_WITH_OVERFLOW}
     for line in files(__package__).joinpath("rules.txt").read_text(encoding="utf-8").splitlines():
         if named := _NAMED.match(line):
             name, text = named.groups()

@@ -9,8 +9,8 @@ PROGRAMS = {
     "comfyui": r"comfyui|[/\\]comfy[/\\]|exception during processing ?!!!|error occurred when executing \w+:",
     "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
     r"|NansException|skip-torch-cuda-test",
-    "ollama": r"ollama(?![\w-]*==)|llama runner|model requires more system memory|memory layout cannot"
-    r"|source=\w+\.go:\d|POST predict",
+    "ollama": r"ollama(?![\w-]*==)|llama runner|llama-server process has|model requires more system memory"
+    r"|memory layout cannot|source=\w+\.go:\d|POST predict",
     "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph"
     r"|(?:prefill|decode) out of memory|capacity is unbalanced",
     "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"

@@ -25,7 +25,8 @@ _OTHER_ERROR = re.compile(
     r"(?:\b[Ee]rror|ERROR|[Ff]atal|FATAL|panic)(?::(?!\s*\d+\.\d)|\]| in | at |\s\s| -| [a-z]{2,12}ing )"
     r"|^Error\b|\BError\] |\[E\] |level=ERROR|command not found|Permission denied"
     r"|No such file or directory|No space left on device|quota exceeded|Check failed"
-    r"|Assertion .{0,200} failed"
+    r"|Assertion (?:.{0,200} )?failed"
+    r"|' (?:object )?has no attribute '|No module named '|cannot import name '"  # as a dialog shows them
 )
 _GAVE_UP = re.compile(r"(?:Failed to|Unable to|Could not|Cannot) ")
 _GPU_WORDS = re.compile(

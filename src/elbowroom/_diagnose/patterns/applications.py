@@ -177,6 +177,7 @@ _OTHERS = [
     *patterns(Cause.UNKNOWN, Weight.VAGUE, "GGML_ASSERT", line=r"(?i)cuda|hip|vulkan|metal"),
     *patterns(Cause.UNKNOWN, Weight.VAGUE, "INTERNAL ASSERT FAILED", after=r"at.{0,80}cuda"),
     *_not_gpu.likely("does not satisfy any optimization profiles", "no importer registered for op"),
+    *patterns(Cause.UNKNOWN, Weight.ECHO, "exited unexpectedly", near=r'file"[a-z]:\\'),  # no /dev/shm there
     *_not_gpu.likely("is not deterministic because it uses CuBLAS", "invalid device string"),
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "no module named 'triton", near="matchingtritonisnotavailable"),
     *_not_gpu.vague("could not find plugin", near="trt|tensorrt", says="A plugin was not loaded."),
@@ -187,6 +188,8 @@ _OTHERS = [
         Cause.UNKNOWN,
         Weight.ECHO,
         "llama runner process has terminated",
+        "llama-server process has terminated",
+        "llama runner terminated",
         "llama runner process no longer running",
         "model runner has unexpectedly stopped",
         "POST predict: Post",

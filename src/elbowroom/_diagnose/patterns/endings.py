@@ -130,7 +130,7 @@ _STATUSES |= {-number: meaning for number, meaning in _SIGNALS.items() if number
 # Windows gives an NTSTATUS, which programs print in any of three ways.
 _NT_STATUSES = {0xC0000005: _SIGSEGV, 0xC000001D: _SIGILL, 0xC0000374: _SIGABRT, 0xC0000409: _SIGABRT}
 _NO_DLL = Meaning(Cause.MISSING_LIBRARY, Weight.ENDING, "Windows could not load a DLL that it needs.")
-_NT_STATUSES |= {0xC0000135: _NO_DLL, 0xC0000139: _NO_DLL}
+_NT_STATUSES |= {0xE06D7363: _SIGABRT, 0xC0000135: _NO_DLL, 0xC0000139: _NO_DLL}
 _STATUS_PHRASES = ("exit code", "exit status", "exited with code", "return code", "exited with status")
 # A shell prints a signal's description alone, or between the pid and the command.
 _BY_SHELL = r"(?:^|\d\s+|[:|] |\]\+?\s*){}(?::? \d+)?(?:\.?\s*$|\s\s|\s*\(core dumped)"

@@ -72,15 +72,12 @@ PATTERNS = [
     *_missing_library.likely("binary not found at", before=r"configured(?:cuda|rocm)"),
     *_missing_library.likely("implementation for device cuda", after=r":\d+notfound"),
     *_missing_library.likely(
-        "undefined symbol", says=_OTHER_TORCH, after=":_z", before=rf"(?:{_EXTENSION}).{{0,90}}"
+        "undefined symbol", says=_OTHER_TORCH, after=":(?:_z|_?th[cp])", before=rf"(?:{_EXTENSION}).{{0,90}}"
     ),
     *_missing_library.vague("returned non-zero exit status", before=r"cuda_utils.{0,290}"),
     *_missing_library.warning("bitsandbytes was compiled without GPU support"),
     *_missing_library.vague(
         "error building extension",
-        "error compiling objects for extension",
-        "nvcc' failed with exit",
-        "nvcc.exe' failed with exit",
         "has no attribute 'ds_opt_adam'",
         says="An extension did not compile. The compiler's own error is further up.",
     ),
@@ -101,6 +98,19 @@ PATTERNS = [
     ),
     *_driver.likely("magic tag", "platform specific tag mismatch", near="serializ"),
     *_driver.likely("unexpected call to stub", near="trt|tensorrt|engine"),
+    *_driver.vague(
+        "error compiling objects for extension",
+        "nvcc' failed with exit",
+        "nvcc.exe' failed with exit",
+        says="CUDA code did not compile, most often for a toolkit, compiler or PyTorch of another version.",
+    ),
+    *_driver.vague(
+        "has no member named",
+        "was not declared in this scope",
+        "is undefined",
+        says="The code was written for another version of the CUDA toolkit.",
+        line=r"error:.{0,40}\b(?:CU[a-zA-Z_]|cu(?:da|dnn|blas|sparse|solver)[A-Z])",
+    ),
     *_driver.likely("parameter packs not expanded", before=r"std_function\.h.{0,30}"),
     *_driver.likely("nvcc fatal", after=r":(?:unknownoption|value'c\+\+)", says="This nvcc is too old."),
     *_driver.likely("INTERNAL ASSERT FAILED", before=r"(?:nvmlinit_v2_\(\)|r\.(?:nvml|cu)\w+_)"),

@@ -139,6 +139,13 @@ _SHARED = [
         says="A rank got SIGBUS, which nearly always means that /dev/shm is full.",
         after=r"[:=]-7(?!\d)",
     ),
+    *patterns(
+        Cause.SHARED_MEMORY,
+        Weight.ECHO,
+        "exited unexpectedly",
+        says="A loader worker died. A full /dev/shm is the usual reason, and a lack of RAM is another.",
+        before=r"dataloaderworker.{0,60}",
+    ),
     *_shared_memory.likely("error while attaching to shared memory segment"),
     *_shared_memory.warning("instead of /dev/shm because /dev/shm has only"),
     *_shared_memory.vague("unable to open shared memory object"),

@@ -113,6 +113,7 @@ _REGEXES: dict[Cause, tuple[str, ...]] = {
         r"exceeds? (?:the )?(?:total )?(?:number of )?(?:available|visible) (?:gpus|devices)",
         r"(?:gpus|devices)\b.{0,60}\bonly (?:has |have |found )?\d+ (?:gpus?|cuda|(?:are |is )?available)",
         r"assert\b.{0,30}(?:cuda\.is_available|device_count|list_physical_devices|is_gpu_available)",
+        r"assert\b.{0,30}(?:use_cuda|use_gpu|has_cuda|cuda_available|len\((?:cuda|gpus)\))",
     ),
     Cause.FORK: (r"cuda.{0,60}\bfork(?:ed|ing)?\b|\bfork(?:ed|ing)?\b.{0,60}cuda",),
     Cause.WRONG_DEVICE: (
