@@ -1,9 +1,12 @@
-"""How often `explain` names the right cause, on a folder of labelled logs.
+"""How often `explain` names the right cause and the real fix, on labelled logs.
 
-The folder has the logs and an `index.jsonl`, with a line for each:
-{"file": "01.log", "cause": "oom-host", "also": ["killed"]}. `also` lists other causes that would be right,
-and may be left out. So may "fix", a regular expression for what mended the failure, which is sought in the
-first three fixes, in any case. Beside `explain` stands the score of always naming the commonest cause.
+The labels are a file with a line of JSON for each log, or a folder that has one called `index.jsonl`:
+{"file": "01.log", "cause": "oom-host", "also": ["killed"], "fix": "fewer.*workers"}. In place of "file",
+"log" may give the text itself. "also" lists other causes that would be right. "fix" is a regular expression
+for what mended the failure, sought in the first three fixes, in any case. Both may be left out.
+
+The default is `explain_logs.jsonl`: error lines that people posted in the public thread named by each
+"source", with user names taken out. Its causes and fixes are model-labelled from each thread's outcome.
 """
 
 from __future__ import annotations
@@ -27,27 +30,28 @@ FIRST_FIXES = 3
 
 
 class Result(NamedTuple):
-    file: str
+    name: str
     causes: list[str]  # the label first
     answer: str
     is_fixed: bool | None  # None where the real fix is not known
 
 
-def score(folder: Path) -> list[Result]:
-    index, results = folder / "index.jsonl", []
+def score(labels: Path) -> list[Result]:
+    index, results = labels / "index.jsonl" if labels.is_dir() else labels, []
     for number, line in enumerate(index.read_text(encoding="utf-8-sig").splitlines(), 1):
         if not line.strip():
             continue
         try:
             entry = json.loads(line)
             causes = [Cause(cause).value for cause in (entry["cause"], *entry.get("also", ()))]
-            log = folder / entry["file"]
+            name = entry.get("file") or entry.get("source", f"line {number}")
+            log = entry["log"] if "log" in entry else (index.parent / entry["file"]).read_bytes()
+            found = explain(log)
             fix = re.compile(entry["fix"], re.IGNORECASE) if "fix" in entry else None
         except (ValueError, KeyError, TypeError, re.error) as error:
-            sys.exit(f"{index}:{number}: {error!r}; give a file and a cause from docs/explain.md")
-        found = explain(log.read_bytes())
+            sys.exit(f"{index}:{number}: {error!r}; give a file or a log, and a cause from docs/explain.md")
         is_fixed = any(map(fix.search, found.fixes[:FIRST_FIXES])) if fix else None
-        results.append(Result(entry["file"], causes, found.cause, is_fixed))
+        results.append(Result(name, causes, found.cause, is_fixed))
     return results or sys.exit(f"{index} lists no logs; add a line for each")
 
 
@@ -60,9 +64,11 @@ def share(right: int, count: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "labels", type=Path, nargs="?", default=Path(__file__).with_name("explain_logs.jsonl")
+    )
     try:
-        results = score(parser.parse_args().folder)
+        results = score(parser.parse_args().labels)
     except OSError as error:
         parser.error(f"cannot read {error.filename}: {error.strerror}")
     labelled = Counter(result.causes[0] for result in results)
@@ -74,7 +80,7 @@ def main() -> None:
     )
     print()
     for result in misses:
-        print(f"{result.file}: {result.answer}, not {' or '.join(result.causes)}")
+        print(f"{result.name}: {result.answer}, not {' or '.join(result.causes)}")
     count, unknown = len(results), sum(result.answer == "unknown" for result in misses)
     print_table(
         [
@@ -88,9 +94,9 @@ def main() -> None:
         ]
     )
     if known := [result for result in results if result.is_fixed is not None]:
-        unfixed = [result.file for result in known if not result.is_fixed]
+        unfixed = [result.name for result in known if not result.is_fixed]
         print(f"\nthe real fix is among the first three in {share(len(known) - len(unfixed), len(known))}")
-        print(f"not in: {' '.join(unfixed) or 'none'}")
+        print("not in:", *unfixed or ["none"], sep="\n  ")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The script that the accuracy figures come from."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,5 +38,12 @@ def test_a_misspelt_label_is_refused_with_its_line(tmp_path):
 def test_it_counts_the_real_fix_only_where_that_is_known(tmp_path):
     (tmp_path / "a").write_text(OOM)
     entry = {"file": "a", "cause": "oom-capacity"}
-    out = scored(tmp_path, entry, entry | {"fix": "smaller|lower"}, entry | {"fix": "reboot"}).stdout
+    unfixed = {"log": OOM, "cause": "oom-capacity", "fix": "reboot"}
+    out = scored(tmp_path, entry, entry | {"fix": "smaller|lower"}, unfixed).stdout
     assert "among the first three in 1 of 2" in out
+
+
+def test_it_scores_every_log_of_its_own_set_by_default():
+    count = len(SCORER.with_name("explain_logs.jsonl").read_bytes().splitlines())
+    out = subprocess.run([sys.executable, SCORER], capture_output=True, text=True, check=True).stdout
+    assert re.search(rf"among the first three in \d+ of {count},", out)
