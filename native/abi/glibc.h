@@ -15,8 +15,10 @@
 OLDEST(dladdr)
 #ifdef __x86_64__
 __asm__(".symver dladdr1,dladdr1@GLIBC_2.3.3");
+__asm__(".symver dlinfo,dlinfo@GLIBC_2.3.3");
 #else
 OLDEST(dladdr1)
+OLDEST(dlinfo)
 #endif
 OLDEST(dlclose)
 OLDEST(dlerror)

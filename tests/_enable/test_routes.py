@@ -3,10 +3,11 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
-from support.harness import ACTOR, ELBOWROOM, until
+from support.harness import ACTOR, ELBOWROOM, MIB, until, without_a_gpu
 
 from elbowroom._platform import native
 
@@ -73,24 +74,73 @@ def test_a_dotfile_may_replace_the_search_path(user, which, shell, name, line):
     assert os.readlink(f"{links}/libelbowroom-driver.so") == f"{other}/libcuda.so.1"
 
 
-def test_a_driver_that_is_appended_later_is_named_and_never_mixed_with_another(user):
+# Says whether it has the shim, and the results of calls that fail in a driver that is not initialised.
+USE_DRIVER = """
+import ctypes, os, sys
+os.environ["LD_LIBRARY_PATH"] += "".join(sys.argv[1:])
+cuda, out = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(16)
+print(hasattr(cuda, "elbowroom_join"), cuda.cuInit(0), cuda.cuDeviceGetUuid_v2(out, 0))
+"""
+MONITOR = """
+import ctypes
+nvml, gpu, sizes = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
+nvml.nvmlInit_v2(), nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu))
+nvml.nvmlDeviceGetMemoryInfo(gpu, sizes), print(sizes[0] >> 30)
+"""
+LINKED = """
+int cuInit(int), cuDeviceGetUuid_v2(char *, int);
+int main(void) { return cuInit(0) || cuDeviceGetUuid_v2((char[16]){0}, 0); }
+"""
+x86_64 = pytest.mark.skipif(
+    os.uname().machine != "x86_64", reason="only there does the shim export every call"
+)
+
+
+@x86_64
+def test_a_driver_that_is_appended_later_is_the_one_in_use(user):
+    """The machine's own driver cannot start, as if it were too old for the program."""
     user.record_drivers(here=user.driver)
     user.enable()
-    user.machine.environ["LD_LIBRARY_PATH"] = None
-    (user.machine.work / "job.py").write_text(
-        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); uuid = ctypes.create_string_buffer(16)\n"
-        # The shim exports the first name and not the second, which fails in a driver that is not initialised.
-        "print(hasattr(cuda, 'elbowroom_join'), cuda.cuInit(0), cuda.cuDeviceGetUuid_v2(uuid, 0))\n"
-        "print(*{line.split()[-1] for line in open('/proc/self/maps') if '/libcuda.so' in line})"
+    compat, work = user.install_driver("compat"), user.machine.work
+    too_old = b"int cuInit(void) { return 803; } int cuDeviceGetUuid_v2(void) { return 3; }"
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", user.driver / "libcuda.so.1"], input=too_old, check=True
     )
-    compat, run = user.install_driver("compat"), f"{sys.executable} job.py"
-    mend = f'eval "$({ELBOWROOM} enable --print)"'
-    job = user.login(
-        f"{run}; export LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{compat}; {run}; {mend}; {run}"
-    ).succeeds()
-    drivers = (user.driver, user.driver, compat)
-    assert job.out == "".join(f"True 0 0\n{each}/libcuda.so.1\n" for each in drivers)
-    assert job.err.count("is not used") == job.err.count(f"{compat}/libcuda.so.1 is not used") == 1
+    linking = ["cc", "-Wl,-z,now,--no-as-needed", compat / "libcuda.so.1", "-xc", "-", "-o", work / "linked"]
+    subprocess.run(linking, input=LINKED.encode(), check=True)
+    (work / "job.py").write_text(USE_DRIVER)
+    user.machine.environ["LD_LIBRARY_PATH"] = None
+    run = f"{sys.executable} -S job.py"
+    job = user.login(f"export LD_LIBRARY_PATH+=:{compat}; {run} && ./linked && exec {user.actor} need:100 -")
+    assert job.prints("took").out.startswith("True 0 0\n") and not job.err
+    until(lambda: any(each["peak_bytes"] >= 100 * MIB for each in user.machine.status()["jobs"]))
+    # The loader takes no notice of a change that the program itself makes.
+    assert user.login(f"{run} :{compat}").succeeds().out == "True 803 3\n"
+
+
+@x86_64
+@without_a_gpu
+def test_the_variables_may_be_taken_to_a_machine_whose_driver_only_the_loader_knows(user):
+    """`--library-path` stands for that machine's ld.so.cache."""
+    user.record_drivers(here=user.driver)
+    user.enable()
+    links = user.login("printenv LD_LIBRARY_PATH", env={"LD_LIBRARY_PATH": None}).succeeds().out.strip()
+    unusual = user.driver.rename(user.root / "unusual")
+    (unusual / "libnvidia-ml.so").symlink_to("libnvidia-ml.so.1")
+    subprocess.run(
+        ["cc", "-shared", "-xc", os.devnull, "-o", unusual / "libnvidia-ptxjitcompiler.so.1"], check=True
+    )
+    loader = (
+        "/lib64/ld-linux-x86-64.so.2",
+        "--library-path",
+        f"{links}:{unusual}",
+        os.path.realpath(sys.executable),
+    )
+    for text, said in (USE_DRIVER, "True 0 0\n"), (MONITOR, "8\n"):
+        job = user.machine.spawn(*loader, "-Sc", text, env={"LD_LIBRARY_PATH": links}).succeeds()
+        assert (job.out, job.err) == (said, "")
+        no_driver = user.machine.spawn(sys.executable, "-Sc", text, env={"LD_LIBRARY_PATH": links}).end()
+        assert "OSError" in no_driver.err
 
 
 def test_a_shell_starts_no_process(user):

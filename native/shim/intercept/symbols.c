@@ -1,7 +1,6 @@
 /* Finds the real driver's functions, and hides our own of the names that it lacks. */
 #include <dlfcn.h>
 #include <link.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -43,29 +42,61 @@ static void unexport(const char *name) {
         hide(symbol);
 }
 
-/* Under `enable`, the path may have gained a driver since our links were chosen, such as a
- * forward-compatibility one. The loader has bound the program to the links' driver before any of our code
- * runs, and a process must not have two. So we can only say so. */
-static void report_passed_over(void *linked) {
+/* Returns whether the loader's search leads to that driver. It keeps the LD_LIBRARY_PATH that the program
+ * began with. */
+static bool is_searched(void *library, const char *path) {
+    Dl_serinfo sizes;
+    Dl_serinfo *search = dlinfo(library, RTLD_DI_SERINFOSIZE, &sizes) ? NULL : malloc(sizes.dls_size);
+    if (!search) return false;
+    *search = sizes;
+    bool is_found = false;
+    char other[PATH_MAX];
+    const Dl_serpath *folders = search->dls_serpath;
+    if (!dlinfo(library, RTLD_DI_SERINFO, search))
+        for (unsigned index = 0; index < search->dls_cnt && !is_found; index++)
+            is_found = find_driver(folders[index].dls_name, other) && !strcmp(other, path);
+    free(search);
+    return is_found;
+}
+
+/* Finds the driver that lies beside its compiler. See the finders in CMakeLists.txt. */
+static bool find_beside_compiler(char path[PATH_MAX]) {
+    void *compiler = dlopen(COMPILER_SONAME, RTLD_LAZY | RTLD_NOLOAD);
+    char folder[PATH_MAX];
+    return compiler && !dlinfo(compiler, RTLD_DI_ORIGIN, folder) && find_driver(folder, path);
+}
+
+/* Returns the driver that the program would have loaded without us.
+ *
+ * Under `enable`, our links were chosen when a shell started. Since then the path may have gained a driver,
+ * such as a forward-compatibility one, or been taken to another machine. The linked driver is then left
+ * uninitialised: our exports hide all of its own, and a driver calls only its own functions. */
+static void *open_driver(void) {
+    void *linked = dlopen(PLACEHOLDER_SONAME, RTLD_LAZY | RTLD_NOLOAD);
+    Dl_info self;
+    if (!linked || !dladdr((void *)open_driver, &self) || !strstr(self.dli_fname, ENABLED_FOLDER))
+        return linked;
     const char *search = getenv("LD_LIBRARY_PATH");
     char path[PATH_MAX];
-    Dl_info self;
-    if (!search || !dladdr((void *)report_passed_over, &self) || !strstr(self.dli_fname, ENABLED_FOLDER) ||
-        !find_driver(search, path) || dlopen(path, RTLD_LAZY | RTLD_NOLOAD) == linked)
-        return;
-    char text[PATH_MAX + 256];
-    snprintf(text, sizeof text,
-             "elbowroom: %s is not used, since it was added to LD_LIBRARY_PATH after the shell had started.\n"
-             "  If this program needs it, run `eval \"$(elbowroom enable --print)\"` after adding it.\n",
-             path);
-    write_stderr(text);
+    if (!(search && find_driver(search, path) && is_searched(linked, path)) &&
+        (dlsym(linked, "cuInit") || !find_beside_compiler(path)))
+        return linked;
+#ifndef __x86_64__ /* we lack passthrough.c's exports */
+    if (dlsym(linked, "cuInit") && dlopen(path, RTLD_LAZY | RTLD_NOLOAD) != linked) {
+        write_stderr(
+            "elbowroom: a driver that was added to LD_LIBRARY_PATH after the shell had started is not used.\n"
+            "  If this program needs it, run `eval \"$(elbowroom enable --print)\"` after adding it.\n");
+        return linked;
+    }
+#endif
+    void *wanted = dlopen(path, RTLD_LAZY);
+    return wanted ? wanted : linked;
 }
 
 /* Returns the driver's function of that name, or one that says that there is none. For constructors only. */
 void *driver_symbol(const char *name) {
     static void *library;
-    if (!library && (library = dlopen(PLACEHOLDER_SONAME, RTLD_LAZY | RTLD_NOLOAD)))
-        report_passed_over(library);
+    if (!library) library = open_driver();
     void *function = library ? dlsym(library, name) : NULL;
     if (library && !function) unexport(name);
     dlerror(); /* an older driver lacks some, and that is not the program's error */

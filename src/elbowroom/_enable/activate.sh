@@ -2,6 +2,7 @@
 # sh, bash and zsh source it, perhaps under `set -eu`. Once the links exist, it starts no process.
 
 # Takes the driver's folder. The link that the loader looks for comes last.
+# There is no libnvidia-ml.so, since by that name NVML's finder must reach the real one.
 _elbowroom_link() {
     command -p mkdir -p "$_er_links" &&
         command -p ln -sfn "$1/libcuda.so.1" "$_er_links/libelbowroom-driver.so" &&
@@ -9,9 +10,6 @@ _elbowroom_link() {
     if [ -e "$1/libnvidia-ml.so.1" ] && [ -x "$_er_base/libelbowroom-nvml.so" ]; then
         command -p ln -sfn "$1/libnvidia-ml.so.1" "$_er_links/libelbowroom-driver-nvml.so" &&
             command -p ln -sfn "$_er_base/libelbowroom-nvml.so" "$_er_links/libnvidia-ml.so.1" || return
-        if [ -e "$1/libnvidia-ml.so" ]; then
-            command -p ln -sfn "$_er_base/libelbowroom-nvml.so" "$_er_links/libnvidia-ml.so" || return
-        fi
     fi
     command -p ln -sfn "$_er_base/libelbowroom-shim.so" "$_er_links/libcuda.so" &&
         command -p ln -sfn "$_er_base/libelbowroom-shim.so" "$_er_links/libcuda.so.1"

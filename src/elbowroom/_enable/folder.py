@@ -27,7 +27,10 @@ _USUAL_DRIVERS = (
     "/run/opengl-driver/lib",
 )
 _FALLBACKS = 16  # as in native/shim/CMakeLists.txt
-_PLACEHOLDERS = {"libelbowroom-driver.so": "libcuda.so.1", "libelbowroom-driver-nvml.so": "libnvidia-ml.so.1"}
+_PLACEHOLDERS = (  # each with the driver's file that it stands for, and the last fallback
+    ("libelbowroom-driver.so", "libcuda.so.1", native.FINDER),
+    ("libelbowroom-driver-nvml.so", native.NVML, native.NVML_FINDER),
+)
 
 
 def missing_folders(path: Path) -> list[str]:
@@ -47,9 +50,10 @@ def fill(environ: Mapping[str, str]) -> Manifest:
     activation.install(base, sys.executable, starter.command())
     drivers = list(dict.fromkeys([*_USUAL_DRIVERS, *known.drivers.values()]))
     # The shim tries these where its own link dangles, as in an environment that Slurm took to another node.
-    for number, each in enumerate(drivers[:_FALLBACKS]):
-        for placeholder, name in _PLACEHOLDERS.items():
+    for placeholder, name, finder in _PLACEHOLDERS:
+        for number, each in enumerate(drivers[:_FALLBACKS]):
             activation.link(base / "fallbacks" / str(number) / placeholder, f"{each}/{name}")
+        activation.link(base / "fallbacks/finders" / placeholder, base / finder)
     activation.write(base / scripts.SH, os.fsencode(scripts.for_sh(base, known.drivers, drivers)))
     activation.write(base / scripts.FISH, os.fsencode(scripts.for_fish(base)))
     activation.write(base / scripts.XSESSION, os.fsencode(scripts.for_xsession(base)))

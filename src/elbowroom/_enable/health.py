@@ -43,7 +43,7 @@ def _read(path: Path) -> bytes:
 
 
 def _faults_of_folder(base: Path, environ: Mapping[str, str]) -> Iterator[str]:
-    names = (native.SHIM, native.NVML_SHIM, scripts.SH, scripts.FISH, activation.STARTER)
+    names = (*activation.LIBRARIES, scripts.SH, scripts.FISH, activation.STARTER)
     if missing := [name for name in names if not _read(base / name)]:
         yield f"{base / missing[0]} is missing"
         return

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from elbowroom._platform import native
 
+LIBRARIES = (native.SHIM, native.NVML_SHIM, native.FINDER, native.NVML_FINDER)
 STARTER = "start-governor.sh"  # as in native/shim/ipc/starter.c
 _PYTHON = "python"  # a link to the interpreter of the installation that the copy is from
 
@@ -40,8 +41,7 @@ def python_of(base: Path) -> str | None:
 
 def outdated_libraries(base: Path) -> dict[str, bytes]:
     """Return the contents of this installation's libraries of which the folder has no true copy."""
-    originals = (native.directory() / name for name in (native.SHIM, native.NVML_SHIM))
-    contents = {path.name: path.read_bytes() for path in originals}
+    contents = {name: (native.directory() / name).read_bytes() for name in LIBRARIES}
     return {name: data for name, data in contents.items() if not _holds(base / name, data)}
 
 

@@ -16,6 +16,10 @@ NO_PARK_VARIABLE = "_ELBOWROOM_NO_PARK"  # with it, the shim keeps the driver's 
 SHIM = "libelbowroom-shim.so"
 NVML = "libnvidia-ml.so.1"
 NVML_SHIM = "libelbowroom-nvml.so"
+FINDER, NVML_FINDER = (
+    "libelbowroom-finder.so",
+    "libelbowroom-finder-nvml.so",
+)  # see native/shim/CMakeLists.txt
 _LOADED_BY_JOBS = (SHIM, NVML_SHIM, PRELOAD, "simulator/libcuda.so.1", "simulator/libnvidia-ml.so.1")
 LINKS_PREFIX = "elbowroom-shim-"
 # What to set so that a framework takes memory as it needs it, and the user's settings that forbid that.

@@ -40,14 +40,14 @@ SCENARIO(each_version_of_a_call_is_read_by_its_own_signature) {
     EQUAL(shared_page->gpus[1].contexts, 3);
 }
 
-SCENARIO(every_look_up_and_every_old_name_leads_through_the_barrier) {
+SCENARIO(every_look_up_and_every_known_name_leads_through_the_barrier) {
     void *driver = dlopen("libelbowroom-driver.so", RTLD_NOW), *shim = dlopen("libcuda.so", RTLD_NOW);
     CHECK(driver && shim && driver != shim);
     CHECK(dlsym(shim, "cuMemGetInfo_v2") != dlsym(driver, "cuMemGetInfo_v2"));
     CHECK(look_up("cuMemGetInfo", 12000) != dlsym(driver, "cuMemGetInfo_v2"));
     EQUAL(look_up("cuMemGetInfo", 12000), look_up("cuMemGetInfo", 12000));
-    EQUAL(dlsym(shim, "cuStreamGetId"),
-          dlsym(driver, "cuStreamGetId")); /* a later name that reaches no memory */
+    EQUAL(dlsym(shim, "simulator_fail_calls"),
+          dlsym(driver, "simulator_fail_calls")); /* unknown to the shim */
 }
 
 SCENARIO(what_the_driver_lacks_is_not_found) {
