@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elbowroom._enable import dotfiles
+from elbowroom._enable import dotfiles, user_files
 from elbowroom._platform import native
 
 BOTH = dotfiles.Dotfile(Path(".bashrc"), "last", "first")
@@ -34,6 +34,7 @@ def test_an_empty_home_is_empty_again(user):
     shutil.rmtree(user.home / ".local")
     said = user.enable().err
     files = [path for path in user.home.rglob("*") if path.is_file() and user.base not in path.parents]
+    files = [path for path in files if path.name != user_files.FOLDER_MARK]
     assert files and all(f"created {path}\n" in said for path in files) and f"created {user.base}/\n" in said
     said = user.disable().err
     assert all(f"removed {path}\n" in said for path in files)
@@ -67,10 +68,13 @@ def test_the_users_later_edits_are_kept(user):
     assert (bashrc.read_text(), profile.read_text()) == ("zero\none\n2\nthree\n", "mine\n")
 
 
-@pytest.mark.parametrize("is_enabled_again", [False, True])
-def test_all_goes_although_the_folder_was_deleted(user, is_enabled_again):
-    user.record_drivers()
-    shutil.rmtree(user.home / ".local")
+@pytest.mark.parametrize(
+    ("is_enabled_again", "empty_folders"),
+    [(False, []), (True, []), (False, [".local/share", ".config/fish", ".config/systemd/user"])],
+)
+def test_exactly_that_goes_although_the_folder_was_deleted(user, is_enabled_again, empty_folders):
+    for name in empty_folders:
+        (user.home / name).mkdir(parents=True)
     user.write(".bashrc", "one\n")
     user.write(".zshenv", "")
     before = user.snapshot()
@@ -80,6 +84,18 @@ def test_all_goes_although_the_folder_was_deleted(user, is_enabled_again):
         user.enable()
     assert f"removed {user.home}/.profile\n" in user.disable().err
     assert user.snapshot() == before
+
+
+def test_a_folder_that_it_made_stays_if_it_has_others_files_by_now(user):
+    user.enable()
+    user.write(".local/share/fonts/mine.ttf", "")
+    user.disable()
+    assert sorted(user.snapshot()) == [
+        ".local",
+        ".local/share",
+        ".local/share/fonts",
+        ".local/share/fonts/mine.ttf",
+    ]
 
 
 def test_a_managed_file_is_refused_with_the_line_to_add(user):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from elbowroom._base.errors import UserError
 from elbowroom._cuda import probe
-from elbowroom._enable import manifest, scripts
+from elbowroom._enable import manifest, scripts, user_files
 from elbowroom._enable.manifest import Manifest
 from elbowroom._platform import activation, native
 from elbowroom._protocol import starter
@@ -33,17 +33,13 @@ _PLACEHOLDERS = (  # each with the driver's file that it stands for, and the las
 )
 
 
-def missing_folders(path: Path) -> list[str]:
-    return [str(each) for each in path.parents if not os.path.lexists(each)]
-
-
 def fill(environ: Mapping[str, str]) -> Manifest:
     """Create the folder or bring it up to date, and return its manifest."""
     base = activation.folder(environ)
     _check(base)
     known = manifest.read(base)
-    known.created += missing_folders(base)
-    base.mkdir(mode=0o700, parents=True, exist_ok=True)
+    user_files.make_parents(base)
+    base.mkdir(mode=0o700, exist_ok=True)
     if driver := _own_driver(environ):
         known.drivers[os.uname().nodename] = driver
     known.save(base)

@@ -14,7 +14,7 @@ _FILE = "manifest.v1"
 @dataclass
 class Manifest:
     changed: list[str] = field(default_factory=list)  # the start-up files that have our lines
-    created: list[str] = field(default_factory=list)  # files and folders that were not there before
+    created: list[str] = field(default_factory=list)  # those of them that were not there before
     drivers: dict[str, str] = field(default_factory=dict)  # the folder of the driver, by host
 
     def save(self, base: Path) -> None:

@@ -28,10 +28,10 @@ def enable(environ: Mapping[str, str]) -> Iterator[str]:
         def put(path: Path, before: bytes | None, after: bytes) -> Iterator[str]:
             # Recorded first, so that `disable` can undo an `enable` that was cut short.
             known.changed += {str(path)} - {*known.changed}
-            known.created += [*folder.missing_folders(path), str(path)] if before is None else []
+            known.created += [str(path)] if before is None else []
             known.save(base)
             if after != before:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                user_files.make_parents(path)
                 user_files.write(path, after)
                 yield f"{'created' if before is None else 'changed'} {_named(path)}"
 
@@ -51,24 +51,19 @@ def disable(environ: Mapping[str, str]) -> Iterator[str]:
     """Undo all that can be undone, and then raise if anything is left."""
     base = activation.folder(environ)
     known, stuck = manifest.read(base), []
-    home, folders = activation.home(environ), [*known.created, str(base.parent)]
     usual = [*(each.path for each in dotfiles.candidates(environ)), *_for_systemd(environ)]
-    for path in dict.fromkeys([*map(Path, known.changed), *usual]):
-        was_there, is_listed = path.is_file(), str(path) in known.created
+    files = dict.fromkeys([*map(Path, known.changed), *usual])
+    for path in files:
         try:
-            yield from _clean(path, was_created=is_listed)
+            yield from _clean(path, was_created=str(path) in known.created)
         except OSError as error:
             stuck.append(f"{_named(path)} ({error.strerror})")
-        if was_there and not (is_listed or path.exists()):  # the manifest was lost, with the list of folders
-            folders += [str(each) for each in (*path.parents, *base.parents) if home in each.parents]
     yield from servers.update(environ, scripts.deactivating)
     with _refusing("disable"):
         if base.exists():
             shutil.rmtree(base)
             yield f"removed {base}/"
-    for created in sorted(folders, reverse=True):
-        with contextlib.suppress(OSError):  # it is a file, or has others' files by now
-            os.rmdir(created)
+    user_files.remove_parents([base, *files])
     if stuck:
         raise UserError(
             f"it is off, but {', '.join(stuck)} could not be changed; delete the lines that are marked"

@@ -2,10 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+
+FOLDER_MARK = ".made-by-elbowroom-enable"  # an empty file, by which a folder is known even with no manifest
+
+
+def make_parents(path: Path) -> None:
+    """Create and mark the folders above `path` that are missing."""
+    for folder in [each for each in reversed(path.parents) if not os.path.lexists(each)]:
+        folder.mkdir(exist_ok=True)
+        (folder / FOLDER_MARK).touch()
+
+
+def remove_parents(paths: Iterable[Path]) -> None:
+    """Undo `make_parents`. A folder that has others' files by now only loses its mark."""
+    for folder in sorted({each for path in paths for each in path.parents}, reverse=True):
+        with contextlib.suppress(OSError):
+            (folder / FOLDER_MARK).unlink()
+            folder.rmdir()
 
 
 def read(path: Path) -> bytes | None:
