@@ -4,6 +4,7 @@ import shlex
 import struct
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -69,6 +70,22 @@ def test_each_drivers_list_of_processes_is_read_by_its_own_layout(suffix, paddin
     names = [f"GetComputeRunningProcesses{suffix}", *exports]
     nvml = SimpleNamespace(**{f"nvmlDevice{name}": query for name in names})
     assert free_memory.running_processes(nvml, None, "Compute") == (0, {7: MIB, 8: None, 9: 5})
+
+
+def test_a_driver_before_510_is_read_without_its_successors_calls(machine):
+    library = (simulator.libraries() / "libnvidia-ml.so.1").read_bytes()
+    for name in b"RunningProcesses_v3", b"GetMemoryInfo_v2":
+        assert name in library
+        library = library.replace(name, name.upper())  # which takes it out of the exports
+    (machine.work / "libnvidia-ml.so.1").write_bytes(library)
+    machine.foreigner("need:1000", "-").prints("took")
+    gpus = simulator.environment([8192 * MIB], Path(machine.places.runtime))
+    text = (
+        "from elbowroom._cuda.nvml import Gpus; [gpu] = Gpus().read(0, lambda pid: None, relist=True);"
+        " print(gpu.used_bytes >> 20, *(each.bytes >> 20 for each in gpu.listed))"
+    )
+    reader = machine.spawn(sys.executable, "-c", text, env=gpus | {"LD_LIBRARY_PATH": str(machine.work)})
+    assert reader.succeeds().out == "1016 1016\n"
 
 
 def test_a_32_bit_driver_on_the_path_is_passed_over(tmp_path):

@@ -143,6 +143,18 @@ def test_the_variables_may_be_taken_to_a_machine_whose_driver_only_the_loader_kn
         assert "OSError" in no_driver.err
 
 
+@x86_64
+def test_a_32_bit_driver_that_comes_first_is_passed_over(user):
+    user.record_drivers(here=user.driver)
+    user.enable()
+    (lib32 := user.root / "lib32").mkdir()
+    (lib32 / "libcuda.so.1").write_bytes(b"\x7fELF\x01".ljust(1024, b"\0"))
+    user.login(f"exec {user.actor} need:100 -", env={"LD_LIBRARY_PATH": f"{lib32}:{user.driver}"}).prints(
+        "took"
+    )
+    user.machine.job(1, "running")
+
+
 def test_a_shell_starts_no_process(user):
     user.enable()
     line = f"set -x; . {user.base}/activate.sh"

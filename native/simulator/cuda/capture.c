@@ -127,3 +127,8 @@ API(cuGraphExecDestroy, 10000, struct object *executable) {
     REQUIRE(!object_destroy_handle(EXECUTABLE, executable));
     return CUDA_SUCCESS;
 }
+
+// Of a capture for a graphics queue, only its beginning and end are modelled.
+VARIANT(cuStreamBeginCaptureToCig, 13010, cuStreamBeginCapture_v2(stream, CAPTURE_RELAXED),
+        struct stream *stream)
+VARIANT(cuStreamEndCaptureToCig, 13010, cuStreamEndCapture(stream, NULL), struct stream *stream)

@@ -5,6 +5,7 @@
 
 #define CHUNK (32 * MIB)
 enum { ALIGNMENT = 512 };
+enum { MANAGED = 2 }; // a placement's type
 
 enum attribute { FIRST_REUSE_POLICY = 1, RELEASE_THRESHOLD = 4, RESERVED, RESERVED_PEAK, USED, USED_PEAK };
 
@@ -180,8 +181,8 @@ API(cuDeviceSetMemPool, 11020, CUdevice device, struct pool *pool) {
 API(cuMemPoolCreate, 11020, struct pool **pool, const struct pool_properties *properties) {
     ENTER();
     REQUIRE(pool && properties);
-    int gpu;
-    TRY(placement_gpu(&properties->placement, &gpu));
+    int gpu = HOST; // managed memory takes nothing from a GPU
+    if (properties->placement.type != MANAGED) TRY(placement_gpu(&properties->placement, &gpu));
     return create(pool, gpu, properties->max_bytes);
 }
 

@@ -218,6 +218,8 @@ SCENARIO(host_and_managed_memory_are_not_counted) {
     SUCCEEDS(cu.MemCreate(&result, 2 * MIB, &on_host, 0));
     SUCCEEDS(cu.MemPoolCreate(&pool, &on_host));
     SUCCEEDS(cu.MemAllocFromPoolAsync(&result, MIB, pool, 0));
+    SUCCEEDS(cu.MemPoolCreate(&pool, &(struct properties){.type = MANAGED, .location = ON_DEVICE}));
+    SUCCEEDS(cu.MemAllocFromPoolAsync(&result, 4 * MIB, pool, 0));
     SUCCEEDS(cu.MemAllocManaged(&managed, MIB, 1));
     SUCCEEDS(cu.MemFree(managed));
     EQUAL(counted(), 9);

@@ -69,6 +69,17 @@ SCENARIO(a_recapture_counts_as_a_capture) {
     CHECK(!(shared_page->park_blockers & BLOCKER_CAPTURE));
 }
 
+SCENARIO(so_does_a_capture_for_a_graphics_queue) {
+    begin();
+    handle stream = create_stream();
+    int (*begin_capture)(handle) = dlsym(RTLD_DEFAULT, "cuStreamBeginCaptureToCig");
+    int (*end_capture)(handle) = dlsym(RTLD_DEFAULT, "cuStreamEndCaptureToCig");
+    SUCCEEDS(begin_capture(stream));
+    CHECK(shared_page->park_blockers & BLOCKER_CAPTURE);
+    SUCCEEDS(end_capture(stream));
+    CHECK(!(shared_page->park_blockers & BLOCKER_CAPTURE));
+}
+
 SCENARIO(memory_in_a_locality_domain_is_its_gpus_and_stays_there) {
     begin();
     int (*create)(handle *, size_t, const int *, uint64_t) = look_up("cuMemCreate", 12000);
