@@ -126,6 +126,15 @@ def test_a_neighbour_caught_in_the_middle_of_an_allocation_does_not_make_a_reque
     assert verdicts(step(state, observed(1, neighbour, waiter, listed=[NvmlProcess(1, 11 * GIB)]))) == {}
 
 
+@pytest.mark.parametrize(("gib", "verdict"), [(8, {1: True}), (13, {1: False})])
+def test_a_waiter_that_frees_during_an_observation_is_judged_at_the_next(gib, verdict):
+    state = running(1)
+    step(state, observed(0, process(1, 12)))
+    early = observed(1, process(1, 4, failed(8, 1), steady=False), listed=[NvmlProcess(1, 12 * GIB)])
+    assert verdicts(step(state, early)) == {}
+    assert verdicts(step(state, observed(1.1, process(1, 4, failed(gib, 1.1))))) == verdict
+
+
 @pytest.mark.parametrize("is_sized", [True, False])
 @pytest.mark.parametrize(("gib", "starts"), [(4, True), (5, False)])
 @pytest.mark.parametrize("nvml_gib", [1, 4, 10])

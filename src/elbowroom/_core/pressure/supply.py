@@ -50,9 +50,11 @@ class Supply:
         counted = self._total_bytes - self._held.get(waiter, 0) - self.of_services(waiter)
         counted -= self._kept_by_dependents(waiter)
         services = self._other_services(waiter)
-        if not any(each is not waiter and each not in services for each in self._unmeasured):
+        is_measured = not any(each is not waiter and each not in services for each in self._unmeasured)
+        if is_measured and waiter.reading.steady:
             return counted
-        # Too low a figure would fail a call for good, so whatever we cannot place may be theirs.
+        # Too low a figure would fail a call for good. So whatever we cannot place may be theirs, or may be
+        # what the waiter has freed since NVML was read.
         unplaced = gpu.reading.used_bytes - gpu.excess_bytes - gpu.held_bytes - gpu.display_bytes
         return counted + max(0, unplaced - max(0, gpu.releasable_bytes))
 
