@@ -92,6 +92,7 @@ def test_an_install_has_working_native_parts(request, tmp_path, source):
     output = run(sys.executable, "-S", "-c", USE_NATIVE_PARTS, variables=variables)
     assert output.splitlines() == [str(native), "0 0 0", "0"]
     assert (site / "bin/elbowroom").is_file()
+    assert os.access(site / "elbowroom/_config/without_slurm/srun", os.X_OK)
 
 
 def test_the_wheel_has_the_script_that_enable_installs(wheel):

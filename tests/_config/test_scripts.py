@@ -1,6 +1,7 @@
 """Which files are scripts, whose lines depend on the shell that ran those above."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -202,6 +203,34 @@ def test_a_line_that_could_change_the_files_of_either_folder_is_refused(line):
 )
 def test_a_script_gets_the_shell_that_it_asks_for(text, command):
     assert [line.command for line in lines_of(text, "a b.sh")] == [command]
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "status"),
+    [
+        ("-J a", "", 7),
+        ("--nodes=1 --ntasks-per-node 1", "-u --cpu-bind=none -c 4 -p long --gres gpu:1 -N1 --", 7),
+        ("-n 4", "--exclusive -n1", 7),
+        ("-n 4", "--ntasks 1", 7),
+        ("-n 4", "", 125),
+        ("--ntasks-per-node=2", "-u", 125),
+        ("-J a", "--ntasks=2", 125),
+        ("-J a", "-N 2", 125),
+    ],
+)
+def test_without_slurm_srun_runs_one_task_and_refuses_several(tmp_path, header, options, status):
+    [line] = lines_of(f"#SBATCH {header}\nexec srun {options} sh -c 'echo \"$0\"; exit 7' '-n 2'", None)
+    only_shells = {"PATH": str(tmp_path)}
+    for name in ("bash", "sh"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    done = subprocess.run(line.command, shell=True, env=only_shells, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "-n 2\n" * (status == 7))
+    assert ("no effect: -u --cpu-bind -c -p --gres" in done.stderr) == ("--gres" in options)
+
+
+def test_with_slurm_srun_is_left_alone_and_named():
+    [line] = lines_of("#SBATCH -J a\nsrun python a.py", "a.sh", has_slurm=True)
+    assert line.command == "bash a.sh" and "srun may be outside" in line.notes[0]
 
 
 def test_sbatch_options_are_honoured_or_named():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.harness import held_until, until
 
+from elbowroom._config.script import lines_of
 from elbowroom._jobs.batch.line_inputs import inputs_of
 
 PARTS = ["echo 1 >> part1", "test -e mended && echo 2 >> part2", "wait", "cat part* > total"]
@@ -141,13 +142,15 @@ def test_what_counts_as_part_of_a_line(tmp_path, line, change, counts):
         'cd "$(dirname "$0")"\n. ./common.sh',
     ],
 )
-def test_a_script_that_is_sourced_from_beside_another_is_part_of_the_line(tmp_path, script):
+@pytest.mark.parametrize("is_plain", [True, False], ids=["LF", "CRLF"])
+def test_a_script_that_is_sourced_from_beside_another_is_part_of_the_line(tmp_path, script, is_plain):
+    [line] = lines_of(script, "sub/run.sh", is_plain=is_plain)
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/run.sh").write_text(script)
     (tmp_path / "sub/common.sh").write_text("LR=1")
-    before = inputs_of("bash sub/run.sh", str(tmp_path), {})
+    before = inputs_of(line.command, str(tmp_path), {})
     (tmp_path / "sub/common.sh").write_text("LR=0.1")
-    assert inputs_of("bash sub/run.sh", str(tmp_path), {}) != before
+    assert inputs_of(line.command, str(tmp_path), {}) != before
 
 
 def test_records_that_know_only_a_lines_text_count_where_that_is_all_of_it(machine):

@@ -8,6 +8,11 @@ import sys
 import pytest
 from support.harness import ELBOWROOM, PROGRAMS, until
 
+from elbowroom._config import settings
+from elbowroom._config.options import Options
+from elbowroom._governor.queue.programs import INHERITED
+from elbowroom._jobs.batch.source import JobSource
+
 
 @pytest.fixture
 def machine(machine):
@@ -110,6 +115,27 @@ def test_devices_holds_for_every_program(machine):
     batch = script(machine, "$FIT a\nCUDA_VISIBLE_DEVICES=0 $FIT b", "--devices", "1").end()
     assert ran(machine, "a") == [1] and not (machine.work / "b.json").exists()
     assert batch.status == 125 and "--devices leaves out" in machine.log(2)
+
+
+def test_each_option_is_for_the_programs_or_for_the_whole_script():
+    of_the_script = "ram_bytes ram_fraction label after timeout retries allow_duplicate debug sanitize"
+    others = {*of_the_script.split(), "num_gpus", "devices", "restartable"}  # which are tested here
+    assert Options().submitted().keys() - INHERITED == others
+
+
+def test_a_program_has_its_scripts_overflow(machine):
+    batch = script(machine, "$FIT a --mib 1200", "--overflow", "512M", "--restartable").succeeds()
+    assert ran(machine, "a") == [0] and "--restartable has no effect" in batch.err
+
+
+@pytest.mark.parametrize(("flag", "most"), [(None, 3), (2, 2)])
+def test_jobs_limits_an_sbatch_array_whatever_it_says(tmp_path, flag, most):
+    (path := tmp_path / "a.sh").write_text("#SBATCH --array=1-4%3\ntrue")
+    environ = {"HOME": str(tmp_path)}
+    entries = (
+        JobSource(str(path), settings.load({}, environ), environ, {"batch_jobs": flag}).read_whole().entries
+    )
+    assert [entry.description["spec"]["batch_jobs"] for entry in entries] == [most] * 4
 
 
 def test_ranks_and_workers_are_one_job(machine):

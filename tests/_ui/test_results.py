@@ -63,7 +63,7 @@ def test_the_morning_after_a_grid(machine, detach):
 def test_users_text_stays_text(machine):
     axis = "x=" + ",".join(value.replace(",", "\\,") for value in HOSTILE)
     command = ("sh", "-c", 'printf "%s\\n" "$1"', "_", "{x}", "--password", "{p}")
-    machine.elbowroom("batch", *AT_ONCE, "--grid", axis, "--grid", "p=zqj", "--", *command).succeeds()
+    machine.elbowroom("batch", *AT_ONCE, f"--grid={axis}", "p=zqj", "--", *command).succeeds()
     assert [row["grid"]["x"] for row in rows(machine, "1")] == HOSTILE
     table, text = status(machine, "1"), status(machine, "--csv")
     assert "zqj" not in table + text and "\x1b" not in table + text

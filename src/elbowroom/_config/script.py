@@ -1,5 +1,6 @@
 """Turns a shell script into the lines that a batch runs: one, or one for each task of its #SBATCH array."""
 
+import os
 import re
 import shlex
 from itertools import takewhile
@@ -12,14 +13,16 @@ from elbowroom._config.shell import commands
 
 _MOST_TASKS = 10_000
 _OWN_SOURCE = re.compile(r"(\$\{?)BASH_SOURCE(?:\[0\])?(?![\w\[])")
-_SHORT = {"-a": "--array", "-G": "--gpus", "-J": "--job-name"}
+_SHORT = {"-a": "--array", "-G": "--gpus", "-J": "--job-name", "-N": "--nodes", "-n": "--ntasks"}
+_TASK_COUNTS = ("--ntasks", "--ntasks-per-node", "--nodes")
+_WITHOUT_SLURM = os.path.join(os.path.dirname(__file__), "without_slurm")  # has a stand-in for srun
 
 
-def lines_of(text: str, path: str | None, *, is_plain: bool = True) -> list[Line]:
+def lines_of(text: str, path: str | None, *, is_plain: bool = True, has_slurm: bool = False) -> list[Line]:
     """Return the lines that run a script. `is_plain` says that a shell reads the same text from `path`."""
     command = _command(text, path, is_plain)
     values: dict[str, str | bool | int] = {}
-    array, ignored = "", []
+    array, ignored, has_ranks = "", [], False
     header = "".join(takewhile(lambda line: line.strip()[:1] in ("", "#"), text.splitlines(keepends=True)))
     for directive in re.finditer(rf"^{SCHEDULER_DIRECTIVE}.*", text, re.MULTILINE):
         scheduler, options = re.sub(r"\s+#.*", "", directive[0]).split(None, 1)
@@ -37,9 +40,17 @@ def lines_of(text: str, path: str | None, *, is_plain: bool = True) -> list[Line
                 values["num_gpus"] = count[1] or "1"
             else:
                 ignored.append(f"{scheduler} {printable(written)}")
+            has_ranks |= name in _TASK_COUNTS and value != "1"
     notes = [f"these have no effect here: {', '.join(dict.fromkeys(ignored))}"] * bool(ignored)
     if tool := commands.escaping_tool(text):
         notes.append(f"what it starts with {tool} is outside Elbowroom's reach, and is not governed")
+    if not has_slurm and "#SBATCH" in header and re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE):
+        command = (
+            f'{"_ELBOWROOM_TASKS=many " * has_ranks}PATH="$PATH":{shlex.quote(_WITHOUT_SLURM)} {command}'
+        )
+        notes.append("there is no Slurm here, so srun runs its command as one task")
+    elif tool := commands.leaving_tool(text):
+        notes.append(f"what it starts with {tool} may be outside Elbowroom's reach")
     if not array:
         return [
             Line(1, command, command, values, tuple(notes), spec={"program_gpus": 1, "restartable": False})

@@ -26,7 +26,7 @@ class _Command(click.Command):
         end, words = [*args, "--"].index("--"), list[str]()
         for word in args[:end]:
             is_axis = words[-2:-1] == ["--grid"] and re.match(f"{grid.NAME}=", word)
-            words += ["--grid", word] if is_axis else [word]
+            words += ["--grid", word.removeprefix("--grid=")] if is_axis or word[:7] == "--grid=" else [word]
         rest = super().parse_args(ctx, words + args[end:])
         if ctx.params["axes"] and args[end + 1 :] and not ctx.resilient_parsing:
             for stray in ctx.params["words"][: -len(args[end + 1 :])]:  # click joins those to the command

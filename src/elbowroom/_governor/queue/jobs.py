@@ -330,9 +330,7 @@ class Jobs:
         if batch in self.live and self.live[batch].record.spec.ticket and batch not in self.members:
             states = set(self.store.states(batch).values()) - {"finished"}
             if states:  # a script decides what its programs' failures mean
-                states = {each.state for each in self.store.members(batch) if not each.spec.script} - {
-                    "finished"
-                }
+                states &= {each.state for each in self.store.members(batch) if not each.spec.script}
             outcome: EndState = "failed" if states - {"cancelled"} else "cancelled" if states else "finished"
             self._endings.append(_Ending(batch, outcome, int(bool(states)), None))
 

@@ -40,8 +40,9 @@ _NOT_LAUNCHERS = (*SHELLS, "xargs", "make", "parallel", "perl", "timeout", "time
 _INVALID_DEVICE = 101
 _LACKS_A_GPU = re.compile(rb"invalid device (?:ordinal|id)|machine only has|device_count\(\) is", re.I)
 # A program has these of its script's options.
-_OPTIONS = """vram_bytes vram_fraction alone share service max_wait idle_after idle_after_is_given no_park
-    priority urgent batch batch_jobs batch_gpus halt_after stage keep_seconds""".split()  # noqa: SIM905
+INHERITED = """vram_bytes vram_fraction alone share service max_wait idle_after idle_after_is_given no_park
+    overflow_bytes overflow_fraction priority urgent batch batch_jobs batch_gpus halt_after stage
+    keep_seconds""".split()  # noqa: SIM905
 
 
 class _Asker(NamedTuple):
@@ -152,7 +153,7 @@ class Programs:
             script=script.id,
             family_key=family,
             exact_key=fingerprint.digest((family, spec.directory, argv)),
-            **{name: getattr(script.spec, name) for name in _OPTIONS},
+            **{name: getattr(script.spec, name) for name in INHERITED},
         )
         return resolution.resolve(
             jobs.state,
@@ -198,14 +199,19 @@ class Programs:
         asker.answer(number, jobs.places.flight(number), variable, message)
 
     def _end_cancelled(self, record: Record) -> float:
-        """Signal a cancelled program if that is due, and return when to kill it."""
+        """Signal a cancelled program if that is due, and return when to kill it.
+
+        A daemon of MPS that does not answer holds up the governor, so it is not asked at every poll.
+        """
         kill_at = self._kill_at.get(record.id)
-        if (kill_at is None or kill_at < time.monotonic()) and (pid := processes.pid_of(record.owner)):
+        if kill_at and kill_at > time.monotonic():
+            return kill_at
+        if pid := processes.pid_of(record.owner):
             table = procfs.table()
             tree = [*filter(None, [table.get(pid)]), *procfs.descendants(table, [pid], lambda _: False)]
             if mps.release(each.pid for each in tree):
                 procfs.signal_all(tree, signal.SIGKILL if kill_at else signal.SIGTERM)
-        return kill_at or time.monotonic() + _GRACE_SECONDS
+        return time.monotonic() + _GRACE_SECONDS
 
 
 def end_exited(jobs: Jobs) -> None:

@@ -73,7 +73,10 @@ def _files(command: str, directory: str, environ: Mapping[str, str]) -> Iterator
         match = _UNEXPANDED.match(word)
         return beside + word[match.end() :] if match else os.path.join(start, word)
 
-    pending = [(directory, directory, call) for call in _calls(command)]
+    words = syntax.simple_commands(command) if " -c " in command else []
+    own_path = words[0][-1] if words and words[0][-3:-2] == ["-c"] else ""  # as in `bash -c CODE PATH`
+    own_folder = os.path.dirname(os.path.join(directory, own_path))
+    pending = [(directory, own_folder, call) for call in _calls(command)]
     seen: set[str] = set()
     while pending and len(seen) < _MOST_FILES:
         start, beside, call = pending.pop(0)

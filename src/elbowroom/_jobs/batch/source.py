@@ -173,12 +173,16 @@ class JobSource:
             reader = Reader(self._environ, heeds_shebang=False)
             return reader.feed(data) + reader.close()
         try:
-            first, *others = script.lines_of(text, self._path, is_plain=is_plain)
+            first, *others = script.lines_of(
+                text, self._path, is_plain=is_plain, has_slurm=bool(self._which("srun"))
+            )
         except UserError as error:
             return [BadLine(sign.number, str(error))]
         self.is_script, given = not others, self._settings.options
         values = {name: value for name, value in first.values.items() if getattr(given, name) is None}
         notes = (f"{sign.message}, so the file runs as a script", *first.notes)
+        if given.restartable and first.spec.get("program_gpus") and not self.limits.get("mps"):
+            notes += ("--restartable has no effect, since a script's programs cannot be run again",)
         first = first._replace(number=sign.number, values=values, notes=notes)
         return [first, *(each._replace(values=values, notes=()) for each in others)]
 
@@ -237,6 +241,7 @@ class JobSource:
             options = with_values(self._settings.options, line.values)
             check_options(options)
             fields = {"line": line.text, "stage": self._stage, "grid": line.grid, **self.limits, **line.spec}
+            fields |= {name: limit for name, limit in self.limits.items() if limit}  # a flag beats #SBATCH
             if _leaves_placing_to_programs(line, options):
                 fields["program_gpus"] = 1
             description = submission.describe(line.command, options, self._environ, (), self._which, **fields)

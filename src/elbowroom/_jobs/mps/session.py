@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from elbowroom._base.errors import UserError
 from elbowroom._base.messages import say
+from elbowroom._base.visible_devices import VISIBLE
 from elbowroom._config.shell import commands
 from elbowroom._flight import notes
 from elbowroom._jobs.mps import policy
@@ -26,7 +27,6 @@ from elbowroom._protocol.client import BRIEF_SECONDS, Client
 from elbowroom._protocol.schema import Machine
 
 _MOST_CHECK_SECONDS = 30.0
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Plan(NamedTuple):
@@ -83,7 +83,7 @@ class Session:
             return environ
         self._control = self._daemon.control
         # The daemon numbers its GPU 0. A client that missed the daemon must not take that for another GPU.
-        visible = {} if environ.get(_VISIBLE, "0") == "0" else {_VISIBLE: self._gpu}
+        visible = {} if environ.get(VISIBLE, "0") == "0" else {VISIBLE: self._gpu}
         return {**environ, **visible, mps.PIPE_VARIABLE: self._daemon.folder}
 
     def watch(self) -> bool:
