@@ -14,13 +14,16 @@ Launchers, in the order in which they run. The peers come with the extra `benchm
   cold        `elbowroom batch`, with no sizes declared and nothing learned
   warm        the same batch again (so it implies cold)
   mps         `elbowroom batch --mps`, cold
+  together    everything at once; in `long`, where that fits, it stands in for reference
   peaks       gpusched, told each job's true peak (implies reference, without serial or --earlier)
   usual       gpusched, told what each job holds while it trains (likewise)
-  together    everything at once; if every job finishes, it can stand in for reference
-  together-mps, peaks-mps
-              those two, under an MPS daemon that is started by hand
+  together-mps, peaks-mps, usual-mps
+              those three, under an MPS daemon that is started by hand
 
-Exits with 1 if a launcher is cut short, or if a job fails under reference, serial or Elbowroom, or if
+--cut-peers finds the fastest peer in less time: serial runs after the other peers, each is stopped once
+another has finished every job sooner, and only the fastest is run under MPS.
+
+Exits with 1 if a launcher runs out of time, or if a job fails under reference, serial or Elbowroom, or if
 Elbowroom changes a job's result. A missed goal is only printed.
 """
 
@@ -29,26 +32,21 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import math
 import os
 import sys
 from pathlib import Path
 
 from harness import GIB, Gpu, Stage, StepFailed, print_table
 from sweeps import tables
-from sweeps.launchers import PEERS, CannotRun
+from sweeps.launchers import PEERS, TOLD_SIZES, CannotRun
 from sweeps.measure import Meter, now
-from sweeps.results import LAUNCHERS, OURS, SOURCES, UNDER_MPS, Outcome, Report, Run
+from sweeps.results import LAUNCHERS, OURS, PLAIN_PEERS, SOURCES, UNDER_MPS, Outcome, Report, Run
 from sweeps.venue import Venue
 from sweeps.workloads import CAPACITY_GIB, LARGEST_PEAK_GIB, WORKLOADS
 
-# Those in one group share a stage. The last are the ones best spared, should time run out.
-GROUPS = (
-    ("reference",),
-    ("serial",),
-    ("cold", "warm"),
-    *((launcher,) for launcher in ("mps", "peaks", "usual", "together", *UNDER_MPS)),
-)
-ORDER = [launcher for group in GROUPS for launcher in group]
+# The last are the ones best spared, should time run out.
+ORDER = ["reference", "serial", "cold", "warm", "mps", "together", "peaks", "usual", *UNDER_MPS]
 LEAST_USEFUL_S = 10
 
 
@@ -61,6 +59,7 @@ def parse_options() -> argparse.Namespace:
     add("--earlier", type=Path, metavar="JSON", help="a saved result, for the launchers that are not run now")
     add("--timeout", type=float, default=240, help="seconds for each launcher (default: 240)")
     add("--budget", type=float, default=470, help="seconds for the whole run (default: 470)")
+    add("--cut-peers", action="store_true", help="stop each peer that cannot be the fastest")
     add("--bytecode", choices=("cached", "as-found"), default="cached", help="Python's, for every launcher")
     add("--timeline", action="store_true", help="log `elbowroom status --json` once a second")
     options = parser.parse_intermixed_args()
@@ -70,9 +69,14 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"the launchers are: {', '.join(ORDER)}")
     if "warm" in chosen:
         chosen.add("cold")
-    if chosen & {"peaks", "usual", "peaks-mps"} and "serial" not in chosen and not options.earlier:
+    all_fit = len(WORKLOADS[options.workload]) * LARGEST_PEAK_GIB[options.workload] <= CAPACITY_GIB
+    has_sizes = ("serial" in chosen and not options.cut_peers) or ("together" in chosen and all_fit)
+    if chosen.intersection(TOLD_SIZES) and not (has_sizes or options.earlier):
         chosen.add("reference")
-    options.launchers = [launcher for launcher in ORDER if launcher in chosen]
+    order = list(ORDER)
+    if options.cut_peers:
+        order.insert(order.index("usual"), order.pop(order.index("serial")))
+    options.launchers = [launcher for launcher in order if launcher in chosen]
     for launcher in options.launchers:
         if launcher in PEERS and importlib.util.find_spec(PEERS[launcher]) is None:
             parser.error(f"{launcher} needs {PEERS[launcher]}: pip install '.[benchmarks]'")
@@ -97,18 +101,23 @@ def compare(meter: Meter, report: Report, options: argparse.Namespace, deadline:
         if options.output:
             report.save(options.output / f"{report.workload}.json")
 
-    for group in GROUPS:
-        pending = [launcher for launcher in group if launcher in options.launchers]
-        if not pending:
+    for first in [launcher for launcher in options.launchers if launcher != "warm"]:
+        pending = [first, *["warm"] * (first == "cold" and "warm" in options.launchers)]  # share a stage
+        rival = report.fastest_peer if options.cut_peers else None
+        if rival and UNDER_MPS.get(first, rival.launcher) != rival.launcher:
+            options.launchers.remove(first)
             continue
+        # `peaks` has goals of its own.
+        cut_s = rival.total_s if rival and first in PLAIN_PEERS and first != "peaks" else math.inf
         why = "out of time"
-        open_stage = meter.venue.uncut_stage if group == ("reference",) else meter.venue.stage
+        open_stage = meter.venue.uncut_stage if first == "reference" else meter.venue.stage
         try:
             with contextlib.ExitStack() as stack:
                 stage = None
                 while pending and (left_s := deadline - now()) > LEAST_USEFUL_S:
                     stage = stage or stack.enter_context(open_stage())
-                    run = meter.measure(stage, pending[0], report.alone, min(options.timeout, left_s))
+                    run = meter.measure(stage, pending[0], report.alone, min(options.timeout, left_s, cut_s))
+                    run.is_outrun = run.problem is not None and run.total_s >= cut_s
                     record(run)
                     del pending[0]
                     print_table(tables.jobs(run))
@@ -126,7 +135,7 @@ def compare(meter: Meter, report: Report, options: argparse.Namespace, deadline:
 def has_passed(report: Report, run: Run) -> bool:
     if run.launcher in OURS:
         return run.is_complete and not report.differences(run)
-    return run.is_complete if run.launcher in SOURCES else run.problem is None
+    return run.is_outrun or (run.is_complete if run.launcher in SOURCES else run.problem is None)
 
 
 def main() -> int:
@@ -158,6 +167,7 @@ def main() -> int:
     for line in tables.differences(report):
         print(line)
     print(f"{report.workload}, on {report.gpu}, cut to {CAPACITY_GIB} GiB")
+    print(f"The shortest job took {report.shortest_job_s:.1f} s after its imports.")
     print_table(tables.summary(report))
     print()
     print_table(tables.ratios(report))

@@ -1,5 +1,6 @@
 """The sweep benchmark's arithmetic and presentation, on invented figures."""
 
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -46,7 +47,7 @@ def test_ratios_leave_out_launchers_that_lost_jobs() -> None:
         ("4.00", "3.50", "met"),
         ("1.80", "2.00", "missed"),
         ("0.96", "1.00", "missed"),
-        ("1.20", "1.00", "met"),
+        ("1.20", "1.00", "missed: results differ"),
     ]
 
 
@@ -83,10 +84,29 @@ def test_only_gpusched_is_told_sizes(launcher: str, start: str, tmp_path: Path) 
 
 
 def test_the_reference_gives_sizes_and_losses_but_is_no_contestant() -> None:
-    result = report(run("reference", 20), run("peaks", 90), run("cold", 45, (1.0, 3.0)), workload="colliding")
+    result = report(run("reference", 20), run("peaks", 90), run("cold", 45, (1.0, 3.0)), workload="small")
     assert [each.launcher for each in result.runs] == ["peaks", "cold"]
     assert tables.differences(result) == ["cold: b-b1 gave 3.0, and 2.0 alone"]
-    assert tables.ratios(result)[3][2:] == ("2.00", "1.00", "open without serial, together, usual")
+    assert tables.ratios(result)[3][2:] == ("2.00", "1.00", "missed: results differ")
+
+
+@pytest.mark.parametrize(
+    ("workload", "total_s", "parks", "verdict"),
+    [
+        ("colliding", 50, 1, "met"),
+        ("colliding", 50, 0, "missed: nothing was parked"),
+        ("long", 42, 0, "met"),
+        ("long", 40, 0, "open: a job took only 19.0 s"),
+    ],
+)
+def test_a_goal_has_conditions_besides_speed(workload: str, total_s: float, parks: int, verdict: str) -> None:
+    cut = [replace(run(peer, 90), problem="stopped", is_outrun=True) for peer in ("peaks", "usual", "serial")]
+    result = report(run("together", 90), *cut, replace(run("cold", total_s), parks=parks), workload=workload)
+    assert tables.ratios(result)[3][-1] == verdict
+
+
+def test_no_goal_is_met_with_results_that_were_not_checked() -> None:
+    assert tables.ratios(report(run("peaks", 90), run("cold", 40)))[2][-1] == "open without the results alone"
 
 
 def test_a_peer_under_mps_is_shown_apart_from_the_fastest_peer() -> None:

@@ -15,9 +15,10 @@ from elbowroom._platform import mps
 from sweeps.results import UNDER_MPS, Outcome
 from sweeps.workloads import Training
 
-PEERS = {"serial": "simple_gpu_scheduler", "peaks": "gpusched", "usual": "gpusched", "peaks-mps": "gpusched"}
+TOLD_SIZES = ("peaks", "usual", "peaks-mps", "usual-mps")
+PEERS = {"serial": "simple_gpu_scheduler"} | dict.fromkeys(TOLD_SIZES, "gpusched")
 PARKED = "is being parked"
-RERUN = dict.fromkeys(("peaks", "usual", "peaks-mps"), "hit CUDA OOM")
+RERUN = dict.fromkeys(TOLD_SIZES, "hit CUDA OOM")
 WITHOUT_MPS = "without MPS"
 
 # By default gpusched looks every 5 s, which is half of such a job's life, and never reruns a job that ran out

@@ -17,10 +17,12 @@ LAUNCHERS = {
     "warm": "Elbowroom, warm",
     "together-mps": "Everything at once, under MPS",
     "peaks-mps": "gpusched, true peaks, under MPS",
+    "usual-mps": "gpusched, usual sizes, under MPS",
     "mps": "Elbowroom, cold, with --mps",
 }
 OURS = ("cold", "warm", "mps")
-UNDER_MPS = {"together-mps": "together", "peaks-mps": "peaks"}  # peers, with a daemon started by hand
+UNDER_MPS = {f"{peer}-mps": peer for peer in ("together", "peaks", "usual")}  # with a daemon started by hand
+PLAIN_PEERS = [launcher for launcher in LAUNCHERS if launcher not in (*OURS, *UNDER_MPS)]
 SOURCES = ("reference", "serial")  # of each job's sizes and its result alone; the first is no contestant
 
 
@@ -48,6 +50,7 @@ class Run:
     reruns: int | None = None
     busy_percent: float | None = None
     problem: str | None = None  # why it was cut short; its times then compare with nothing
+    is_outrun: bool = False  # it was cut short only because another peer had taken less time
     earlier: bool = False  # carried over from a saved result
 
     @property
@@ -107,6 +110,20 @@ class Report:
         self.alone = [outcome if is_alike else replace(outcome, loss=None) for outcome in earlier.alone]
         if (earlier.gpu, earlier.bytecode) == (self.gpu, self.bytecode):
             self.runs = [replace(run, earlier=True) for run in earlier.runs if run.launcher not in chosen]
+
+    @property
+    def fastest_peer(self) -> Run | None:
+        """The fastest of those without MPS that finished every job: failing is quick."""
+        peers = (run for run in self.runs if run.is_complete and run.launcher in PLAIN_PEERS)
+        return min(peers, key=lambda run: run.total_s, default=None)
+
+    @property
+    def shortest_job_s(self) -> float:
+        """The least time that a job has taken from its imports to its result, under any launcher."""
+        ended = (*self.alone, *(outcome for run in self.runs for outcome in run.finished))
+        return min(
+            (each.ended_s - each.imported_s for each in ended if each.ended_s and each.imported_s), default=0
+        )
 
     def beside_alone(self, run: Run) -> list[tuple[Outcome, Outcome]]:
         """Each finished job with the same job alone, where that is known."""

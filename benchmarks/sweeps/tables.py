@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from harness import GIB
 
-from sweeps.results import LAUNCHERS, OURS, UNDER_MPS, Report, Run
+from sweeps.results import LAUNCHERS, PLAIN_PEERS, UNDER_MPS, Report, Run
 from sweeps.workloads import WORKLOADS
 
 Rows = list[tuple[str, ...]]
 
+LEAST_LONG_S = 20  # for each job of `long`
 BEST_PEER = "the fastest peer that finished every job"
 # A launcher of ours, its rival, and the least speed-up that the project aims for in each workload.
 COMPARISONS: tuple[tuple[str, str, dict[str, float]], ...] = (
@@ -64,16 +65,14 @@ def summary(report: Report) -> Rows:
 def ratios(report: Report) -> Rows:
     """Speed-ups in total time, among runs that finished every job: failing is quick."""
     complete = {run.launcher: run for run in report.runs if run.is_complete}
-    plain = [launcher for launcher in LAUNCHERS if launcher not in (*OURS, *UNDER_MPS)]
-    peers = [run for run in complete.values() if run.launcher in plain]
-    ended = {run.launcher for run in report.runs if run.problem is None}
-    missing = [launcher for launcher in plain if launcher not in ended]
+    ended = {run.launcher for run in report.runs if run.problem is None or run.is_outrun}
+    missing = [launcher for launcher in PLAIN_PEERS if launcher not in ended]
     rows: Rows = [("Elbowroom", "against", "times as fast", "goal", "")]
     for ours, against, goals in COMPARISONS:
         if ours == "mps" and ours not in ended:
             continue
         if against == BEST_PEER:
-            rival = min(peers, key=lambda run: run.total_s, default=None)
+            rival = report.fastest_peer
             label = f"{BEST_PEER} ({rival.launcher})" if rival else BEST_PEER
         else:
             rival, label = complete.get(against), LAUNCHERS[against]
@@ -84,9 +83,21 @@ def ratios(report: Report) -> Rows:
         elif ratio < goal:
             verdict = "missed"
         else:
-            verdict = f"open without {', '.join(missing)}" if against == BEST_PEER and missing else "met"
+            verdict = _verdict(report, complete[ours], missing if against == BEST_PEER else [])
         rows.append((ours, label, show(ratio, ".2f"), show(goal, ".2f"), verdict))
     return rows
+
+
+def _verdict(report: Report, run: Run, missing_peers: list[str]) -> str:
+    """Judge a run that was fast enough by the other conditions of its goal."""
+    if report.differences(run):
+        return "missed: results differ"
+    if report.workload == "colliding" and run.launcher == "cold" and not run.parks:
+        return "missed: nothing was parked"
+    if report.workload == "long" and report.shortest_job_s < LEAST_LONG_S:
+        return f"open: a job took only {report.shortest_job_s:.1f} s"
+    missing = missing_peers + ["the results alone"] * (len(report.beside_alone(run)) < len(run.outcomes))
+    return f"open without {', '.join(missing)}" if missing else "met"
 
 
 def differences(report: Report) -> list[str]:

@@ -26,7 +26,11 @@ def failing(case):
     return f"[label={case}] (until [ -e {case} ]; do sleep 0.05; done; echo) | {program}"
 
 
-def test_the_others_finish_with_right_results(stage, show):
+@pytest.mark.parametrize(
+    ("faults", "flags"), [(FAULTS[:1], ()), (FAULTS, ("--vram", "3G"))], ids=["assert", "fatal"]
+)
+def test_the_others_finish_with_right_results(stage, show, faults, flags):
+    """After an assert alone, the results are those of the attempts under MPS."""
     folder = stage.folder
 
     def reach(condition):
@@ -39,10 +43,10 @@ def test_the_others_finish_with_right_results(stage, show):
         stage.call([*ELBOWROOM, name, stage.jobs()[label]["id"]])
 
     lines = [f"[label={name}] {shlex.join([*TRAIN, name])}" for name in (*SOUND, "cancelled")]
-    (folder / "jobs.txt").write_text("\n".join([*lines, *map(failing, FAULTS)]))
+    (folder / "jobs.txt").write_text("\n".join([*lines, *map(failing, faults)]))
     before = stage.gpu.bytes_by_pid().keys()
     reference = stage.start("reference", [*TRAIN, "reference"])
-    batch = stage.start("batch", [*ELBOWROOM, "batch", "--mps", "--vram", "3G", "--share", "jobs.txt"])
+    batch = stage.start("batch", [*ELBOWROOM, "batch", "--mps", *flags, "--share", "jobs.txt"])
     reach(lambda: are_ready(*SOUND, "cancelled", "reference"))
     assert GIB < stage.jobs()["first"]["gpu_bytes"] < 2.5 * GIB
 
@@ -50,7 +54,7 @@ def test_the_others_finish_with_right_results(stage, show):
     verb("park", "first")
     assert stage.jobs()["first"]["swapped_bytes"] >= GIB
     verb("unpark", "first")
-    for case in FAULTS:
+    for case in faults:
         assert "run again" not in batch.stderr  # only the last of them reaches the others
         reach(lambda case=case: stage.jobs()[case]["gpu_bytes"])
         (folder / case).touch()
@@ -62,9 +66,10 @@ def test_the_others_finish_with_right_results(stage, show):
     assert "running without MPS" not in batch.stderr and "did not reach" not in batch.stderr
     assert {label: job["state"] for label, job in stage.jobs().items()} == {
         **dict.fromkeys(SOUND, "finished"),
-        **dict.fromkeys(FAULTS, "failed"),
+        **dict.fromkeys(faults, "failed"),
         "cancelled": "cancelled",
     }
-    assert batch.stderr.count("is run again") == 3 and batch.stderr.count("the culprit") == 1
+    reruns = batch.stderr.count("is run again"), batch.stderr.count("the culprit")
+    assert reruns == ((3, 1) if faults == FAULTS else (0, 0))
     assert {(folder / name).read_text() for name in SOUND} == {(folder / "reference").read_text()}
     reach(lambda: stage.gpu.bytes_by_pid().keys() <= before)  # the server has gone
