@@ -61,11 +61,12 @@ def _holders(state: State, gpu: Gpu, waiter: Process | None = None) -> list[Reas
         if gpu.unlisted_bytes > gpu.noise_bytes:
             shares.append((gpu.unlisted_bytes, Reason(Code.UNLISTED_MEMORY)))
     largest = sorted((share for share in shares if share[0]), key=lambda share: -share[0])
+    named = NAMED_HOLDERS + (len(largest) == NAMED_HOLDERS + 1)  # one more is as short as a count of it
     parts = [
         Reason(Code.HOLDS, holder=_holder_name(state, holder), held_bytes=held)
-        for held, holder in largest[:NAMED_HOLDERS]
+        for held, holder in largest[:named]
     ]
-    if rest := largest[NAMED_HOLDERS:]:
+    if rest := largest[named:]:
         parts.append(Reason(Code.MORE_HOLD, count=len(rest), held_bytes=sum(held for held, _ in rest)))
     return parts
 
