@@ -67,7 +67,7 @@ endfunction()
 add_finder(elbowroom-finder ${COMPILER_SONAME})
 add_finder(elbowroom-finder-nvml libnvidia-ml.so)
 
-add_library(elbowroom-preload MODULE preload.c script.c os/driver_search.c os/exit_status.c)
+add_library(elbowroom-preload MODULE preload.c immediate_exit.c script.c os/driver_search.c os/exit_status.c)
 target_include_directories(elbowroom-preload PRIVATE .)
 target_link_options(elbowroom-preload PRIVATE "LINKER:--no-as-needed")
 target_link_libraries(elbowroom-preload PRIVATE -l:libdl.so.2)

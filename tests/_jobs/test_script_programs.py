@@ -57,6 +57,11 @@ def test_bash_gives_the_order_the_folder_the_variables_and_the_status(machine):
     assert "runs as a script" in batch.err and "job 4 (fit.py) failed with exit status 2" in batch.err
 
 
+def test_a_program_that_skips_its_exit_handlers_has_its_status(machine):
+    script(machine, "$FIT a --abrupt --exit 3; $FIT b --abrupt").succeeds()
+    assert [(job["state"], job["exit_code"]) for job in programs(machine)] == [("failed", 3), ("finished", 0)]
+
+
 @pytest.mark.parametrize(
     "launch",
     [

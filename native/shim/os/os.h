@@ -35,6 +35,7 @@ uint64_t now_ns(void);
 uint64_t start_thread(void *(*run)(void *)); /* returns its id, or 0 */
 void write_stderr(const char *text);
 uint64_t count_library_loads(void);
+void exit_status_record(int status); /* exit_status.c */
 
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15ull /* a product with it has well-mixed high bits */
 #define HASH_SEED 0xcbf29ce484222325ull
