@@ -8,7 +8,7 @@ from _diagnose.logs import ILLEGAL, OOM, steps
 
 from elbowroom import explain
 from elbowroom._diagnose.advice import choice, subjects
-from elbowroom._diagnose.causes import RUN_WITH_OVERFLOW
+from elbowroom._diagnose.causes import KIND_OF, RUN_WITH_OVERFLOW
 from elbowroom._diagnose.log.transcript import compact_regex
 
 
@@ -103,6 +103,18 @@ CASES = [
     ("['fit.py'] exits with return code = -7", "shared-memory", "--shm-size"),
     ("vk::Queue::submit: ErrorDeviceLost", "watchdog-timeout", "GPU's driver"),
     ("RuntimeError: cuBLAS failed with status CUBLAS_STATUS_NOT_SUPPORTED", "arch-mismatch", "compute_type"),
+    ("AssertionError: Found no NVIDIA driver on your system.", "no-device", "Install the NVIDIA driver"),
+    ("OSError: /e/libx.so: undefined symbol: __fatbinwrap_38_cuda", "missing-library", "Install the library"),
+    ("getPluginCreator could not find plugin NMS_TRT version 1", "missing-library", "init_libnvinfer"),
+    ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "driver-mismatch", "smaller batch"),
+    (f"{VLLM}RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE", "unknown", "Unset LD_LIBRARY_PATH"),
+    (
+        "[TRT] [a.cpp::deallocate::4] Error Code 1: Cuda Runtime (invalid argument)",
+        "unknown",
+        "then the engine",
+    ),
+    ("Error: llama runner process has terminated: signal: killed", "killed", "Host RAM"),
+    ("GGML_ASSERT(n > 0) failed", "crashed", "Update llama.cpp"),
     ("SafetensorError: Error while deserializing header: HeaderTooLarge", "not-gpu", "file again"),
     (
         "HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 64.00 GiB of which"
@@ -250,6 +262,56 @@ def test_what_the_run_survived_is_no_failure(log, cause):
 
 
 @pytest.mark.parametrize(
+    "start",
+    [
+        'level=INFO msg="symbol lookup for cuCtxCreate_v3 failed"\nlevel=INFO msg="inference compute"',
+        "libcudart.so.12: cannot open shared object file\nLoad weight begin. avail mem=9 GB",
+        "Ignore import error when loading sglang.srt.x: libcudart.so.12: cannot open shared object file",
+        "/usr/bin/ld: cannot find -lcufile: No such file or directory",
+        "Installed CUDA version 11.8 does not match the version torch was compiled with 11.7 but since the"
+        " APIs are compatible, accepting this combination",
+        "ERROR Cannot use FA version 2 is not supported due to FA2 is only supported on devices with compute"
+        " capability >= 8",
+    ],
+)
+def test_what_a_program_did_without_at_its_start_is_not_why_it_failed_later(start):
+    assert explain(f"{start}\n{logs.TRACEBACK}KeyError: 'x'").cause == "not-gpu"
+    assert explain(f"{start}\nSegmentation fault (core dumped)").cause == "crashed"
+
+
+def test_another_ranks_start_does_not_undo_an_exception():
+    log = "RuntimeError: CUDA error: invalid device ordinal\nLoading checkpoint shards: 100%\nKeyError: 'x'"
+    assert explain(log).cause == "no-device"
+
+
+def test_no_two_fixes_are_of_one_kind():
+    kinds = KIND_OF | {fix.text: fix.kind for rule in choice.rules() for fix in rule.fixes}
+    for log in [*(log for _, log in logs.ALL), *(log for log, *_ in CASES)]:
+        given = [kinds.get(fix, fix) for fix in explain(log).fixes]
+        assert len(set(given)) == len(given), log
+    build, rebuild, feature = explain(COMFY + "CUDA error: no kernel image is available").fixes[:3]
+    assert "PyTorch build" in build and "extension" in rebuild and "too old for a feature" in feature
+
+
+def test_a_fix_that_was_tried_gives_way_to_the_next_of_its_kind():
+    assert "--reserve-vram" in "".join(explain(f"main.py --lowvram\n{COMFY}{OOM}").fixes[:3])
+
+
+def test_a_jax_job_is_told_to_preallocate():
+    job, jax = "elbowroom: job 3 started\n", frame("/env/jax/_src/api.py")
+    assert "preallocation on" in explain(f"{job}{jax}RESOURCE_EXHAUSTED: Out of memory").fixes[1]
+    assert "PREALLOCATE=false" not in advice(f"{job}{jax}DNN library initialization failed")
+
+
+@pytest.mark.parametrize(
+    ("total", "pool", "cause"), [(24, 21.4, "oom-capacity"), (24, 20, "oom-other-process")]
+)
+def test_a_large_gpu_may_have_3_gib_outside_the_pool_with_nobody_else_on_it(total, pool, cause):
+    found = explain(logs.torch_1("1.00 GiB", f"{total} GiB", f"{pool} GiB", "8.00 MiB", f"{pool} GiB"))
+    assert found.cause == cause and "smaller batch" in "".join(found.fixes[:3])
+
+
+@pytest.mark.parametrize(
     ("warning", "failure", "cause"),
     [
         ("sm_120 is not compatible with the current PyTorch installation", "Aborted", "arch-mismatch"),
@@ -267,4 +329,6 @@ def test_every_rule_is_well_formed():
         names = {name for condition in rule.conditions for name in condition.lstrip("!").split("|")}
         assert {name for name in names if not name.startswith("-")} <= subjects.NAMES, rule
         assert rule.fixes and rule.message == rule.message.lower() and compact_regex(rule.message), rule
-    assert RUN_WITH_OVERFLOW in choice.rules()[-1].fixes  # or a job's diagnosis could not leave it out
+    assert (
+        choice.rules()[-1].fixes[0].text == RUN_WITH_OVERFLOW
+    )  # or a job's diagnosis could not leave it out

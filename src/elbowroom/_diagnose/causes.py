@@ -66,11 +66,14 @@ RUN_IN_TURN = "Run one after the other, with a file in place of any pipe between
 WHO_ELSE = "See who holds the GPU's memory with `nvidia-smi`, and end any leftover process of your own."
 RUN_SANITIZER = "Run it under `compute-sanitizer`, which names the kernel and the address."
 RESTART_PROCESS = "Restart the process or notebook kernel: until then, every CUDA call fails."
-_RUN_TO_WAIT, _RUN_TO_RECLAIM, RUN_WITH_OVERFLOW = USE_ELBOWROOM = (
+# None of these is advice for one of Elbowroom's own jobs.
+_RUN_TO_WAIT, _RUN_TO_RECLAIM, RUN_WITH_OVERFLOW, NO_PREALLOCATION = USE_ELBOWROOM = (
     "Start it with `elbowroom run -- COMMAND`, which waits for memory instead of failing.",
     "Start it with `elbowroom run -- COMMAND`, which empties PyTorch's and CuPy's caches and retries.",
     "Start it with `elbowroom run --overflow SIZE -- COMMAND`: up to that much then lives in host RAM, which"
     " is slower.",
+    "Set XLA_PYTHON_CLIENT_PREALLOCATE=false: JAX takes 75% of the GPU at its start, and leaves others too"
+    " little.",
 )
 RUN_SYNCHRONOUSLY = "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised at its true line."
 _KERNEL_LOG = "Read the kernel's log from that time: `journalctl -k | elbowroom explain -`."
@@ -88,7 +91,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.OTHER_PROCESS: (
         WHO_ELSE,
         _RUN_TO_WAIT,
-        "Choose an emptier GPU with CUDA_VISIBLE_DEVICES.",
+        "Choose an emptier GPU with CUDA_VISIBLE_DEVICES, or use a smaller batch, image or model.",
     ),
     Cause.LIBRARY_MEMORY: (
         _RUN_TO_RECLAIM,
@@ -104,8 +107,8 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     Cause.SHARED_MEMORY: (
         "Enlarge it: `--shm-size=8g` or `--ipc=host` in Docker; in Kubernetes, an emptyDir with"
         " `medium: Memory` at /dev/shm.",
-        "See what fills it with `df -h /dev/shm` and `ls -l /dev/shm`: killed jobs leave files there.",
         "Do without it: num_workers=0 for a DataLoader, NCCL_SHM_DISABLE=1 for NCCL.",
+        "See what fills it with `df -h /dev/shm` and `ls -l /dev/shm`: killed jobs leave files there.",
     ),
     Cause.BUSY: (
         "Check `nvidia-smi -q -d COMPUTE,PIDS`: in Exclusive_Process mode a GPU takes one process at a time.",
@@ -114,7 +117,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.ASSERT: (
         "Check that every index is in range: labels against classes, token ids against the embedding.",
-        "Run the same batch on the CPU, where the message names the bad value. Look for NaN too.",
+        "Look for NaN, as from float16 or a high learning rate. On the CPU, the error names the bad value.",
         RUN_SYNCHRONOUSLY,
         RESTART_PROCESS,
     ),
@@ -147,7 +150,7 @@ FIXES: dict[Cause, tuple[str, ...]] = {
         "Find the GPU's architecture: `nvidia-smi --query-gpu=name,compute_cap --format=csv`.",
     ),
     Cause.NO_DEVICE: (
-        "Run `nvidia-smi` in the same place. If it fails, restart the machine, or install the driver.",
+        "If `nvidia-smi` fails in the same place, restart the machine, or install or update the driver.",
         "Install the framework's GPU build, for a CUDA version that the driver supports.",
         "Check CUDA_VISIBLE_DEVICES: the GPUs that it lists are numbered from 0, and an empty one hides all.",
         "Ask for a GPU: `--gpus all` in Docker, `--gres=gpu:1` in Slurm.",
@@ -195,4 +198,30 @@ FIXES: dict[Cause, tuple[str, ...]] = {
         RUN_SYNCHRONOUSLY,
         _KERNEL_LOG,
     ),
+}
+
+# The kind of each of a cause's fixes above, as in advice/rules.txt. A dash is a fix that is like no other.
+_KINDS = {
+    Cause.CAPACITY: "smaller - larger",
+    Cause.FRAGMENTATION: "- smaller",
+    Cause.OTHER_PROCESS: "free - -",
+    Cause.LIBRARY_MEMORY: "- - free smaller",
+    Cause.HOST_MEMORY: "workers ram -",
+    Cause.ASSERT: "inputs - - -",
+    Cause.ILLEGAL_ACCESS: "- - inputs -",
+    Cause.LAUNCH: "inputs blocks release",
+    Cause.DRIVER: "driver release path",
+    Cause.ARCH: "build rebuild feature look",
+    Cause.NO_DEVICE: "driver build visible request",
+    Cause.MISSING_LIBRARY: "library path build",
+    Cause.HARDWARE: "look restart hardware",
+    Cause.COLLECTIVE: "- look calls route",
+    Cause.CRASHED: "look build",
+    Cause.KILLED: "look -",
+}
+KIND_OF = {
+    fix: kind
+    for cause, kinds in _KINDS.items()
+    for fix, kind in zip(FIXES[cause], kinds.split(), strict=True)
+    if kind != "-"
 }

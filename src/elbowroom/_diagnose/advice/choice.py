@@ -15,6 +15,8 @@ from elbowroom._diagnose.causes import (
     GPU_MEMORY,
     HOLD_LESS,
     INSTALLATION,
+    KIND_OF,
+    NO_PREALLOCATION,
     RUN_WITH_OVERFLOW,
     SMALLER,
     WHO_ELSE,
@@ -29,7 +31,14 @@ _GROUPS = {
     "kernel": {Cause.ILLEGAL_ACCESS, Cause.LAUNCH, Cause.UNKNOWN},
     "any": set(Cause),
 }
-_NAMED = re.compile(r" +\[([a-z-]+)\] ?(.*)")
+_FIX = re.compile(r" +(?:\[([a-z-]+)\] ?)?(?:<([a-z]+)> )?(.*)")
+_SHARED = {
+    "smaller": SMALLER,
+    "hold-less": HOLD_LESS,
+    "who-else": WHO_ELSE,
+    "overflow": RUN_WITH_OVERFLOW,
+    "no-preallocation": NO_PREALLOCATION,
+}
 _NVIDIAS = r"(?i:nvidia)|nvcc|CUDA|cu[A-Z]|Xid|compute-sanitizer|elbowroom run|--gpus|NVSwitch"
 _LINUXS = (
     r"elbowroom (?:run|batch)|journalctl|/dev/|nvidia_uvm|nvidia-bug|Slurm|sacct|gdb|HSA_|rocm-?(?:smi|info)"
@@ -56,13 +65,18 @@ _TOOLS: dict[str, tuple[dict[str, str], str]] = {
 }
 
 
+class Fix(NamedTuple):
+    text: str
+    kind: str  # its own text, if it is like no other
+
+
 class Rule(NamedTuple):
     """One paragraph of `rules.txt`, which says what the fields mean."""
 
     causes: frozenset[Cause]
     conditions: list[str]
     message: str
-    fixes: list[str]
+    fixes: list[Fix]
 
 
 class Scene(NamedTuple):
@@ -73,16 +87,19 @@ class Scene(NamedTuple):
     log: str  # the log's start, and the lines around the failure
 
 
+def _of_a_cause(text: str) -> Fix:
+    return Fix(text, KIND_OF.get(text, text))
+
+
 @functools.cache
 def rules() -> list[Rule]:
     table: list[Rule] = []
-    shared = {"smaller": SMALLER, "hold-less": HOLD_LESS, "who-else": WHO_ELSE, "overflow": RUN_WITH_OVERFLOW}
+    shared = {name: _of_a_cause(text) for name, text in _SHARED.items()}
     for line in files(__package__).joinpath("rules.txt").read_text(encoding="utf-8").splitlines():
-        if named := _NAMED.match(line):
-            name, text = named.groups()
-            table[-1].fixes.append(shared.setdefault(name, text) if text else shared[name])
-        elif line.startswith(" "):
-            table[-1].fixes.append(line.strip())
+        if indented := _FIX.match(line):
+            name, kind, text = indented.groups()
+            fix = Fix(text, kind or text) if text else shared[name]
+            table[-1].fixes.append(shared.setdefault(name, fix) if name else fix)
         elif line and not line.startswith("#"):
             head, _, message = line.partition(" ~ ")
             names, _, conditions = head.partition(":")
@@ -92,21 +109,21 @@ def rules() -> list[Rule]:
 
 
 def choose(cause: Cause, own_fix: str, scene: Scene) -> Iterator[str]:
-    """Yield fixes: for the message, then for the program and the machine, then for the cause in general."""
+    """Yield one fix of each kind: for the message, then for the program and machine, then for the cause."""
     subjects = subjects_of(scene.line, scene.log)
     fitting = [rule for rule in rules() if cause in rule.causes and _fits(rule, subjects, scene)]
     offers = [
         *((fix, rule.conditions) for rule in fitting if rule.message for fix in rule.fixes),
-        (own_fix, []),
+        (_of_a_cause(own_fix), []),
         *((fix, rule.conditions) for rule in fitting if not rule.message for fix in rule.fixes),
-        *((fix, []) for fix in FIXES[cause]),
+        *((_of_a_cause(fix), []) for fix in FIXES[cause]),
     ]
     seen = {""}
-    for fix, conditions in offers:
-        if fix not in seen and (local := for_machine(fix, subjects)):
-            seen.add(fix)
-            if new := settings.unless_given(local, scene.log, to_remove="|".join(conditions).split("|")):
-                yield new
+    for (text, kind), conditions in offers:
+        local = kind not in seen and for_machine(text, subjects)
+        if new := local and settings.unless_given(local, scene.log, "|".join(conditions).split("|")):
+            seen.add(kind)
+            yield new
 
 
 def _fits(rule: Rule, subjects: set[str], scene: Scene) -> bool:

@@ -6,11 +6,12 @@ import re
 
 # Of each of these three groups, a log has the first that fits. A program comes before those that it embeds.
 PROGRAMS = {
-    "comfyui": r"comfyui|[/\\]comfy[/\\]|exception during processing ?!!!|error occurred when executing \w+:",
+    "comfyui": r"comfyui|[/\\]comfy[/\\]|exception during processing ?!!!|error occurred when executing \w+:"
+    r"|this error means you ran out of memory|\bKSampler|python_embeded",
     "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
     r"|NansException|skip-torch-cuda-test",
     "ollama": r"ollama(?![\w-]*==)|llama runner|llama-server process has|model requires more system memory"
-    r"|memory layout cannot|source=\w+\.go:\d|POST predict",
+    r"|memory layout cannot|source=\w+\.go:\d|model runner has|POST predict",
     "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph"
     r"|(?:prefill|decode) out of memory|capacity is unbalanced",
     "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"
@@ -25,7 +26,7 @@ PROGRAMS = {
     "miner": r"miner\b|xmrig|hashrate|stratum|\bDAG (?:gen|size)|[MK]H/s",
     "ffmpeg": r"ffmpeg|nvenc|nvcuvid",
     "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|Myelin|trt\.Runtime"
-    r"|tensorrt[/\\.]",
+    r"|tensorrt[/\\.]|PluginCreator|Error Code \d+: [A-Z]|nvinfer1",
     "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
     "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
     "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_",
@@ -57,7 +58,7 @@ TRAITS = {
     "container": r"docker|nvidia-container|OCI runtime|kubelet|\bpod/|root@[0-9a-f]{12}",
     "slurm": r"slurm|\bsrun\b|sbatch",
     "colab": r"google[./]colab|\bcolab\b|\s\"?/content/|/kaggle/",
-    "deepspeed": r"deepspeed[/\\](?:runtime|ops)|(?:fused|cpu)_adam|DeepSpeed Op",
+    "deepspeed": r"deepspeed[/\\](?:runtime|ops)|sigkill_handler|(?:fused|cpu)_adam|DeepSpeed Op",
     "diffusers": r"diffusers[/\\]",
     "training": r"\.backward\(|run_backward|trainer\.|training_step|\btrain\w*\.py|optimizer\.step|\bepoch\b",
     "evaluating": r"in (?:eval|valid|test|predict|infer)\w*\b",

@@ -22,6 +22,12 @@ _MILESTONE = re.compile(
     r"|llama runner started in|(?:training|run|job) (?:complete|finished)|(?:completed|finished) successfully"
     r"|&&&& PASSED|engine (?:built|generation completed) in|^saved: '"
 )
+# A program looks for devices and libraries as it starts. These show that it made do with what it found.
+_PAST_ITS_SEARCH = re.compile(
+    r"(?i)inference compute|llama_model_loader: loaded|model loading took|loading (?:model )?weights took"
+    r"|load weight begin|checkpoint shards|time to load \w+ op|^Fra:\d"
+)
+_RAISED = re.compile(r"[\w.]+(?:Error|Exception): ")
 _ENDED_WELL = re.compile(r"(?i)^\W*prompt executed in|^\W*(?:done|finished)\W*$")
 _WITHOUT_THE_GPU = re.compile(
     r"(?:backto|using|on|onthe|library=)cpu|skippingregisteringgpu|executionprovider|cuinit|cudainitialization"
@@ -33,6 +39,7 @@ _AFTER_A_FALLBACK = re.compile(
     r"|factory function returned nullptr"
 )
 _NEED_A_WORKING_GPU = {Cause.CAPACITY, Cause.ASSERT, Cause.ILLEGAL_ACCESS, Cause.WRONG_DEVICE}
+_DEATHS = {Cause.CRASHED, Cause.KILLED}
 _LAST_LINES = 2000
 _MOST_TRIED = 20
 _OPENING_LINES = 60  # room for nvidia-smi to list eight GPUs
@@ -125,15 +132,21 @@ def _is_new_failure(found: Finding, failures: list[Finding], start: int, end: in
         return True
     # A timeout or an abort may come long after its cause, but not after a mere caught exception.
     earlier = failures[max(start, end - _MOST_TRIED) : end]
-    return found.weight <= Weight.ENDING and all(each.weight > Weight.LIKELY for each in earlier)
+    return found.weight <= Weight.ENDING and all(
+        each.weight > Weight.LIKELY or (each.cause in INSTALLATION and found.cause in _DEATHS)
+        for each in earlier
+    )
 
 
 def _made_progress(transcript: Transcript, earlier: Finding, later: Finding) -> bool:
     steps = 0
+    was_a_search = earlier.cause in INSTALLATION and not _RAISED.match(transcript.line_at(earlier.start).body)
     for index in range(transcript.index_at(earlier.end - 1) + 1, transcript.index_at(later.start)):
         body = transcript.lines[index].body
         steps += bool(_PROGRESS.search(body, 0, 200))
         if steps >= _PROGRESS_LINES or _MILESTONE.search(body, 0, 200):
+            return True
+        if was_a_search and _PAST_ITS_SEARCH.search(body, 0, 200):
             return True
     return False
 
@@ -147,6 +160,8 @@ def _warning_that_explains(
         if first.cause is Cause.CRASHED:
             fatal = [found for found in warnings if found.cause in GPU_MEMORY | {Cause.ARCH}]
             warnings = [found for found in fatal[-1:] if not _made_progress(transcript, found, first)]
+        elif first.cause is Cause.DRIVER and first.weight is Weight.VAGUE:
+            warnings = [found for found in warnings if found.cause is Cause.ARCH]
         elif _is_ordinary(first) and _AFTER_A_FALLBACK.search(transcript.line_at(first.start).body):
             warnings = [found for found in warnings if found.cause in INSTALLATION]
         elif not (is_guess or first.weight is Weight.ECHO or first.cause is Cause.UNKNOWN):

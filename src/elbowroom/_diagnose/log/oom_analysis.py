@@ -9,6 +9,7 @@ from elbowroom._diagnose.patterns.model import Meaning, Weight
 
 # What a process may hold outside its pool: a context, kernels, library handles. A desktop hides in it too.
 _OVERHEAD_BYTES = 2 * GIB
+_LARGE_OVERHEAD_BYTES = 3 * GIB  # the same on a large GPU, if it is under a quarter of it
 _LESS_THAN_ANY_GPU = GIB // 2
 _SEGMENT_BYTES = 20 * MIB
 _LEAST_SHARE = 0.1  # of the GPU. A neighbour with less is not why it is full
@@ -149,5 +150,6 @@ def _held_by_others(sizes: OomSizes, total: int, free: int, live: int) -> tuple[
     outside = total - free - pool
     if sizes.spare is None:  # the pool's own spare memory is then outside too
         return (outside if outside > 0.75 * total else 0), False
-    matters = outside > max(min(_OVERHEAD_BYTES, 0.6 * total), _LEAST_SHARE * total)
+    overhead = max(min(_OVERHEAD_BYTES, 0.6 * total), min(_LARGE_OVERHEAD_BYTES, total / 4))
+    matters = outside > max(overhead, _LEAST_SHARE * total)
     return (outside if matters else 0), False

@@ -163,6 +163,9 @@ _DEATHS = [
     Pattern("Floating point exception", _SIGFPE, line=_BY_SHELL.format("Floating point exception")),
     Pattern("KeyboardInterrupt", _SIGINT, line=r"^KeyboardInterrupt"),
     Pattern("Segmentation fault", _SIGSEGV),
+    Pattern("SIGSEGV: segmentation violation", _SIGSEGV),  # these three are Go's
+    Pattern("SIGILL: illegal instruction", _SIGILL),
+    Pattern("SIGABRT: abort", _SIGABRT),
     Pattern("Windows fatal exception: access violation", _SIGSEGV),
     Pattern("segfault at", _SIGSEGV, after=r"[0-9a-f]+ip"),
     Pattern("terminate called after throwing", _SIGABRT),

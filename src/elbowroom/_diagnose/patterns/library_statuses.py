@@ -108,6 +108,12 @@ _BY_ENDING: dict[tuple[str, ...], Meaning] = {
         Cause.HARDWARE, Weight.STATED
     ),
     ("IN_USE",): Meaning(Cause.BUSY, Weight.LIKELY),
+    ("CUDNN_STATUS_EXECUTION_FAILED",): Meaning(
+        Cause.DRIVER,
+        Weight.VAGUE,
+        "cuDNN's kernel did not run. A CUDA or cuDNN that does not suit the GPU is the usual reason; a full"
+        " GPU is another.",
+    ),
     ("EXECUTION_FAILED", "EXEC_FAILED", "MAPPING_ERROR", "LAUNCH_FAILURE", "PREEXISTING_FAILURE"): Meaning(
         Cause.UNKNOWN,
         Weight.VAGUE,
@@ -118,7 +124,7 @@ _BY_ENDING: dict[tuple[str, ...], Meaning] = {
 
 
 def _meaning(status: str) -> Meaning:
-    kind = re.sub("(?<=EXECUTION_FAILED)_.*", "", status)  # cuDNN adds who reported it
+    kind = re.sub(".*(EXECUTION_FAILED)_.*", r"\1", status)  # cuDNN adds who else reported it
     for endings, meaning in _BY_ENDING.items():
         if kind.endswith(endings):
             return meaning
@@ -144,6 +150,7 @@ def _statuses() -> Iterator[Pattern]:
 PATTERNS = [
     *_statuses(),
     Pattern("the function failed to launch on the GPU", _meaning("CUBLAS_STATUS_EXECUTION_FAILED")),
+    Pattern("cuDNN launch failure", _meaning("CUDNN_STATUS_EXECUTION_FAILED")),
     *_library_memory.stated(*oom.WORKSPACE.phrases),
     # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
     *_library_memory.stated(*oom.ALLOCATION_IN_WORDS.phrases, before=f"{oom.LIBRARY}.{{0,30}}"),

@@ -15,7 +15,7 @@ _LACK = r"(?:(?:not|n't) (?:have )?enough|insufficient|out of|no more|exceed(?:s
 _CANNOT = r"(?:can ?not|can't|could ?not|couldn't|unable to|fail(?:ed|s)? to|did not|didn't|error)"
 _ABSENT = r"(?:not (?:be )?(?:found|detected|available|installed|present|loaded)|unavailable|missing)\b"
 _SIZE = r"[\w :.]{0,20}?\d ?[gm]i?b\b"
-_MATHS = r"cu(?:blas|dnn|solver|sparse|fft|rand|tensor)\w*"
+_MATHS = r"(?:cu|hip|roc)(?:blas|dnn|solver|sparse|fft|rand|tensor)\w*"
 _LIBRARY = (
     rf"(?:(?:lib)?(?:{_MATHS}|cudart|nccl|nvrtc|nvvm|nvcuda)[\w.]*|libcuda[\w.]*|nvcc|ptxas"
     r"|cuda (?:runtime|toolkit|librar\w+|installation|sdk|compiler|path|root|home))"

@@ -7,7 +7,7 @@ import re
 from elbowroom._diagnose.causes import Cause
 
 _CANNOT = r"(?:(?:can?|could|did) not|unable|fail\w*|error|wrong|problem)"
-_MATHS = r"cu ?(?:blas|dnn|solver|sparse|fft|rand|tensor)"
+_MATHS = r"(?:cu|hip|roc) ?(?:blas|dnn|solver|sparse|fft|rand|tensor)"
 _PARTS = rf"(?:lib|jni)?(?:{_MATHS}|cupti|cudart|nccl|nvrtc|nvvm|nv ?jit ?link|nvcuda|nvcc|ptxas)\w*"
 _FEW = r"(?: \w+){0,4}? "  # words between two others
 _NOT_THERE = (
@@ -121,7 +121,7 @@ FOLDER = r"(?<![^\s'\"(])[^\s'\"(]*[/\\](?=\w)"
 # Nor does the name of an everyday exception complain of anything.
 _ASIDES = re.compile(
     rf"https?://\S+|{FOLDER}|[.,] (?:[Pp]lease|If|Try|Make sure|Check|See) .*"
-    r"|\w+\.(?:h|hpp|cc|cpp):\d|\b(?:Value|Assertion|NotImplemented|Import)Error:"
+    r"|\w+\.(?:h|hpp|cc|cpp)(?::\d|::[\w:~]+)|\b(?:Value|Assertion|NotImplemented|Import)Error:"
 )
 _JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NEGATION = re.compile(r"n't\b|(?<=can)not\b")
