@@ -106,7 +106,10 @@ CASES = [
     ("AssertionError: Found no NVIDIA driver on your system.", "no-device", "Install the NVIDIA driver"),
     ("OSError: /e/libx.so: undefined symbol: __fatbinwrap_38_cuda", "missing-library", "Install the library"),
     ("getPluginCreator could not find plugin NMS_TRT version 1", "missing-library", "init_libnvinfer"),
-    ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "driver-mismatch", "smaller batch"),
+    ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "driver-mismatch", "supports this GPU"),
+    ("exits with return code = -9", "killed", "Host RAM"),
+    ("LogicError: invalid device context - no currently active context?", "unknown", "each thread"),
+    ('[WinError 126] Error loading "fbgemm.dll" or one of its dependencies', "missing-library", "Visual C++"),
     (f"{VLLM}RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE", "unknown", "Unset LD_LIBRARY_PATH"),
     (
         "[TRT] [a.cpp::deallocate::4] Error Code 1: Cuda Runtime (invalid argument)",
@@ -149,6 +152,14 @@ def test_the_first_fix_is_the_programs_own(log, cause, words):
 )
 def test_another_gpu_or_release_is_among_the_first_three_fixes(log, words):
     assert words in "".join(explain(log).fixes[:3])
+
+
+@pytest.mark.parametrize(
+    "mention", ["transformers.models.llama.modeling_llama", "assuming Blender data set!", "ffmpeg not found"]
+)
+def test_a_programs_name_in_passing_brings_none_of_its_advice(mention):
+    for error in (NO_ROOM, "RuntimeError: CUDA error: no kernel image is available"):
+        assert advice(f"{mention}\n{error}") == advice(error)
 
 
 def test_a_program_gets_no_flags_of_one_that_it_embeds():
@@ -268,6 +279,9 @@ def test_what_the_run_survived_is_no_failure(log, cause):
         "libcudart.so.12: cannot open shared object file\nLoad weight begin. avail mem=9 GB",
         "Ignore import error when loading sglang.srt.x: libcudart.so.12: cannot open shared object file",
         "/usr/bin/ld: cannot find -lcufile: No such file or directory",
+        "Error running sage attention: Unsupported CUDA architecture: sm75, using pytorch attention instead.",
+        "WARNING Compute Capability < 8.0 is not supported by the V1 Engine. Falling back to V0.",
+        "package not found, consider installing for better performance: No module named 'flash_attn'.",
         "Installed CUDA version 11.8 does not match the version torch was compiled with 11.7 but since the"
         " APIs are compatible, accepting this combination",
         "ERROR Cannot use FA version 2 is not supported due to FA2 is only supported on devices with compute"

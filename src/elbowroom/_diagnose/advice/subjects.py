@@ -11,22 +11,24 @@ PROGRAMS = {
     "webui": r"stable-diffusion-webui|webui-user|launching web ui|modules[/\\](?:sd_|devices|launch_utils)"
     r"|NansException|skip-torch-cuda-test",
     "ollama": r"ollama(?![\w-]*==)|llama runner|llama-server process has|model requires more system memory"
-    r"|memory layout cannot|source=\w+\.go:\d|model runner has|POST predict",
+    r"|memory layout cannot|source=\w+\.go:\d|model runner has"
+    r"|do load request|encountered while running the model|POST predict",
     "sglang": r"sglang[/\\.]|sgl_kernel|mem.fraction.static|capture cuda graph"
     r"|(?:prefill|decode) out of memory|capacity is unbalanced",
     "vllm": r"vllm(?:[/\\.]| serve)|EngineCore|gpu.memory.utilization|max_model_len|for the cache blocks"
     r"|`dtype` flag in CLI|infer device type|custom_all_reduce",
     "whisper": r"faster.whisper|ctranslate2|whisperx|ggml-\w+\.bin"
     r"|(?:CUDA|cuBLAS) failed with (?:error|status)|[/\\]whisper[/\\]",
-    "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli|model|init|kv|context|prepare)|kobold",
-    "blender": r"blender|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue"
+    "llama.cpp": r"ggml|llama[._-](?:cpp|server|cli)|llama_(?:model_load|init|kv|context|prepare)|kobold",
+    "blender": r"blender[ -]?\d|blender\.(?:exe|crash|org|git)|blenderproc|\bbpy\b|\.blend\b"
+    r"|[/\\]cycles[/\\]|Cycles GPU|\bFra:\d|system is out of GPU|in (?:CUDA|HIP) queue"
     r"|Cycles device|OptiX (?:acceleration|kernel)|(?:create|retain) CUDA context \(|Malloc returns null",
     "julia": r"\.jl\b|\bjulia|CUDA error.{0,60}\(code \d+, \w*ERROR|CuArray|CuError"
     r"|CU(?:BLAS|DNN)Error[(:]|effective GPU memory usage",
     "miner": r"miner\b|xmrig|hashrate|stratum|\bDAG (?:gen|size)|[MK]H/s",
-    "ffmpeg": r"ffmpeg|nvenc|nvcuvid",
+    "ffmpeg": r"ffmpeg (?:version|-)|nvenc|nvcuvid|\[\w+ @ 0x",
     "tensorrt": r"\[(?:TRT|TensorRT)|trtexec|IRuntime::|IBuilder::|engine plan file|Myelin|trt\.Runtime"
-    r"|tensorrt[/\\.]|PluginCreator|Error Code \d+: [A-Z]|nvinfer1",
+    r"|tensorrt[/\\.]|PluginCreator|Error Code \d+: [A-Z]|nvinfer1|importModel|create_execution_context",
     "onnxruntime": r"onnxruntime(?![\w-]*==)|ExecutionProvider",
     "jax": r"\bjax(?:lib)?[/\\._]|XlaRuntimeError|JaxRuntimeError",
     "torch": r"torch[/\\.]|pytorch|\bc10\b|\baten\b|TORCH_USE_CUDA_DSA|torch not compiled|passing CUDA_",

@@ -38,6 +38,9 @@ _AFTER_A_FALLBACK = re.compile(
     r"not implemented for 'Half'|name '\w*(?:_C|ops|ext|cuda)\w*' is not|'NoneType' .* attribute 'c[a-z]+_"
     r"|factory function returned nullptr"
 )
+_HAS_ANOTHER_WAY = re.compile(
+    r"(?i)falling back to (?!(?:the )?cpu)|using (?!(?:the )?cpu)[\w ]{1,30} instead"
+)
 _NEED_A_WORKING_GPU = {Cause.CAPACITY, Cause.ASSERT, Cause.ILLEGAL_ACCESS, Cause.WRONG_DEVICE}
 _DEATHS = {Cause.CRASHED, Cause.KILLED}
 _LAST_LINES = 2000
@@ -156,6 +159,12 @@ def _warning_that_explains(
 ) -> Finding | None:
     """Return the warning that is the cause, if nothing failed or the failure names no cause of its own."""
     if first is not None:
+        warnings = [
+            found
+            for found in warnings
+            if found.cause is not Cause.ARCH
+            or not _HAS_ANOTHER_WAY.search(transcript.line_at(found.start).body)
+        ]
         is_guess = first.cause is Cause.LIBRARY_MEMORY and first.weight > Weight.STATED
         if first.cause is Cause.CRASHED:
             fatal = [found for found in warnings if found.cause in GPU_MEMORY | {Cause.ARCH}]
@@ -169,6 +178,12 @@ def _warning_that_explains(
         # A library that finds no room is better explained by itself than by a pool that found none.
         ruled_out = {Cause.UNKNOWN, Cause.CAPACITY} if is_guess else {Cause.UNKNOWN}
         warnings = [found for found in warnings if found.cause not in ruled_out]
+        if is_guess:  # nor does a package that the program can do without explain it
+            warnings = [
+                each
+                for each in warnings
+                if not each.is_vague_warning or each.cause is not Cause.MISSING_LIBRARY
+            ]
     # Where there is no GPU, its libraries are missing too, and installing them would not help.
     return min(
         warnings,

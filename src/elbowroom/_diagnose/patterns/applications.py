@@ -48,6 +48,7 @@ _MEMORY = [
         "failed to create context with model",
         "failed to create llama_context",
         "VRAM grow failed",
+        "you may not have enough available memory to run this model",
         "may be due to resource limitations or an internal error",
     ),
     *_capacity.likely("failed with status 5", before=r"commandbuffer\d+"),  # Metal
@@ -71,6 +72,7 @@ _ARCHITECTURES = [
         "doesn't support required NVENC features",
         "precision require hardware with",
     ),
+    *_arch.likely("TensileLibrary.dat: No such file or directory", "Tensile solution found, but exception"),
     *_arch.stated("for GPU arch", after=r":gfx", near="tensile"),
     *_arch.likely("could not initialize Tensile host", "HSA_STATUS_ERROR_INVALID_ISA", "unsupported SM: 0x"),
     *_arch.likely("kernel is not available. Make sure you", "computeCapability not supported"),
@@ -114,7 +116,8 @@ _DEVICES = [
     ),
     *_no_device.stated("found no Cycles device of the specified type"),
     *_no_device.likely("can only be used", after=r"(?:on|with)cuda", near="precision"),
-    *_no_device.likely("is larger than the number of available GPUs", "failure during GPU discovery"),
+    *_no_device.likely("is larger than the number of available GPUs"),
+    *_no_device.warning("failure during GPU discovery"),
     *_no_device.likely("specified on host", before=r"noslot'\d+'"),  # DeepSpeed
     *_no_device.likely("named symbol not found", before=r"(?:error|failure)500:", near="getdevicecount"),
     *_no_device.vague("OptiX initialization failed", "unexpected error from hipGetDeviceCount"),
@@ -122,7 +125,9 @@ _DEVICES = [
     *_no_device.warning("inference compute id=cpu library=cpu", "failed to get device context 800"),
     *_no_device.warning("CPU does not have minimum vector extensions"),
     *_no_device.likely("CUEW initialization failed"),
-    *_no_device.likely("error during initialization of CUDA.jl", after=r".{0,60}code999", says=NO_START),
+    *_no_device.likely("initialization of CUDA.jl", "InitError", after=r".{0,60}code999", says=NO_START),
+    *_no_device.vague("failed to create CUDA context", after=r"\((?:invalid|notpermitted|unknown)"),
+    *_driver.vague("OPTIX_ERROR_INTERNAL_ERROR", "CUDA.jl does not yet support CUDA"),
     *_driver.warning("old CUDA driver detected"),
     *_driver.likely("incompatible kernel and userspace"),
     *patterns(Cause.WATCHDOG, Weight.LIKELY, "MES failed to respond"),
@@ -175,6 +180,7 @@ _OTHERS = [
         Cause.UNKNOWN,
         Weight.VAGUE,
         "engine iteration timed out",
+        "no currently active context",
         "watchdog timeout (self.watchdog_timeout",
         "HostBuffer.read_file_slice failed",
         "hostbuf_file_reader_read failed",
@@ -186,10 +192,14 @@ _OTHERS = [
     ),
     *patterns(Cause.UNKNOWN, Weight.VAGUE, "GGML_ASSERT", line=r"(?i)cuda|hip|vulkan|metal"),
     *patterns(Cause.CRASHED, Weight.ENDING, "GGML_ASSERT", "EXCEPTION_ACCESS_VIOLATION"),
+    *patterns(Cause.CRASHED, Weight.LIKELY, "Windows Error 0xc000001d"),
     *patterns(Cause.UNKNOWN, Weight.VAGUE, "KVCache failed with error"),  # FlashInfer
     *patterns(Cause.UNKNOWN, Weight.VAGUE, "INTERNAL ASSERT FAILED", after=r"at.{0,80}cuda"),
     *_not_gpu.vague(
         "Error Code 4:", "Error Code 3: API Usage", says="TensorRT refused the model or an input."
+    ),
+    *patterns(
+        Cause.NOT_GPU, Weight.HARMLESS, "no importer registered for op", after=r".{0,60}importasplugin"
     ),
     *_not_gpu.likely("does not satisfy any optimization profiles", "no importer registered for op"),
     *patterns(Cause.UNKNOWN, Weight.ECHO, "exited unexpectedly", near=r'file"[a-z]:\\'),  # no /dev/shm there
@@ -199,8 +209,12 @@ _OTHERS = [
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "ld: cannot find -lcufile", "ld: cannot find -laio"),
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "installed CUDA version", after=r".{0,90}theapisarecompatible"),
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "ignore import error when", after=r"(?:.{0,140}?objectfile)?"),
+    *patterns(
+        Cause.NOT_GPU, Weight.HARMLESS, "custom allreduce failed", after=r".{0,120}?silencethiswarning"
+    ),
     *patterns(Cause.NOT_GPU, Weight.HARMLESS, "cannot use FA version 2", after=r".{0,90}?capability"),
     *_not_gpu.likely("unknown model architecture", "unknown pre-tokenizer type", "wrong number of tensors"),
+    *_not_gpu.likely("has wrong shape; expected", "not enough space in the context's memory pool"),
     *_not_gpu.likely("a tensor with all NaNs was produced", says="The model's numbers overflowed."),
     *_not_gpu.likely("FlashAttention only support fp16 and bf16", says="It was given float32."),
     *_not_gpu.likely("cannot deserialize with an empty memory buffer", says="The engine's file is empty."),
@@ -213,6 +227,7 @@ _OTHERS = [
         "llama runner process no longer running",
         "model runner has unexpectedly stopped",
         "POST predict: Post",
+        "do load request: Post",
         "capture cuda graph failed",
         "Assertion engine != nullptr failed",
         "Assertion enginePtr != nullptr failed",

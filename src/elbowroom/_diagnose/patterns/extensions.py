@@ -34,6 +34,8 @@ PATTERNS = [
     *_missing_library.likely("IPluginCreator not found in Plugin Registry", "plugin not found, are the"),
     *_missing_library.likely("could not find", after=r":(?:nv|cu)\w+\.dll"),
     *_missing_library.likely("cannot open shared object file", before=r"lib(?:numa|llama|ggml)[\w.-]*:"),
+    *_missing_library.likely("or one of its dependencies", before=r"(?:fbgemm|c10|shm|torch|caffe2)\w*\.dll"),
+    *_missing_library.likely("code object build failed", near="filenotfound"),
     *_missing_library.warning("no suitable rocm found"),
     *_missing_library.vague("CUDA kernel compilation failed, see console"),
     *_missing_library.vague("returned non-zero exit status", before=r"'-lcuda'.{0,280}"),

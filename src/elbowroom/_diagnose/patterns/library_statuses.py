@@ -77,6 +77,12 @@ _NO_ROOM = Meaning(
     Weight.LIKELY,
     "The library does not say why it failed. A full GPU is the usual reason; mixed versions are another.",
 )
+_UNSUITED = Meaning(
+    Cause.DRIVER,
+    Weight.VAGUE,
+    "A library's kernel did not run. A build that does not suit the GPU is the usual reason; a full GPU is"
+    " another.",
+)
 _MAGMA_CODES = {
     112: Meaning(Cause.HOST_MEMORY, Weight.LIKELY),
     113: Meaning(Cause.LIBRARY_MEMORY, Weight.LIKELY),
@@ -108,12 +114,7 @@ _BY_ENDING: dict[tuple[str, ...], Meaning] = {
         Cause.HARDWARE, Weight.STATED
     ),
     ("IN_USE",): Meaning(Cause.BUSY, Weight.LIKELY),
-    ("CUDNN_STATUS_EXECUTION_FAILED",): Meaning(
-        Cause.DRIVER,
-        Weight.VAGUE,
-        "cuDNN's kernel did not run. A CUDA or cuDNN that does not suit the GPU is the usual reason; a full"
-        " GPU is another.",
-    ),
+    ("CUDNN_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_MAPPING_ERROR"): _UNSUITED,
     ("EXECUTION_FAILED", "EXEC_FAILED", "MAPPING_ERROR", "LAUNCH_FAILURE", "PREEXISTING_FAILURE"): Meaning(
         Cause.UNKNOWN,
         Weight.VAGUE,
@@ -150,7 +151,8 @@ def _statuses() -> Iterator[Pattern]:
 PATTERNS = [
     *_statuses(),
     Pattern("the function failed to launch on the GPU", _meaning("CUBLAS_STATUS_EXECUTION_FAILED")),
-    Pattern("cuDNN launch failure", _meaning("CUDNN_STATUS_EXECUTION_FAILED")),
+    Pattern("cuDNN launch failure", _UNSUITED),
+    Pattern("the GPU program failed to execute", _UNSUITED),
     *_library_memory.stated(*oom.WORKSPACE.phrases),
     # JAX, scikit-cuda and nvmath-python each have their own words for the statuses.
     *_library_memory.stated(*oom.ALLOCATION_IN_WORDS.phrases, before=f"{oom.LIBRARY}.{{0,30}}"),

@@ -15,7 +15,9 @@ _NOT_THERE = (
     r"|missing|unavailable|no such file)"
 )
 _NOT_SUPPORTED = r"(?:unsupported|(?:not|no longer) (?:yet |currently )?support\w*)"
-_HARDWARE = r"(?:gpus?|devices?|cards?|adapters?|accelerators?)(?! (?:mem|func|point|side|type|str|id\b))"
+_HARDWARE = (
+    r"(?:gpus?|devices?|cards?|adapters?|accelerators?)(?! (?:mem|func|point|side|type|str|cont|id\b))"
+)
 _STARTING = r"(?:cu ?init|nvml ?init|get (?:cuda )?device count|(?:driver|cuda|nvml|gpu) init\w*)"
 _TOPICS = {
     "gpu": (
