@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -135,6 +136,16 @@ def test_running_out_of_memory_is_explained(user):
     said = user.machine.elbowroom("explain", "--job", "1").succeeds().out
     assert said.startswith("Job 1 (train.py) failed at") and "with exit status 1" in said
     assert found["cause"] == "oom-capacity" and found["location"]["file"].endswith("actor.py")
+    assert "No jobs now.\n--all lists 1 more job." in user.machine.elbowroom("status").succeeds().out
+    [command] = re.findall(r"ELBOWROOM_OVERFLOW=.*", "\n".join(found["fixes"]))
+    assert user.login(command).succeeds().out.endswith("took 6000\ntook 6000\n")
+
+
+def test_a_gpu_that_is_not_there_is_named_although_later_calls_fail_too(user):
+    text = "cuda.cuInit(0); act('open'); cuda.cuCtxSetCurrent(None)\n"
+    text += "cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 1); act('need:10')"
+    assert user.python("train.py", text).end().status == 1
+    assert explained(user.machine)["cause"] == "no-device"
 
 
 def test_an_exception_before_the_governor_is_up_is_explained(user):

@@ -38,6 +38,7 @@ JOB = ("--", "touch", "ran")
         (["status", "extra"], 125, "extra"),
         (["batch", "plain", "more"], 125, "(more); to give a script arguments"),
         (["batch", "--grid", "x=1,", "2", "--", "echo", "{x}"], 125, "'2' stands before --"),
+        (["batch", "--grid", "x=1,2", "plain"], 125, "takes a command and no file"),
     ],
 )
 def test_what_needs_no_governor_to_be_refused(machine, arguments, status, words):

@@ -105,6 +105,6 @@ def _jobs(
                 "-" if job["exit_code"] is None else str(job["exit_code"]),
                 what,
             )
-    console.print(table if jobs else "No jobs yet.")
+    console.print(table if jobs else "No jobs now." if unlisted else "No jobs yet.")
     if hidden or unlisted:
         console.print(f"--all lists {count(len(hidden) + unlisted, 'more job')}.")

@@ -28,10 +28,14 @@ class _Command(click.Command):
             is_axis = words[-2:-1] == ["--grid"] and re.match(f"{grid.NAME}=", word)
             words += ["--grid", word.removeprefix("--grid=")] if is_axis or word[:7] == "--grid=" else [word]
         rest = super().parse_args(ctx, words + args[end:])
-        if ctx.params["axes"] and args[end + 1 :] and not ctx.resilient_parsing:
+        if not ctx.params["axes"] or ctx.resilient_parsing:
+            return rest
+        if args[end + 1 :]:
             for stray in ctx.params["words"][: -len(args[end + 1 :])]:  # click joins those to the command
                 fix = "join a name's values with commas and no spaces, as in lr=0.1,0.01"
                 raise UserError(f"--grid: {shown(stray)} stands before --, and is not NAME=VALUES; {fix}")
+        elif "{" not in "".join(ctx.params["words"]):
+            raise UserError("--grid takes a command and no file, as in --grid lr=1,2 -- python train.py {lr}")
         return rest
 
 

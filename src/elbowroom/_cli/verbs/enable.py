@@ -41,4 +41,7 @@ def command(for_eval: bool) -> None:
     if scripts.links_in(scripts.activating(activation.folder(environ), native.without_shim(environ))):
         say('it is on from the next shell or login. For this shell, run: eval "$(elbowroom enable --print)"')
     else:
-        say("it is on, but this machine has no CUDA driver. It acts on any that has one, and this home.")
+        say(
+            "it is on, but this machine has no CUDA driver."
+            " It will work on any machine that has one and shares this home folder."
+        )

@@ -118,8 +118,11 @@ def clock(at: float) -> str:
         return "an unknown time"
 
 
-def rerun(flight: FlightRecord, purpose: str, flag: str) -> Command:
-    """Return a fix with the command that runs the job again with the flag."""
+def rerun(flight: FlightRecord, purpose: str, flag: str, variable: str = "") -> Command:
+    """Return a fix with the command that runs the job again with the flag.
+
+    A standalone process gets any variable instead, since `run` would change the GPUs that it sees.
+    """
     command, directory = flight.outcome.command, flight.outcome.directory
     try:
         words = shlex.split(command)
@@ -127,6 +130,8 @@ def rerun(flight: FlightRecord, purpose: str, flag: str) -> Command:
         words = []
     if not words or "=" in words[0] or shlex.join(words) != command:  # a line that needs its shell
         command = shlex.join(["bash", "-c", command])
-    parts = [directory and f"cd {shlex.quote(directory)} &&", "elbowroom run", flag, flight.exit.flags]
+    is_direct = variable and flight.outcome.is_standalone
+    prefix = [variable] if is_direct else ["elbowroom run", flag, flight.exit.flags, "--"]
+    parts = [directory and f"cd {shlex.quote(directory)} &&", *prefix]
     reminder = f" # first put back what {HIDDEN} hides" * (HIDDEN in command)
-    return Command(" ".join([f"{purpose}:", *filter(None, parts), "--", command]) + reminder)
+    return Command(" ".join([f"{purpose}:", *filter(None, parts), command]) + reminder)

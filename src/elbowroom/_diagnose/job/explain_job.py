@@ -83,7 +83,12 @@ def diagnose(client: Client, record: JobRecord) -> Diagnosis:
     with contextlib.suppress(OSError):
         directory = None if directory == os.getcwd() else directory
     outcome = flight.Outcome(
-        record["state"], record["exit_code"], record["why"], record["command"], directory
+        record["state"],
+        record["exit_code"],
+        record["why"],
+        record["command"],
+        directory,
+        record["kind"] == "guest",
     )
     folder, log = client.places.flight(record["id"]), client.places.log(record["id"])
     known = secrets.of_job(client.places, record)

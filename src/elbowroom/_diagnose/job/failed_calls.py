@@ -17,6 +17,7 @@ from elbowroom._model import released_reasons
 from elbowroom._model.reasons import Code
 
 OUT_OF_MEMORY = 2
+_NO_CONTEXT = 201
 _TEARDOWN_SECONDS = 10.0  # from a fatal error to the end of its process, which has a context to tear down
 _LIBRARIES = re.compile(r"cu[A-Z]\w+|MAGMA|NCCL")
 _LEAST_GROWTH_BYTES = 64 << 20  # less may be noise in NVML's figure
@@ -53,11 +54,15 @@ def diagnose(flight: FlightRecord, call: Call, reported: Conclusion | None) -> C
 
 
 def last_before(flight: FlightRecord, at: float, pid: int | None = None) -> Call | None:
-    """Return the call that failed just before that time, unless the job was seen to go on after it."""
-    for call in reversed(flight.notes.calls):
-        if pid in (None, call.pid) and 0 <= at - call.at <= _TEARDOWN_SECONDS:
-            return None if _grew_after(flight, call.at) else call
-    return None
+    """Return the call that failed just before that time, unless the job was seen to go on after it.
+
+    One that lacked a context gives way to an earlier failure, such as that of making the context.
+    """
+    calls = (each for each in reversed(flight.notes.calls) if pid in (None, each.pid))
+    near = [each for each in calls if 0 <= at - each.at <= _TEARDOWN_SECONDS]
+    if not near or _grew_after(flight, near[0].at):
+        return None
+    return next((each for each in near if each.pid == near[0].pid and each.code != _NO_CONTEXT), near[0])
 
 
 def is_raised_by(call: Call, raised: Raised) -> bool:

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     reason: Reason | None
     command: str
     directory: str | None = None  # if it is another than the reader's
+    is_standalone: bool = False  # it was started without `run`, under `enable` or with `guard()`
 
 
 class FlightRecord(NamedTuple):

@@ -55,4 +55,4 @@ def _overflow(flight: FlightRecord, filled: Breakdown) -> list[str]:
     what = "put off the failure" if filled.trend is Trend.LEAK else "run it as it is, more slowly,"
     more = "more " * (Finding.OVERFLOW_LIMIT in filled.findings)
     purpose = f"Or {what} with {more}host RAM (the size is an upper limit, and costs nothing unless used)"
-    return [evidence.rerun(flight, purpose, f"--overflow {gibibytes}G")]
+    return [evidence.rerun(flight, purpose, f"--overflow {gibibytes}G", f"ELBOWROOM_OVERFLOW={gibibytes}G")]

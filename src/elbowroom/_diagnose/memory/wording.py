@@ -66,7 +66,8 @@ def verdict(found: Breakdown) -> Iterator[str]:
         yield f"Its request for {size(found.wanted_bytes or 0)} was {size(found.shortfall_bytes)} short."
     if Finding.OVERFLOW_LIMIT in found.findings:
         limit, used = size(found.overflow_limit_bytes), size(found.overflow_bytes)
-        yield f"It reached its --overflow limit: {used} is in host RAM, and the rest would exceed {limit}."
+        already = f", with the {used} that is there already" * bool(found.overflow_bytes)
+        yield f"It reached its --overflow limit: it needs more than {limit} of host RAM{already}."
     if found.trend is Trend.LOADING:
         yield (
             "It ran out while loading: the model or data is too large for this GPU."

@@ -32,7 +32,8 @@ def status(jobs: Jobs, client: Connection, request: requests.Status) -> schema.S
         return {"text": _as_text(snapshot)}
     reply: schema.StatusReply = {"status": snapshot, "fault": jobs.driver.fault}
     if most is not None:
-        reply |= {"batches": _batches(jobs), "unlisted": max(0, len(jobs.live) - len(jobs.active) - most)}
+        unlisted = max(0, len(jobs.live) - len(jobs.active) - most) + jobs.store.count_ended_standalone()
+        reply |= {"batches": _batches(jobs), "unlisted": unlisted}
     return reply
 
 

@@ -325,6 +325,10 @@ class Store:
         unsaved = [record for record in self._unsaved.values() if record.ended_at and record.kind == "job"]
         return self._select(newest, ENDED_JOBS) + unsaved
 
+    def count_ended_standalone(self) -> int:
+        query = "SELECT count(*) FROM jobs WHERE kind = 'guest' AND ended_at IS NOT NULL"
+        return int(self._database.execute(query).fetchone()[0])
+
     def ended_batches(self, most: int) -> list[Record]:
         return self._select("kind = 'batch' AND ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
 
