@@ -30,12 +30,20 @@ def is_quiet(state: State, job: RunningJob) -> bool:
 
 
 def quiet_siblings(state: State) -> list[Process]:
-    """Return the processes that do nothing on the GPU while another of their own job waits for memory."""
+    """Return the processes that do nothing on the GPU while another of their own job waits for memory.
+
+    It still waits during a retry, or the dependency would never grow old enough to count.
+    """
+    failing = {
+        process.reading.job
+        for process in state.processes.values()
+        if any(request.has_failed for request in process.reading.requests)
+    }
     return [
         process
         for process in state.processes.values()
-        if (job := state.running.get(process.reading.job)) and job.is_blocked and not process.reading.requests
-        if state.now - process.worked_at >= tuning.QUIET_SECONDS
+        if (job := state.running.get(process.reading.job)) and (job.is_blocked or job.id in failing)
+        if not process.reading.requests and state.now - process.worked_at >= tuning.QUIET_SECONDS
     ]
 
 

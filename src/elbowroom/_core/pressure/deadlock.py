@@ -159,7 +159,9 @@ def victim(state: State, waiters: list[Waiter]) -> Waiter | None:
         for each in state.processes.values()
     ):
         limit = max(limit, tuning.RAM_LAG_SECONDS)
-    if state.now - state.deadlock[1] < limit:
+    # Those parked for a claimant stay parked only while its claim is recent, and may then go on.
+    has_claim = any(turns.recently_claimed_bytes(state, process) for process, _ in caught)
+    if has_claim or state.now - state.deadlock[1] < limit:
         return None
     state.deadlock = None
     return _choose_victim(state, caught)
