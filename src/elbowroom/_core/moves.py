@@ -12,7 +12,7 @@ RAM_RESERVE = 0.05
 
 def order(state: State, process: Process, action: Park | Restore | Promote, ram_bytes: int = 0) -> None:
     """Record an order that is being given, and the host RAM that it will take."""
-    process.order, process.ordered_at = action, state.now
+    process.order, process.ordered_at, process.move_ram_bytes = action, state.now, ram_bytes
     book_ram(state, process, ram_bytes)
 
 
@@ -50,6 +50,7 @@ def track(state: State, process: Process, reading: ProcessReading) -> None:
         process.is_away |= reading.residency == Residency.RESTORING
         if process.seen_at == state.now:  # an earlier governor ordered it, so its size is unknown
             process.ram_due_bytes = sum(each.movable_bytes for each in reading.holdings.values())
+            process.move_ram_bytes = process.ram_due_bytes
         return
     if isinstance(process.order, Promote):
         process.promoted_at = state.now
@@ -60,6 +61,8 @@ def track(state: State, process: Process, reading: ProcessReading) -> None:
         _track_parked(state, process, was_parking=was_parking, was_restoring=was_restoring)
     else:
         _track_resident(state, process, was_parking=was_parking)
+    # What a call was granted may still be due, but nothing is for a move that has ended.
+    process.ram_due_bytes, process.move_ram_bytes = max(0, process.ram_due_bytes - process.move_ram_bytes), 0
     process.order, process.is_away = None, process.is_parked
     if process.is_parked or not any(each.answered and each.has_failed for each in reading.requests):
         process.ram_due_bytes = 0

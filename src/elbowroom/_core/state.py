@@ -78,6 +78,7 @@ class Process:
     order: Park | Restore | Promote | None = None  # until it is seen to have ended
     ordered_at: float = NEVER
     ram_due_bytes: int = 0  # the host RAM that its move, or its call, may have yet to take
+    move_ram_bytes: int = 0  # the part of that which is for its move
     restored_at: float = NEVER  # when less of its GPU memory than before was last found in host RAM
     is_away: bool = False  # it has been parked, and is not back yet
     moved_at: float = NEVER  # when it was last parked or restored
