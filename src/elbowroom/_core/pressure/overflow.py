@@ -77,8 +77,8 @@ def could_serve(state: State, supply: Supply, waiter: Waiter, freed_bytes: int |
 
 
 def is_ruled_out(state: State, supply: Supply, waiter: Waiter) -> bool:
-    """Return whether host RAM cannot serve the request, and no move under way could change that."""
-    if moves.is_ram_booked(state) and is_ours_to_solve(state, supply, waiter):
+    """Return whether host RAM cannot serve the request, and no move or exit under way could change that."""
+    if supply.gpu.leaving or (moves.is_ram_booked(state) and is_ours_to_solve(state, supply, waiter)):
         return False
     return not could_serve(state, supply, waiter)
 

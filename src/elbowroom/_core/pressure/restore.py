@@ -129,13 +129,16 @@ def keeps_its_turn(state: State, gpu: Gpu, waiter: Waiter, attainable_bytes: int
 
 
 def was_parked_for(state: State, parked: Process, waiter: Waiter, free: int) -> bool:
-    """Return whether the process was parked for this failed call, which has not had its try at the room yet.
+    """Return whether the process was parked for this request, which has not had its try at the room yet.
 
     Without that try, a process earlier in rank could be restored into the room again and again.
     """
     request = waiter.request
-    if parked.park_reason != ParkReason.DEADLOCK or not request.has_failed or request.answered:
+    if parked.park_reason != ParkReason.DEADLOCK or request.answered or parked is waiter.process:
         return False
+    if not request.has_failed:  # a restore, which takes the room at once unless it has other reasons to wait
+        is_recent = waiter.process.moved_at < parked.moved_at > state.now - tuning.RETRY_SECONDS
+        return is_recent and waiter.process.reading.job in parked.turns.parked_for and request.bytes <= free
     tried_at = state.retries[waiter.key].tried_at
     return request.since <= parked.moved_at and tried_at < parked.moved_at and max(request.bytes, 1) <= free
 

@@ -142,6 +142,8 @@ class _Line:
         if waiter.request.kind == RequestKind.URGENT or not 0 < waiter.request.bytes <= free:
             return False
         for ahead in () if self._keeper else self._unserved[self._checked :]:
+            if restore.was_parked_for(state, ahead.process, waiter, free):
+                continue
             supply, freeable, total = self._sources
             parked = parkability.affordable(state, gpu, total - freeable.get(ahead.process, 0))
             attainable = gpu.reading.free_bytes + supply.of_ours(ahead.process) + parked
