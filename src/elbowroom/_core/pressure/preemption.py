@@ -41,6 +41,8 @@ def preempt(state: State, waiting: list[Waiter]) -> list[Action]:
 def carry_out(state: State, plan: Plan) -> list[Action]:
     if any(each.refusals and parkability.is_backing_off(state, each) for each in plan.shares):
         return []
+    if any(_is_taking_host_ram(state, each) for each in plan.shares):
+        return []
     actions: list[Action] = []
     for process, share in plan.shares.items():
         blocks = (state.gpus[uuid].block_bytes for uuid in process.gpus if uuid in state.gpus)
@@ -61,6 +63,14 @@ def carry_out(state: State, plan: Plan) -> list[Action]:
         if is_new and not process.refusals:
             actions += _announce(state, job, process, plan)
     return actions
+
+
+def _is_taking_host_ram(state: State, process: Process) -> bool:
+    """Return whether its call was just granted host RAM. After a park it could take more than is booked."""
+    return process.ram_due_bytes > process.move_ram_bytes and any(
+        each.has_failed and state.now - each.alive_at < tuning.HEARTBEAT_SECONDS
+        for each in process.reading.requests
+    )
 
 
 def _park_reason(state: State, process: Process, plan: Plan) -> ParkReason:
